@@ -1,0 +1,1 @@
+"""The asv suite, and `python -m benchmarks` for ratios side by side."""

@@ -1,0 +1,43 @@
+"""Prints replaymem's figures beside its rivals', as a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+
+import numpy as np
+
+from . import memory_workloads
+from .timing import Row
+
+GROUPS = {"memory": memory_workloads.compare}
+
+
+def _line(row: Row) -> str:
+    ratio = row.rival / row.ours
+    verdict = ""
+    if row.target is not None:
+        verdict = f"{row.target:.3g}x, {'met' if ratio >= row.target else 'MISSED'}"
+    ours, rival = (
+        f"{value:,.0f} {row.unit}" if value >= 100 else f"{value:.3g} {row.unit}"
+        for value in (row.ours, row.rival)
+    )
+    return f"| {row.workload} | {ours} | {row.rival_name} | {rival} | {ratio:.2f}x | {verdict} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all)")
+    groups = parser.parse_args().groups or list(GROUPS)
+    if unknown := set(groups) - set(GROUPS):
+        parser.error(f"unknown group: {', '.join(sorted(unknown))}")
+    print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}\n")
+    print("| Workload | replaymem | Against | Its figure | Ratio | Target |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for group in groups:
+        for row in GROUPS[group]():
+            print(_line(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Times rivals in turns within one run, so that a noisy machine slows them all alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from itertools import repeat
+from typing import NamedTuple
+
+Call = Callable[[], object]
+
+ROUNDS = 21
+TURN_SECONDS = 0.02
+
+
+class Row(NamedTuple):
+    """One line of the report. Its ratio is `rival / ours`, so above 1 is a win."""
+
+    workload: str
+    ours: float
+    rival_name: str
+    rival: float
+    target: float | None
+    unit: str = "µs"
+
+
+def median_microseconds(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
+    counts = {name: _calls_per_turn(call) for name, call in calls.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            times[name].append(_seconds(call, counts[name]) / counts[name])
+    return {name: 1e6 * statistics.median(values) for name, values in times.items()}
+
+
+def race(
+    workload: str, ours: Call, rivals: Mapping[str, Call], target: float | None
+) -> list[Row]:
+    """A row for each rival, fastest first. The target applies to the fastest."""
+    times = median_microseconds({"": ours, **rivals})
+    ranked = sorted(rivals, key=times.__getitem__)
+    return [
+        Row(workload, times[""], name, times[name], target if name == ranked[0] else None)
+        for name in ranked
+    ]
+
+
+def _seconds(call: Call, count: int) -> float:
+    started = time.perf_counter()
+    for _ in repeat(None, count):
+        call()
+    return time.perf_counter() - started
+
+
+def _calls_per_turn(call: Call) -> int:
+    call()
+    count = 1
+    while _seconds(call, count) < TURN_SECONDS:
+        count *= 2
+    return count

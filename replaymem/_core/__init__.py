@@ -1,0 +1,1 @@
+"""The compiled engine. Nothing in here is public."""

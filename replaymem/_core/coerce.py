@@ -1,0 +1,112 @@
+"""The slow path for inputs: anything that is not already a plain array of the right kind."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_NUMERIC_KINDS = "biufc"
+
+
+def to_count(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+    """An integer argument, checked against its range."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}") from None
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
+    if most is not None and count > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {count:,}")
+    return count
+
+
+def to_shape(name: str, value: Any) -> tuple[int, ...]:
+    """A shape, given as a length or as a sequence of lengths."""
+    lengths = value if np.iterable(value) and not isinstance(value, str) else (value,)
+    return tuple(to_count(f"each length of {name}", n, most=2**62) for n in lengths)
+
+
+def to_dtype(name: str, value: Any) -> np.dtype[Any]:
+    """A numeric dtype whose bytes mean the same on every platform, in native order."""
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or dtype.kind not in _NUMERIC_KINDS or dtype.char in "gG":
+        raise TypeError(
+            f"{name} must be a bool, integer, float or complex dtype other than long double, "
+            f"got {value!r}"
+        )
+    return np.dtype(dtype.name)
+
+
+def to_numbers(name: str, value: Any) -> NDArray[Any]:
+    """`value` as a numeric array. NumPy alone would read None as NaN and parse text."""
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = np.asarray(array.tolist())
+        if array.dtype == object and all(hasattr(item, "__float__") for item in array.flat):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise ValueError(f"{name} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in _NUMERIC_KINDS:
+        raise ValueError(f"{name} must be numbers, got {reprlib.repr(value)}")
+    return array
+
+
+def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any]) -> NDArray[Any]:
+    """A fresh contiguous array of exactly `shape`, refusing what `store` cannot hold."""
+    array = to_numbers(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
+    if np.can_cast(array.dtype, store):
+        return array.astype(store, order="C")
+
+    discards_imaginary = array.dtype.kind == "c" and store.kind != "c"
+    source = array.real if discards_imaginary else array
+    with np.errstate(all="ignore"):
+        stored = source.astype(store, order="C")
+        if store.kind in "fc":
+            lost = np.isfinite(source) & ~np.isfinite(stored)
+        else:
+            lost = _changed(source, stored)
+    if discards_imaginary:
+        lost = lost | (array.imag != 0)
+    if lost.any():
+        raise ValueError(f"{name} holds {array[lost].flat[0]}, which {store} cannot hold")
+    return stored
+
+
+def _changed(source: NDArray[Any], stored: NDArray[Any]) -> Any:
+    changed = stored != source
+    if source.dtype.kind == "f" and stored.dtype.kind in "iu":
+        # A saturating cast gives 2**63 - 1 for 2.0**63, and the two compare equal as floats.
+        changed = changed | (source >= np.float64(np.iinfo(stored.dtype).max + 1))
+    return changed
+
+
+def to_broadcast(
+    name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any]
+) -> NDArray[Any]:
+    """`value` as NumPy assignment would spread it over `shape`, as `store` or as float64."""
+    array = to_numbers(name, value)
+    spread = np.empty(shape, np.float64 if store.kind == "f" else array.dtype)
+    try:
+        spread[...] = array
+    except ValueError:
+        raise ValueError(f"{name} has shape {array.shape}, expected {shape}") from None
+    return spread if store.kind == "f" else to_stored(name, spread, shape, store)
+
+
+def to_indexes(name: str, value: Any) -> NDArray[np.int64]:
+    """A fresh int64 array of any shape, from integers alone."""
+    array = to_numbers(name, value)
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be integers, got {array.dtype} {reprlib.repr(value)}")
+    return to_stored(name, array, array.shape, np.dtype(np.int64))

@@ -1,0 +1,5 @@
+"""Errors that more than one layer raises."""
+
+
+class ContractError(ValueError, AssertionError):
+    """A bad argument that callers of the replaced modules catch as a failed assertion."""

@@ -1,0 +1,38 @@
+cimport cython
+from libc.stdint cimport uint32_t
+
+from .convert cimport Kernel
+
+
+cdef extern from "<stdint.h>":
+    const uint32_t PADDING "UINT32_MAX"  # an index that gathers zeros
+
+# How one value is stored: as `depth` frames.
+cdef struct Format:
+    size_t depth
+    size_t items, size, wide_size  # a frame's values, and its bytes stored and gathered
+    size_t unit  # a frame's bytes in each run of a last-axis stack; 0 if frames lie whole
+    Kernel widen  # NULL to copy
+
+cdef struct Copy:
+    Format format
+    const char* source
+    size_t stride
+    const uint32_t* index  # `frames` entries for each sample
+    size_t frames
+    char* out
+
+
+@cython.final
+cdef class Gather:
+    cdef size_t samples, nbytes
+    cdef Copy* _copies
+    cdef size_t _copy_count, _block
+    cdef void** _scratch
+
+    @staticmethod
+    cdef Gather create(size_t samples, size_t copies)
+    cdef void* scratch(self, size_t per_sample) except NULL
+    cdef void add(self, const Format* format, const char* source, size_t stride,
+                  const uint32_t* index, size_t values, char* out) noexcept
+    cdef void run(self) noexcept nogil

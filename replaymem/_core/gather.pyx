@@ -1,0 +1,175 @@
+"""Copies indexed frames into batches. It knows only addresses, so it serves any array."""
+
+cimport cython
+from libc.stdint cimport SIZE_MAX, uint32_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from .prefetch cimport prefetch_span
+
+
+cdef extern from "interleave.h" nogil:
+    void rm_interleave(char*, const char*, const uint32_t*, size_t depth, size_t unit, size_t runs)
+
+cdef extern from "pool.h" nogil:
+    int RM_MAX_HELPERS
+    void rm_pool_init()
+    int rm_pool_resize(int helpers)
+    void rm_pool_run(void (*task)(void*, size_t) noexcept nogil, void* context, size_t count)
+
+cdef enum:
+    SHORT_FRAME = 256  # up to here a call to memcpy costs more than the copy
+    BLOCK_BYTES = 1 << 16  # samples are copied in blocks, so that shared frames stay in cache
+    PARALLEL_BYTES = 1 << 19
+    AHEAD_BYTES = 2048  # how far ahead of the copy its sources are prefetched
+
+rm_pool_init()
+MAX_THREADS = RM_MAX_HELPERS + 1
+
+
+def resize_pool(int threads):
+    """Use this many threads for large copies, the caller included. Returns the old number."""
+    cdef int previous, helpers = min(max(threads - 1, 0), RM_MAX_HELPERS)
+    with nogil:
+        previous = rm_pool_resize(helpers)
+    return previous + 1
+
+
+cdef inline void _copy_short(const Copy* copy, size_t start, size_t stop,
+                             size_t word) noexcept nogil:
+    """Copy frames by constant-sized words, of which the last may overlap."""
+    cdef const char* base = copy.source
+    cdef const char* source
+    cdef const uint32_t* index = copy.index
+    cdef size_t size = copy.format.size, stride = copy.stride, last = size - word
+    cdef size_t frame, offset
+    cdef char* out = copy.out + start * size
+    for frame in range(start, stop):
+        if index[frame] == PADDING:
+            memset(out, 0, size)
+        else:
+            source = base + index[frame] * stride
+            offset = 0
+            while offset < last:
+                memcpy(out + offset, source + offset, word)
+                offset += word
+            memcpy(out + last, source + last, word)
+        out += size
+
+
+cdef inline void _copy_long(const Copy* copy, size_t start, size_t stop,
+                            size_t end) noexcept nogil:
+    cdef const Format* format = &copy.format
+    cdef size_t frame, ahead = 1 + AHEAD_BYTES // format.size
+    cdef size_t warmed = min(format.size, <size_t>AHEAD_BYTES)
+    cdef char* out
+    for frame in range(start, stop):
+        if frame + ahead < end and copy.index[frame + ahead] != PADDING:
+            prefetch_span(copy.source + copy.index[frame + ahead] * copy.stride, warmed)
+        out = copy.out + frame * format.wide_size
+        if copy.index[frame] == PADDING:
+            memset(out, 0, format.wide_size)
+        elif format.widen != NULL:
+            format.widen(out, copy.source + copy.index[frame] * copy.stride, format.items)
+        else:
+            memcpy(out, copy.source + copy.index[frame] * copy.stride, format.size)
+
+
+cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop) noexcept nogil:
+    cdef const Format* format = &copy.format
+    cdef size_t frame = start
+    cdef char* out
+    cdef char* narrow
+    while frame < stop:
+        out = copy.out + frame * format.wide_size
+        # Joined at the far end of its output, a stack can be widened in place.
+        narrow = out + format.depth * (format.wide_size - format.size)
+        if copy.index[frame] == PADDING:
+            memset(out, 0, format.depth * format.wide_size)
+        else:
+            rm_interleave(narrow, copy.source, copy.index + frame, format.depth, format.unit,
+                          format.size // format.unit)
+            if format.widen != NULL:
+                format.widen(out, narrow, format.depth * format.items)
+        frame += format.depth
+
+
+cdef void _copy_frames(const Copy* copy, size_t start, size_t stop, size_t end) noexcept nogil:
+    cdef size_t size = copy.format.size
+    if copy.format.unit:
+        _copy_interleaved(copy, start, stop)
+    elif size > SHORT_FRAME or copy.format.widen != NULL:
+        _copy_long(copy, start, stop, end)
+    elif size >= 32:
+        _copy_short(copy, start, stop, 32)
+    elif size >= 16:
+        _copy_short(copy, start, stop, 16)
+    elif size >= 8:
+        _copy_short(copy, start, stop, 8)
+    elif size >= 4:
+        _copy_short(copy, start, stop, 4)
+    else:
+        _copy_short(copy, start, stop, 1)
+
+
+cdef void _copy_block(void* gather, size_t block) noexcept nogil:
+    cdef size_t samples = (<Gather>gather).samples
+    cdef size_t start = block * (<Gather>gather)._block
+    cdef size_t index, stop = min(start + (<Gather>gather)._block, samples)
+    cdef const Copy* copy
+    for index in range((<Gather>gather)._copy_count):
+        copy = (<Gather>gather)._copies + index
+        _copy_frames(copy, start * copy.frames, stop * copy.frames, samples * copy.frames)
+
+
+@cython.final
+@cython.freelist(4)
+@cython.auto_pickle(False)
+cdef class Gather:
+    """The copies that fill one batch, and the scratch memory that holds their indexes."""
+
+    @staticmethod
+    cdef Gather create(size_t samples, size_t copies):
+        cdef Gather gather = Gather.__new__(Gather)
+        gather.samples = 1
+        gather._copies = <Copy*>gather.scratch(copies * sizeof(Copy))
+        gather.samples = samples
+        return gather
+
+    def __dealloc__(self):
+        cdef void** block
+        while self._scratch != NULL:
+            block = self._scratch
+            self._scratch = <void**>block[0]
+            free(block)
+
+    cdef void* scratch(self, size_t per_sample) except NULL:
+        """Memory for each sample that lives as long as the gather."""
+        cdef void** block = NULL
+        if <double>per_sample * self.samples < SIZE_MAX // 2:
+            block = <void**>malloc(2 * sizeof(void*) + per_sample * self.samples)
+        if block == NULL:
+            raise MemoryError(f"not enough memory for a batch of {self.samples:,}")
+        block[0] = self._scratch
+        self._scratch = block
+        return block + 2
+
+    cdef void add(self, const Format* format, const char* source, size_t stride,
+                  const uint32_t* index, size_t values, char* out) noexcept:
+        """Plan to fill `out` with `values` values a sample. `index` is read only by `run`."""
+        if format.size:
+            self._copies[self._copy_count] = Copy(
+                format[0], source, stride, index, values * format.depth, out)
+            self._copy_count += 1
+            self.nbytes += self.samples * values * format.depth * format.wide_size
+
+    cdef void run(self) noexcept nogil:
+        if self.nbytes == 0:
+            return
+        self._block = 1 + BLOCK_BYTES // (self.nbytes // self.samples)
+        cdef size_t block, blocks = (self.samples + self._block - 1) // self._block
+        if self.nbytes >= PARALLEL_BYTES:
+            rm_pool_run(_copy_block, <void*>self, blocks)
+        else:
+            for block in range(blocks):
+                _copy_block(<void*>self, block)

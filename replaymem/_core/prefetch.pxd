@@ -1,0 +1,11 @@
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void* address) noexcept
+
+
+cdef inline void prefetch_span(const char* start, size_t size) noexcept nogil:
+    """Start loading every cache line of a short span, with no branch on its alignment."""
+    cdef size_t offset = 0
+    while offset < size:
+        prefetch(start + offset)
+        offset += 64
+    prefetch(start + size - 1)

@@ -1,0 +1,104 @@
+"""What a pickled `ReplayMemory` holds: plain arrays, with no trace of the engine's layout."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._core import views
+from ._core.coerce import to_count, to_dtype, to_shape
+from ._core.memory import MemoryCore
+from ._core.restore import restore_ids, restore_random_state, restore_slots
+
+KEY = "_replaymem_state"
+_VERSION = 1
+
+
+def capture(memory: MemoryCore) -> dict[str, Any]:
+    engine = memory._engine
+    with engine.paused():
+        size = memory.size()
+        high_water, freed = views.freed_slots(engine, 0)
+        return {
+            "version": _VERSION,
+            "buffer_size": engine.capacity,
+            "state_buffer_size": engine.eager,
+            "steps_added": engine.counters()["head"],
+            "stats": copy.copy(memory.stats),
+            "random_state": engine.random_state,
+            "state": views.frames(engine, 0, engine.keys[0].shape)[:high_water].copy(),
+            "freed_slots": freed,
+            "slots": views.state_slots(engine, 0)[:size].copy(),
+            "continues": views.bits(engine)[:size] >> views.ROW_LINK_SHIFT != 0,
+            "action": views.column(engine, 0)[:size].copy(),
+            "reward": views.rewards(engine)[:size].copy(),
+            "terminal_mask": views.masks(engine)[:size].copy(),
+        }
+
+
+def restore(memory: MemoryCore, state: Any) -> None:
+    """Give `memory` the captured contents, or raise and leave it as it was."""
+    version = state.get("version") if isinstance(state, dict) else None
+    if version != _VERSION:
+        raise ValueError(
+            f"cannot restore a ReplayMemory pickled in format {version}; "
+            f"this release reads format {_VERSION}"
+        )
+    try:
+        memory._adopt(_rebuild(state))
+    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise ValueError(f"the pickled ReplayMemory is damaged: {error}") from error
+
+
+def _rebuild(state: dict[str, Any]) -> MemoryCore:
+    states, actions = state["state"], state["action"]
+    memory = MemoryCore()
+    memory._allocate(
+        to_count("buffer_size", state["buffer_size"]),
+        to_shape("the state shape", states.shape[1:]),
+        to_count("action_dim", actions.shape[1]),
+        to_dtype("the state dtype", states.dtype),
+        to_count("state_buffer_size", state["state_buffer_size"]),
+        np.random.SeedSequence(0),
+    )
+    memory.stats = state["stats"]
+    engine = memory._engine
+    head = to_count("steps_added", state["steps_added"])
+    size = min(head, engine.capacity)
+    restore_ids(engine, head - size, head)
+    restore_random_state(engine, state["random_state"])
+
+    continues = np.array(state["continues"], bool)
+    freed = np.array(state["freed_slots"], np.int64)
+    slots = views.state_slots(engine, 0, writable=True)[:size]
+    for name, view, values in [
+        ("slots", slots, state["slots"]),
+        ("continues", views.bits(engine)[:size], continues * (1 << views.ROW_LINK_SHIFT)),
+        ("action", views.column(engine, 0)[:size], actions),
+        ("reward", views.rewards(engine)[:size], state["reward"]),
+        ("terminal_mask", views.masks(engine)[:size], state["terminal_mask"]),
+    ]:
+        if values.shape != view.shape:
+            raise ValueError(f"{name} has shape {values.shape}, expected {view.shape}")
+        view[...] = values
+    if size and continues[(head - 1) % engine.capacity]:
+        raise ValueError("the newest episode has no end")
+    _check_slots(slots, continues, freed, len(states))
+    restore_slots(engine, 0, len(states), freed.tolist())
+    views.frames(engine, 0, states.shape[1:])[: len(states)] = states
+    return memory
+
+
+def _check_slots(
+    slots: NDArray[np.int32], continues: NDArray[np.bool_], freed: NDArray[np.int64], count: int
+) -> None:
+    """The engine indexes by these numbers unchecked, so they must be exactly right."""
+    first, second = slots.T
+    if (second != np.roll(first, -1))[continues].any():
+        raise ValueError("consecutive rows do not share a state")
+    every_slot = np.sort(np.concatenate([first, second[~continues], freed]))
+    if len(every_slot) != count or not np.array_equal(every_slot, np.arange(count)):
+        raise ValueError("not every slot is either free or used, once")

@@ -1,0 +1,1 @@
+"""The replaced modules, under their old names."""

@@ -1,0 +1,242 @@
+"""`ReplayMemory`: the drop-in face of the engine."""
+
+from __future__ import annotations
+
+import copyreg
+import math
+import numbers
+import os
+import pickle
+import sys
+import time
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from . import _memory_state
+from ._core import views
+from ._core.coerce import to_count, to_dtype, to_numbers, to_shape
+from ._core.engine import MAX_CAPACITY
+from ._core.errors import ContractError
+from ._core.memory import MemoryCore
+from ._limits import warn_if_larger_than_ram
+
+__all__ = ["ReplayMemory"]
+
+_MAX_SLOTS = 2**31 - 1  # slot numbers are int32
+
+
+class _WritableView(property):
+    """A view whose assignment copies into it, which `memory.reward *= 2` relies on."""
+
+    def __set__(self, memory: ReplayMemory, value: ArrayLike) -> None:
+        view = self.__get__(memory)
+        view[...] = to_numbers("the new value", value).astype(view.dtype, copy=False)
+
+
+class ReplayMemory(MemoryCore):
+    """A ring of transitions, added an episode at a time, that stores each state once.
+
+    A row holds the numbers of two slots in one state array, and consecutive rows share a slot.
+    Sampling uses NumPy's global stream, so `np.random.seed` makes a run repeatable.
+
+    Parameters
+    ----------
+    buffer_size : int
+        How many transitions it holds.
+    state_shape : tuple of int
+    action_dim : int
+    load_factor : float
+        The state array has ``int(buffer_size * load_factor)`` slots, and grows past that
+        if episodes are so short that they need more. At least 1.5.
+    dtype : dtype
+        How states are stored and returned.
+
+    Examples
+    --------
+    >>> memory = ReplayMemory(100, state_shape=(2,), action_dim=1)
+    >>> memory.add_episode([0, 0], [(1, 0.5, [1, 1]), (0, 2.0, [2, 2])])
+    >>> batch = memory.batch(idxs=[0, 1])
+    >>> batch.state_2.tolist(), batch.terminal_mask.tolist()
+    ([[1.0, 1.0], [2.0, 2.0]], [[1.0], [0.0]])
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        state_shape: int | tuple[int, ...] | list[int],
+        action_dim: int,
+        load_factor: float = 1.5,
+        *,
+        dtype: DTypeLike = np.float16,
+    ) -> None:
+        buffer_size = to_count("buffer_size", buffer_size, 1, MAX_CAPACITY)
+        if not isinstance(load_factor, numbers.Real):
+            raise TypeError(f"load_factor must be a number, got {load_factor!r}")
+        if not 1.5 <= load_factor < math.inf:
+            raise ContractError(f"load_factor must be at least 1.5 and finite, got {load_factor}")
+        self._allocate(
+            buffer_size,
+            to_shape("state_shape", state_shape),
+            to_count("action_dim", action_dim),
+            to_dtype("dtype", dtype),
+            to_count("buffer_size * load_factor", int(buffer_size * load_factor), most=_MAX_SLOTS),
+            _seed_from_global_stream(),
+        )
+        warn_if_larger_than_ram(self._engine, self.state_buffer_size)
+
+    @property
+    def buffer_size(self) -> int:
+        """How many transitions it holds when full."""
+        return self._engine.capacity
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self._engine.keys[0].shape
+
+    @property
+    def state_buffer_size(self) -> int:
+        """The number of state slots, not counting spare ones."""
+        return self._engine.eager
+
+    @property
+    def insert(self) -> int:
+        """The position that the next transition goes to."""
+        return self._engine.counters()["head"] % self.buffer_size
+
+    @property
+    def full(self) -> bool:
+        return self.size() == self.buffer_size
+
+    @_WritableView
+    def state(self) -> NDArray[Any]:
+        """The state slots, with any spare ones that have been used."""
+        return views.frames(self._engine, 0, self.state_shape)
+
+    @_WritableView
+    def action(self) -> NDArray[np.float32]:
+        """Each row's action."""
+        return views.column(self._engine, 0)
+
+    @_WritableView
+    def reward(self) -> NDArray[np.float32]:
+        """Each row's reward, as a column."""
+        return views.rewards(self._engine)[:, np.newaxis]
+
+    @_WritableView
+    def terminal_mask(self) -> NDArray[np.float32]:
+        """A column that is 0 where a row ends its episode, and 1 elsewhere."""
+        return views.masks(self._engine)[:, np.newaxis]
+
+    @property
+    def state_1_idx(self) -> NDArray[np.int32]:
+        """The slot of each row's first state. Read-only."""
+        return views.state_slots(self._engine, 0)[:, 0]
+
+    @property
+    def state_2_idx(self) -> NDArray[np.int32]:
+        """The slot of each row's second state. Read-only."""
+        return views.state_slots(self._engine, 0)[:, 1]
+
+    @property
+    def state_free_slots(self) -> list[int]:
+        """A fresh list of the free slots, in the order that they will be taken."""
+        with self._engine.paused():
+            high_water, freed = views.freed_slots(self._engine, 0)
+        return [*range(high_water, self.state_buffer_size), *freed.tolist()]
+
+    def current_stats(self) -> dict[str, int]:
+        """`stats` as a plain dict, with the number of `free_slots`."""
+        with self._engine.paused():
+            _, (used,) = self._engine.usage()
+            return {**self.stats, "free_slots": len(self.state) - used}
+
+    def dump(self) -> None:
+        """Print the cursor, the free slots and every row."""
+        print(f"insert {self.insert}")
+        print(f"full? {self.full}")
+        print(f"state free slots {_as_ranges(self.state_free_slots)}")
+        for row in range(self.size()):
+            first, second = self.state_1_idx[row], self.state_2_idx[row]
+            print(
+                f"row {row}: state_1 slot {first}, action {self.action[row].tolist()}, "
+                f"reward {self.reward[row, 0]}, terminal_mask {self.terminal_mask[row, 0]}, "
+                f"state_2 slot {second}"
+            )
+
+    def reset_from_event_log(self, log_file: str | os.PathLike[str]) -> None:
+        """Append the episodes of an event log, up to the one that fills the memory.
+
+        Pixels are stored as values from 0 to 1, or from 0 to 255 in an integer `dtype`.
+
+        Raises
+        ------
+        ValueError
+            If a record is cut, damaged or of another shape. The error gives its byte offset,
+            and the episodes before it stay in the memory.
+        """
+        from .formats.event_log import read_episodes
+
+        started = time.perf_counter()
+        episodes = events = 0
+        raw_pixels = self.state.dtype.kind in "iu"
+        for episode in read_episodes(log_file, self.state_shape, raw_pixels=raw_pixels):
+            steps = list(zip(episode.actions, episode.rewards, episode.states[1:], strict=True))
+            try:
+                self.add_episode(episode.states[0], steps)
+            except ValueError as error:
+                raise ValueError(f"{episode.origin}: {error}") from error
+            episodes += 1
+            events += len(episode.states)
+            if self.full:
+                break
+        print(
+            f"read {episodes} episodes ({events} events) from {log_file} "
+            f"in {time.perf_counter() - started:.2f} seconds",
+            file=sys.stderr,
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Without __init__, whose arguments a subclass is free to change.
+        return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = dict(vars(self))
+        for name in copyreg._slotnames(type(self)):  # type: ignore[attr-defined]
+            if hasattr(self, name):
+                attributes[name] = getattr(self, name)
+        return {**attributes, _memory_state.KEY: _memory_state.capture(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes = dict(state)
+        _memory_state.restore(self, attributes.pop(_memory_state.KEY, None))
+        for name, value in attributes.items():
+            object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        state = self._engine.keys[0]
+        return (
+            f"<{type(self).__name__}: {self.size():,} of {self.buffer_size:,} transitions, "
+            f"{state.dtype} states of shape {state.shape}>"
+        )
+
+
+ReplayMemory.__module__ = "replaymem"  # so that pickles name the public path
+
+
+def _seed_from_global_stream() -> np.random.SeedSequence:
+    """A seed that follows `np.random.seed` and takes nothing from the stream."""
+    state = pickle.dumps(np.random.get_state(legacy=False), protocol=4)
+    return np.random.SeedSequence(zlib.crc32(state))
+
+
+def _as_ranges(slots: list[int]) -> str:
+    runs: list[list[int]] = []
+    for slot in slots:
+        if runs and slot == runs[-1][1] + 1:
+            runs[-1][1] = slot
+        else:
+            runs.append([slot, slot])
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in runs) or "none"
