@@ -30,7 +30,7 @@ setup(
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "cdivision": True},
+        compiler_directives={"language_level": 3, "cdivision": True, "autotestdict": False},
     ),
     options={"build_ext": {"parallel": JOBS}},
 )

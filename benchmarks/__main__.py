@@ -8,7 +8,7 @@ import platform
 import numpy as np
 
 from . import memory_workloads
-from .timing import Row
+from .timing import Row, keep_freed_memory
 
 GROUPS = {"memory": memory_workloads.compare}
 
@@ -31,6 +31,7 @@ def main() -> None:
     groups = parser.parse_args().groups or list(GROUPS)
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(sorted(unknown))}")
+    keep_freed_memory()
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}\n")
     print("| Workload | replaymem | Against | Its figure | Ratio | Target |")
     print("| --- | --- | --- | --- | --- | --- |")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -25,6 +27,19 @@ class Row(NamedTuple):
     unit: str = "µs"
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc returning large blocks to the system.
+
+    Left alone it sometimes does, and then a rival's batch takes ten times as long in page
+    faults. Rivals are measured at their best.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)
+
+
 def median_microseconds(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
     counts = {name: _calls_per_turn(call) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -34,9 +49,7 @@ def median_microseconds(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict
     return {name: 1e6 * statistics.median(values) for name, values in times.items()}
 
 
-def race(
-    workload: str, ours: Call, rivals: Mapping[str, Call], target: float | None
-) -> list[Row]:
+def race(workload: str, ours: Call, rivals: Mapping[str, Call], target: float | None) -> list[Row]:
     """A row for each rival, fastest first. The target applies to the fastest."""
     times = median_microseconds({"": ours, **rivals})
     ranked = sorted(rivals, key=times.__getitem__)

@@ -42,7 +42,8 @@ def to_dtype(name: str, value: Any) -> np.dtype[Any]:
             f"{name} must be a bool, integer, float or complex dtype other than long double, "
             f"got {value!r}"
         )
-    return np.dtype(dtype.name)
+    native: np.dtype[Any] = np.dtype(dtype.name)
+    return native
 
 
 def to_numbers(name: str, value: Any) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Owns a ring's memory and its lock. Every operation on the ring goes through here."""
 
 cimport cython
+cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT32_MAX, int64_t, uint32_t
 
@@ -18,6 +19,8 @@ import threading
 import weakref
 
 import numpy as np
+
+cnp.import_array()
 
 
 cdef extern from "lock.h" nogil:

@@ -92,6 +92,12 @@ cdef int64_t _select(Ring* ring, void* request) noexcept nogil:
     return ring.header.tail + oldest
 
 
+cdef int _check_axes(int ndim) except -1:
+    if ndim > MAX_BATCH_AXES:
+        raise ValueError(f"a batch can have {MAX_BATCH_AXES} axes at most, got {ndim}")
+    return 0
+
+
 cdef int _read_size(Shape* shape, object size) except -1:
     if size is None:
         shape.ndim = 0
@@ -99,7 +105,7 @@ cdef int _read_size(Shape* shape, object size) except -1:
         set_length(shape, size)
     else:
         read_shape(shape, to_shape("the batch size", size))
-    return 0
+    return _check_axes(shape.ndim)
 
 
 @cython.auto_pickle(False)
@@ -220,8 +226,7 @@ cdef object _gather(Engine engine, cnp.ndarray wanted):
     cdef Ring* ring = &engine.ring
     cdef Shape shape
     shape.ndim = cnp.PyArray_NDIM(wanted)
-    if shape.ndim > MAX_BATCH_AXES:
-        raise ValueError(f"a batch can have {MAX_BATCH_AXES} axes at most, got {shape.ndim}")
+    _check_axes(shape.ndim)
     for axis in range(shape.ndim):
         shape.dims[axis] = cnp.PyArray_DIM(wanted, axis)
     cdef cnp.ndarray states = state.output(&shape, None), next_states = state.output(&shape, None)

@@ -5,12 +5,12 @@ The whole episode is staged before the ring is touched, so a bad step changes no
 
 cimport cython
 cimport numpy as cnp
-from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from libc.float cimport FLT_MAX
 from libc.math cimport fabs
 
 from .arrays cimport Shape, data, is_plain, new_array, set_length
 from .column cimport NO_KERNEL, OVERFLOWED, Column
+from .scalars cimport read_number
 
 import reprlib
 import warnings
@@ -65,11 +65,12 @@ cdef class Episode:
                   Py_ssize_t step) except -1:
         cdef char* out = data(staged) + row * column.size
         cdef int outcome = NO_KERNEL
+        cdef double number
         if is_plain(value) and _fills(<cnp.ndarray>value, column):
             outcome = column.convert(out, <cnp.ndarray>value)
-        elif (PyFloat_Check(value) and fabs(PyFloat_AS_DOUBLE(value)) <= FLT_MAX
-              and column.items == 1 and column.store.type_num == cnp.NPY_FLOAT32):
-            (<float*>out)[0] = <float>PyFloat_AS_DOUBLE(value)
+        elif (column.items == 1 and column.store.type_num == cnp.NPY_FLOAT32
+              and read_number(value, &number) and fabs(number) <= FLT_MAX):
+            (<float*>out)[0] = <float>number
             return 0
         if outcome == NO_KERNEL:
             array = _as_plain(value, column)

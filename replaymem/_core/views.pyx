@@ -30,9 +30,9 @@ def rewards(Engine engine not None):
 
 
 def masks(Engine engine not None):
-    """Each row's terminal mask, or None if the engine keeps none."""
-    if engine.ring.mask_offset:
-        return _of_rows(engine, engine.ring.rows + engine.ring.mask_offset, (), np.float32)
+    if not engine.ring.mask_offset:
+        raise ValueError("this engine keeps no terminal mask")
+    return _of_rows(engine, engine.ring.rows + engine.ring.mask_offset, (), np.float32)
 
 
 def column(Engine engine not None, size_t index):

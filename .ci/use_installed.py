@@ -1,0 +1,19 @@
+"""Checks that an installed replaymem works, with only its required packages."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import replaymem
+from replaymem.compat import replay_memory
+
+package = Path(replaymem.__file__).parent
+assert package.is_relative_to(sys.prefix), package
+assert (package / "py.typed").exists()
+assert (package / "_core/memory.pyi").exists()
+
+memory = replay_memory.ReplayMemory(4, (9,), 1)
+memory.add_episode(np.zeros(9), [(1, 2, np.ones(9))])
+assert memory.batch(3).state_2.sum() == 27
+print(f"replaymem {replaymem.__version__} works from {package} on NumPy {np.__version__}")

@@ -1,0 +1,47 @@
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, TypedDict, final, type_check_only
+
+from numpy.random import SeedSequence
+
+from .column import Column
+
+MAX_CAPACITY: int
+
+@type_check_only
+class _Counters(TypedDict):
+    head: int
+    tail: int
+    stale_updates: int
+    max_priority: float
+    max_mass: float
+
+@final
+class Engine:
+    def __new__(
+        cls,
+        capacity: int,
+        keys: Iterable[Column],
+        columns: Iterable[Column],
+        seed: SeedSequence,
+        lanes: int = 0,
+        alpha: float | None = None,
+        eager: int = 0,
+        masked: bool = False,
+    ) -> Engine: ...
+    @property
+    def keys(self) -> tuple[Column, ...]: ...
+    @property
+    def columns(self) -> tuple[Column, ...]: ...
+    @property
+    def alpha(self) -> float | None: ...
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def eager(self) -> int: ...
+    @property
+    def random_state(self) -> dict[str, Any]: ...
+    def paused(self) -> AbstractContextManager[None]: ...
+    def counters(self) -> _Counters: ...
+    def usage(self) -> tuple[int, list[int]]: ...
+    def bytes_for(self, rows: int, frames: Iterable[int]) -> int: ...

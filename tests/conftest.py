@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from replaymem._core import convert
+
+_COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
+settings.register_profile("quick", derandomize=True, max_examples=150, **_COMMON)
+settings.register_profile("soak", max_examples=500, stateful_step_count=150, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def data():
+    return Path(__file__).parent / "data"
+
+
+@pytest.fixture(params=["vector", "portable"])
+def kernels(request):
+    """Runs a test on each set of float16 kernels."""
+    wanted = request.param == "vector"
+    if convert.use_vector_kernels(wanted) != wanted:
+        pytest.skip("this processor has no vector float16 conversion")
+    yield
+    convert.use_vector_kernels(True)

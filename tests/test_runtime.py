@@ -1,0 +1,104 @@
+"""Threads, forks, recycled memory and what importing costs."""
+
+import os
+import signal
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import replaymem
+from replaymem import ReplayMemory
+
+from .helpers import numbered_episode, run_python
+
+LARGE = (40_000,)
+
+
+def assert_whole(batch):
+    assert (batch.state_1 == batch.reward).all()
+    assert (batch.state_2 == batch.reward + 1).all()
+
+
+def large_memory():
+    memory = ReplayMemory(6, LARGE, 1)
+    memory.add_episode(*numbered_episode(0, 6, LARGE))
+    return memory
+
+
+@pytest.fixture
+def busy_memory():
+    """A memory that another thread keeps overwriting."""
+    memory, stop = large_memory(), threading.Event()
+    episodes = [numbered_episode(10 * number, 1 + number % 5, LARGE) for number in range(20)]
+
+    def write():
+        while not stop.is_set():
+            for episode in episodes:
+                memory.add_episode(*episode)
+
+    with ThreadPoolExecutor() as pool:
+        writer = pool.submit(write)
+        yield memory
+        stop.set()
+        writer.result()
+
+
+def test_no_row_is_torn_by_a_writer(busy_memory):
+    for _ in range(300):
+        assert_whole(busy_memory.batch(8))
+
+
+def test_a_fork_in_mid_write_gives_a_whole_memory(busy_memory):
+    for _ in range(20):
+        busy_memory.batch(16)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # forking with threads is the test
+            child = os.fork()
+        if child == 0:
+            signal.alarm(20)
+            try:
+                assert_whole(busy_memory.batch(16))
+                busy_memory.add_episode(*numbered_episode(0, 2, LARGE))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_any_number_of_threads_fills_a_batch(count):
+    previous = replaymem.set_threads(count)
+    try:
+        assert_whole(large_memory().batch(101))
+    finally:
+        assert replaymem.set_threads(previous) == count
+
+
+def test_a_held_batch_is_never_recycled():
+    memory = large_memory()
+    batches = [memory.batch(8) for _ in range(3)]
+    kept = batches.pop().state_1[2:]
+    expected = kept.copy()
+    for _ in range(40):
+        memory.batch(8).state_1.fill(-1)
+    assert (kept == expected).all()
+    for batch in batches:
+        assert_whole(batch)
+
+
+def test_a_large_batch_is_an_ordinary_array():
+    states = large_memory().batch(8).state_1
+    expected = states.copy()
+    assert states.flags.owndata
+    states.resize((20, *LARGE), refcheck=False)
+    assert (states[:8] == expected).all()
+    assert not states[8:].any()
+    assert np.zeros(1 << 20).sum() == 0
+
+
+def test_importing_loads_no_optional_package():
+    loaded = run_python("import sys, replaymem; print(*sys.modules)").split()
+    assert not {"google", "PIL", "tqdm", "torch", "gymnasium", "matplotlib"} & set(loaded)
