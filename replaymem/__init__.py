@@ -1,8 +1,18 @@
 """Fast, small and exact replay memory for reinforcement learning."""
 
-from ._core.batches import Batch
+from ._core.batches import Batch, Sequences, Transitions
+from .buffer import ReplayBuffer
+from .fields import Field
 from .memory import ReplayMemory
 from .threads import set_threads
 
-__all__ = ["Batch", "ReplayMemory", "set_threads"]
+__all__ = [
+    "Batch",
+    "Field",
+    "ReplayBuffer",
+    "ReplayMemory",
+    "Sequences",
+    "Transitions",
+    "set_threads",
+]
 __version__ = "0.1.0"

@@ -13,7 +13,6 @@ from ._core.coerce import to_count, to_dtype, to_shape
 from ._core.memory import MemoryCore
 from ._core.restore import restore_ids, restore_random_state, restore_slots
 
-KEY = "_replaymem_state"
 _VERSION = 1
 
 

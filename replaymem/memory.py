@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import math
 import numbers
 import os
@@ -22,6 +21,8 @@ from ._core.engine import MAX_CAPACITY
 from ._core.errors import ContractError
 from ._core.memory import MemoryCore
 from ._limits import warn_if_larger_than_ram
+from ._pickling import PickledByContents
+from .buffer import ReplayBuffer
 
 __all__ = ["ReplayMemory"]
 
@@ -36,7 +37,7 @@ class _WritableView(property):
         view[...] = to_numbers("the new value", value).astype(view.dtype, copy=False)
 
 
-class ReplayMemory(MemoryCore):
+class ReplayMemory(PickledByContents, MemoryCore):
     """A ring of transitions, added an episode at a time, that stores each state once.
 
     A row holds the numbers of two slots in one state array, and consecutive rows share a slot.
@@ -86,6 +87,17 @@ class ReplayMemory(MemoryCore):
             _seed_from_global_stream(),
         )
         warn_if_larger_than_ram(self._engine, self.state_buffer_size)
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        """A `ReplayBuffer` over the same storage, for n-step returns, sequences and checkpoints.
+
+        It refuses adds and `clear`, and `terminated` is ``terminal_mask == 0``.
+        """
+        buffer: ReplayBuffer | None = self._buffer
+        if buffer is None or buffer.closed:
+            buffer = self._buffer = ReplayBuffer._of_memory(self._engine)
+        return buffer
 
     @property
     def buffer_size(self) -> int:
@@ -198,22 +210,11 @@ class ReplayMemory(MemoryCore):
             file=sys.stderr,
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # Without __init__, whose arguments a subclass is free to change.
-        return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
+    def _capture(self) -> dict[str, Any]:
+        return _memory_state.capture(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        attributes = dict(vars(self))
-        for name in copyreg._slotnames(type(self)):  # type: ignore[attr-defined]
-            if hasattr(self, name):
-                attributes[name] = getattr(self, name)
-        return {**attributes, _memory_state.KEY: _memory_state.capture(self)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        attributes = dict(state)
-        _memory_state.restore(self, attributes.pop(_memory_state.KEY, None))
-        for name, value in attributes.items():
-            object.__setattr__(self, name, value)
+    def _restore(self, contents: Any) -> None:
+        _memory_state.restore(self, contents)
 
     def __repr__(self) -> str:
         state = self._engine.keys[0]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
 import reprlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,18 @@ def to_count(name: str, value: Any, least: int = 0, most: int | None = None) -> 
     if most is not None and count > most:
         raise ValueError(f"{name} must be at most {most:,}, got {count:,}")
     return count
+
+
+def to_real(name: str, value: Any, most: float = math.inf) -> float:
+    """A finite number from 0 to `most`."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
+    if value < 0 or not value <= min(most, sys.float_info.max):
+        allowed = f"from 0 to {most:g}" if most < math.inf else "finite and not negative"
+        raise ValueError(f"{name} must be {allowed}, got {reprlib.repr(value)}")
+    return float(value)
 
 
 def to_shape(name: str, value: Any) -> tuple[int, ...]:

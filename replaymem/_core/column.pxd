@@ -25,6 +25,8 @@ cdef class Column:
     cdef cnp.ndarray _split_frames(self, cnp.ndarray stacks)
 
 
+cdef object FRESH  # stands for "no array given" in Column.output
+
 cdef enum:  # what Column.convert returns
     CONVERTED = 0
     OVERFLOWED = 1

@@ -17,6 +17,8 @@ from .coerce import to_stored
 
 cnp.import_array()
 
+FRESH = object()
+
 
 cdef extern from "interleave.h" nogil:
     void rm_deinterleave(char* frames, const char* stack, size_t depth, size_t unit, size_t runs)
@@ -121,7 +123,7 @@ cdef class Column:
 
     cdef cnp.ndarray output(self, const Shape* leading, object given):
         """A fresh array to gather into, or `given` once it is known to fit."""
-        if given is None:
+        if given is FRESH:
             return new_array(leading, &self.dims, self.dtype)
         if (cnp.PyArray_Check(given) and cnp.PyArray_ISCARRAY(<cnp.ndarray>given)
                 and cnp.PyArray_EquivTypes((<cnp.ndarray>given).descr, self.dtype)

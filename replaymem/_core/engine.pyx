@@ -251,6 +251,14 @@ cdef class Engine:
         return self.ring.capacity
 
     @property
+    def lanes(self):
+        return self.ring.lane_count
+
+    @property
+    def masked(self):
+        return self.ring.mask_offset != 0
+
+    @property
     def eager(self):
         return self.ring.keys.eager if self.ring.key_count else 0
 

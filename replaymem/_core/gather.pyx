@@ -1,10 +1,12 @@
 """Copies indexed frames into batches. It knows only addresses, so it serves any array."""
 
 cimport cython
+cimport numpy as cnp
 from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
+from .arrays cimport data, is_plain
 from .prefetch cimport prefetch_span
 
 
@@ -23,6 +25,7 @@ cdef enum:
     PARALLEL_BYTES = 1 << 19
     AHEAD_BYTES = 2048  # how far ahead of the copy its sources are prefetched
 
+cnp.import_array()
 rm_pool_init()
 MAX_THREADS = RM_MAX_HELPERS + 1
 
@@ -173,3 +176,22 @@ cdef class Gather:
         else:
             for block in range(blocks):
                 _copy_block(<void*>self, block)
+
+
+def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray out not None):
+    """`out[:] = source[index]`, for contiguous arrays of one dtype and a uint32 index."""
+    if not (is_plain(source) and is_plain(out) and cnp.PyArray_ISWRITEABLE(out)
+            and source.dtype == out.dtype and not source.dtype.hasobject
+            and (<object>out).shape == (len(index), *(<object>source).shape[1:])):
+        raise ValueError("take needs contiguous numeric arrays that match")
+    cdef cnp.ndarray rows = index.astype("uint32", casting="equiv").reshape(len(index))
+    if len(rows) == 0:
+        return
+    if rows.max() >= len(source):
+        raise IndexError(f"index {rows.max()} is out of range for {len(source)} rows")
+    cdef size_t size = source.nbytes // len(source)
+    cdef Format format = Format(1, size, size, size, 0, NULL)
+    cdef Gather gather = Gather.create(len(rows), 1)
+    gather.add(&format, data(source), size, <const uint32_t*>data(rows), 1, data(out))
+    with nogil:
+        gather.run()

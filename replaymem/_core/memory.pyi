@@ -12,6 +12,7 @@ from .engine import Engine
 @disjoint_base
 class MemoryCore:
     stats: Counter[str]
+    _buffer: Any
     @property
     def _engine(self) -> Engine: ...
     def _allocate(

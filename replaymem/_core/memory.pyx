@@ -7,11 +7,11 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint32_t
 
 from .arrays cimport MAX_AXES, Shape, data, is_plain, read_shape, set_length
-from .column cimport DETACH_BYTES, MAX_VALUE_AXES, Column
+from .column cimport DETACH_BYTES, FRESH, MAX_VALUE_AXES, Column
 from .draw cimport draw_global
 from .engine cimport NO_MEMORY, REFUSED, Engine
 from .gather cimport Gather
-from .prefetch cimport prefetch, prefetch_span
+from .prefetch cimport prefetch_span
 from .ring cimport (
     TERMINATED,
     Ring,
@@ -20,6 +20,7 @@ from .ring cimport (
     append_episode,
     make_room,
     position_of,
+    prefetch_row,
     row_at,
     rows_between,
     states_of,
@@ -75,7 +76,7 @@ cdef int64_t _select(Ring* ring, void* request) noexcept nogil:
             (<Selection*>request).refused = selection.wanted[index]
             return REFUSED
         selection.positions[index] = position
-        prefetch(row_at(ring, position))
+        prefetch_row(ring, position)
 
     cdef uint32_t tail = position_of(ring, ring.header.tail), oldest = ring.capacity
     cdef size_t warmed = min(ring.keys.frame_bytes, <size_t>128)
@@ -112,12 +113,13 @@ cdef int _read_size(Shape* shape, object size) except -1:
 cdef class MemoryCore:
     cdef Engine _storage
     cdef object _stats
+    cdef public object _buffer
 
     def _allocate(self, capacity, tuple state_shape, action_dim, dtype, eager, seed):
         keys = [Column("state", state_shape, dtype)]
         columns = [Column("action", (action_dim,), np.float32)]
         self._storage = Engine(capacity, keys, columns, seed, eager=eager, masked=True)
-        self._stats = Counter()
+        self._stats, self._buffer = Counter(), None
 
     cdef inline Engine _ready(self):
         if self._storage is None:
@@ -125,7 +127,7 @@ cdef class MemoryCore:
         return self._storage
 
     def _adopt(self, MemoryCore other not None):
-        self._storage, self._stats = other._ready(), other._stats
+        self._storage, self._stats, self._buffer = other._ready(), other._stats, None
 
     @property
     def _engine(self):
@@ -189,7 +191,7 @@ cdef class MemoryCore:
         cdef int64_t size = _size(&self._ready().ring)
         if size == 0:
             return []
-        cdef cnp.ndarray positions = POSITION.output(&shape, None)
+        cdef cnp.ndarray positions = POSITION.output(&shape, FRESH)
         draw_global(<int64_t*>data(positions), cnp.PyArray_SIZE(positions), size)
         return positions.item() if n is None else positions
 
@@ -229,9 +231,9 @@ cdef object _gather(Engine engine, cnp.ndarray wanted):
     _check_axes(shape.ndim)
     for axis in range(shape.ndim):
         shape.dims[axis] = cnp.PyArray_DIM(wanted, axis)
-    cdef cnp.ndarray states = state.output(&shape, None), next_states = state.output(&shape, None)
-    cdef cnp.ndarray rewards = REWARD.output(&shape, None), masks = REWARD.output(&shape, None)
-    cdef cnp.ndarray actions = action.output(&shape, None)
+    states, next_states = state.output(&shape, FRESH), state.output(&shape, FRESH)
+    rewards, masks = REWARD.output(&shape, FRESH), REWARD.output(&shape, FRESH)
+    actions = action.output(&shape, FRESH)
 
     cdef Selection selection
     selection.count = cnp.PyArray_SIZE(wanted)

@@ -4,11 +4,13 @@ from libc.stdint cimport int64_t, uint32_t
 
 from .engine cimport Engine
 from .region cimport commit
+from .ring cimport refresh_tree
 from .slots cimport Slots, release_slot
 
 import numpy as np
 
-from .coerce import to_count
+from .coerce import to_count, to_real
+from .priorities import MAX_MASS
 
 
 def restore_ids(Engine engine not None, tail, head):
@@ -27,6 +29,16 @@ def restore_slots(Engine engine not None, size_t key, high_water, freed=()):
     slots.free.high_water = slots.free.committed = used
     for slot in freed:
         release_slot(slots, to_count("a free slot", slot, most=<int64_t>used - 1))
+
+
+def restore_priorities(Engine engine not None, counters):
+    """Take over what `Engine.counters` says of priorities, and sum the masses filled in."""
+    header = engine.ring.header
+    header.stale_updates = to_count("stale_updates", counters["stale_updates"], most=1 << 62)
+    header.max_priority = to_real("max_priority", counters["max_priority"])
+    header.max_mass = to_real("max_mass", counters["max_mass"], MAX_MASS)
+    if engine.ring.tree.height:
+        refresh_tree(&engine.ring)
 
 
 def restore_random_state(Engine engine not None, state):

@@ -6,6 +6,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from .prefetch cimport prefetch
 from .slots cimport Slots
 from .tree cimport Tree
 
@@ -87,6 +88,12 @@ cdef inline uint32_t rows_between(const Ring* ring, uint32_t earlier,
 
 cdef inline Row* row_at(const Ring* ring, uint32_t position) noexcept nogil:
     return <Row*>(ring.rows + position * ring.stride)
+
+
+cdef inline void prefetch_row(const Ring* ring, uint32_t position) noexcept nogil:
+    cdef const char* record = <const char*>row_at(ring, position)
+    prefetch(record)
+    prefetch(record + min(ring.stride, <size_t>64) - 1)
 
 
 cdef inline uint32_t* states_of(const Row* row, int key) noexcept nogil:

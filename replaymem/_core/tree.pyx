@@ -55,7 +55,7 @@ cdef inline uint32_t _choose_child(const double* node, double* target) noexcept 
     cdef double[FAN + 1] before
     cdef uint32_t index, child = 0
     before[0] = 0
-    for index in range(FAN):
+    for index in range(<uint32_t>FAN):
         before[index + 1] = before[index] + node[index]
         child += before[index + 1] <= target[0]
     if child == FAN:  # rounding put the target at the very top

@@ -35,6 +35,14 @@ def masks(Engine engine not None):
     return _of_rows(engine, engine.ring.rows + engine.ring.mask_offset, (), np.float32)
 
 
+def masses(Engine engine not None):
+    """The leaves of the sum tree."""
+    if not engine.ring.tree.height:
+        raise ValueError("this engine has no priorities")
+    return engine.region.view(<char*>engine.ring.tree.levels[0], (engine.ring.capacity,),
+                              sizeof(double), np.dtype(np.float64), True)
+
+
 def column(Engine engine not None, size_t index):
     cdef Column column = engine.columns[index]
     return _of_rows(engine, engine.ring.rows + engine.ring.columns[index].offset, column.shape,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._optional import needs
+from .._core.optional import needs
 
 with needs("reading an event log", "protobuf", "Pillow"):
     from google.protobuf.message import DecodeError

@@ -1,0 +1,143 @@
+"""Streams an engine's live rows into a checkpoint, and back into a fresh engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _layout
+from ._core import restore, views
+from ._core.chains import Chains
+from ._core.engine import Engine
+from ._core.gather import take
+from ._core.priorities import MAX_MASS
+from ._core.storage import Storage
+from .formats.checkpoint import CheckpointReader, CheckpointWriter
+
+_CHUNK_BYTES = 1 << 20  # stays in cache from being gathered to being written
+_FLAGS = {"terminated": views.ROW_TERMINATED, "truncated": views.ROW_TRUNCATED}
+
+
+def write(storage: Storage, file: BinaryIO) -> None:
+    engine = storage.engine
+    with engine.paused():
+        counters = engine.counters()
+        size, frame_counts = engine.usage()
+        manifest = {
+            "capacity": engine.capacity,
+            "num_envs": max(engine.lanes, 1),
+            "alpha": engine.alpha,
+            "fields": storage.layout,
+            "counters": counters,
+            "random_state": engine.random_state,
+        }
+        with CheckpointWriter(file, manifest) as writer:
+            for name, view in _columns(engine).items():
+                writer.add(name, view.dtype, (size, *view.shape[1:]), _live(engine, view))
+            bits = views.bits(engine)
+            links = (chunk >> views.ROW_LINK_SHIFT for chunk in _live(engine, bits))
+            writer.add("next", np.uint32, (size,), links)
+            for name in _FLAGS:
+                writer.add(name, np.bool_, (size,), _flags(engine, name))
+
+            chains = Chains(engine)
+            for key, (_, leaf) in enumerate(_layout.leaves("obs", storage.layout["obs"])):
+                if leaf["frame_stack"] > 1:
+                    writer.add(f"shifted_{key}", np.bool_, (size,), [chains.shifts(key)])
+                frames = views.frames(engine, key, _layout.frame_shape(leaf))
+                shape = (frame_counts[key], *frames.shape[1:])
+                writer.add(
+                    f"frames_{key}", frames.dtype, shape, _listed(chains, key, frames, engine)
+                )
+
+
+def arguments(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that build an empty buffer like the saved one."""
+    obs, frame_stack, stack_axis = _layout.unpack(manifest["fields"]["obs"])
+    return {
+        "obs": obs,
+        "frame_stack": frame_stack,
+        "stack_axis": stack_axis,
+        **{name: _layout.unpack(manifest["fields"][name])[0] for name in ["action", "extras"]},
+        **{name: manifest[name] for name in ["capacity", "num_envs", "alpha"]},
+    }
+
+
+def fill(storage: Storage, reader: CheckpointReader) -> None:
+    engine, size, counters = storage.engine, reader.rows, reader.manifest["counters"]
+    restore.restore_ids(engine, counters["tail"], counters["head"])
+    restore.restore_random_state(engine, reader.manifest["random_state"])
+    for name, view in _columns(engine).items():
+        reader.begin(name, view.dtype, (size, *view.shape[1:]))
+        for chunk in _live(engine, view):
+            values = reader.read(chunk.dtype, chunk.shape)
+            if name == "mass" and not 0 <= values.min() <= values.max() <= MAX_MASS:
+                raise ValueError("a priority is out of range")
+            chunk[...] = values
+    restore.restore_priorities(engine, counters)
+
+    bits = views.bits(engine)
+    reader.begin("next", np.uint32, (size,))
+    for chunk in _live(engine, bits):
+        # The clamp keeps a wild link wild through the shift, for Chains to refuse.
+        chunk[...] = np.minimum(reader.read(np.uint32, chunk.shape), size) << views.ROW_LINK_SHIFT
+    for name, bit in _FLAGS.items():
+        reader.begin(name, np.bool_, (size,))
+        for chunk in _live(engine, bits):
+            chunk[np.flatnonzero(reader.read(np.bool_, chunk.shape))] |= bit
+
+    chains = Chains(engine)
+    for key, (_, leaf) in enumerate(_layout.leaves("obs", storage.layout["obs"])):
+        stacked = leaf["frame_stack"] > 1
+        shifts = reader.array(f"shifted_{key}", np.bool_, (size,)) if stacked else False
+        count, frame_shape = chains.number_frames(key, shifts), _layout.frame_shape(leaf)
+        reader.begin(f"frames_{key}", leaf["store"], (count, *frame_shape))
+        restore.restore_slots(engine, key, count)
+        reader.read_into(views.frames(engine, key, frame_shape))
+
+
+def _columns(engine: Engine) -> dict[str, NDArray[Any]]:
+    """The members that are stored just as the rows hold them."""
+    columns: dict[str, NDArray[Any]] = {"reward": views.rewards(engine)}
+    for index in range(len(engine.columns)):
+        columns[f"column_{index}"] = views.column(engine, index)
+    if engine.alpha is not None:
+        columns["mass"] = views.masses(engine)
+    return columns
+
+
+def _live(engine: Engine, view: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """A view's live rows, oldest first, a slice at a time."""
+    counters = engine.counters()
+    next_id, rows = counters["tail"], _CHUNK_BYTES // view.strides[0] + 1
+    while next_id < counters["head"]:
+        start = next_id % engine.capacity
+        chunk = view[start : start + min(rows, counters["head"] - next_id)]
+        yield chunk
+        next_id += len(chunk)
+
+
+def _flags(engine: Engine, name: str) -> Iterator[NDArray[np.bool_]]:
+    if name == "terminated" and engine.masked:
+        return (chunk == 0 for chunk in _live(engine, views.masks(engine)))
+    return (chunk & _FLAGS[name] != 0 for chunk in _live(engine, views.bits(engine)))
+
+
+def _listed(
+    chains: Chains, key: int, frames: NDArray[Any], engine: Engine
+) -> Iterator[NDArray[Any]]:
+    """A key's frames in the checkpoint's order, through one small array."""
+    column = engine.keys[key]
+    out = np.empty(
+        (_CHUNK_BYTES // max(column.frame_bytes, 1) + 1, *frames.shape[1:]), frames.dtype
+    )
+    rows = _CHUNK_BYTES // (8 * column.depth)
+    for age in range(0, engine.usage()[0], rows):
+        slots = chains.list_frames(key, age, age + rows)
+        for start in range(0, len(slots), len(out)):
+            part = slots[start : start + len(out)]
+            take(frames, part, out[: len(part)])
+            yield out[: len(part)]

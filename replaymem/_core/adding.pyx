@@ -1,0 +1,251 @@
+"""The methods of `ReplayBuffer` that add rows. Each checks everything before it writes."""
+
+cimport cython
+cimport numpy as cnp
+from libc.float cimport FLT_MAX
+from libc.math cimport fabs, isfinite
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+
+from .arrays cimport Shape, data, set_length
+from .column cimport DETACH_BYTES, Column
+from .engine cimport NO_MEMORY, Operation
+from .ring cimport (
+    TERMINATED,
+    TRUNCATED,
+    Ring,
+    Steps,
+    append_episode,
+    append_to_lane,
+    clear_ring,
+    make_room,
+    position_of,
+    row_at,
+)
+from .scalars cimport is_false, is_true, read_number
+from .storage cimport BufferBase, Storage
+
+import numpy as np
+
+from .coerce import to_count, to_indexes, to_numbers
+
+cnp.import_array()
+
+cdef Column REWARD = Column("reward", (), np.float32)
+cdef Column TERMINATED_FLAG = Column("terminated", (), bool)
+cdef Column TRUNCATED_FLAG = Column("truncated", (), bool)
+cdef Shape ONE_STEP
+ONE_STEP.ndim = 0
+
+cdef struct Addition:
+    const uint8_t* terminated
+    const uint8_t* truncated
+    const int64_t* lanes  # NULL: step i goes to lane i
+    Steps steps
+
+cdef struct Relabelling:
+    int64_t first, count
+    const float* rewards
+
+
+cdef int64_t _add_to_lanes(Ring* ring, void* request) noexcept nogil:
+    cdef const Addition* addition = <Addition*>request
+    cdef Py_ssize_t index
+    if not make_room(ring, addition.steps.count):
+        return NO_MEMORY
+    for index in range(addition.steps.count):
+        append_to_lane(
+            ring, &addition.steps, index,
+            index if addition.lanes == NULL else addition.lanes[index],
+            (TERMINATED if addition.terminated[index] else 0)
+            | (TRUNCATED if addition.truncated[index] else 0))
+    return 0
+
+
+cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
+    cdef Addition* addition = <Addition*>request
+    if not make_room(ring, addition.steps.count):
+        return NO_MEMORY
+    append_episode(ring, &addition.steps, TERMINATED if addition.terminated[0] else TRUNCATED)
+    return 0
+
+
+cdef int64_t _clear(Ring* ring, void* unused) noexcept nogil:
+    clear_ring(ring)
+    return 0
+
+
+cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
+    cdef const Relabelling* change = <Relabelling*>request
+    cdef int64_t id
+    for id in range(max(change.first, ring.header.tail),
+                    min(change.first + change.count, ring.header.head)):
+        row_at(ring, position_of(ring, id)).reward = change.rewards[id - change.first]
+    return 0
+
+
+cdef int _write(Storage storage, Operation operation, Addition* addition, list leaves) except -1:
+    """`leaves` holds the arrays of the states, the columns and any next states, in order."""
+    cdef Steps* steps = &addition.steps
+    cdef int index, keys = storage.engine.ring.key_count, columns = storage.engine.ring.column_count
+    for index in range(keys):
+        steps.states[index] = data(<cnp.ndarray>leaves[index])
+    for index in range(columns):
+        steps.columns[index] = data(<cnp.ndarray>leaves[keys + index])
+    for index in range(len(leaves) - keys - columns):
+        steps.next_states[index] = data(<cnp.ndarray>leaves[keys + columns + index])
+    storage.engine.write(operation, addition,
+                         steps.count * storage.engine.step_bytes >= DETACH_BYTES)
+    return 0
+
+
+cdef list _accept(Storage storage, obs, const Shape* obs_rows, action, extras, const Shape* rows):
+    cdef list leaves = []
+    storage.obs.accept(obs, obs_rows, leaves)
+    storage.action.accept(action, rows, leaves)
+    storage.extras.accept(extras, rows, leaves)
+    return leaves
+
+
+cdef int _accept_next(Storage storage, next_obs, const Shape* rows, list leaves) except -1:
+    try:
+        return storage.obs.accept(next_obs, rows, leaves)
+    except ValueError as error:
+        if str(error).startswith("obs"):  # the schema knows its fields by that name
+            raise ValueError(f"next_{error}") from error.__cause__
+        raise
+
+
+cdef cnp.ndarray _accept_rewards(object value, const Shape* rows):
+    cdef cnp.ndarray rewards = REWARD.accept(value, rows)
+    cdef const float* values = <const float*>data(rewards)
+    cdef Py_ssize_t index
+    for index in range(cnp.PyArray_SIZE(rewards)):
+        if not isfinite(values[index]):
+            raise ValueError(f"reward must be finite, got {values[index]}"
+                             + (f" at index {index}" if rows.ndim else ""))
+    return rewards
+
+
+cdef inline int _accept_flag(Column column, object value) except -1:
+    if is_false(value):
+        return False
+    return is_true(value) or data(column.accept(value, &ONE_STEP))[0] != 0
+
+
+cdef cnp.ndarray _accept_lanes(object envs, uint32_t lane_count):
+    lanes = to_indexes("envs", envs)
+    if lanes.ndim != 1:
+        raise ValueError(f"envs must be a list of indexes, got shape {lanes.shape}")
+    listed = lanes.tolist()
+    if listed and not 0 <= min(listed) <= max(listed) < lane_count:
+        raise ValueError(f"envs must be from 0 to {lane_count - 1}, got {lanes}")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"envs must name each environment at most once, got {lanes}")
+    return lanes
+
+
+@cython.auto_pickle(False)
+cdef class BufferAdding(BufferBase):
+    cdef Storage _writable(self):
+        cdef Storage storage = self._open()
+        if storage.engine.ring.lane_count == 0:
+            raise ValueError("this buffer belongs to a ReplayMemory, and only the memory's "
+                             "add_episode can change which rows it holds")
+        return storage
+
+    def add(self, obs, action, reward, next_obs, terminated, truncated=False, env=0, extras=None):
+        """Add one step of the environment numbered `env`.
+
+        It continues that environment's episode only if the last step did not end and `obs`
+        equals that step's `next_obs`, so resetting without a flag is safe. Values are copied.
+
+        Raises
+        ------
+        ValueError
+            If a value has the wrong shape or keys, or does not fit its dtype, or the reward is
+            not finite. The buffer is unchanged.
+        """
+        cdef Storage storage = self._writable()
+        cdef list leaves = _accept(storage, obs, &ONE_STEP, action, extras, &ONE_STEP)
+        _accept_next(storage, next_obs, &ONE_STEP, leaves)
+        cdef double number
+        if not (read_number(reward, &number) and fabs(number) <= FLT_MAX):
+            number = (<float*>data(_accept_rewards(reward, &ONE_STEP)))[0]
+        cdef float stored_reward = <float>number
+        cdef uint8_t is_terminated = _accept_flag(TERMINATED_FLAG, terminated)
+        cdef uint8_t is_truncated = _accept_flag(TRUNCATED_FLAG, truncated)
+        cdef uint32_t lane_count = storage.engine.ring.lane_count
+        cdef int64_t lane
+        if type(env) is int and read_number(env, &number) and 0 <= number < lane_count:
+            lane = <int64_t>number
+        else:
+            lane = to_count("env", env, 0, lane_count - 1)
+
+        cdef Addition addition
+        addition.steps.count, addition.steps.rewards, addition.lanes = 1, &stored_reward, &lane
+        addition.terminated, addition.truncated = &is_terminated, &is_truncated
+        _write(storage, _add_to_lanes, &addition, leaves)
+
+    def add_vector(self, obs, action, reward, next_obs, terminated, truncated, envs=None,
+                   extras=None):
+        """Add one step of each environment, or of those numbered in `envs`, as `add` would.
+
+        Every argument has a leading axis with an entry for each of those environments.
+        """
+        cdef Storage storage = self._writable()
+        cdef Shape rows
+        cdef Addition addition
+        cdef cnp.ndarray lanes
+        if envs is None:
+            addition.lanes, addition.steps.count = NULL, storage.engine.ring.lane_count
+        else:
+            lanes = _accept_lanes(envs, storage.engine.ring.lane_count)
+            addition.lanes, addition.steps.count = <const int64_t*>data(lanes), len(lanes)
+        set_length(&rows, addition.steps.count)
+        cdef list leaves = _accept(storage, obs, &rows, action, extras, &rows)
+        _accept_next(storage, next_obs, &rows, leaves)
+        cdef cnp.ndarray rewards = _accept_rewards(reward, &rows)
+        cdef cnp.ndarray terminations = TERMINATED_FLAG.accept(terminated, &rows)
+        cdef cnp.ndarray truncations = TRUNCATED_FLAG.accept(truncated, &rows)
+        addition.steps.rewards = <const float*>data(rewards)
+        addition.terminated = <const uint8_t*>data(terminations)
+        addition.truncated = <const uint8_t*>data(truncations)
+        _write(storage, _add_to_lanes, &addition, leaves)
+
+    def add_episode(self, obs, action, reward, terminated=True, extras=None):
+        """Add a whole episode, which joins no other. `obs` has one row more than the rest.
+
+        With `terminated=False` its last step is marked as truncated.
+        """
+        cdef Storage storage = self._writable()
+        reward = to_numbers("reward", reward)
+        if reward.ndim != 1 or len(reward) == 0:
+            raise ValueError(f"reward has shape {reward.shape}, expected (steps,) with at least "
+                             "one step")
+        cdef Shape rows, obs_rows
+        cdef Addition addition
+        addition.steps.count = len(reward)
+        set_length(&rows, addition.steps.count)
+        set_length(&obs_rows, addition.steps.count + 1)
+        cdef list leaves = _accept(storage, obs, &obs_rows, action, extras, &rows)
+        cdef cnp.ndarray rewards = _accept_rewards(reward, &rows)
+        cdef uint8_t is_terminated = _accept_flag(TERMINATED_FLAG, terminated)
+        addition.steps.rewards, addition.terminated = <const float*>data(rewards), &is_terminated
+        _write(storage, _add_episode, &addition, leaves)
+
+    def clear(self):
+        """Drop every row, and forget the largest priority. Ids are still never reused."""
+        cdef Storage storage = self._writable()
+        storage.engine.write(_clear, NULL, storage.engine.ring.tree.height != 0)
+
+    def _check_rewards(self, rewards, Py_ssize_t count):
+        cdef Shape rows
+        set_length(&rows, count)
+        return _accept_rewards(rewards, &rows)
+
+    def _set_rewards(self, int64_t first_id, rewards):
+        """Overwrite the rewards of consecutive ids, skipping those that are gone."""
+        cdef Storage storage = self._open()
+        cdef cnp.ndarray checked = self._check_rewards(rewards, len(rewards))
+        cdef Relabelling change = Relabelling(first_id, len(checked), <const float*>data(checked))
+        storage.engine.write(_relabel, &change, True)

@@ -1,0 +1,13 @@
+from typing import final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .engine import Engine
+
+@final
+class Chains:
+    def __new__(cls, engine: Engine) -> Chains: ...
+    def shifts(self, key: int) -> NDArray[np.bool_]: ...
+    def list_frames(self, key: int, start: int, stop: int) -> NDArray[np.uint32]: ...
+    def number_frames(self, key: int, shifts: ArrayLike) -> int: ...

@@ -1,0 +1,161 @@
+"""Follows chosen rows to their n-step windows, sequences and frames."""
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+
+from .engine cimport REFUSED
+from .gather cimport PADDING
+from .prefetch cimport prefetch, prefetch_span
+from .ring cimport (
+    Ring,
+    Row,
+    advance,
+    is_terminated,
+    is_truncated,
+    position_of,
+    prefetch_row,
+    row_at,
+    rows_between,
+    states_of,
+    window_link,
+)
+from .select cimport draw_rows, draw_windows, weigh
+from .slots cimport Slots, frame_at, trace_state
+
+cdef enum:
+    STATE, NEXT_STATE
+
+cdef enum:
+    WARMED_BYTES = 128  # of each frame; the gather prefetches longer ones as it goes
+
+
+cdef inline void _trace(const Ring* ring, const Row* row, int which, const Indexes* frames,
+                        size_t entry) noexcept nogil:
+    """List the frames of a row's state or next state, and start loading the newest."""
+    cdef const Slots* slots
+    cdef uint32_t state
+    cdef int key
+    for key in range(ring.key_count):
+        slots = ring.keys + key
+        state = states_of(row, key)[which]
+        prefetch_span(frame_at(slots, state), min(slots.frame_bytes, <size_t>WARMED_BYTES))
+        trace_state(slots, state, frames[key] + entry * slots.depth)
+
+
+cdef inline void _pad(const Ring* ring, const Indexes* frames, size_t entry) noexcept nogil:
+    cdef size_t frame, depth
+    cdef int key
+    for key in range(ring.key_count):
+        depth = ring.keys[key].depth
+        for frame in range(depth):
+            frames[key][entry * depth + frame] = PADDING
+
+
+cdef inline int64_t _name_rows(const Ring* ring, const uint32_t* positions, int64_t* ids,
+                               size_t count) noexcept nogil:
+    """Write the rows' ids, and return the oldest."""
+    cdef int64_t tail = ring.header.tail, oldest = ring.header.head
+    cdef uint32_t start = position_of(ring, tail)
+    cdef size_t index
+    cdef int64_t id
+    for index in range(count):
+        id = tail + rows_between(ring, start, positions[index])
+        ids[index] = id
+        oldest = min(oldest, id)
+    return oldest
+
+
+cdef int _locate(const Ring* ring, TransitionRequest* request) noexcept nogil:
+    cdef int64_t id, tail = ring.header.tail
+    cdef uint32_t start = position_of(ring, tail)
+    cdef size_t index
+    for index in range(request.count):
+        id = request.wanted[index]
+        if not tail <= id < ring.header.head:
+            request.refused_id = id
+            return REFUSED
+        request.first[index] = advance(ring, start, id - tail)
+        prefetch_row(ring, request.first[index])
+    return 0
+
+
+cdef inline void _finish(const Ring* ring, const TransitionRequest* request, size_t index,
+                         const Row* last, double reward, double discount) noexcept nogil:
+    cdef uint8_t terminated = is_terminated(ring, last)
+    request.out.reward[index] = <float>reward
+    request.out.terminated[index] = terminated
+    request.out.truncated[index] = is_truncated(last)
+    request.discount[index] = 0 if terminated else <float>discount
+    _trace(ring, last, NEXT_STATE, request.next_frames, index)
+
+
+cdef void _walk_windows(const Ring* ring, TransitionRequest* request) noexcept nogil:
+    """Advance all windows a step at a time, so that their cache misses overlap."""
+    cdef size_t index, entry, going = request.count, still_going, step = 0
+    cdef double reward, scale = 1
+    cdef const Row* row
+    cdef uint32_t link, position
+    while going:
+        step += 1
+        still_going = 0
+        for entry in range(going):
+            if step == 1:
+                index, position = entry, request.first[entry]
+                row = row_at(ring, position)
+                reward = row.reward
+                _trace(ring, row, STATE, request.frames, index)
+            else:
+                index, position = request.active[entry], request.last[entry]
+                row = row_at(ring, position)
+                reward = request.sums[entry] + scale * row.reward
+            link = window_link(ring, row) if step < request.n_step else 0
+            if link:
+                position = advance(ring, position, link)
+                prefetch(row_at(ring, position))
+                request.active[still_going], request.last[still_going] = index, position
+                request.sums[still_going] = reward
+                still_going += 1
+            else:
+                _finish(ring, request, index, row, reward, scale * request.gamma)
+        going = still_going
+        scale *= request.gamma
+
+
+cdef int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogil:
+    cdef TransitionRequest* request = <TransitionRequest*>pointer
+    cdef int status
+    if request.wanted != NULL:
+        status = _locate(ring, request)
+    else:
+        status = draw_rows(ring, request.stream, request.first, request.sums, request.count)
+    if status:
+        return status
+    _walk_windows(ring, request)
+    weigh(ring, request.first, request.beta, request.out.weight, request.count)
+    return _name_rows(ring, request.first, request.out.ids, request.count)
+
+
+cdef int64_t resolve_sequences(Ring* ring, void* pointer) noexcept nogil:
+    cdef SequenceRequest* request = <SequenceRequest*>pointer
+    cdef int status = draw_windows(ring, request.stream, &request.windows)
+    if status:
+        return status
+    cdef size_t window, step, entry, length = request.windows.length
+    cdef const Row* row
+    for window in range(request.windows.count):
+        row = row_at(ring, request.windows.starts[window])
+        _trace(ring, row, STATE, request.frames, window * (length + 1))
+        for step in range(length):
+            entry = window * length + step
+            request.mask[entry] = request.windows.positions[entry] != PADDING
+            if request.windows.positions[entry] != PADDING:
+                row = row_at(ring, request.windows.positions[entry])
+                request.out.reward[entry] = row.reward
+                request.out.terminated[entry] = is_terminated(ring, row)
+                request.out.truncated[entry] = is_truncated(row)
+                _trace(ring, row, NEXT_STATE, request.frames, entry + window + 1)
+            else:
+                request.out.reward[entry] = 0
+                request.out.terminated[entry] = request.out.truncated[entry] = False
+                _pad(ring, request.frames, entry + window + 1)
+    weigh(ring, request.windows.starts, request.beta, request.out.weight, request.windows.count)
+    return _name_rows(ring, request.windows.starts, request.out.ids, request.windows.count)

@@ -1,0 +1,26 @@
+from typing import Any, final
+
+from typing_extensions import disjoint_base
+
+from .engine import Engine
+from .schema import Schema
+
+@final
+class Storage:
+    def __new__(
+        cls, engine: Engine, obs: Schema, action: Schema, extras: Schema, layout: dict[str, Any]
+    ) -> Storage: ...
+    @property
+    def engine(self) -> Engine: ...
+    @property
+    def layout(self) -> dict[str, Any]: ...
+
+@disjoint_base
+class BufferBase:
+    @property
+    def _storage(self) -> Storage: ...
+    @property
+    def closed(self) -> bool: ...
+    def _attach(self, storage: Storage) -> None: ...
+    def close(self) -> None: ...
+    def __len__(self) -> int: ...

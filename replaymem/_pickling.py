@@ -1,0 +1,36 @@
+"""Pickling for the two faces, whose contents live in an engine and not in attributes."""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any
+
+_CONTENTS = "_replaymem_state"
+
+
+class PickledByContents:
+    """Keeps a subclass's attributes, and never calls its `__init__`, which it may have changed."""
+
+    __slots__ = ()
+
+    def _capture(self) -> Any:
+        raise NotImplementedError
+
+    def _restore(self, contents: Any) -> None:
+        raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = dict(vars(self))
+        for name in copyreg._slotnames(type(self)):  # type: ignore[attr-defined]
+            if hasattr(self, name):
+                attributes[name] = getattr(self, name)
+        return {**attributes, _CONTENTS: self._capture()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes = dict(state)
+        self._restore(attributes.pop(_CONTENTS, None))
+        for name, value in attributes.items():
+            object.__setattr__(self, name, value)

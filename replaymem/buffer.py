@@ -1,0 +1,233 @@
+"""`ReplayBuffer`: the general face of the engine."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _checkpoint, _layout
+from ._core.batches import Transitions
+from ._core.coerce import to_count, to_real
+from ._core.engine import MAX_CAPACITY, Engine
+from ._core.sampling import BufferCore
+from ._core.schema import Schema
+from ._core.storage import Storage
+from ._limits import warn_if_larger_than_ram
+from ._pickling import PickledByContents
+from .fields import Field
+from .formats.atomic import replace_atomically
+from .formats.checkpoint import CheckpointReader
+
+__all__ = ["ReplayBuffer"]
+
+_Self = TypeVar("_Self", bound="ReplayBuffer")
+Fields = Field | Mapping[str, Any] | tuple[Any, ...]
+
+_MAX_ENVS = 1 << 20
+_RELABEL_BYTES = 32 << 20
+_RELABEL_ROWS = 4096  # modest, since a model is usually run on each chunk
+
+
+class ReplayBuffer(PickledByContents, BufferCore):
+    """A ring of transitions that stores every state once, and returns each exactly as added.
+
+    All its options combine, and any thread may call any method.
+
+    Parameters
+    ----------
+    capacity : int
+        How many transitions it holds, over all environments.
+    obs, action : Field, or a dict or tuple of them, nested
+    extras : dict of Field, optional
+        Further values of each step.
+    num_envs : int
+        How many environments add steps, each to an episode of its own.
+    frame_stack : int, or a dict of them by key
+        How many frames an observation stacks. `obs` is the stacked shape; frames are stored once.
+    stack_axis : 0 or -1, or a dict of them by key
+    alpha : float, optional
+        Sample in proportion to priority to this power. None samples uniformly.
+    seed : int, optional
+        Seeds the buffer's own random stream.
+
+    Examples
+    --------
+    >>> buffer = ReplayBuffer(1000, obs=Field((2,), "float32"), action=Field((), "int64"))
+    >>> buffer.add([0, 0], 1, 1.0, [1, 1], terminated=False)
+    >>> buffer.add([1, 1], 0, 2.0, [2, 2], terminated=False, truncated=True)
+    >>> batch = buffer.get([0], n_step=3, gamma=0.5)
+    >>> batch.reward.tolist(), batch.discount.tolist(), batch.next_obs.tolist()
+    ([2.0], [0.25], [[2.0, 2.0]])
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        obs: Fields,
+        action: Fields,
+        *,
+        extras: Mapping[str, Fields] | None = None,
+        num_envs: int = 1,
+        frame_stack: int | Mapping[Any, Any] = 1,
+        stack_axis: int | Mapping[Any, Any] = 0,
+        alpha: float | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(extras, Mapping | None):
+            raise TypeError(f"extras must be a dict of fields, got {extras!r}")
+        layout = {
+            "obs": _layout.describe("obs", obs, frame_stack, stack_axis),
+            "action": _layout.describe("action", action),
+            "extras": _layout.describe("extras", extras or {}),
+        }
+        schemas = [_layout.build_schema(name, part) for name, part in layout.items()]
+        if not schemas[0].columns():
+            raise ValueError(f"obs must hold at least one Field, got {obs!r}")
+        engine = Engine(
+            to_count("capacity", capacity, 1, MAX_CAPACITY),
+            schemas[0].columns(),
+            schemas[1].columns() + schemas[2].columns(),
+            np.random.SeedSequence(None if seed is None else to_count("seed", seed)),
+            lanes=to_count("num_envs", num_envs, 1, _MAX_ENVS),
+            alpha=None if alpha is None else to_real("alpha", alpha),
+        )
+        warn_if_larger_than_ram(engine, engine.capacity)
+        self._attach(Storage(engine, schemas[0], schemas[1], schemas[2], layout))
+
+    @classmethod
+    def _of_memory(cls, engine: Engine) -> ReplayBuffer:
+        columns = {"obs": engine.keys[0], "action": engine.columns[0]}
+        layout = {
+            name: _layout.describe(name, Field(column.shape, column.dtype))
+            for name, column in columns.items()
+        }
+        layout["extras"] = _layout.describe("extras", {})
+        schemas = [Schema(name, column) for name, column in columns.items()]
+        buffer = cls.__new__(cls)
+        buffer._attach(Storage(engine, schemas[0], schemas[1], Schema("extras", {}), layout))
+        return buffer
+
+    @property
+    def capacity(self) -> int:
+        return self._storage.engine.capacity
+
+    @property
+    def num_envs(self) -> int:
+        return max(self._storage.engine.lanes, 1)
+
+    @property
+    def alpha(self) -> float | None:
+        return self._storage.engine.alpha
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The fields that it was built with, under the keys obs, action and extras."""
+        return {name: _layout.unpack(part)[0] for name, part in self._storage.layout.items()}
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the live transitions take. More is reserved, but not touched."""
+        engine = self._storage.engine
+        return engine.bytes_for(*engine.usage())
+
+    def ids(self) -> NDArray[np.int64]:
+        """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""
+        counters = self._storage.engine.counters()
+        return np.arange(counters["tail"], counters["head"], dtype=np.int64)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts of what it holds and has done, ready for `json.dumps`."""
+        counters = self._storage.engine.counters()
+        stats: dict[str, Any] = {
+            "size": counters["head"] - counters["tail"],
+            "capacity": self.capacity,
+            "added": counters["head"],
+            "evicted": counters["tail"],
+            "nbytes": self.nbytes,
+            "stale_updates": counters["stale_updates"],
+        }
+        if self.alpha is not None:
+            stats["max_priority"] = counters["max_priority"]
+        return stats
+
+    def relabel(self, fn: Callable[[Transitions], ArrayLike]) -> None:
+        """Replace every live reward with ``fn(batch)``, called on chunks of one-step rows.
+
+        The new rewards take effect together at the end, so nothing changes if `fn` fails.
+        """
+        engine = self._storage.engine
+        counters = engine.counters()
+        first, stop = counters["tail"], counters["head"]
+        row_bytes = engine.bytes_for(1, [2 * key.depth for key in engine.keys])
+        chunk = min(max(_RELABEL_BYTES // row_bytes, 1), _RELABEL_ROWS)
+        rewards = np.zeros(stop - first, np.float32)
+        for start in range(first, stop, chunk):
+            with engine.paused():  # so that no row goes between choosing and reading it
+                ids = np.arange(max(start, engine.counters()["tail"]), min(start + chunk, stop))
+                batch = self.get(ids)
+            if len(ids):
+                rewards[ids - first] = self._check_rewards(fn(batch), len(ids))
+        self._set_rewards(first, rewards)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. Whatever happens, `path` holds either the old file or the new.
+
+        Other threads go on sampling meanwhile, and their changes wait.
+        """
+        storage = self._storage
+        with replace_atomically(path) as file:
+            _checkpoint.write(storage, file)
+
+    @classmethod
+    def load(cls: type[_Self], path: str | os.PathLike[str]) -> _Self:
+        """Read a checkpoint. The buffer draws the very samples that the saved one would have.
+
+        Episodes that were open are closed, since their environments did not survive.
+
+        Raises
+        ------
+        ValueError
+            If the file is damaged, or from a newer release.
+        """
+        buffer = cls.__new__(cls)
+        with Path(path).open("rb") as file:
+            buffer._read(file, os.fspath(path))
+        return buffer
+
+    def _read(self, file: BinaryIO, name: str) -> None:
+        with CheckpointReader(file, name) as reader:
+            fresh = ReplayBuffer(**_checkpoint.arguments(reader.manifest))
+            _checkpoint.fill(fresh._storage, reader)
+        self._attach(fresh._storage)
+
+    def _capture(self) -> bytes:
+        file = io.BytesIO()
+        _checkpoint.write(self._storage, file)
+        return file.getvalue()
+
+    def _restore(self, contents: Any) -> None:
+        self._read(io.BytesIO(contents), "the pickled buffer")
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self.closed:
+            return f"<{type(self).__name__}: closed>"
+        fields = self.fields
+        return (
+            f"<{type(self).__name__}: {len(self):,} of {self.capacity:,} transitions, "
+            f"obs={fields['obs']}, action={fields['action']}>"
+        )
+
+
+ReplayBuffer.__module__ = "replaymem"  # so that pickles name the public path

@@ -1,0 +1,27 @@
+"""The `replaymem` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from . import inspect
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="replaymem", description="Tools for replay memories.")
+    parser.add_argument("--version", action="version", version=f"replaymem {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    inspect.register(commands)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (ImportError, MemoryError, OSError, ValueError) as error:
+        print(f"replaymem: {error}", file=sys.stderr)
+        return 1
+    return 0

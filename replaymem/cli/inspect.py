@@ -1,0 +1,119 @@
+"""`replaymem inspect`: what a checkpoint holds, read without loading its states."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _layout
+from ..formats.checkpoint import CheckpointReader
+from .episodes import Episodes, find_episodes, plot_episodes
+
+
+def register(commands: Any) -> None:
+    summary = "describe a checkpoint and check its integrity"
+    parser = commands.add_parser("inspect", help=summary, description=summary)
+    parser.add_argument("file", metavar="FILE", type=Path)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--plot",
+        metavar="IMAGE",
+        nargs="?",
+        const="",
+        help="draw the episodes' returns and lengths (default: FILE.png)",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    try:
+        report, episodes = _examine(options.file)
+    except ValueError as error:
+        if options.json:
+            print(
+                json.dumps({"file": str(options.file), "integrity": "failed", "error": str(error)})
+            )
+        raise
+    if options.plot is not None:
+        image = Path(options.plot or f"{options.file}.png")
+        if image.exists() and image.samefile(options.file):
+            raise ValueError(f"the plot would overwrite the checkpoint {options.file}")
+        plot_episodes(episodes, options.file.name, image)
+        report["plot"] = str(image)
+    print(json.dumps(report, indent=2, allow_nan=False) if options.json else _as_text(report))
+
+
+def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
+    with path.open("rb") as file, CheckpointReader(file, str(path)) as reader:
+        manifest, rows, size = reader.manifest, reader.rows, path.stat().st_size
+        episodes = find_episodes(
+            reader.array("reward", np.float32, (rows,)),
+            reader.array("next", np.uint32, (rows,)),
+            reader.array("terminated", np.bool_, (rows,)),
+            reader.array("truncated", np.bool_, (rows,)),
+        )
+        ended = episodes.terminated | episodes.truncated
+        report = {
+            "file": str(path),
+            "format": manifest["version"],
+            "integrity": "ok",
+            "rows": rows,
+            **{name: manifest[name] for name in ["capacity", "num_envs", "alpha"]},
+            "bytes": size,
+            "bytes_per_transition": round(size / rows, 1) if rows else None,
+            "fields": {
+                name: leaf
+                for root, description in manifest["fields"].items()
+                for name, leaf in _layout.leaves(root, description)
+            },
+            "episodes": len(ended),
+            "terminated": int(episodes.terminated.sum()),
+            "truncated": int((episodes.truncated & ~episodes.terminated).sum()),
+            "unfinished": int((~ended).sum()),
+            "returns": _spread(episodes.returns),
+            "lengths": _spread(episodes.lengths),
+        }
+    return report, episodes
+
+
+def _spread(values: NDArray[Any]) -> dict[str, float] | None:
+    finite = values[np.isfinite(values)]  # a ReplayMemory accepts any reward
+    if not len(finite):
+        return None
+    return {"min": float(finite.min()), "mean": float(finite.mean()), "max": float(finite.max())}
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    each = report["bytes_per_transition"]
+    lines = {
+        "file": f"{report['file']} (checkpoint format {report['format']})",
+        "integrity": "ok, the checksum matches",
+        "rows": f"{report['rows']:,} of {report['capacity']:,}",
+        "size": f"{report['bytes']:,} bytes" + (f", {each:,} a transition" if each else ""),
+        "envs": report["num_envs"],
+        "sampling": "uniform" if report["alpha"] is None else f"alpha {report['alpha']}",
+        **{name: _describe_field(leaf) for name, leaf in report["fields"].items()},
+        "episodes": "{episodes:,}: {terminated:,} terminated, {truncated:,} truncated, "
+        "{unfinished:,} unfinished".format(**report),
+    }
+    for name in ["returns", "lengths"]:
+        if report[name]:
+            lines[name] = "min {min:g}, mean {mean:g}, max {max:g}".format(**report[name])
+    if "plot" in report:
+        lines["plot"] = report["plot"]
+    width = max(map(len, lines))
+    return "\n".join(f"{name:<{width}}  {text}" for name, text in lines.items())
+
+
+def _describe_field(leaf: dict[str, Any]) -> str:
+    text = f"{leaf['dtype']} {tuple(leaf['shape'])}"
+    if leaf["store"] != leaf["dtype"]:
+        text += f", stored as {leaf['store']}"
+    if leaf["frame_stack"] > 1:
+        text += f", {leaf['frame_stack']} frames on axis {leaf['stack_axis']}"
+    return text

@@ -1,0 +1,66 @@
+"""Replaces a file so that a crash at any moment leaves either the old one or the new."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+__all__: list[str] = []
+
+_OPEN_FILES = Path("/proc/self/fd")
+
+
+@contextlib.contextmanager
+def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` once the block ends without an error.
+
+    A symbolic link is followed, and an existing file's permissions are kept.
+    """
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        code = errno.EISDIR if target.is_dir() else errno.EINVAL
+        raise OSError(code, "Not a regular file, so it cannot be replaced", os.fspath(path))
+    temporary = f".replaymem-{secrets.token_hex(8)}.tmp"
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        descriptor, named = _create(folder, temporary)
+        with os.fdopen(descriptor, "wb") as file:
+            with contextlib.suppress(OSError):  # there may be no old file, or no permissions here
+                os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+            if not named:
+                os.link(_OPEN_FILES / str(descriptor), temporary, dst_dir_fd=folder)
+        os.replace(temporary, target.name, src_dir_fd=folder, dst_dir_fd=folder)
+        _sync_folder(folder)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary, dir_fd=folder)
+        os.close(folder)
+
+
+def _create(folder: int, name: str) -> tuple[int, bool]:
+    """A new file, and whether it has its name yet. One with none cannot outlive a kill."""
+    if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
+        with contextlib.suppress(OSError):  # not every file system has them
+            return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder), False
+    return os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=folder), True
+
+
+def _sync_folder(folder: int) -> None:
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot
+            raise

@@ -1,0 +1,215 @@
+"""The checkpoint container: an uncompressed zip of a JSON manifest and `.npy` arrays.
+
+The zip's comment, which ends the file, is a checksum of every byte of it. Arrays are written
+and read in one pass, in pieces, so neither direction needs much memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import struct
+import zipfile
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import DTypeLike, NDArray
+
+__all__: list[str] = []
+
+VERSION = 1
+_FORMAT = "replaymem.checkpoint"
+_MANIFEST = "manifest.json"
+_MAX_MANIFEST_BYTES = 16 << 20
+_BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked out
+_PIECE_BYTES = 1 << 19  # hashed while it is still in cache
+_WRITEBACK_BYTES = 8 << 20
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+
+# What parsing arbitrary bytes as a zip, JSON, an array header and a manifest can raise.
+_SYMPTOMS = (
+    ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, TypeError, ValueError,
+    struct.error, zipfile.BadZipFile,
+)  # fmt: skip
+
+
+def _npy_header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
+    """Spelled out, so that the bytes do not depend on the release of NumPy."""
+    text = repr({"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+class _HashingSink:
+    """What zipfile writes to. It cannot seek, so each byte passes once."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.hash = file, xxhash.xxh3_128()
+        self._written = self._handed_over = 0
+
+    def write(self, data: bytes) -> int:
+        self.hash.update(data)
+        self._written += self.file.write(data)
+        if self._written - self._handed_over >= _WRITEBACK_BYTES:
+            self._start_writeback()
+        return len(data)
+
+    def flush(self) -> None:
+        self.file.flush()
+
+    def _start_writeback(self) -> None:
+        """Let the disk work while we do, so that little is left for the final fsync."""
+        start, self._handed_over = self._handed_over, self._written
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                descriptor = self.file.fileno()
+                os.posix_fadvise(descriptor, start, self._written - start, os.POSIX_FADV_DONTNEED)
+
+
+class CheckpointWriter:
+    """Writes a checkpoint to an empty file, as a context manager."""
+
+    def __init__(self, file: BinaryIO, manifest: dict[str, Any]) -> None:
+        self._manifest = json.dumps({"format": _FORMAT, "version": VERSION, **manifest})
+        if len(self._manifest) > _MAX_MANIFEST_BYTES:
+            raise ValueError(f"the fields' names pass the limit of {_MAX_MANIFEST_BYTES:,} bytes")
+        self._sink = _HashingSink(file)
+        self._zip = zipfile.ZipFile(self._sink, "w")  # type: ignore[call-overload]
+        self._zip.comment = _BLANK_CHECKSUM
+
+    def __enter__(self) -> CheckpointWriter:
+        self._zip.writestr(zipfile.ZipInfo(_MANIFEST), self._manifest)
+        return self
+
+    def add(
+        self, name: str, dtype: DTypeLike, shape: tuple[int, ...], chunks: Iterable[NDArray[Any]]
+    ) -> None:
+        """Write an array that arrives as consecutive chunks of its rows."""
+        with self._zip.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+            member.write(_npy_header(dtype, shape))
+            for chunk in chunks:
+                member.write(_bytes_of(np.ascontiguousarray(chunk, dtype)))
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None:
+            with contextlib.suppress(OSError, ValueError):  # the first error is the one to tell
+                self._zip.close()
+            return
+        self._zip.close()
+        self._sink.file.seek(-len(_BLANK_CHECKSUM), os.SEEK_END)
+        self._sink.file.write(self._sink.hash.hexdigest().encode())
+
+
+class CheckpointReader:
+    """Reads a checkpoint front to back, as a context manager.
+
+    The checksum is compared as the block ends, so nothing read may be used before then. An
+    error that bad contents raise inside the block is reported as damage too.
+    """
+
+    manifest: dict[str, Any]
+    rows: int
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name = file, name
+        self._hash = xxhash.xxh3_128()
+        self._size = file.seek(0, os.SEEK_END)
+        self._position = 0
+
+    def __enter__(self) -> CheckpointReader:
+        try:
+            manifest = self._read_directory()
+        except (*_SYMPTOMS, OSError) as error:
+            raise self._damage(error) from error
+        if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
+            raise ValueError(f"{self._name} is not a replaymem checkpoint")
+        if manifest.get("version") != VERSION:
+            raise ValueError(
+                f"{self._name} is a checkpoint of format {manifest.get('version')!r}, and this "
+                f"release reads format {VERSION}; upgrade replaymem"
+            )
+        try:
+            self.rows = manifest["counters"]["head"] - manifest["counters"]["tail"]
+            if not 0 <= self.rows <= self._size:
+                raise ValueError(f"it claims {self.rows:,} rows in {self._size:,} bytes")
+        except _SYMPTOMS as error:
+            raise self._damage(error) from error
+        self.manifest = manifest
+        self._file.seek(0)
+        return self
+
+    def _read_directory(self) -> Any:
+        with zipfile.ZipFile(self._file) as archive:
+            self._members = {member.filename: member for member in archive.infolist()}
+            member = self._members.get(_MANIFEST)
+            if member is None:
+                raise ValueError("it has no manifest")
+            if member.compress_type != zipfile.ZIP_STORED:
+                raise ValueError("it has been compressed")
+            if max(member.file_size, member.compress_size) > _MAX_MANIFEST_BYTES:
+                raise ValueError(f"its manifest passes the limit of {_MAX_MANIFEST_BYTES:,} bytes")
+            return json.loads(archive.read(member))
+
+    def begin(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
+        """Move on to the values of an array, which must have this dtype and shape."""
+        member = self._members.get(f"{name}.npy")
+        if member is None:
+            raise ValueError(f"it has no {name}")
+        header = _npy_header(dtype, shape)
+        size = len(header) + np.dtype(dtype).itemsize * math.prod(shape)
+        if member.file_size != size or member.header_offset + size > self._size:
+            raise ValueError(f"{name} is not the size of {np.dtype(dtype)} of shape {shape}")
+        self._skip_to(member.header_offset)
+        lengths = _LOCAL_HEADER.unpack(self.read(np.uint8, (_LOCAL_HEADER.size,)).tobytes())
+        self._skip_to(self._position + sum(lengths))
+        if self.read(np.uint8, (len(header),)).tobytes() != header:
+            raise ValueError(f"{name} is not {np.dtype(dtype)} of shape {shape}")
+
+    def read_into(self, array: NDArray[Any]) -> None:
+        """Fill a contiguous array with the next values."""
+        whole = _bytes_of(array)
+        for start in range(0, len(whole), _PIECE_BYTES):
+            piece = whole[start : start + _PIECE_BYTES]
+            if self._file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
+                raise EOFError("it is cut short")
+            self._hash.update(piece)
+        self._position += len(whole)
+
+    def read(self, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
+        values = np.empty(shape, dtype)
+        self.read_into(values)
+        return values
+
+    def array(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
+        self.begin(name, dtype, shape)
+        return self.read(dtype, shape)
+
+    def _skip_to(self, position: int) -> None:
+        if position < self._position:
+            raise ValueError("its members overlap, or are out of order")
+        while self._position < position:
+            self.read(np.uint8, (min(position - self._position, _PIECE_BYTES),))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            try:
+                self._skip_to(self._size - len(_BLANK_CHECKSUM))
+                self._hash.update(_BLANK_CHECKSUM)
+                if self._file.read() != self._hash.hexdigest().encode():
+                    raise ValueError("its checksum does not match")
+            except _SYMPTOMS as mismatch:
+                error = mismatch
+        if isinstance(error, _SYMPTOMS):
+            raise self._damage(error) from error
+
+    def _damage(self, error: BaseException) -> ValueError:
+        cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
+        return ValueError(f"{self._name} is damaged, or is not a checkpoint: {cause}")
