@@ -7,10 +7,16 @@ import platform
 
 import numpy as np
 
-from . import memory_workloads
+from . import buffer_races, checkpoint_races, memory_workloads
 from .timing import Row, keep_freed_memory
 
-GROUPS = {"memory": memory_workloads.compare}
+GROUPS = {
+    "memory": memory_workloads.compare,
+    "peers": buffer_races.against_peers,
+    "limits": buffer_races.against_limits,
+    "size": buffer_races.resident_memory,
+    "checkpoints": checkpoint_races.compare,
+}
 
 
 def _line(row: Row) -> str:

@@ -39,7 +39,7 @@ def forward(layers: Layers, states: np.ndarray) -> list[np.ndarray]:
 
 
 class Agent:
-    """Double DQN with a Huber loss, trained by Adam."""
+    """Double DQN with a squared loss, trained by Adam."""
 
     def __init__(self, sizes: list[int], total_updates: int) -> None:
         self.layers = [
@@ -64,7 +64,7 @@ class Agent:
 
         *inputs, values = forward(self.layers, batch.state_1)
         slope = np.zeros_like(values)
-        slope[rows, actions] = np.clip(values[rows, actions] - wanted, -1, 1) / len(rows)
+        slope[rows, actions] = (values[rows, actions] - wanted) / len(rows)
         self.updates += 1
         for index in reversed(range(len(self.layers))):
             gradient = np.vstack([inputs[index].T @ slope, slope.sum(axis=0)])

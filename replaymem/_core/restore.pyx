@@ -9,8 +9,8 @@ from .slots cimport Slots, release_slot
 
 import numpy as np
 
+from . import priorities
 from .coerce import to_count, to_real
-from .priorities import MAX_MASS
 
 
 def restore_ids(Engine engine not None, tail, head):
@@ -36,7 +36,7 @@ def restore_priorities(Engine engine not None, counters):
     header = engine.ring.header
     header.stale_updates = to_count("stale_updates", counters["stale_updates"], most=1 << 62)
     header.max_priority = to_real("max_priority", counters["max_priority"])
-    header.max_mass = to_real("max_mass", counters["max_mass"], MAX_MASS)
+    header.max_mass = to_real("max_mass", counters["max_mass"], priorities.MAX_MASS)
     if engine.ring.tree.height:
         refresh_tree(&engine.ring)
 

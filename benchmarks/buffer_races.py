@@ -1,0 +1,118 @@
+"""`ReplayBuffer` against other libraries, and against what the hardware allows."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from replaymem import ReplayBuffer, set_threads
+
+from . import peers
+from .buffer_workloads import (
+    WORKLOADS,
+    Workload,
+    full_buffer,
+    resident_bytes,
+    resident_bytes_per_transition,
+    steps,
+)
+from .timing import Call, Row, race
+
+SMALL, LARGE, ATARI = WORKLOADS["small"], WORKLOADS["large"], WORKLOADS["atari"]
+SAMPLE_TARGETS = {"small": 2.5, "medium": 2, "large": 1.3, "atari": 1.7}
+
+
+def calls(buffer: ReplayBuffer, workload: Workload) -> dict[str, Call]:
+    """Wrapped just as the peers' calls are."""
+    stream, errors = steps(workload), peers.priorities(workload)
+
+    def add() -> None:
+        obs, action, reward, next_obs, terminated = next(stream)
+        buffer.add(obs, action, reward, next_obs, terminated, False)
+
+    return {
+        "add": add,
+        "sample": partial(buffer.sample, workload.batch),
+        "sequences": partial(buffer.sample_sequences, 32, 25),
+        "update": lambda: buffer.update_priorities(buffer.sample(workload.batch).ids, errors),
+    }
+
+
+def _against_peers(
+    workload: Workload, races: dict[str, tuple[str, float]], prioritized: bool = False
+) -> Iterator[Row]:
+    ours = calls(full_buffer(workload, alpha=peers.ALPHA if prioritized else None), workload)
+    theirs = {name: build(workload, prioritized) for name, build in peers.installed().items()}
+    for call, (title, target) in races.items():
+        rivals = {name: offered[call] for name, offered in theirs.items() if offered}
+        yield from race(title, ours[call], rivals, target)
+
+
+def against_peers() -> Iterator[Row]:
+    if not peers.installed():
+        print("no peer is installed: pip install rlox cpprb stable-baselines3", file=sys.stderr)
+        return
+    for name, workload in WORKLOADS.items():
+        races = {"sample": (f"Sample {workload.title}", SAMPLE_TARGETS[name])}
+        if workload is SMALL:
+            races["add"] = ("Add one step: 17 float32", 1.5)
+        yield from _against_peers(workload, races)
+    title = f"Prioritized: sample {SMALL.title}, and update"
+    yield from _against_peers(SMALL, {"update": (title, 8)}, prioritized=True)
+
+
+def _cold_copy(size: int) -> Call:
+    """Copies `size` contiguous bytes that are never in cache."""
+    pieces = np.ones(((1 << 30) // size, size), np.uint8)
+    out, sources = np.empty(size, np.uint8), itertools.cycle(pieces)
+    return lambda: np.copyto(out, next(sources))
+
+
+def _on_one_thread(workload: Workload) -> list[Row]:
+    sample = calls(full_buffer(workload), workload)["sample"]
+    copy = _cold_copy(2 * sample().obs.nbytes)
+    threads = set_threads(1)
+    rows = race(f"One thread: {workload.title}", sample, {"a cold copy": copy}, 1 / 1.2)
+    set_threads(threads)
+    return rows
+
+
+def _widening() -> list[Row]:
+    sample = calls(full_buffer(LARGE, widen_to="float32"), LARGE)["sample"]
+    states = np.ones((LARGE.capacity + 1, *LARGE.shape), np.float16)
+    states[:] = sample().obs[0]
+
+    def gather() -> object:
+        rows = np.random.randint(0, LARGE.capacity, LARGE.batch)
+        return states[rows].astype(np.float32), states[rows + 1].astype(np.float32)
+
+    return race(f"Widened to float32: {LARGE.title}", sample, {"NumPy": gather}, 5)
+
+
+def against_limits() -> Iterator[Row]:
+    yield from _on_one_thread(LARGE)
+    yield from _on_one_thread(ATARI)
+    yield from _widening()
+    buffer = full_buffer(SMALL)
+    usual = calls(buffer, SMALL)
+    three_steps = partial(buffer.sample, SMALL.batch, n_step=3)
+    yield from race(f"`n_step=3`: {SMALL.title}", three_steps, {"1 step": usual["sample"]}, 1 / 1.5)
+    tenfold = calls(full_buffer(SMALL._replace(capacity=10 * SMALL.capacity)), SMALL)
+    for call in ["sample", "sequences", "add"]:
+        yield from race(f"Capacity 10M: {call}", tenfold[call], {"1M": usual[call]}, 1 / 1.5)
+
+
+def resident_memory() -> Iterator[Row]:
+    if sys.platform != "linux":
+        return
+    title, ours = "Resident memory of an Atari transition", resident_bytes_per_transition(ATARI)
+    yield Row(title, ours, "the target", 7300, 1, "B")
+    if "SB3" in peers.installed():
+        held = peers.installed()["SB3"](ATARI, False)
+        before = resident_bytes()
+        del held
+        yield Row(title, ours, "SB3", (before - resident_bytes()) / ATARI.capacity, None, "B")

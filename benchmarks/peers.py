@@ -1,0 +1,103 @@
+"""Other libraries' buffers, full and past the wrap, each in its fastest set-up.
+
+A builder returns its calls by name. It imports its library only when called.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .buffer_workloads import EPISODE_STEPS, Workload, episode, episodes_to_wrap, steps
+from .timing import Call
+
+ALPHA, BETA = 0.6, 0.4
+
+
+def priorities(workload: Workload) -> np.ndarray:
+    return np.random.default_rng(0).uniform(0.1, 2, workload.batch)
+
+
+def _rlox(workload: Workload, prioritized: bool) -> dict[str, Call]:
+    if workload.dtype != "float32":
+        return {}
+    import rlox
+
+    sizes = (workload.capacity, *workload.shape, workload.action_dim)
+    buffer = (
+        rlox.PrioritizedReplayBuffer(*sizes, ALPHA, BETA) if prioritized else rlox.ReplayBuffer(*sizes)
+    )
+    stream, seeds, errors = steps(workload), itertools.count(), priorities(workload)
+
+    def add() -> None:
+        obs, action, reward, next_obs, terminated = next(stream)
+        buffer.push(obs, action, reward, terminated, False, next_obs)
+
+    def sample() -> Any:
+        return buffer.sample(workload.batch, next(seeds))
+
+    for _ in range(len(episodes_to_wrap(workload)) * EPISODE_STEPS):
+        add()
+    return {
+        "add": add,
+        "sample": sample,
+        "update": lambda: buffer.update_priorities(sample()["indices"], errors),
+    }
+
+
+def _cpprb(workload: Workload, prioritized: bool) -> dict[str, Call]:
+    import cpprb
+
+    state = {"shape": workload.shape, "dtype": np.dtype(workload.dtype)}
+    fields = {"obs": state, "next_obs": state, "act": {"shape": workload.action_dim}}
+    kind = partial(cpprb.PrioritizedReplayBuffer, alpha=ALPHA) if prioritized else cpprb.ReplayBuffer
+    buffer = kind(workload.capacity, {**fields, "rew": {}, "done": {}})
+    obs, actions, rewards = episode(workload)
+    for _ in episodes_to_wrap(workload):
+        buffer.add(obs=obs[:-1], act=actions, rew=rewards, next_obs=obs[1:], done=0 * rewards)
+    stream, errors = steps(workload), priorities(workload)
+
+    def add() -> None:
+        obs, action, reward, next_obs, terminated = next(stream)
+        buffer.add(obs=obs, act=action, rew=reward, next_obs=next_obs, done=terminated)
+
+    return {
+        "add": add,
+        "sample": partial(buffer.sample, workload.batch),
+        "update": lambda: buffer.update_priorities(
+            buffer.sample(workload.batch, BETA)["indexes"], errors
+        ),
+    }
+
+
+def _sb3(workload: Workload, prioritized: bool) -> dict[str, Call]:
+    if prioritized:
+        return {}
+    from gymnasium.spaces import Box
+    from stable_baselines3.common.buffers import ReplayBuffer
+
+    spaces = Box(0, 255, workload.shape, workload.dtype), Box(0, 1, (workload.action_dim,))
+    buffer = ReplayBuffer(workload.capacity, *spaces, device="cpu")
+    stream, infos = steps(workload), [{}]
+
+    def add() -> None:
+        obs, action, reward, next_obs, terminated = next(stream)
+        buffer.add(obs, next_obs, action, reward, terminated, infos)
+
+    for _ in range(len(episodes_to_wrap(workload)) * EPISODE_STEPS):
+        add()
+    return {"add": add, "sample": partial(buffer.sample, workload.batch)}
+
+
+_PEERS = {"rlox": ("rlox", _rlox), "cpprb": ("cpprb", _cpprb), "SB3": ("stable_baselines3", _sb3)}
+
+
+def installed() -> dict[str, Callable[[Workload, bool], dict[str, Call]]]:
+    return {
+        name: build for name, (module, build) in _PEERS.items() if importlib.util.find_spec(module)
+    }
