@@ -2,9 +2,11 @@
 
 PYTHON ?= python3
 MINUTES ?= 10
+# Further requirements for a new environment, such as a CPU build of PyTorch.
+PINS ?=
 SOURCES := setup.py pyproject.toml $(wildcard $(addprefix replaymem/_core/*.,pyx pxd h))
 
-.PHONY: demo test soak bench lint asv wheel clean
+.PHONY: demo test test-all soak bench lint asv wheel clean
 .PRECIOUS: .venvs/%/ready
 
 demo: .venvs/demo/ready
@@ -12,6 +14,10 @@ demo: .venvs/demo/ready
 
 test: .venvs/test/ready
 	.venvs/test/bin/python -m pytest
+
+# With the heavy extras, and no test may be skipped for a missing one.
+test-all: .venvs/test-all/ready
+	.venvs/test-all/bin/python -m pytest --no-missing-extras
 
 soak: .venvs/test/ready
 	.venvs/test/bin/python -m tests.soak $(MINUTES)
@@ -44,5 +50,5 @@ clean:
 .venvs/%/ready: $(SOURCES)
 	$(PYTHON) -m venv .venvs/$*
 	@echo "Compiling the core and installing the '$*' extra; this takes a minute or two."
-	.venvs/$*/bin/python -m pip install --quiet --editable '.[$*]'
+	.venvs/$*/bin/python -m pip install --quiet --editable '.[$*]' $(PINS)
 	touch $@

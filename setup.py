@@ -20,7 +20,13 @@ extensions = [
             ("NPY_NO_DEPRECATED_API", "NPY_1_25_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_25_API_VERSION"),  # NumPy 1.26 has 1.25's C API
         ],
-        extra_compile_args=["-O3", "-g0", "-fno-strict-aliasing", "-pthread"],
+        extra_compile_args=[
+            "-O3",
+            "-g0",
+            "-fno-strict-aliasing",
+            "-fvisibility=hidden",
+            "-pthread",
+        ],
         extra_link_args=["-pthread"],
     )
     for source in sorted(CORE.glob("*.pyx"))

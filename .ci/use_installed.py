@@ -16,4 +16,7 @@ assert (package / "_core/memory.pyi").exists()
 memory = replay_memory.ReplayMemory(4, (9,), 1)
 memory.add_episode(np.zeros(9), [(1, 2, np.ones(9))])
 assert memory.batch(3).state_2.sum() == 27
+
+memory.buffer.save("buffer.npz")
+assert replaymem.ReplayBuffer.load("buffer.npz").sample(3).next_obs.sum() == 27
 print(f"replaymem {replaymem.__version__} works from {package} on NumPy {np.__version__}")

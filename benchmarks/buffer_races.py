@@ -15,10 +15,10 @@ from . import peers
 from .buffer_workloads import (
     WORKLOADS,
     Workload,
+    adder,
     full_buffer,
     resident_bytes,
     resident_bytes_per_transition,
-    steps,
 )
 from .timing import Call, Row, race
 
@@ -28,14 +28,9 @@ SAMPLE_TARGETS = {"small": 2.5, "medium": 2, "large": 1.3, "atari": 1.7}
 
 def calls(buffer: ReplayBuffer, workload: Workload) -> dict[str, Call]:
     """Wrapped just as the peers' calls are."""
-    stream, errors = steps(workload), peers.priorities(workload)
-
-    def add() -> None:
-        obs, action, reward, next_obs, terminated = next(stream)
-        buffer.add(obs, action, reward, next_obs, terminated, False)
-
+    errors = peers.priorities(workload)
     return {
-        "add": add,
+        "add": adder(buffer.add, workload, lambda *step: (*step, False)),
         "sample": partial(buffer.sample, workload.batch),
         "sequences": partial(buffer.sample_sequences, 32, 25),
         "update": lambda: buffer.update_priorities(buffer.sample(workload.batch).ids, errors),

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaymem import Field, ReplayBuffer
+
+from .timing import Call
 
 EPISODE_STEPS = 500
 
@@ -44,13 +46,19 @@ def episode(workload: Workload) -> tuple[Any, Any, Any]:
     return obs, actions, rng.random(EPISODE_STEPS, np.float32)
 
 
-def steps(workload: Workload) -> Iterator[tuple[Any, Any, float, Any, bool]]:
-    """The episode's steps, as an environment loop would pass them, over and over."""
+def steps(workload: Workload) -> list[tuple[Any, Any, float, Any, bool]]:
+    """The episode's steps, as an environment loop would pass them."""
     obs, actions, rewards = episode(workload)
-    return itertools.cycle(
+    return [
         (obs[n].copy(), actions[n].copy(), float(reward), obs[n + 1].copy(), n == len(rewards) - 1)
         for n, reward in enumerate(rewards)
-    )
+    ]
+
+
+def adder(add: Callable[..., Any], workload: Workload, arrange: Callable[..., Any]) -> Call:
+    """Calls `add` on the next step's arranged arguments, with no Python frame to dilute it."""
+    arguments = itertools.cycle([arrange(*step) for step in steps(workload)])
+    return itertools.starmap(add, arguments).__next__
 
 
 def episodes_to_wrap(workload: Workload) -> range:

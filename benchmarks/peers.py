@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .buffer_workloads import EPISODE_STEPS, Workload, episode, episodes_to_wrap, steps
+from .buffer_workloads import EPISODE_STEPS, Workload, adder, episode, episodes_to_wrap
 from .timing import Call
 
 ALPHA, BETA = 0.6, 0.4
@@ -30,13 +30,12 @@ def _rlox(workload: Workload, prioritized: bool) -> dict[str, Call]:
 
     sizes = (workload.capacity, *workload.shape, workload.action_dim)
     buffer = (
-        rlox.PrioritizedReplayBuffer(*sizes, ALPHA, BETA) if prioritized else rlox.ReplayBuffer(*sizes)
+        rlox.PrioritizedReplayBuffer(*sizes, ALPHA, BETA)
+        if prioritized
+        else rlox.ReplayBuffer(*sizes)
     )
-    stream, seeds, errors = steps(workload), itertools.count(), priorities(workload)
-
-    def add() -> None:
-        obs, action, reward, next_obs, terminated = next(stream)
-        buffer.push(obs, action, reward, terminated, False, next_obs)
+    seeds, errors = itertools.count(), priorities(workload)
+    add = adder(buffer.push, workload, lambda s, a, r, s2, done: (s, a, r, done, False, s2))
 
     def sample() -> Any:
         return buffer.sample(workload.batch, next(seeds))
@@ -55,19 +54,20 @@ def _cpprb(workload: Workload, prioritized: bool) -> dict[str, Call]:
 
     state = {"shape": workload.shape, "dtype": np.dtype(workload.dtype)}
     fields = {"obs": state, "next_obs": state, "act": {"shape": workload.action_dim}}
-    kind = partial(cpprb.PrioritizedReplayBuffer, alpha=ALPHA) if prioritized else cpprb.ReplayBuffer
+    kind = (
+        partial(cpprb.PrioritizedReplayBuffer, alpha=ALPHA) if prioritized else cpprb.ReplayBuffer
+    )
     buffer = kind(workload.capacity, {**fields, "rew": {}, "done": {}})
     obs, actions, rewards = episode(workload)
     for _ in episodes_to_wrap(workload):
         buffer.add(obs=obs[:-1], act=actions, rew=rewards, next_obs=obs[1:], done=0 * rewards)
-    stream, errors = steps(workload), priorities(workload)
+    errors = priorities(workload)
 
-    def add() -> None:
-        obs, action, reward, next_obs, terminated = next(stream)
+    def add(obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool) -> None:
         buffer.add(obs=obs, act=action, rew=reward, next_obs=next_obs, done=terminated)
 
     return {
-        "add": add,
+        "add": adder(add, workload, lambda *step: step),
         "sample": partial(buffer.sample, workload.batch),
         "update": lambda: buffer.update_priorities(
             buffer.sample(workload.batch, BETA)["indexes"], errors
@@ -83,12 +83,7 @@ def _sb3(workload: Workload, prioritized: bool) -> dict[str, Call]:
 
     spaces = Box(0, 255, workload.shape, workload.dtype), Box(0, 1, (workload.action_dim,))
     buffer = ReplayBuffer(workload.capacity, *spaces, device="cpu")
-    stream, infos = steps(workload), [{}]
-
-    def add() -> None:
-        obs, action, reward, next_obs, terminated = next(stream)
-        buffer.add(obs, next_obs, action, reward, terminated, infos)
-
+    add = adder(buffer.add, workload, lambda s, a, r, s2, done: (s, s2, a, r, done, [{}]))
     for _ in range(len(episodes_to_wrap(workload)) * EPISODE_STEPS):
         add()
     return {"add": add, "sample": partial(buffer.sample, workload.batch)}

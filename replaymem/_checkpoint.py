@@ -12,46 +12,54 @@ from . import _layout
 from ._core import restore, views
 from ._core.chains import Chains
 from ._core.engine import Engine
-from ._core.gather import take
 from ._core.priorities import MAX_MASS
+from ._core.rows import copy_rows, take
 from ._core.storage import Storage
 from .formats.checkpoint import CheckpointReader, CheckpointWriter
 
-_CHUNK_BYTES = 1 << 20  # stays in cache from being gathered to being written
+_CHUNK_BYTES = 1 << 19  # stays in cache from being gathered to being written
 _FLAGS = {"terminated": views.ROW_TERMINATED, "truncated": views.ROW_TRUNCATED}
 
 
 def write(storage: Storage, file: BinaryIO) -> None:
-    engine = storage.engine
+    engine, writer = storage.engine, CheckpointWriter(file)
     with engine.paused():
-        counters = engine.counters()
-        size, frame_counts = engine.usage()
         manifest = {
             "capacity": engine.capacity,
             "num_envs": max(engine.lanes, 1),
             "alpha": engine.alpha,
             "fields": storage.layout,
-            "counters": counters,
+            "counters": engine.counters(),
             "random_state": engine.random_state,
         }
-        with CheckpointWriter(file, manifest) as writer:
-            for name, view in _columns(engine).items():
-                writer.add(name, view.dtype, (size, *view.shape[1:]), _live(engine, view))
-            bits = views.bits(engine)
-            links = (chunk >> views.ROW_LINK_SHIFT for chunk in _live(engine, bits))
-            writer.add("next", np.uint32, (size,), links)
-            for name in _FLAGS:
-                writer.add(name, np.bool_, (size,), _flags(engine, name))
+        size, frame_counts = engine.usage()
+        for name, view in _columns(engine).items():
+            writer.add(name, view.dtype, (size, *view.shape[1:]), map(_packed, _live(engine, view)))
+        _write_links_and_flags(engine, writer, size)
+        chains = Chains(engine)
+        for key, (_, leaf) in enumerate(_layout.leaves("obs", storage.layout["obs"])):
+            if leaf["frame_stack"] > 1:
+                writer.add(f"shifted_{key}", np.bool_, (size,), [chains.shifts(key)])
+            frames = views.frames(engine, key, _layout.frame_shape(leaf))
+            shape = (frame_counts[key], *frames.shape[1:])
+            writer.add(f"frames_{key}", frames.dtype, shape, _listed(chains, key, frames, engine))
+    writer.finish(manifest)
 
-            chains = Chains(engine)
-            for key, (_, leaf) in enumerate(_layout.leaves("obs", storage.layout["obs"])):
-                if leaf["frame_stack"] > 1:
-                    writer.add(f"shifted_{key}", np.bool_, (size,), [chains.shifts(key)])
-                frames = views.frames(engine, key, _layout.frame_shape(leaf))
-                shape = (frame_counts[key], *frames.shape[1:])
-                writer.add(
-                    f"frames_{key}", frames.dtype, shape, _listed(chains, key, frames, engine)
-                )
+
+def _write_links_and_flags(engine: Engine, writer: CheckpointWriter, size: int) -> None:
+    low_bytes = []  # kept to spare two more passes over the rows
+
+    def links() -> Iterator[NDArray[Any]]:
+        for chunk in map(_packed, _live(engine, views.bits(engine))):
+            low_bytes.append(chunk.astype(np.uint8))
+            yield chunk >> views.ROW_LINK_SHIFT
+
+    writer.add("next", np.uint32, (size,), links())
+    for name, bit in _FLAGS.items():
+        flags = (chunk & bit != 0 for chunk in low_bytes)
+        if name == "terminated" and engine.masked:
+            flags = (chunk == 0 for chunk in _live(engine, views.masks(engine)))
+        writer.add(name, np.bool_, (size,), flags)
 
 
 def arguments(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +84,7 @@ def fill(storage: Storage, reader: CheckpointReader) -> None:
             values = reader.read(chunk.dtype, chunk.shape)
             if name == "mass" and not 0 <= values.min() <= values.max() <= MAX_MASS:
                 raise ValueError("a priority is out of range")
-            chunk[...] = values
+            copy_rows(values, chunk)
     restore.restore_priorities(engine, counters)
 
     bits = views.bits(engine)
@@ -120,10 +128,10 @@ def _live(engine: Engine, view: NDArray[Any]) -> Iterator[NDArray[Any]]:
         next_id += len(chunk)
 
 
-def _flags(engine: Engine, name: str) -> Iterator[NDArray[np.bool_]]:
-    if name == "terminated" and engine.masked:
-        return (chunk == 0 for chunk in _live(engine, views.masks(engine)))
-    return (chunk & _FLAGS[name] != 0 for chunk in _live(engine, views.bits(engine)))
+def _packed(rows: NDArray[Any]) -> NDArray[Any]:
+    packed = np.empty(rows.shape, rows.dtype)
+    copy_rows(rows, packed)
+    return packed
 
 
 def _listed(
@@ -139,5 +147,8 @@ def _listed(
         slots = chains.list_frames(key, age, age + rows)
         for start in range(0, len(slots), len(out)):
             part = slots[start : start + len(out)]
-            take(frames, part, out[: len(part)])
-            yield out[: len(part)]
+            if (np.diff(part) == 1).all():  # as one environment leaves them
+                yield frames[part[0] : part[-1] + 1]
+            else:
+                take(frames, part, out[: len(part)])
+                yield out[: len(part)]

@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,16 @@ _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_
 settings.register_profile("quick", derandomize=True, max_examples=150, **_COMMON)
 settings.register_profile("soak", max_examples=500, stateful_step_count=150, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-missing-extras", action="store_true", help="fail instead of skipping")
+
+
+@pytest.fixture
+def extra(request):
+    """Imports a heavy optional package, or skips the test if that is allowed."""
+    return import_module if request.config.option.no_missing_extras else pytest.importorskip
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,11 @@ import pickle
 import subprocess
 import sys
 import textwrap
+from itertools import pairwise
 
 import numpy as np
+
+from replaymem import Field, ReplayBuffer
 
 
 def assert_identical(actual, expected):
@@ -30,3 +33,32 @@ def run_python(source, *arguments):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def scalar_buffer(capacity=16, **options):
+    """A buffer whose observations are single numbers."""
+    return ReplayBuffer(
+        capacity, Field((), "float32"), Field((), "int64"), **{"seed": 0, **options}
+    )
+
+
+def walk(buffer, states, rewards=None, env=0, terminated=False, truncated=False):
+    """Adds the steps between consecutive states. The flags apply to the last."""
+    for n, (state, next_state) in enumerate(pairwise(states)):
+        last = n == len(states) - 2
+        reward = 0 if rewards is None else rewards[n]
+        buffer.add(state, 0, reward, next_state, terminated and last, truncated and last, env)
+
+
+def pairs(buffer, **window):
+    batch = buffer.get(buffer.ids(), **window)
+    return list(zip(batch.obs.tolist(), batch.next_obs.tolist(), strict=True))
+
+
+def assert_frequencies(draws, weights):
+    """Each value is drawn in proportion to its weight, within five standard deviations."""
+    values, counts = np.unique(draws, return_counts=True)
+    assert values.tolist() == sorted(value for value, weight in weights.items() if weight)
+    chances = np.array([weights[value] for value in values.tolist()]) / sum(weights.values())
+    spread = np.sqrt(len(draws) * chances * (1 - chances))
+    assert (abs(counts - len(draws) * chances) <= 5 * spread).all(), (counts, chances)

@@ -22,6 +22,7 @@ from .ring cimport (
     row_at,
 )
 from .scalars cimport is_false, is_true, read_number
+from .schema cimport stored_bytes
 from .storage cimport BufferBase, Storage
 
 import numpy as np
@@ -33,6 +34,7 @@ cnp.import_array()
 cdef Column REWARD = Column("reward", (), np.float32)
 cdef Column TERMINATED_FLAG = Column("terminated", (), bool)
 cdef Column TRUNCATED_FLAG = Column("truncated", (), bool)
+cdef object ZERO = 0
 cdef Shape ONE_STEP
 ONE_STEP.ndim = 0
 
@@ -83,18 +85,21 @@ cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
     return 0
 
 
-cdef int _write(Storage storage, Operation operation, Addition* addition, list leaves) except -1:
+cdef int _point_at(Steps* steps, const Ring* ring, list leaves) except -1:
     """`leaves` holds the arrays of the states, the columns and any next states, in order."""
-    cdef Steps* steps = &addition.steps
-    cdef int index, keys = storage.engine.ring.key_count, columns = storage.engine.ring.column_count
+    cdef int index, keys = ring.key_count, columns = ring.column_count
     for index in range(keys):
         steps.states[index] = data(<cnp.ndarray>leaves[index])
     for index in range(columns):
         steps.columns[index] = data(<cnp.ndarray>leaves[keys + index])
     for index in range(len(leaves) - keys - columns):
         steps.next_states[index] = data(<cnp.ndarray>leaves[keys + columns + index])
+    return 0
+
+
+cdef inline int _write(Storage storage, Operation operation, Addition* addition) except -1:
     storage.engine.write(operation, addition,
-                         steps.count * storage.engine.step_bytes >= DETACH_BYTES)
+                         addition.steps.count * storage.engine.step_bytes >= DETACH_BYTES)
     return 0
 
 
@@ -106,13 +111,24 @@ cdef list _accept(Storage storage, obs, const Shape* obs_rows, action, extras, c
     return leaves
 
 
-cdef int _accept_next(Storage storage, next_obs, const Shape* rows, list leaves) except -1:
+cdef inline list _accept_steps(Storage storage, Steps* steps, const Shape* rows, obs, action,
+                               next_obs, extras):
+    """Point `steps` at the values. Returns any copies, which must outlive the write."""
+    if extras is None and storage.engine.ring.column_count == 1:
+        steps.states[0] = stored_bytes(storage.obs, obs, rows)
+        steps.next_states[0] = stored_bytes(storage.obs, next_obs, rows)
+        steps.columns[0] = stored_bytes(storage.action, action, rows)
+        if steps.states[0] != NULL and steps.next_states[0] != NULL and steps.columns[0] != NULL:
+            return None
+    cdef list leaves = _accept(storage, obs, rows, action, extras, rows)
     try:
-        return storage.obs.accept(next_obs, rows, leaves)
+        storage.obs.accept(next_obs, rows, leaves)
     except ValueError as error:
         if str(error).startswith("obs"):  # the schema knows its fields by that name
             raise ValueError(f"next_{error}") from error.__cause__
         raise
+    _point_at(steps, &storage.engine.ring, leaves)
+    return leaves
 
 
 cdef cnp.ndarray _accept_rewards(object value, const Shape* rows):
@@ -166,8 +182,8 @@ cdef class BufferAdding(BufferBase):
             not finite. The buffer is unchanged.
         """
         cdef Storage storage = self._writable()
-        cdef list leaves = _accept(storage, obs, &ONE_STEP, action, extras, &ONE_STEP)
-        _accept_next(storage, next_obs, &ONE_STEP, leaves)
+        cdef Addition addition
+        _copies = _accept_steps(storage, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
         cdef double number
         if not (read_number(reward, &number) and fabs(number) <= FLT_MAX):
             number = (<float*>data(_accept_rewards(reward, &ONE_STEP)))[0]
@@ -176,15 +192,16 @@ cdef class BufferAdding(BufferBase):
         cdef uint8_t is_truncated = _accept_flag(TRUNCATED_FLAG, truncated)
         cdef uint32_t lane_count = storage.engine.ring.lane_count
         cdef int64_t lane
-        if type(env) is int and read_number(env, &number) and 0 <= number < lane_count:
+        if env is ZERO:
+            lane = 0
+        elif type(env) is int and read_number(env, &number) and 0 <= number < lane_count:
             lane = <int64_t>number
         else:
             lane = to_count("env", env, 0, lane_count - 1)
 
-        cdef Addition addition
         addition.steps.count, addition.steps.rewards, addition.lanes = 1, &stored_reward, &lane
         addition.terminated, addition.truncated = &is_terminated, &is_truncated
-        _write(storage, _add_to_lanes, &addition, leaves)
+        _write(storage, _add_to_lanes, &addition)
 
     def add_vector(self, obs, action, reward, next_obs, terminated, truncated, envs=None,
                    extras=None):
@@ -202,15 +219,14 @@ cdef class BufferAdding(BufferBase):
             lanes = _accept_lanes(envs, storage.engine.ring.lane_count)
             addition.lanes, addition.steps.count = <const int64_t*>data(lanes), len(lanes)
         set_length(&rows, addition.steps.count)
-        cdef list leaves = _accept(storage, obs, &rows, action, extras, &rows)
-        _accept_next(storage, next_obs, &rows, leaves)
+        _copies = _accept_steps(storage, &addition.steps, &rows, obs, action, next_obs, extras)
         cdef cnp.ndarray rewards = _accept_rewards(reward, &rows)
         cdef cnp.ndarray terminations = TERMINATED_FLAG.accept(terminated, &rows)
         cdef cnp.ndarray truncations = TRUNCATED_FLAG.accept(truncated, &rows)
         addition.steps.rewards = <const float*>data(rewards)
         addition.terminated = <const uint8_t*>data(terminations)
         addition.truncated = <const uint8_t*>data(truncations)
-        _write(storage, _add_to_lanes, &addition, leaves)
+        _write(storage, _add_to_lanes, &addition)
 
     def add_episode(self, obs, action, reward, terminated=True, extras=None):
         """Add a whole episode, which joins no other. `obs` has one row more than the rest.
@@ -231,7 +247,8 @@ cdef class BufferAdding(BufferBase):
         cdef cnp.ndarray rewards = _accept_rewards(reward, &rows)
         cdef uint8_t is_terminated = _accept_flag(TERMINATED_FLAG, terminated)
         addition.steps.rewards, addition.terminated = <const float*>data(rewards), &is_terminated
-        _write(storage, _add_episode, &addition, leaves)
+        _point_at(&addition.steps, &storage.engine.ring, leaves)
+        _write(storage, _add_episode, &addition)
 
     def clear(self):
         """Drop every row, and forget the largest priority. Ids are still never reused."""

@@ -83,6 +83,8 @@ def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any
         raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
     if np.can_cast(array.dtype, store):
         return array.astype(store, order="C")
+    if store.kind in "iu" and array.dtype == np.float64 and (abs(array) >= 2**53).any():
+        return _to_large_integers(name, value, store)
 
     discards_imaginary = array.dtype.kind == "c" and store.kind != "c"
     source = array.real if discards_imaginary else array
@@ -99,6 +101,16 @@ def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any
     return stored
 
 
+def _to_large_integers(name: str, value: Any, store: np.dtype[Any]) -> NDArray[Any]:
+    """From the original numbers: NumPy rounds a list that no one integer dtype holds."""
+    exact, limits = np.asarray(value, object), np.iinfo(store)
+    numbers = [np.asarray(item).item() for item in exact.flat]
+    for number in numbers:
+        if not limits.min <= number <= limits.max or number != int(number):
+            raise ValueError(f"{name} holds {number}, which {store} cannot hold")
+    return np.array([int(number) for number in numbers], store).reshape(exact.shape)
+
+
 def _changed(source: NDArray[Any], stored: NDArray[Any]) -> Any:
     changed = stored != source
     if source.dtype.kind == "f" and stored.dtype.kind in "iu":
@@ -112,12 +124,14 @@ def to_broadcast(
 ) -> NDArray[Any]:
     """`value` as NumPy assignment would spread it over `shape`, as `store` or as float64."""
     array = to_numbers(name, value)
-    spread = np.empty(shape, np.float64 if store.kind == "f" else array.dtype)
+    if store.kind != "f":
+        array = to_stored(name, value, array.shape, store)
+    spread = np.empty(shape, np.float64 if store.kind == "f" else store)
     try:
         spread[...] = array
     except ValueError:
         raise ValueError(f"{name} has shape {array.shape}, expected {shape}") from None
-    return spread if store.kind == "f" else to_stored(name, spread, shape, store)
+    return spread
 
 
 def to_indexes(name: str, value: Any) -> NDArray[np.int64]:

@@ -1,14 +1,15 @@
 """Copies indexed frames into batches. It knows only addresses, so it serves any array."""
 
 cimport cython
-cimport numpy as cnp
 from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from .arrays cimport data, is_plain
 from .prefetch cimport prefetch_span
 
+
+cdef extern from "copy.h" nogil:
+    void rm_copy_prefetching(char* out, const char* source, size_t size, const char* upcoming)
 
 cdef extern from "interleave.h" nogil:
     void rm_interleave(char*, const char*, const uint32_t*, size_t depth, size_t unit, size_t runs)
@@ -22,10 +23,9 @@ cdef extern from "pool.h" nogil:
 cdef enum:
     SHORT_FRAME = 256  # up to here a call to memcpy costs more than the copy
     BLOCK_BYTES = 1 << 16  # samples are copied in blocks, so that shared frames stay in cache
-    PARALLEL_BYTES = 1 << 19
+    PARALLEL_BYTES = 1 << 20  # below this, waking a helper takes as long as the copy
     AHEAD_BYTES = 2048  # how far ahead of the copy its sources are prefetched
 
-cnp.import_array()
 rm_pool_init()
 MAX_THREADS = RM_MAX_HELPERS + 1
 
@@ -64,18 +64,22 @@ cdef inline void _copy_long(const Copy* copy, size_t start, size_t stop,
                             size_t end) noexcept nogil:
     cdef const Format* format = &copy.format
     cdef size_t frame, ahead = 1 + AHEAD_BYTES // format.size
-    cdef size_t warmed = min(format.size, <size_t>AHEAD_BYTES)
+    cdef const char* source
+    cdef const char* upcoming
     cdef char* out
     for frame in range(start, stop):
-        if frame + ahead < end and copy.index[frame + ahead] != PADDING:
-            prefetch_span(copy.source + copy.index[frame + ahead] * copy.stride, warmed)
         out = copy.out + frame * format.wide_size
         if copy.index[frame] == PADDING:
             memset(out, 0, format.wide_size)
-        elif format.widen != NULL:
-            format.widen(out, copy.source + copy.index[frame] * copy.stride, format.items)
+            continue
+        source = upcoming = copy.source + copy.index[frame] * copy.stride
+        if frame + ahead < end and copy.index[frame + ahead] != PADDING:
+            upcoming = copy.source + copy.index[frame + ahead] * copy.stride
+        if format.widen != NULL:
+            prefetch_span(upcoming, min(format.size, <size_t>AHEAD_BYTES))
+            format.widen(out, source, format.items)
         else:
-            memcpy(out, copy.source + copy.index[frame] * copy.stride, format.size)
+            rm_copy_prefetching(out, source, format.size, upcoming)
 
 
 cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop) noexcept nogil:
@@ -176,22 +180,3 @@ cdef class Gather:
         else:
             for block in range(blocks):
                 _copy_block(<void*>self, block)
-
-
-def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray out not None):
-    """`out[:] = source[index]`, for contiguous arrays of one dtype and a uint32 index."""
-    if not (is_plain(source) and is_plain(out) and cnp.PyArray_ISWRITEABLE(out)
-            and source.dtype == out.dtype and not source.dtype.hasobject
-            and (<object>out).shape == (len(index), *(<object>source).shape[1:])):
-        raise ValueError("take needs contiguous numeric arrays that match")
-    cdef cnp.ndarray rows = index.astype("uint32", casting="equiv").reshape(len(index))
-    if len(rows) == 0:
-        return
-    if rows.max() >= len(source):
-        raise IndexError(f"index {rows.max()} is out of range for {len(source)} rows")
-    cdef size_t size = source.nbytes // len(source)
-    cdef Format format = Format(1, size, size, size, 0, NULL)
-    cdef Gather gather = Gather.create(len(rows), 1)
-    gather.add(&format, data(source), size, <const uint32_t*>data(rows), 1, data(out))
-    with nogil:
-        gather.run()

@@ -1,5 +1,9 @@
+# Into the second-level cache, which keeps several times more misses in flight than the first.
 cdef extern from * nogil:
-    void prefetch "__builtin_prefetch"(const void* address) noexcept
+    """
+    #define rm_prefetch(address) __builtin_prefetch(address, 0, 2)
+    """
+    void prefetch "rm_prefetch"(const void* address) noexcept
 
 
 cdef inline void prefetch_span(const char* start, size_t size) noexcept nogil:

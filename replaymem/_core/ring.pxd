@@ -116,5 +116,5 @@ cdef inline uint8_t is_truncated(const Row* row) noexcept nogil:
 
 
 cdef inline uint32_t window_link(const Ring* ring, const Row* row) noexcept nogil:
-    """The link that a window follows: a mask written in mid-chain stops it too."""
-    return 0 if ring.mask_offset and is_terminated(ring, row) else link_of(row)
+    """The link that a window follows. A written mask can terminate a row in mid-chain."""
+    return 0 if is_terminated(ring, row) else link_of(row)

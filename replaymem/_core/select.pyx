@@ -1,6 +1,7 @@
 """Draws rows and windows of rows, uniformly or by priority."""
 
-from libc.math cimport INFINITY, pow
+from libc.float cimport FLT_MIN
+from libc.math cimport INFINITY, pow, powf
 from libc.stdint cimport uint32_t
 from libc.stdlib cimport free, malloc
 
@@ -40,7 +41,7 @@ cdef void weigh(const Ring* ring, const uint32_t* positions, double beta, float*
                 size_t count) noexcept nogil:
     """(N P)^-beta over the batch's largest, in which N and the total mass cancel."""
     cdef size_t index
-    cdef double least = INFINITY
+    cdef double ratio, least = INFINITY
     if ring.tree.height == 0 or beta == 0:
         for index in range(count):
             out[index] = 1
@@ -48,7 +49,8 @@ cdef void weigh(const Ring* ring, const uint32_t* positions, double beta, float*
     for index in range(count):
         least = min(least, ring.tree.levels[0][positions[index]])
     for index in range(count):
-        out[index] = <float>pow(least / ring.tree.levels[0][positions[index]], beta)
+        ratio = least / ring.tree.levels[0][positions[index]]
+        out[index] = powf(ratio, beta) if ratio > FLT_MIN else <float>pow(ratio, beta)
 
 
 cdef size_t _follow(const Ring* ring, Windows* windows, size_t count) noexcept nogil:

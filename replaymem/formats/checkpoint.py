@@ -1,4 +1,4 @@
-"""The checkpoint container: an uncompressed zip of a JSON manifest and `.npy` arrays.
+"""The checkpoint container: an uncompressed zip of `.npy` arrays and a JSON manifest.
 
 The zip's comment, which ends the file, is a checksum of every byte of it. Arrays are written
 and read in one pass, in pieces, so neither direction needs much memory.
@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
+from zlib_ng import zlib_ng
 
 __all__: list[str] = []
 
@@ -28,6 +29,8 @@ _MAX_MANIFEST_BYTES = 16 << 20
 _BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked out
 _PIECE_BYTES = 1 << 19  # hashed while it is still in cache
 _WRITEBACK_BYTES = 8 << 20
+_SIZES_FOLLOW = 0x08  # the zip flag that announces a data descriptor
+_DATA_DESCRIPTOR = struct.Struct("<4sLQQ")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 # What parsing arbitrary bytes as a zip, JSON, an array header and a manifest can raise.
@@ -49,18 +52,21 @@ def _bytes_of(array: NDArray[Any]) -> memoryview:
 
 
 class _HashingSink:
-    """What zipfile writes to. It cannot seek, so each byte passes once."""
+    """The file being written. It cannot seek, so each byte passes once."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.hash = file, xxhash.xxh3_128()
         self._written = self._handed_over = 0
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         self.hash.update(data)
         self._written += self.file.write(data)
         if self._written - self._handed_over >= _WRITEBACK_BYTES:
             self._start_writeback()
         return len(data)
+
+    def tell(self) -> int:
+        return self._written
 
     def flush(self) -> None:
         self.file.flush()
@@ -75,35 +81,40 @@ class _HashingSink:
 
 
 class CheckpointWriter:
-    """Writes a checkpoint to an empty file, as a context manager."""
+    """Writes a checkpoint to an empty file: any number of arrays, and then the manifest."""
 
-    def __init__(self, file: BinaryIO, manifest: dict[str, Any]) -> None:
-        self._manifest = json.dumps({"format": _FORMAT, "version": VERSION, **manifest})
-        if len(self._manifest) > _MAX_MANIFEST_BYTES:
-            raise ValueError(f"the fields' names pass the limit of {_MAX_MANIFEST_BYTES:,} bytes")
+    def __init__(self, file: BinaryIO) -> None:
         self._sink = _HashingSink(file)
-        self._zip = zipfile.ZipFile(self._sink, "w")  # type: ignore[call-overload]
-        self._zip.comment = _BLANK_CHECKSUM
-
-    def __enter__(self) -> CheckpointWriter:
-        self._zip.writestr(zipfile.ZipInfo(_MANIFEST), self._manifest)
-        return self
+        self._members: list[zipfile.ZipInfo] = []
 
     def add(
         self, name: str, dtype: DTypeLike, shape: tuple[int, ...], chunks: Iterable[NDArray[Any]]
     ) -> None:
-        """Write an array that arrives as consecutive chunks of its rows."""
-        with self._zip.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-            member.write(_npy_header(dtype, shape))
-            for chunk in chunks:
-                member.write(_bytes_of(np.ascontiguousarray(chunk, dtype)))
+        """Write an array that arrives as consecutive chunks of its rows.
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is not None:
-            with contextlib.suppress(OSError, ValueError):  # the first error is the one to tell
-                self._zip.close()
-            return
-        self._zip.close()
+        The values bypass ZipFile, whose CRC-32 alone would take longer than the disk.
+        """
+        member = zipfile.ZipInfo(f"{name}.npy")
+        member.flag_bits, member.header_offset = _SIZES_FOLLOW, self._sink.tell()
+        self._sink.write(member.FileHeader(zip64=True))
+        header = _npy_header(dtype, shape)
+        crc, size = zlib_ng.crc32(header), self._sink.write(header)
+        for chunk in chunks:
+            values = _bytes_of(np.ascontiguousarray(chunk, dtype))
+            crc = zlib_ng.crc32(values, crc)
+            size += self._sink.write(values)
+        self._sink.write(_DATA_DESCRIPTOR.pack(b"PK\x07\x08", crc, size, size))
+        member.CRC, member.file_size, member.compress_size = crc, size, size
+        self._members.append(member)
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        text = json.dumps({"format": _FORMAT, "version": VERSION, **manifest})
+        if len(text) > _MAX_MANIFEST_BYTES:
+            raise ValueError(f"the fields' names pass the limit of {_MAX_MANIFEST_BYTES:,} bytes")
+        with zipfile.ZipFile(self._sink, "w") as archive:  # type: ignore[call-overload]
+            archive.comment = _BLANK_CHECKSUM
+            archive.filelist += self._members
+            archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
         self._sink.file.seek(-len(_BLANK_CHECKSUM), os.SEEK_END)
         self._sink.file.write(self._sink.hash.hexdigest().encode())
 
