@@ -31,7 +31,7 @@ class Key:
         self.field = Field(shape, *dtypes)
 
     def frame(self, rng):
-        values = rng.integers(0, 2 if self.field.store == bool else 200, self.frame_shape)
+        values = rng.integers(0, 2 if self.field.store.kind == "b" else 200, self.frame_shape)
         if self.field.store.kind == "f":
             values = values + rng.random(self.frame_shape)
         return values.astype(self.field.dtype)

@@ -1,7 +1,6 @@
 """Writers, samplers and savers at once. Every value says which row it belongs to."""
 
 import contextlib
-import itertools
 import pickle
 import sys
 import threading
@@ -48,10 +47,11 @@ def written_by_two_threads(width):
     add_step(buffer, 0, 0)
 
     def write(env):
-        for step in itertools.count(1):
+        step = 0
+        while not stop.is_set():
+            step += 1
             add_step(buffer, env, step)
-            if stop.is_set():
-                return step
+        return step
 
     with ThreadPoolExecutor() as pool:
         writers = [pool.submit(write, env) for env in range(2)]
