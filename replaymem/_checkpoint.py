@@ -74,6 +74,19 @@ def arguments(manifest: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def check_sizes(reader: CheckpointReader) -> None:
+    """Refuse fields that the file is too small to hold, before any memory is laid out for them."""
+    fields, rows = reader.manifest["fields"], reader.rows
+    columns = [
+        leaf for name in ["action", "extras"] for _, leaf in _layout.leaves(name, fields[name])
+    ]
+    for index, leaf in enumerate(columns):
+        reader.require(f"column_{index}", leaf["store"], (rows, *leaf["shape"]))
+    for key, (_, leaf) in enumerate(_layout.leaves("obs", fields["obs"])):
+        fewest = rows + leaf["frame_stack"] if rows else 0
+        reader.require(f"frames_{key}", leaf["store"], (fewest, *_layout.frame_shape(leaf)))
+
+
 def fill(storage: Storage, reader: CheckpointReader) -> None:
     engine, size, counters = storage.engine, reader.rows, reader.manifest["counters"]
     restore.restore_ids(engine, counters["tail"], counters["head"])
@@ -85,7 +98,7 @@ def fill(storage: Storage, reader: CheckpointReader) -> None:
             if name == "mass" and not 0 <= values.min() <= values.max() <= MAX_MASS:
                 raise ValueError("a priority is out of range")
             copy_rows(values, chunk)
-    restore.restore_priorities(engine, counters)
+    restore.restore_counters(engine, counters)
 
     bits = views.bits(engine)
     reader.begin("next", np.uint32, (size,))
@@ -101,8 +114,10 @@ def fill(storage: Storage, reader: CheckpointReader) -> None:
     for key, (_, leaf) in enumerate(_layout.leaves("obs", storage.layout["obs"])):
         stacked = leaf["frame_stack"] > 1
         shifts = reader.array(f"shifted_{key}", np.bool_, (size,)) if stacked else False
-        count, frame_shape = chains.number_frames(key, shifts), _layout.frame_shape(leaf)
+        shifted, frame_shape = int(np.count_nonzero(shifts)), _layout.frame_shape(leaf)
+        count = (chains.count + size - shifted) * leaf["frame_stack"] + shifted
         reader.begin(f"frames_{key}", leaf["store"], (count, *frame_shape))
+        chains.number_frames(key, shifts)
         restore.restore_slots(engine, key, count)
         reader.read_into(views.frames(engine, key, frame_shape))
 

@@ -7,6 +7,7 @@ or a leaf with the keys shape, dtype, store, frame_stack and stack_axis.
 from __future__ import annotations
 
 import reprlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -35,7 +36,7 @@ def describe(
         children = dict(fields)
     else:
         raise TypeError(
-            f"{name} must be a Field, or a tuple or a dict of them with string keys, "
+            f"{name} must be a Field(shape, dtype), or a tuple or a dict of them with string keys, "
             f"got {reprlib.repr(fields)}"
         )
     depths = _by_key("frame_stack", frame_stack, name, children, default=1)
@@ -69,6 +70,14 @@ def _describe_leaf(name: str, field: Field, frame_stack: Any, stack_axis: Any) -
             raise ValueError(
                 f"{name} has shape {field.shape}, and the length of axis {axis} is not "
                 f"a multiple of frame_stack={depth}"
+            )
+        height, *rest = field.shape
+        if axis == 0 and len(rest) == 2 and rest[1] in (depth, 3 * depth) and height > 4 * depth:
+            warnings.warn(
+                f"{name} of shape {field.shape} looks stacked on its last axis; without "
+                f"stack_axis=-1 it would take {depth} times the memory",
+                RuntimeWarning,
+                stacklevel=1,
             )
     return {
         "shape": list(field.shape),

@@ -150,6 +150,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
             "added": counters["head"],
             "evicted": counters["tail"],
             "nbytes": self.nbytes,
+            "silent_resets": counters["silent_resets"],
             "stale_updates": counters["stale_updates"],
         }
         if self.alpha is not None:
@@ -202,6 +203,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
     def _read(self, file: BinaryIO, name: str) -> None:
         with CheckpointReader(file, name) as reader:
+            _checkpoint.check_sizes(reader)
             fresh = ReplayBuffer(**_checkpoint.arguments(reader.manifest))
             _checkpoint.fill(fresh._storage, reader)
         self._attach(fresh._storage)
@@ -226,7 +228,8 @@ class ReplayBuffer(PickledByContents, BufferCore):
         fields = self.fields
         return (
             f"<{type(self).__name__}: {len(self):,} of {self.capacity:,} transitions, "
-            f"obs={fields['obs']}, action={fields['action']}>"
+            f"obs={fields['obs']}, action={fields['action']}, "
+            f"num_envs={self.num_envs}, alpha={self.alpha}>"
         )
 
 

@@ -42,6 +42,7 @@ def test_a_silent_reset_bootstraps_and_joins_nothing():
     assert pairs(buffer, **THREE_STEPS) == [(0, 2), (1, 2), (100, 101)]
     assert buffer.get([1], **THREE_STEPS).discount == 0.5
     assert set(buffer.sample_sequences(50, 2).ids) == {0}
+    assert buffer.stats()["silent_resets"] == 1
 
 
 def test_an_autoreset_step_is_left_out_and_the_other_env_goes_on():

@@ -26,6 +26,12 @@ def obs_with(**changes):
     return {**STEP["obs"], **changes}
 
 
+def holding_itself():
+    array = np.empty((), object)
+    array[()] = array
+    return array
+
+
 def image_with(value):
     image = np.zeros((84, 84, 3), type(value))
     image[80, 3, 1] = value
@@ -79,6 +85,8 @@ def buffer():
         ("reward", np.nan, "reward must be finite, got nan"),
         ("reward", -np.inf, "reward must be finite"),
         ("reward", 1e39, "reward holds 1e[+]39, which float32"),
+        ("reward", np.ma.masked, "reward has masked values"),
+        ("reward", holding_itself(), "reward must be"),
         ("reward", None, "reward must be numbers"),
         ("reward", np.ones(1), r"reward has shape \(1,\)"),
         ("terminated", 2, "terminated holds 2, which bool"),
@@ -100,7 +108,7 @@ def test_bad_step(buffer, name, value, message):
     [
         ({"reward": [1, np.nan]}, "reward must be finite, got nan at index 1"),
         ({"truncated": False}, r"truncated has shape \(\), expected \(2,\)"),
-        ({"envs": [0]}, r"expected \(1, 84, 84, 3\)"),
+        ({"envs": [0]}, r"expected \(1,\) .* envs=\[0\]"),
         ({"envs": [0, 2]}, "envs must be from 0 to 1"),
         ({"envs": [1, 1]}, "at most once"),
         ({"envs": [True, False]}, "envs must be integers"),
@@ -185,6 +193,32 @@ def test_out_must_fit(buffer, reward):
         buffer.sample(2, out=dataclasses.replace(buffer.get([2, 3]), reward=reward))
 
 
+def test_the_arrays_of_out_must_be_apart(buffer):
+    batch = buffer.get([2, 3])
+    with pytest.raises(ValueError, match="share memory"):
+        buffer.sample(2, out=dataclasses.replace(batch, next_obs=batch.obs))
+
+
+@pytest.mark.parametrize("meddling", ["reward", "action"])
+def test_an_argument_that_resizes_another(meddling):
+    buffer = ReplayBuffer(4, Field(10**6, "uint8"), Field((), "float32"))
+    obs = np.ones(10**6, np.uint8)
+
+    class Meddler:
+        def __array__(self, dtype=None, copy=None):
+            obs.resize(1, refcheck=False)
+            return np.array(1.0)
+
+    step = {"action": np.array(0, np.float32), "reward": 0, meddling: Meddler()}
+    with pytest.raises(ValueError, match=r"^obs"):
+        buffer.add(obs, next_obs=obs.copy(), terminated=False, **step)
+
+
+def test_a_stack_on_the_wrong_axis_warns():
+    with pytest.warns(RuntimeWarning, match="stack_axis=-1"):
+        ReplayBuffer(4, Field((84, 84, 4), "uint8"), Field((), "int8"), frame_stack=4)
+
+
 def test_sampling_from_nothing_leaves_the_stream_alone():
     buffer = scalar_buffer(alpha=1)
     with pytest.raises(ValueError, match="empty"):
@@ -230,7 +264,7 @@ def looped():
         ({"obs": {1: Field((), "int8")}}, TypeError, "string keys"),
         ({"obs": {}}, ValueError, "at least one Field"),
         ({"obs": looped()}, ValueError, "nested too deeply"),
-        ({"obs": (Field((), "int8"),) * 1025}, ValueError, "1024"),
+        ({"obs": (Field((), "int8"),) * 257}, ValueError, "256"),
         ({"extras": Field((), "int8")}, TypeError, "extras must be a dict"),
         ({"num_envs": 0}, ValueError, "num_envs"),
         ({"frame_stack": 3}, ValueError, "not a multiple of frame_stack=3"),

@@ -4,9 +4,11 @@ import json
 import warnings
 from collections import Counter, deque
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import replaymem
 from benchmarks.numpy_memory import NumpyMemory
@@ -153,7 +155,8 @@ def test_inputs_are_read_as_numpy_assignment_reads_them(value):
         assert_identical(got, expected)
 
 
-def test_a_generator_may_reuse_one_array(memory):
+@pytest.mark.parametrize("wrap", [iter, partial(tqdm, total=3, disable=True)])
+def test_a_lazy_episode_may_reuse_one_array(memory, wrap):
     state = np.zeros(2)
 
     def steps():
@@ -161,7 +164,7 @@ def test_a_generator_may_reuse_one_array(memory):
             state[:] += 1
             yield 0, 0, state
 
-    memory.add_episode(state, steps())
+    memory.add_episode(state, wrap(steps()))
     assert memory.batch(idxs=[5, 6, 7]).state_1[:, 0].tolist() == [0, 1, 2]
 
 
@@ -178,7 +181,7 @@ def test_overflow_raised_as_an_error_changes_nothing(memory):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         with pytest.raises(RuntimeWarning, match=r"step 1: state .* dtype="):
-            memory.add_episode(0, [(0, 0, 1), (0, 0, 70000)])
+            memory.add_episode(0, [(0, 1e39, 1), (0, 0, 70000)])
     assert contents(memory) == before
 
 

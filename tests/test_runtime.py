@@ -99,6 +99,42 @@ def test_a_large_batch_is_an_ordinary_array():
     assert np.zeros(1 << 20).sum() == 0
 
 
+def test_ctrl_c_never_leaves_writes_paused():
+    printed = run_python("""
+        import signal
+        from replaymem import ReplayMemory
+
+        memory = ReplayMemory(8, (2,), 1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for attempt in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.001)
+                while True:
+                    memory.current_stats()
+            except KeyboardInterrupt:
+                memory.add_episode(0, [(0, 0, 0)])
+        print(memory.stats[">add"])
+    """)
+    assert printed == "300\n"
+
+
+def test_a_thread_with_the_smallest_stack():
+    printed = run_python("""
+        import platform, threading
+        from replaymem import Field, ReplayBuffer
+
+        def use():
+            for _ in range(3):
+                buffer.add([0, 1], 0, 0, [1, 2], False)
+            print(buffer.sample(1).next_obs, buffer.sample_sequences(1, 1).obs.shape)
+
+        buffer = ReplayBuffer(2, Field(2, "int64"), Field((), "int64"), frame_stack=2)
+        threading.stack_size(32768 if platform.python_version() < "3.12" else 1 << 17)
+        threading.Thread(target=use).start()
+    """)
+    assert printed == "[[1 2]] (1, 2, 2)\n"
+
+
 def test_importing_loads_no_optional_package():
     loaded = run_python("import sys, replaymem; print(*sys.modules)").split()
     assert not {"google", "PIL", "tqdm", "torch", "gymnasium", "matplotlib"} & set(loaded)

@@ -85,15 +85,27 @@ cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
     return 0
 
 
-cdef int _point_at(Steps* steps, const Ring* ring, list leaves) except -1:
+cdef inline cnp.ndarray _copy(cnp.ndarray array):
+    return cnp.PyArray_NewCopy(array, cnp.NPY_CORDER)
+
+
+cdef inline const char* _bytes(object array, object column, size_t rows) except NULL:
+    # Converting a later argument can run any code, and that can resize an earlier one.
+    if <size_t>cnp.PyArray_NBYTES(<cnp.ndarray>array) != rows * (<Column>column).size:
+        raise ValueError(f"{column.name} was resized while it was being added")
+    return data(<cnp.ndarray>array)
+
+
+cdef int _point_at(Steps* steps, Storage storage, list leaves, size_t state_rows) except -1:
     """`leaves` holds the arrays of the states, the columns and any next states, in order."""
-    cdef int index, keys = ring.key_count, columns = ring.column_count
-    for index in range(keys):
-        steps.states[index] = data(<cnp.ndarray>leaves[index])
-    for index in range(columns):
-        steps.columns[index] = data(<cnp.ndarray>leaves[keys + index])
-    for index in range(len(leaves) - keys - columns):
-        steps.next_states[index] = data(<cnp.ndarray>leaves[keys + columns + index])
+    cdef tuple keys = storage.engine.keys, columns = storage.engine.columns
+    cdef Py_ssize_t index, first_next = len(keys) + len(columns)
+    for index in range(len(keys)):
+        steps.states[index] = _bytes(leaves[index], keys[index], state_rows)
+    for index in range(len(columns)):
+        steps.columns[index] = _bytes(leaves[len(keys) + index], columns[index], steps.count)
+    for index in range(len(leaves) - first_next):
+        steps.next_states[index] = _bytes(leaves[first_next + index], keys[index], steps.count)
     return 0
 
 
@@ -127,7 +139,7 @@ cdef inline list _accept_steps(Storage storage, Steps* steps, const Shape* rows,
         if str(error).startswith("obs"):  # the schema knows its fields by that name
             raise ValueError(f"next_{error}") from error.__cause__
         raise
-    _point_at(steps, &storage.engine.ring, leaves)
+    _point_at(steps, storage, leaves, steps.count)
     return leaves
 
 
@@ -149,6 +161,8 @@ cdef inline int _accept_flag(Column column, object value) except -1:
 
 
 cdef cnp.ndarray _accept_lanes(object envs, uint32_t lane_count):
+    if to_numbers("envs", envs).dtype == bool:
+        raise ValueError("envs must be integers, and not a mask: pass np.flatnonzero(mask)")
     lanes = to_indexes("envs", envs)
     if lanes.ndim != 1:
         raise ValueError(f"envs must be a list of indexes, got shape {lanes.shape}")
@@ -182,8 +196,6 @@ cdef class BufferAdding(BufferBase):
             not finite. The buffer is unchanged.
         """
         cdef Storage storage = self._writable()
-        cdef Addition addition
-        _copies = _accept_steps(storage, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
         cdef double number
         if not (read_number(reward, &number) and fabs(number) <= FLT_MAX):
             number = (<float*>data(_accept_rewards(reward, &ONE_STEP)))[0]
@@ -199,8 +211,10 @@ cdef class BufferAdding(BufferBase):
         else:
             lane = to_count("env", env, 0, lane_count - 1)
 
+        cdef Addition addition
         addition.steps.count, addition.steps.rewards, addition.lanes = 1, &stored_reward, &lane
         addition.terminated, addition.truncated = &is_terminated, &is_truncated
+        _copies = _accept_steps(storage, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
         _write(storage, _add_to_lanes, &addition)
 
     def add_vector(self, obs, action, reward, next_obs, terminated, truncated, envs=None,
@@ -219,10 +233,15 @@ cdef class BufferAdding(BufferBase):
             lanes = _accept_lanes(envs, storage.engine.ring.lane_count)
             addition.lanes, addition.steps.count = <const int64_t*>data(lanes), len(lanes)
         set_length(&rows, addition.steps.count)
+        cdef cnp.ndarray rewards, terminations, truncations
+        try:
+            rewards = _copy(_accept_rewards(reward, &rows))
+            terminations = _copy(TERMINATED_FLAG.accept(terminated, &rows))
+            truncations = _copy(TRUNCATED_FLAG.accept(truncated, &rows))
+        except ValueError as error:
+            which = f"num_envs={addition.steps.count}" if envs is None else f"envs={lanes}"
+            raise ValueError(f"{error} (one entry an environment, with {which})") from None
         _copies = _accept_steps(storage, &addition.steps, &rows, obs, action, next_obs, extras)
-        cdef cnp.ndarray rewards = _accept_rewards(reward, &rows)
-        cdef cnp.ndarray terminations = TERMINATED_FLAG.accept(terminated, &rows)
-        cdef cnp.ndarray truncations = TRUNCATED_FLAG.accept(truncated, &rows)
         addition.steps.rewards = <const float*>data(rewards)
         addition.terminated = <const uint8_t*>data(terminations)
         addition.truncated = <const uint8_t*>data(truncations)
@@ -243,11 +262,16 @@ cdef class BufferAdding(BufferBase):
         addition.steps.count = len(reward)
         set_length(&rows, addition.steps.count)
         set_length(&obs_rows, addition.steps.count + 1)
-        cdef list leaves = _accept(storage, obs, &obs_rows, action, extras, &rows)
-        cdef cnp.ndarray rewards = _accept_rewards(reward, &rows)
+        cdef cnp.ndarray rewards = _copy(_accept_rewards(reward, &rows))
         cdef uint8_t is_terminated = _accept_flag(TERMINATED_FLAG, terminated)
+        cdef list leaves
+        try:
+            leaves = _accept(storage, obs, &obs_rows, action, extras, &rows)
+        except ValueError as error:
+            raise ValueError(f"{error} (with {len(rewards)} rewards, obs needs "
+                             f"{len(rewards) + 1} rows)") from error.__cause__
         addition.steps.rewards, addition.terminated = <const float*>data(rewards), &is_terminated
-        _point_at(&addition.steps, &storage.engine.ring, leaves)
+        _point_at(&addition.steps, storage, leaves, addition.steps.count + 1)
         _write(storage, _add_episode, &addition)
 
     def clear(self):

@@ -1,1 +1,4 @@
-# Used from Cython only: see arrays.pxd.
+import numpy as np
+from numpy.typing import NDArray
+
+def empty_bytes(size: int) -> NDArray[np.uint8]: ...

@@ -52,3 +52,11 @@ cdef int read_shape(Shape* shape, object dims) except -1:
     for axis in range(shape.ndim):
         shape.dims[axis] = lengths[axis]
     return 0
+
+
+def empty_bytes(Py_ssize_t size):
+    """An uninitialised uint8 array, from recycled memory if it is large."""
+    cdef Shape length, scalar
+    set_length(&length, size)
+    scalar.ndim = 0
+    return new_array(&length, &scalar, cnp.PyArray_DescrFromType(cnp.NPY_UINT8))

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,28 +24,32 @@ class Batch(NamedTuple):
     state_2: NDArray[Any]
 
 
-_Self = TypeVar("_Self", bound="_Arrays")
+_Self = TypeVar("_Self", bound="Arrays")
+
+
+def map_arrays(function: Callable[[Any], Any], nested: Any) -> Any:
+    """Apply a function to each array in nested dicts and tuples."""
+    if isinstance(nested, dict):
+        return {key: map_arrays(function, part) for key, part in nested.items()}
+    if isinstance(nested, tuple):
+        return tuple(map_arrays(function, part) for part in nested)
+    return function(nested)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class _Arrays:
+class Arrays:
     def torch(self: _Self, device: Any = "cpu") -> _Self:
         """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
         with needs("batch.torch()", "torch"):
             import torch
 
-        def convert(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: convert(part) for key, part in value.items()}
-            if isinstance(value, tuple):
-                return tuple(map(convert, value))
-            return torch.as_tensor(value, device=device)
-
-        return type(self)(*[convert(getattr(self, f.name)) for f in dataclasses.fields(self)])
+        convert = functools.partial(torch.as_tensor, device=device)
+        parts = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return type(self)(*[map_arrays(convert, part) for part in parts])
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Transitions(_Arrays):
+class Transitions(Arrays):
     """A batch of B transitions from a `ReplayBuffer`, in arrays of its own.
 
     Attributes
@@ -74,7 +81,7 @@ class Transitions(_Arrays):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Sequences(_Arrays):
+class Sequences(Arrays):
     """A batch of B runs of L consecutive steps from a `ReplayBuffer`, in arrays of its own.
 
     Attributes
@@ -97,6 +104,24 @@ class Sequences(_Arrays):
     weight: Any
     ids: Any
     extras: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One run without its padding, as a segment for a `PrefDB`.
+
+        It is a dict of `obs`, which has one row more, `action`, `reward` and any `extras`.
+        """
+        index = operator.index(index)
+        steps = int(self.mask[index].sum())
+        clip = {"obs": map_arrays(lambda array: array[index, : steps + 1], self.obs)}
+        for name in ["action", "reward", "extras"] if self.extras else ["action", "reward"]:
+            clip[name] = map_arrays(lambda array: array[index, :steps], getattr(self, name))
+        return clip
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
 
 
 # So that pickles name the public path.

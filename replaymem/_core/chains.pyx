@@ -42,6 +42,10 @@ cdef class Chains:
                 raise ValueError(f"row {age} links to a row that cannot follow it")
             continued[age + link] |= link != 0
 
+    @property
+    def count(self):
+        return self._size - int(np.count_nonzero(self._continued))
+
     def shifts(self, size_t key):
         """For each row, whether its next state is stored as one new frame on its state."""
         cdef const Slots* slots = _slots(self, key)
@@ -75,7 +79,7 @@ cdef class Chains:
         return listed[:out - <uint32_t*>data(listed)]
 
     def number_frames(self, size_t key, shifts):
-        """Give the rows slots from 0 up, in the listed order. Returns how many that takes."""
+        """Give the rows slots from 0 up, in the listed order."""
         cdef Slots* slots = _slots(self, key)
         cdef cnp.ndarray shifted = np.ascontiguousarray(np.broadcast_to(shifts, self._size), bool)
         cdef const uint8_t* continued = <uint8_t*>data(self._continued)
@@ -91,7 +95,6 @@ cdef class Chains:
                                 1 if data(shifted)[age] else slots.depth)
             if link_of(row):
                 states_of(_row(self, age + link_of(row)), key)[0] = states[1]
-        return used
 
 
 cdef inline Row* _row(Chains chains, uint32_t age) noexcept:

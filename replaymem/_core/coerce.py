@@ -54,7 +54,7 @@ def to_dtype(name: str, value: Any) -> np.dtype[Any]:
         dtype = None
     if dtype is None or dtype.kind not in _NUMERIC_KINDS or dtype.char in "gG":
         raise TypeError(
-            f"{name} must be a bool, integer, float or complex dtype other than long double, "
+            f"{name} must be a NumPy dtype: bool, integer, float or complex, not long double; "
             f"got {value!r}"
         )
     native: np.dtype[Any] = np.dtype(dtype.name)
@@ -63,14 +63,17 @@ def to_dtype(name: str, value: Any) -> np.dtype[Any]:
 
 def to_numbers(name: str, value: Any) -> NDArray[Any]:
     """`value` as a numeric array. NumPy alone would read None as NaN and parse text."""
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise ValueError(f"{name} has masked values, which cannot be stored")
     try:
         array = np.asarray(value)
         if array.dtype == object:
             array = np.asarray(array.tolist())
-        if array.dtype == object and all(hasattr(item, "__float__") for item in array.flat):
+        if array.dtype == object and all(isinstance(item, numbers.Number) for item in array.flat):
             array = array.astype(np.float64)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise ValueError(f"{name} is not an array of numbers: {error}") from error
+        came = reprlib.repr(value)
+        raise ValueError(f"{name} must be an array of numbers, got {came}: {error}") from error
     if array.dtype.kind not in _NUMERIC_KINDS:
         raise ValueError(f"{name} must be numbers, got {reprlib.repr(value)}")
     return array
@@ -104,11 +107,11 @@ def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any
 def _to_large_integers(name: str, value: Any, store: np.dtype[Any]) -> NDArray[Any]:
     """From the original numbers: NumPy rounds a list that no one integer dtype holds."""
     exact, limits = np.asarray(value, object), np.iinfo(store)
-    numbers = [np.asarray(item).item() for item in exact.flat]
-    for number in numbers:
+    items = [np.asarray(item).item() for item in exact.flat]
+    for number in items:
         if not limits.min <= number <= limits.max or number != int(number):
             raise ValueError(f"{name} holds {number}, which {store} cannot hold")
-    return np.array([int(number) for number in numbers], store).reshape(exact.shape)
+    return np.array([int(number) for number in items], store).reshape(exact.shape)
 
 
 def _changed(source: NDArray[Any], stored: NDArray[Any]) -> Any:

@@ -13,7 +13,6 @@ from .ring cimport MAX_FIELDS, Header, Lock, Ring, Row, Span, row_count
 from .slots cimport FreeList, Slots
 from .tree cimport lay_out_tree
 
-import contextlib
 import os
 import threading
 import weakref
@@ -38,16 +37,19 @@ cdef enum:  # the region's sections; each key then has two, its links and its fr
 MAX_CAPACITY = 1_000_000_000  # a link has 30 bits
 
 cdef object engines = weakref.WeakSet()
+cdef object forking = threading.local()  # two threads may fork at once
 
 
 def _before_fork():
+    forking.ordinals = weakref.WeakKeyDictionary()
     for engine in list(engines):
         (<Engine>engine)._forks += 1
+        forking.ordinals[engine] = (<Engine>engine)._forks
 
 
 def _in_child():
     for engine in list(engines):
-        engine._become_child()
+        engine._become_child(forking.ordinals.get(engine, 0))
 
 
 rm_guard_forks()
@@ -103,7 +105,7 @@ cdef class Engine:
         self.ring.header.max_priority = self.ring.header.max_mass = 1
         rm_lock_init(&self.ring.header.lock)
         self._gate = threading.RLock()
-        self._start_stream(seed)
+        self.start_stream(seed)
         engines.add(self)
 
     def __dealloc__(self):
@@ -162,15 +164,15 @@ cdef class Engine:
                 raise MemoryError(f"the system refused {size:,} bytes for the buffer")
         return 0
 
-    def _start_stream(self, seed):
+    def start_stream(self, seed):
         """Start this process's random stream from a SeedSequence."""
         self._seed, self._forks = seed, 0
         self.stream.words = seed.generate_state(4, np.uint64).tolist()
 
-    def _become_child(self):
+    def _become_child(self, ordinal):
         self._gate, self._pauses = threading.RLock(), 0
-        self._start_stream(np.random.SeedSequence(
-            self._seed.entropy, spawn_key=(*self._seed.spawn_key, self._forks)))
+        self.start_stream(np.random.SeedSequence(
+            self._seed.entropy, spawn_key=(*self._seed.spawn_key, ordinal)))
 
     cdef int64_t _locked(self, Operation operation, void* request, bint writes,
                          bint slow) noexcept:
@@ -234,17 +236,9 @@ cdef class Engine:
             rm_detached_end()
         return oldest
 
-    @contextlib.contextmanager
     def paused(self):
         """Hold other threads' writes back, so that the ring can be read at leisure."""
-        gate = self._gate
-        with gate:
-            self.inspect(_step_pauses, &self._pauses, False)
-            try:
-                yield
-            finally:
-                if gate is self._gate:  # a forked child starts with none
-                    self._pauses -= 1
+        return _Pause(self)
 
     @property
     def capacity(self):
@@ -267,6 +261,7 @@ cdef class Engine:
         cdef Header header
         self.inspect(_copy_header, &header, False)
         return {"head": header.head, "tail": header.tail, "stale_updates": header.stale_updates,
+                "silent_resets": header.silent_resets,
                 "max_priority": header.max_priority, "max_mass": header.max_mass}
 
     def usage(self):
@@ -289,3 +284,24 @@ cdef class Engine:
         self.inspect(_copy_stream, copy, False)
         return {"entropy": self._seed.entropy, "spawn_key": list(self._seed.spawn_key),
                 "forks": self._forks, "words": list(stream.words)}
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class _Pause:
+    """Compiled, so that Ctrl-C cannot land between taking the gate and the `with` block."""
+
+    cdef Engine _engine
+    cdef object _gate
+
+    def __cinit__(self, Engine engine not None):
+        self._engine, self._gate = engine, engine._gate
+
+    def __enter__(self):
+        self._gate.acquire()
+        self._engine.inspect(_step_pauses, &self._engine._pauses, False)
+
+    def __exit__(self, *exception):
+        if self._gate is self._engine._gate:  # a forked child starts with no pause
+            self._engine._pauses -= 1
+        self._gate.release()

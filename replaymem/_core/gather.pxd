@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport uint32_t
+from libc.string cimport memcpy
 
 from .convert cimport Kernel
 
@@ -36,3 +37,12 @@ cdef class Gather:
     cdef void add(self, const Format* format, const char* source, size_t stride,
                   const uint32_t* index, size_t values, char* out) noexcept
     cdef void run(self) noexcept nogil
+
+
+cdef inline void copy_words(char* out, const char* source, size_t size, size_t word) noexcept nogil:
+    """Copy at least a word, by constant-sized words of which the last may overlap."""
+    cdef size_t offset = 0, last = size - word
+    while offset < last:
+        memcpy(out + offset, source + offset, word)
+        offset += word
+    memcpy(out + last, source + last, word)

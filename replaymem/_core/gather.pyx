@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from .prefetch cimport prefetch_span
 
@@ -40,23 +40,15 @@ def resize_pool(int threads):
 
 cdef inline void _copy_short(const Copy* copy, size_t start, size_t stop,
                              size_t word) noexcept nogil:
-    """Copy frames by constant-sized words, of which the last may overlap."""
     cdef const char* base = copy.source
-    cdef const char* source
     cdef const uint32_t* index = copy.index
-    cdef size_t size = copy.format.size, stride = copy.stride, last = size - word
-    cdef size_t frame, offset
+    cdef size_t frame, size = copy.format.size, stride = copy.stride
     cdef char* out = copy.out + start * size
     for frame in range(start, stop):
         if index[frame] == PADDING:
             memset(out, 0, size)
         else:
-            source = base + index[frame] * stride
-            offset = 0
-            while offset < last:
-                memcpy(out + offset, source + offset, word)
-                offset += word
-            memcpy(out + last, source + last, word)
+            copy_words(out, base + index[frame] * stride, size, word)
         out += size
 
 

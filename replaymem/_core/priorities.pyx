@@ -67,6 +67,7 @@ cdef int update_priorities(Engine engine, object ids, object priorities) except 
     if not (is_plain(priorities)
             and cnp.PyArray_SAMESHAPE(<cnp.ndarray>priorities, <cnp.ndarray>ids)
             and cnp.PyArray_TYPE(<cnp.ndarray>priorities) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)):
+        ids = ids.copy()  # converting can run any code
         priorities = to_stored("priorities", priorities, ids.shape, FLOAT64)
 
     cdef Update update

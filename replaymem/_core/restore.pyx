@@ -31,10 +31,11 @@ def restore_slots(Engine engine not None, size_t key, high_water, freed=()):
         release_slot(slots, to_count("a free slot", slot, most=<int64_t>used - 1))
 
 
-def restore_priorities(Engine engine not None, counters):
-    """Take over what `Engine.counters` says of priorities, and sum the masses filled in."""
+def restore_counters(Engine engine not None, counters):
+    """Take over the rest of what `Engine.counters` gave, and sum the masses filled in."""
     header = engine.ring.header
     header.stale_updates = to_count("stale_updates", counters["stale_updates"], most=1 << 62)
+    header.silent_resets = to_count("silent_resets", counters["silent_resets"], most=1 << 62)
     header.max_priority = to_real("max_priority", counters["max_priority"])
     header.max_mass = to_real("max_mass", counters["max_mass"], priorities.MAX_MASS)
     if engine.ring.tree.height:

@@ -16,7 +16,7 @@ cdef extern from "lock.h" nogil:
         pass
 
 cdef enum:
-    MAX_FIELDS = 1024  # keys, and columns
+    MAX_FIELDS = 256  # keys, and columns; arrays of this length lie on the stack
     MAX_DEPTH = 1024
     NO_ROW = -1
     # Row.bits: two flags, and above them how many rows on the next step lies (0: none).
@@ -33,7 +33,7 @@ cdef struct Row:
 cdef struct Header:
     Lock lock
     int64_t head, tail
-    int64_t stale_updates
+    int64_t stale_updates, silent_resets
     double max_priority, max_mass
 
 cdef struct Span:

@@ -130,8 +130,6 @@ cdef bint _append(Ring* ring, const Steps* steps, Py_ssize_t index, int64_t prev
 
 cdef inline bint _continues(const Ring* ring, int64_t previous, const Steps* steps,
                             Py_ssize_t index) noexcept nogil:
-    if previous < ring.header.tail:  # no open chain, or a stalled lane's is gone
-        return False
     cdef const Row* row = row_at(ring, position_of(ring, previous))
     cdef const Slots* slots
     cdef int key
@@ -147,8 +145,12 @@ cdef void append_to_lane(Ring* ring, const Steps* steps, Py_ssize_t index, uint3
                          uint32_t flags) noexcept nogil:
     """Append one step. It joins the lane's chain only if it starts where that stopped."""
     cdef int64_t previous = ring.lanes[lane] - 1
-    _append(ring, steps, index,
-            previous if _continues(ring, previous, steps, index) else NO_ROW, flags)
+    if previous < ring.header.tail:  # no open chain, or a stalled lane's is gone
+        previous = NO_ROW
+    elif not _continues(ring, previous, steps, index):
+        previous = NO_ROW
+        ring.header.silent_resets += 1
+    _append(ring, steps, index, previous, flags)
     ring.lanes[lane] = 0 if flags else ring.header.head
 
 

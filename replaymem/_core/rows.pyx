@@ -2,10 +2,9 @@
 
 cimport numpy as cnp
 from libc.stdint cimport uint32_t
-from libc.string cimport memcpy
 
 from .arrays cimport data, is_plain
-from .gather cimport Format, Gather
+from .gather cimport Format, Gather, copy_words
 
 cnp.import_array()
 
@@ -29,26 +28,15 @@ def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray ou
         gather.run()
 
 
-cdef inline void _copy_strided(char* out, size_t out_stride, const char* source, size_t stride,
-                               size_t count, size_t size, size_t word) noexcept nogil:
-    cdef size_t offset, last = size - word
-    for _ in range(count):
-        offset = 0
-        while offset < last:
-            memcpy(out + offset, source + offset, word)
-            offset += word
-        memcpy(out + last, source + last, word)
-        out += out_stride
-        source += stride
-
-
 def copy_rows(cnp.ndarray source not None, cnp.ndarray out not None):
     """`out[:] = source`, for arrays of one shape and dtype that do not overlap."""
+    cdef Py_ssize_t row
     cdef size_t size = source[:1].nbytes
     if not (8 <= size <= 256 and cnp.PyArray_SAMESHAPE(source, out) and source.dtype == out.dtype
             and not out.dtype.hasobject and cnp.PyArray_ISWRITEABLE(out)
             and is_plain(source[:1]) and is_plain(out[:1])):
         out[...] = source
     else:
-        _copy_strided(data(out), out.strides[0], data(source), source.strides[0], len(source),
-                      size, 8)
+        for row in range(cnp.PyArray_DIM(source, 0)):
+            copy_words(data(out) + row * out.strides[0], data(source) + row * source.strides[0],
+                       size, 8)

@@ -67,6 +67,19 @@ cdef tuple _new_scalars(Scalars* scalars, const Shape* steps, const Shape* rows,
     return reward, terminated, truncated, weight, ids
 
 
+cdef int _check_apart(list arrays) except -1:
+    cdef cnp.ndarray one, other
+    cdef Py_ssize_t index, earlier
+    for index in range(len(arrays)):
+        one = <cnp.ndarray>arrays[index]
+        for earlier in range(index):
+            other = <cnp.ndarray>arrays[earlier]
+            if (data(one) < data(other) + cnp.PyArray_NBYTES(other)
+                    and data(other) < data(one) + cnp.PyArray_NBYTES(one)):
+                raise ValueError("out: two of its arrays share memory")
+    return 0
+
+
 cdef int _plan_states(Engine engine, Gather gather, list arrays, Indexes* frames,
                       size_t states) except -1:
     cdef Column column
@@ -110,6 +123,9 @@ cdef object _read_transitions(Storage storage, TransitionRequest* request, objec
     extras = storage.extras.output(&rows, _given(out, "extras"), columns)
     reward, terminated, truncated, weight, ids = _new_scalars(&request.out, &rows, &rows, out)
     discount = DISCOUNT.output(&rows, _given(out, "discount"))
+    if out is not None:
+        _check_apart([*states, *next_states, *columns, reward, terminated, truncated, weight, ids,
+                      discount])
 
     cdef Gather gather = Gather.create(request.count, 2 * len(states) + len(columns))
     request.stream, request.discount = &engine.stream, <float*>data(discount)

@@ -79,7 +79,7 @@ cdef class Episode:
         if outcome == NO_KERNEL:
             outcome = column.convert(
                 out, to_broadcast(_label(column, step), value, column.shape, column.store))
-        if outcome == OVERFLOWED and self._overflow is None:
+        if outcome == OVERFLOWED and (self._overflow is None or staged is self.states):
             self._overflow = (f"{_label(column, step)} holds a value too large for "
                               f"{column.store}, which is stored as infinity")
             if staged is self.states:
@@ -90,10 +90,10 @@ cdef class Episode:
 cdef Episode stage_episode(Column state, Column action, Column reward, object initial_state,
                            object sequence):
     cdef tuple steps
-    if isinstance(sequence, list) or hasattr(sequence, "__len__"):
+    if type(sequence) is list or type(sequence) is tuple:
         steps = tuple(sequence)
-    elif hasattr(sequence, "__iter__"):
-        # A generator may refill one array for every step.
+    elif hasattr(sequence, "__iter__") or hasattr(sequence, "__getitem__"):
+        # Anything lazy may refill one array for every step.
         initial_state = deepcopy(initial_state)
         steps = tuple(map(deepcopy, sequence))
     else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import operator
 import os
 import struct
 import zipfile
@@ -23,7 +24,8 @@ from zlib_ng import zlib_ng
 __all__: list[str] = []
 
 VERSION = 1
-_FORMAT = "replaymem.checkpoint"
+_BUFFER = "replaymem.checkpoint"
+_NOUNS = {_BUFFER: "checkpoint", "replaymem.prefs": "preference database"}
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 16 << 20
 _BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked out
@@ -83,8 +85,8 @@ class _HashingSink:
 class CheckpointWriter:
     """Writes a checkpoint to an empty file: any number of arrays, and then the manifest."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._sink = _HashingSink(file)
+    def __init__(self, file: BinaryIO, kind: str = _BUFFER) -> None:
+        self._sink, self._kind = _HashingSink(file), kind
         self._members: list[zipfile.ZipInfo] = []
 
     def add(
@@ -108,7 +110,7 @@ class CheckpointWriter:
         self._members.append(member)
 
     def finish(self, manifest: dict[str, Any]) -> None:
-        text = json.dumps({"format": _FORMAT, "version": VERSION, **manifest})
+        text = json.dumps({"format": self._kind, "version": VERSION, **manifest})
         if len(text) > _MAX_MANIFEST_BYTES:
             raise ValueError(f"the fields' names pass the limit of {_MAX_MANIFEST_BYTES:,} bytes")
         with zipfile.ZipFile(self._sink, "w") as archive:  # type: ignore[call-overload]
@@ -127,10 +129,9 @@ class CheckpointReader:
     """
 
     manifest: dict[str, Any]
-    rows: int
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file, self._name = file, name
+    def __init__(self, file: BinaryIO, name: str, kind: str = _BUFFER) -> None:
+        self._file, self._name, self._kind = file, name, kind
         self._hash = xxhash.xxh3_128()
         self._size = file.seek(0, os.SEEK_END)
         self._position = 0
@@ -140,22 +141,24 @@ class CheckpointReader:
             manifest = self._read_directory()
         except (*_SYMPTOMS, OSError) as error:
             raise self._damage(error) from error
-        if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
-            raise ValueError(f"{self._name} is not a replaymem checkpoint")
+        if not isinstance(manifest, dict) or manifest.get("format") != self._kind:
+            raise ValueError(f"{self._name} is not a replaymem {_NOUNS[self._kind]}")
         if manifest.get("version") != VERSION:
             raise ValueError(
-                f"{self._name} is a checkpoint of format {manifest.get('version')!r}, and this "
+                f"{self._name} is a file of format {manifest.get('version')!r}, and this "
                 f"release reads format {VERSION}; upgrade replaymem"
             )
-        try:
-            self.rows = manifest["counters"]["head"] - manifest["counters"]["tail"]
-            if not 0 <= self.rows <= self._size:
-                raise ValueError(f"it claims {self.rows:,} rows in {self._size:,} bytes")
-        except _SYMPTOMS as error:
-            raise self._damage(error) from error
         self.manifest = manifest
         self._file.seek(0)
         return self
+
+    @property
+    def rows(self) -> int:
+        """How many rows a buffer's checkpoint holds."""
+        rows: int = self.manifest["counters"]["head"] - self.manifest["counters"]["tail"]
+        if not 0 <= rows <= self._size:
+            raise ValueError(f"it claims {rows:,} rows in {self._size:,} bytes")
+        return rows
 
     def _read_directory(self) -> Any:
         with zipfile.ZipFile(self._file) as archive:
@@ -169,15 +172,19 @@ class CheckpointReader:
                 raise ValueError(f"its manifest passes the limit of {_MAX_MANIFEST_BYTES:,} bytes")
             return json.loads(archive.read(member))
 
-    def begin(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
-        """Move on to the values of an array, which must have this dtype and shape."""
+    def require(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> zipfile.ZipInfo:
+        """An array's entry, once it is known to have room for this dtype and shape."""
         member = self._members.get(f"{name}.npy")
         if member is None:
             raise ValueError(f"it has no {name}")
-        header = _npy_header(dtype, shape)
-        size = len(header) + np.dtype(dtype).itemsize * math.prod(shape)
-        if member.file_size != size or member.header_offset + size > self._size:
-            raise ValueError(f"{name} is not the size of {np.dtype(dtype)} of shape {shape}")
+        size = np.dtype(dtype).itemsize * math.prod(map(operator.index, shape))
+        if not 0 <= size <= member.file_size <= self._size - member.header_offset:
+            raise ValueError(f"{name} is too small for {np.dtype(dtype)} of shape {shape}")
+        return member
+
+    def begin(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
+        """Move on to the values of an array, which must have this dtype and shape."""
+        member, header = self.require(name, dtype, shape), _npy_header(dtype, shape)
         self._skip_to(member.header_offset)
         lengths = _LOCAL_HEADER.unpack(self.read(np.uint8, (_LOCAL_HEADER.size,)).tobytes())
         self._skip_to(self._position + sum(lengths))
@@ -223,4 +230,12 @@ class CheckpointReader:
 
     def _damage(self, error: BaseException) -> ValueError:
         cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
-        return ValueError(f"{self._name} is damaged, or is not a checkpoint: {cause}")
+        return ValueError(f"{self._name} is damaged, or is not a {_NOUNS[self._kind]}: {cause}")
+
+
+def format_of(file: BinaryIO) -> str | None:
+    """Which kind of file its manifest says this is, or None if that cannot be read."""
+    try:
+        return str(CheckpointReader(file, "")._read_directory()["format"])
+    except (*_SYMPTOMS, OSError):
+        return None
