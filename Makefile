@@ -47,6 +47,11 @@ wheel:
 clean:
 	rm -rf .venvs .asv/env build dist *.egg-info replaymem/_core/*.so
 
+.venvs/asv/ready:
+	$(PYTHON) -m venv .venvs/asv
+	.venvs/asv/bin/python -m pip install --quiet 'asv>=0.6.4' virtualenv
+	touch $@
+
 .venvs/%/ready: $(SOURCES)
 	$(PYTHON) -m venv .venvs/$*
 	@echo "Compiling the core and installing the '$*' extra; this takes a minute or two."

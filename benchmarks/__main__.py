@@ -7,7 +7,7 @@ import platform
 
 import numpy as np
 
-from . import buffer_races, checkpoint_races, memory_workloads
+from . import buffer_races, checkpoint_races, memory_workloads, prefs_workloads
 from .timing import Row, keep_freed_memory
 
 GROUPS = {
@@ -16,6 +16,7 @@ GROUPS = {
     "limits": buffer_races.against_limits,
     "size": buffer_races.resident_memory,
     "checkpoints": checkpoint_races.compare,
+    "prefs": prefs_workloads.compare,
 }
 
 

@@ -4,13 +4,17 @@ from ._core.batches import Batch, Sequences, Transitions
 from .buffer import ReplayBuffer
 from .fields import Field
 from .memory import ReplayMemory
+from .prefs import PrefBuffer, PrefDB, Segment
 from .threads import set_threads
 
 __all__ = [
     "Batch",
     "Field",
+    "PrefBuffer",
+    "PrefDB",
     "ReplayBuffer",
     "ReplayMemory",
+    "Segment",
     "Sequences",
     "Transitions",
     "set_threads",

@@ -37,7 +37,7 @@ def test_inspect_follows_interleaved_episodes(path, capsys):
         report[name] for name in ["rows", "episodes", "terminated", "truncated", "unfinished"]
     ]
     assert counts == [8, 3, 1, 1, 1]
-    assert report["returns"] == {"min": -2, "mean": 21, "max": 50}
+    assert report["returns"] == {"min": 15, "mean": 32.5, "max": 50}
     assert report["lengths"]["max"] == 5
     assert report["bytes_per_transition"] == round(path.stat().st_size / 8, 1)
     assert (report["integrity"], report["fields"]["action"]["dtype"]) == ("ok", "int64")

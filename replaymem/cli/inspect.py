@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from .. import _layout
 from ..formats.checkpoint import CheckpointReader
+from . import inspect_prefs
+from .crowd import add_trusted_flag
 from .episodes import Episodes, find_episodes, plot_episodes
 
 
 def register(commands: Any) -> None:
-    summary = "describe a checkpoint and check its integrity"
+    summary = "describe a checkpoint or a preference file, and check its integrity"
     parser = commands.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("file", metavar="FILE", type=Path)
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -27,12 +29,14 @@ def register(commands: Any) -> None:
         const="",
         help="draw the episodes' returns and lengths (default: FILE.png)",
     )
+    add_trusted_flag(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> None:
     try:
-        report, episodes = _examine(options.file)
+        found = inspect_prefs.examine(options.file, options.trusted)
+        report, episodes = _examine(options.file) if found is None else (found, None)
     except ValueError as error:
         if options.json:
             print(
@@ -40,12 +44,20 @@ def _run(options: argparse.Namespace) -> None:
             )
         raise
     if options.plot is not None:
+        if episodes is None:
+            raise ValueError(f"--plot draws a checkpoint's episodes, and {options.file} has none")
         image = Path(options.plot or f"{options.file}.png")
         if image.exists() and image.samefile(options.file):
             raise ValueError(f"the plot would overwrite the checkpoint {options.file}")
         plot_episodes(episodes, options.file.name, image)
         report["plot"] = str(image)
-    print(json.dumps(report, indent=2, allow_nan=False) if options.json else _as_text(report))
+    if options.json:
+        print(json.dumps(report, indent=2, allow_nan=False))
+        return
+    lines = report if episodes is None else _checkpoint_lines(report)
+    for name, value in lines.items():
+        text = ", ".join(f"{n} {key}" for key, n in value.items()) if type(value) is dict else value
+        print(f"{name:<{max(map(len, lines))}}  {text}")
 
 
 def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
@@ -60,6 +72,7 @@ def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
         ended = episodes.terminated | episodes.truncated
         report = {
             "file": str(path),
+            "kind": "checkpoint",
             "format": manifest["version"],
             "integrity": "ok",
             "rows": rows,
@@ -75,8 +88,8 @@ def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
             "terminated": int(episodes.terminated.sum()),
             "truncated": int((episodes.truncated & ~episodes.terminated).sum()),
             "unfinished": int((~ended).sum()),
-            "returns": _spread(episodes.returns),
-            "lengths": _spread(episodes.lengths),
+            "returns": _spread(episodes.returns[ended]),
+            "lengths": _spread(episodes.lengths[ended]),
         }
     return report, episodes
 
@@ -88,7 +101,7 @@ def _spread(values: NDArray[Any]) -> dict[str, float] | None:
     return {"min": float(finite.min()), "mean": float(finite.mean()), "max": float(finite.max())}
 
 
-def _as_text(report: dict[str, Any]) -> str:
+def _checkpoint_lines(report: dict[str, Any]) -> dict[str, Any]:
     each = report["bytes_per_transition"]
     lines = {
         "file": f"{report['file']} (checkpoint format {report['format']})",
@@ -106,8 +119,7 @@ def _as_text(report: dict[str, Any]) -> str:
             lines[name] = "min {min:g}, mean {mean:g}, max {max:g}".format(**report[name])
     if "plot" in report:
         lines["plot"] = report["plot"]
-    width = max(map(len, lines))
-    return "\n".join(f"{name:<{width}}  {text}" for name, text in lines.items())
+    return lines
 
 
 def _describe_field(leaf: dict[str, Any]) -> str:

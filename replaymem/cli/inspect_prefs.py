@@ -1,0 +1,63 @@
+"""What `replaymem inspect` says of preference databases, and of the crowd pipeline's files."""
+
+from __future__ import annotations
+
+import collections
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..formats import old_pickle
+from ..formats.checkpoint import format_of
+from ..prefs import PrefDB, database_files, pipeline
+from ..prefs.batches import as_label
+
+
+def examine(path: Path, trusted: bool) -> dict[str, Any] | None:
+    """A report, or None if the file is of neither kind."""
+    with path.open("rb") as file:
+        magic = file.read(3)
+        if magic == b"BZh":
+            report = _of_pipeline_file(path, trusted)
+        elif magic.startswith(b"\x1f\x8b") or format_of(file) == database_files.FORMAT:
+            report = _of_database(PrefDB.load(path, trusted=trusted))
+        else:
+            return None
+    return {"file": str(path), "integrity": "ok", "bytes": path.stat().st_size, **report}
+
+
+def _tally(prefs: list[Any]) -> dict[str, int]:
+    def side(pref: Any) -> str:
+        try:
+            label = as_label(pref)
+        except ValueError:
+            return "other"
+        return "left" if label > 0.5 else "right" if label < 0.5 else "tie"
+
+    return {"left": 0, "tie": 0, "right": 0} | collections.Counter(map(side, prefs))
+
+
+def _of_database(database: PrefDB) -> dict[str, Any]:
+    return {
+        "kind": "preference database",
+        "preferences": len(database),
+        "maxlen": float(database.maxlen) if np.isfinite(float(database.maxlen)) else None,
+        "segments": len(database.segments),
+        "labels": _tally([pref for _, _, pref in database.prefs]),
+    }
+
+
+def _of_pipeline_file(path: Path, trusted: bool) -> dict[str, Any]:
+    contents = pipeline.read_pbz2(path, trusted)
+    with old_pickle.reading(path):
+        if isinstance(contents, dict):
+            lengths = [len(clip["reward"]) for clips in contents.values() for clip in clips]
+            return {"kind": "clips", "clips": len(lengths), "steps": sum(lengths)}
+        return {
+            "kind": "simulated votes",
+            "preferences": len(contents),
+            "pairs": len({(int(vote["clip_id1"]), int(vote["clip_id2"])) for vote in contents}),
+            "workers": len({int(vote["worker_id"]) for vote in contents}),
+            "labels": _tally([vote["label"] for vote in contents]),
+        }

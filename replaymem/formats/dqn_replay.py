@@ -1,0 +1,205 @@
+"""Reads the DQN Replay Dataset: Dopamine's ring buffers, dumped as gzipped `.npy` files.
+
+Observations are streamed, since a file holds 7 GB of them. The other columns are small.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from zlib_ng import gzip_ng, zlib_ng
+
+__all__: list[str] = []
+
+PADDING_ROWS = 3  # all zeros, before every episode
+_MAX_SUFFIX = 50
+_MAX_ROWS = 100_000_000
+_MAX_ROW_BYTES = 16 << 20
+_CHUNK_BYTES = 4 << 20
+_OBSERVATIONS = re.compile(r"\$store\$_observation_ckpt\.(0|[1-9][0-9]?)\.gz")
+
+
+def list_suffixes(folder: str | os.PathLike[str]) -> list[int]:
+    """The numbers of the log files in a folder, in order."""
+    matches = (_OBSERVATIONS.fullmatch(path.name) for path in Path(folder).iterdir())
+    return sorted(int(match[1]) for match in matches if match and int(match[1]) <= _MAX_SUFFIX)
+
+
+class _Column:
+    """One gzipped `.npy` file, read a chunk of rows at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open():
+            pass
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        with self.path.open("rb") as raw:
+            try:
+                file = gzip_ng.GzipFile(fileobj=raw)
+                self._read_header(file)
+                yield file
+            except (EOFError, OSError, SyntaxError, TypeError, ValueError, zlib_ng.error) as error:
+                raise ValueError(f"{self.path} is damaged: {error}") from error
+
+    def _read_header(self, file: Any) -> None:
+        if np.lib.format.read_magic(file) != (1, 0):
+            raise ValueError("it is not version 1 of the .npy format")
+        self.shape, fortran, self.dtype = np.lib.format.read_array_header_1_0(file)
+        self.rows = self.shape[0] if self.shape else 1
+        self.row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
+        if self.dtype.kind not in "biuf" or (fortran and len(self.shape) > 1):
+            raise ValueError("it does not hold rows of numbers")
+        if not (0 < self.rows <= _MAX_ROWS and 0 < self.row_bytes <= _MAX_ROW_BYTES):
+            raise ValueError(
+                f"its shape {self.shape} is empty, or passes the limits of {_MAX_ROWS:,} rows "
+                f"and {_MAX_ROW_BYTES:,} bytes a row"
+            )
+
+    def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Read-only chunks, with their first row's number. The checksum is checked at the end."""
+        step = _CHUNK_BYTES // self.row_bytes + 1
+        with self._open() as file:
+            for start in range(0, self.rows, step):
+                count = min(step, self.rows - start)
+                data = file.read(count * self.row_bytes)
+                if len(data) < count * self.row_bytes:
+                    raise EOFError("it is cut short")
+                yield start, np.frombuffer(data, self.dtype).reshape(count, *self.shape[1:])
+            file.read(1)
+
+    def whole(self) -> NDArray[Any]:
+        values = np.empty((self.rows, *self.shape[1:]), self.dtype)
+        for start, chunk in self.chunks():
+            values[start : start + len(chunk)] = chunk
+        return values.reshape(self.shape)
+
+    def take(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """The given rows, in one pass."""
+        flat = rows.reshape(-1)
+        order = np.argsort(flat)
+        ordered = flat[order]
+        values = np.empty((len(flat), *self.shape[1:]), self.dtype)
+        for start, chunk in self.chunks():
+            low, high = np.searchsorted(ordered, [start, start + len(chunk)])
+            values[order[low:high]] = chunk[ordered[low:high] - start]
+        return values.reshape(*rows.shape, *self.shape[1:])
+
+
+def _stored(folder: Path, name: str, suffix: object) -> _Column:
+    return _Column(folder / f"$store$_{name}_ckpt.{suffix}.gz")
+
+
+def read_whole(folder: str | os.PathLike[str], suffix: object) -> dict[str, NDArray[Any]]:
+    """Every row of a log file, as it is stored."""
+    names = ["observation", "action", "reward", "terminal"]
+    return {name: _stored(Path(folder), name, suffix).whole() for name in names}
+
+
+def _cursor(folder: Path, suffix: int, capacity: int) -> int:
+    count = int(_Column(folder / f"add_count_ckpt.{suffix}.gz").whole().flat[0])
+    return capacity if (suffix, count) == (0, capacity) else count % capacity
+
+
+class Step(NamedTuple):
+    frame: NDArray[Any]
+    action: NDArray[Any]
+    reward: float
+    terminal: bool
+
+
+class LogFile:
+    """One file of a log.
+
+    Attributes
+    ----------
+    rows : array of int
+        The rows that hold steps, in order of time: without padding, or leftovers of the ring's
+        previous lap. In a file after the first that starts with its very last row.
+    follows_previous : bool
+        Whether the file before it is there, and stops just where this one starts.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], suffix: int) -> None:
+        folder = Path(folder)
+        self.observations = _stored(folder, "observation", suffix)
+        columns = [_stored(folder, name, suffix) for name in ["action", "reward", "terminal"]]
+        capacity = self.observations.rows
+        if any(column.shape[:1] != (capacity,) for column in columns) or any(
+            len(column.shape) != 1 for column in columns[1:]
+        ):
+            raise ValueError(f"the columns of log {suffix} in {folder} do not have matching shapes")
+        self.action, self.reward, terminal = (column.whole() for column in columns)
+        self.terminal = terminal != 0
+
+        cursor = _cursor(folder, suffix, capacity)
+        rows = np.arange(-1 if suffix else 0, cursor) % capacity
+        self.follows_previous = suffix - 1 in list_suffixes(folder) and (
+            _cursor(folder, suffix - 1, capacity) == capacity - 1
+        )
+        is_step = np.ones(len(rows) + PADDING_ROWS + 1, bool)
+        is_step[: self._leading_padding(folder, suffix, rows)] = False
+        ends = np.flatnonzero(self.terminal[rows])
+        is_step[ends[:, None] + 1 + np.arange(PADDING_ROWS)] = False
+        is_step[ends] = True
+        self.rows = rows[is_step[: len(rows)]]
+
+    def _leading_padding(self, folder: Path, suffix: int, rows: NDArray[Any]) -> int:
+        if suffix == 0:
+            return PADDING_ROWS
+        if self.follows_previous:
+            tail = _stored(folder, "terminal", suffix - 1).whole()[-1 - PADDING_ROWS : -1]
+            return int(np.flatnonzero(tail)[-1]) + 1 + PADDING_ROWS - len(tail) if tail.any() else 0
+        # With no earlier file to say, padding shows only by being all zeros.
+        first = rows[:PADDING_ROWS]
+        quiet = [not (self.action[r].any() or self.reward[r] or self.terminal[r]) for r in first]
+        if not quiet[0] or self.observations.take(first[:1]).any():
+            return 0
+        frames = next(self.observations.chunks())[1]
+        blank = [q and not frames[r].any() for q, r in zip(quiet[1:], first[1:], strict=True)]
+        return 1 + [*blank, False].index(False)
+
+    def episodes(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The first and past-the-last rows of the episodes that end in consecutive rows."""
+        rows = self.rows[1:] if len(self.rows) > 1 and self.rows[0] > self.rows[1] else self.rows
+        ends = np.flatnonzero(self.terminal[rows])
+        return rows[np.append(0, ends + 1)[:-1]], rows[ends] + 1
+
+    def steps(self) -> Iterator[Step]:
+        def at(row: int, frame: NDArray[Any]) -> Step:
+            return Step(frame, self.action[row], self.reward[row], self.terminal[row])
+
+        rows = self.rows
+        if len(rows) and rows[0] == len(self.reward) - 1:
+            yield at(rows[0], self.observations.take(rows[:1])[0])
+            rows = rows[1:]
+        for start, chunk in self.observations.chunks():
+            low, high = np.searchsorted(rows, [start, start + len(chunk)])
+            for row in rows[low:high].tolist():
+                yield at(row, chunk[row - start])
+
+
+def choose_suffixes(
+    folder: str | os.PathLike[str], suffixes: Iterable[Any] | None = None
+) -> list[int]:
+    """The chosen suffixes, or all, once they are known to be there."""
+    present = list_suffixes(folder)
+    if not present:
+        raise ValueError(f"{folder} holds no DQN Replay log ($store$_observation_ckpt.N.gz)")
+    if suffixes is None:
+        return present
+    if isinstance(suffixes, str | int):
+        suffixes = str(suffixes).split(",")
+    wanted = dict.fromkeys(text for suffix in suffixes if (text := str(suffix).strip()))
+    if not wanted or (wanted.keys() - set(map(str, present))):
+        raise ValueError(f"the suffixes {list(wanted)} must be among those in {folder}: {present}")
+    return [int(text) for text in wanted]

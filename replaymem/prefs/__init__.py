@@ -1,0 +1,25 @@
+"""Learning rewards from preferences: clips, simulated crowds, and a database of the answers."""
+
+from .batches import PrefBatch
+from .clips import load_dqn_replay, sample_dqn_replay_clips
+from .crowd import Crowd, Votes
+from .database import PrefDB
+from .queries import choose_pairs, draw_pairs
+from .receiver import PrefBuffer
+from .segments import CompressedDict, Segment
+from .teachers import teach
+
+__all__ = [
+    "CompressedDict",
+    "Crowd",
+    "PrefBatch",
+    "PrefBuffer",
+    "PrefDB",
+    "Segment",
+    "Votes",
+    "choose_pairs",
+    "draw_pairs",
+    "load_dqn_replay",
+    "sample_dqn_replay_clips",
+    "teach",
+]

@@ -1,0 +1,129 @@
+"""Stacks stored segments into arrays for a Bradley-Terry loss."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._core.batches import Arrays, map_arrays
+from .._core.coerce import to_numbers
+from .._core.rows import take
+from ..formats.values import unpack_anything
+from .segments import Segment
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class PrefBatch(Arrays):
+    """B preferences between segments of up to T steps.
+
+    Attributes
+    ----------
+    left, right : shape (B, T, ...), or dicts of such arrays
+        Shorter segments are padded with zeros.
+    label : float32, shape (B,)
+        The probability that left is better.
+    left_mask, right_mask : bool, shape (B, T)
+        False where a step is padding.
+    """
+
+    left: Any
+    right: Any
+    label: Any
+    left_mask: Any
+    right_mask: Any
+
+
+PrefBatch.__module__ = "replaymem.prefs"  # for pickles
+
+
+def stack_preferences(
+    prefs: Sequence[tuple[int, int, Any]], blobs: Mapping[int, bytes]
+) -> PrefBatch:
+    """Each distinct segment is decompressed once, however often it appears."""
+    labels = np.array([as_label(pref) for _, _, pref in prefs], np.float32)
+    keys, places = np.unique([pref[:2] for pref in prefs], return_inverse=True)
+    segments = [_as_arrays(unpack_anything(blobs[key])) for key in keys.tolist()]
+    # A clip has one more observation than it has steps, so its shortest array counts.
+    lengths = np.array([min(_lengths(segment), default=0) for segment in segments])
+    masks = np.arange(lengths.max()) < lengths[:, None]
+    stacked = _stack("a segment", segments)
+    left, right = places.reshape(-1, 2).T.astype(np.uint32)
+    return PrefBatch(_take(stacked, left), _take(stacked, right), labels, masks[left], masks[right])
+
+
+def as_label(pref: Any) -> float:
+    """The probability that the first segment is better."""
+    weights = to_numbers("a preference", pref).astype(np.float64)
+    if weights.shape == () and 0 <= weights <= 1:
+        return float(weights)
+    if weights.shape == (2,) and weights.min() >= 0 and 0 < weights.sum() < np.inf:
+        return float(weights[0] / weights.sum())
+    raise ValueError(
+        f"the preference {reprlib.repr(pref)} is neither a pair of weights such as (1.0, 0.0) "
+        "nor a probability"
+    )
+
+
+def _as_arrays(segment: Any) -> Any:
+    """Nested dicts and tuples of arrays, each with time as its first axis."""
+    if isinstance(segment, Segment):
+        segment = segment.frames
+    if isinstance(segment, list | tuple) and segment and isinstance(segment[0], Mapping):
+        _check_alike("a frame", segment)
+        segment = {key: [frame[key] for frame in segment] for key in segment[0]}
+    if isinstance(segment, Mapping):
+        return {
+            key: tuple(map(_as_arrays, part)) if isinstance(part, tuple) else _as_arrays(part)
+            for key, part in segment.items()
+        }
+    array = to_numbers("a segment", segment)
+    if array.ndim == 0:
+        raise ValueError(f"a segment must have an axis of steps, got {reprlib.repr(segment)}")
+    return array
+
+
+def _lengths(segment: Any) -> list[int]:
+    if isinstance(segment, np.ndarray):
+        return [len(segment)]
+    parts = segment.values() if isinstance(segment, dict) else segment
+    return [length for part in parts for length in _lengths(part)]
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return f"a dict of {sorted(map(repr, value))}"
+    if isinstance(value, np.ndarray):
+        return f"steps of shape {value.shape[1:]}"
+    return f"a tuple of {len(value)}" if isinstance(value, tuple) else type(value).__name__
+
+
+def _check_alike(name: str, values: Sequence[Any]) -> None:
+    if len(forms := set(map(_form, values))) > 1:
+        raise ValueError(f"cannot stack {name}: some are {' and some '.join(sorted(forms)[:2])}")
+
+
+def _stack(name: str, values: Sequence[Any]) -> Any:
+    _check_alike(name, values)
+    if isinstance(values[0], dict):
+        return {key: _stack(f"{name}[{key!r}]", [v[key] for v in values]) for key in values[0]}
+    if isinstance(values[0], tuple):
+        return tuple(_stack(name, parts) for parts in zip(*values, strict=True))
+    shape = (len(values), max(map(len, values)), *values[0].shape[1:])
+    stacked = np.zeros(shape, np.result_type(*{value.dtype for value in values}))
+    for row, value in zip(stacked, values, strict=True):
+        row[: len(value)] = value
+    return stacked
+
+
+def _take(stacked: Any, index: NDArray[np.uint32]) -> Any:
+    def rows(array: NDArray[Any]) -> NDArray[Any]:
+        out = np.empty((len(index), *array.shape[1:]), array.dtype)
+        take(array, index, out)
+        return out
+
+    return map_arrays(rows, stacked)

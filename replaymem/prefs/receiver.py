@@ -1,0 +1,165 @@
+"""`PrefBuffer`: takes preferences from a queue into a training and a validation database."""
+
+from __future__ import annotations
+
+import logging
+import math
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..formats.values import content_key
+from .database import PrefDB, changed
+
+_logger = logging.getLogger("replaymem.prefs")
+_POLL_SECONDS = 0.05  # how soon the receiver sees `stop_recv`
+
+
+class PrefBuffer:
+    """Splits arriving preferences between two databases, in proportion to their `maxlen`.
+
+    Parameters
+    ----------
+    db_train, db_val : PrefDB
+    log : callable (key, value), optional
+        Told `train_db_len`, `val_db_len` and `n_prefs_recvd` after each preference. The default
+        is `easy_tf_log.tflog`, if the program has imported that.
+    split_by : "preference" or "pair"
+        With "pair", all votes on the same two segments go to the same side, in any order and
+        any process, so that validation does not leak into training.
+
+    Attributes
+    ----------
+    received, rejected : int
+        How many items were stored, and how many were logged as bad and skipped.
+    """
+
+    def __init__(
+        self,
+        db_train: PrefDB,
+        db_val: PrefDB,
+        log: Callable[[str, int], object] | None = None,
+        *,
+        split_by: str = "preference",
+    ) -> None:
+        if split_by not in ("preference", "pair"):
+            raise ValueError(f'split_by must be "preference" or "pair", got {split_by!r}')
+        self.train_db, self.val_db = db_train, db_val
+        self.lock = threading.Lock()
+        self.stop_recv = False
+        self.received = self.rejected = 0
+        self._log, self._split_by = log, split_by
+        self._thread: threading.Thread | None = None
+
+    def start_recv_thread(self, pref_pipe: Any) -> None:
+        """Run `recv_prefs` on a thread that never blocks exit, in place of any earlier one."""
+        self.stop_recv_thread()
+        self.stop_recv = False
+        self._thread = threading.Thread(
+            target=self.recv_prefs, args=(pref_pipe,), name="PrefBuffer", daemon=True
+        )
+        self._thread.start()
+
+    def stop_recv_thread(self) -> None:
+        """Stop receiving, and wait until the thread has stored what it had taken."""
+        self.stop_recv = True
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def recv_prefs(self, pref_pipe: Any) -> None:
+        """Store each ``(s1, s2, pref)`` from a queue, until `stop_recv` is set."""
+        while not self.stop_recv:
+            try:
+                item = pref_pipe.get(block=True, timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+            except Exception as error:
+                if isinstance(error, EOFError | OSError) or getattr(pref_pipe, "_closed", False):
+                    _logger.warning("stopped receiving preferences: %s", error)
+                    return
+                self._reject()  # it could not be unpickled
+                time.sleep(_POLL_SECONDS)
+                continue
+            try:
+                self._store(*item)
+            except Exception:
+                self._reject()
+            else:
+                self._report()
+
+    def _store(self, s1: Any, s2: Any, pref: Any) -> None:
+        if self._split_by == "pair":
+            draw = content_key(sorted([content_key(s1), content_key(s2)])) / 2**63
+        else:
+            draw = np.random.rand()
+        to_validation = draw * (self.train_db.maxlen + self.val_db.maxlen) < self.val_db.maxlen
+        with self.lock:
+            (self.val_db if to_validation else self.train_db).append(s1, s2, pref)
+            self.received += 1
+
+    def _reject(self) -> None:
+        _logger.exception("skipped an item that is not a preference (s1, s2, pref)")
+        self.rejected += 1
+
+    def _report(self) -> None:
+        log = self._log or getattr(sys.modules.get("easy_tf_log"), "tflog", None)
+        if log is None:
+            return
+        try:
+            log("train_db_len", self.train_db_len())
+            log("val_db_len", self.val_db_len())
+            log("n_prefs_recvd", self.received)
+        except Exception:
+            _logger.exception("the log callback failed")
+
+    def train_db_len(self) -> int:
+        return len(self.train_db)
+
+    def val_db_len(self) -> int:
+        return len(self.val_db)
+
+    def get_dbs(self) -> tuple[PrefDB, PrefDB]:
+        """Independent snapshots of the training and the validation database."""
+        with self.lock:
+            return self.train_db.copy(), self.val_db.copy()
+
+    def wait_until_len(self, min_len: int, timeout: float | None = None) -> None:
+        """Wait, showing progress, until training has `min_len` preferences and validation one.
+
+        Validation is not waited for if it can hold none.
+
+        Raises
+        ------
+        ValueError
+            If the training database cannot hold that many.
+        TimeoutError
+            If `timeout` seconds pass first.
+        """
+        from tqdm import tqdm
+
+        def state() -> tuple[int, bool]:
+            return min(len(self.train_db), min_len), bool(self.val_db) or self.val_db.maxlen < 1
+
+        if math.ceil(min_len) > self.train_db.maxlen:
+            raise ValueError(f"cannot wait for {min_len}: the maxlen is {self.train_db.maxlen}")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        with tqdm(total=min_len, desc="Waiting for preferences", unit="pref") as progress:
+            while True:
+                with changed:
+                    left = deadline - time.monotonic()
+                    if state() != (min_len, True):
+                        changed.wait(min(left, 1))
+                    held, validated = state()
+                progress.update(held - progress.n)
+                if held == min_len and validated:
+                    return
+                if left <= 0:
+                    raise TimeoutError(
+                        f"after {timeout} seconds there are {len(self.train_db)} of {min_len} "
+                        f"training preferences, and {len(self.val_db)} for validation"
+                    )

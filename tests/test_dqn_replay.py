@@ -1,0 +1,119 @@
+import gzip
+import shutil
+
+import numpy as np
+import pytest
+
+from replaymem.prefs import load_dqn_replay, sample_dqn_replay_clips
+
+EPISODES = [range(1, 6), range(6, 16), range(16, 22), range(22, 30), range(30, 34)]
+
+
+@pytest.fixture
+def toy(data, tmp_path):
+    return shutil.copytree(data / "dqn_replay/Toy/1/replay_logs", tmp_path / "logs")
+
+
+def write_logs(folder, lengths, capacity):
+    """Logs as the dataset's ring wrote them: whenever one row short of a lap, and at the end."""
+    rows, number = [], 0
+    for length in lengths:
+        rows += [(0, 0)] * 3 + [(number + n + 1, n == length - 1) for n in range(length)]
+        number += length
+    ring = np.zeros((capacity, 2), np.uint8)
+    for count, row in enumerate(rows, 1):
+        ring[(count - 1) % capacity] = row
+        if count % capacity == capacity - 1 or count == len(rows):
+            frames, terminal = ring.T
+            columns = {
+                "observation": frames[:, None, None],
+                "action": frames % 2,
+                "terminal": terminal,
+            }
+            files = {f"$store$_{name}": values for name, values in columns.items()}
+            files |= {"$store$_reward": np.zeros(capacity, np.float32), "add_count": count}
+            for name, values in files.items():
+                with gzip.open(folder / f"{name}_ckpt.{count // capacity}.gz", "wb") as file:
+                    np.save(file, values)
+
+
+def steps(buffer):
+    batch = buffer.get(buffer.ids())
+    return batch.obs.reshape(len(buffer), -1)[:, -1].tolist(), batch
+
+
+def test_the_toy_log_comes_back_in_order_in_five_episodes(toy):
+    buffer = load_dqn_replay(toy)
+    numbers, batch = steps(buffer)
+    assert numbers == list(range(1, 34))
+    assert batch.next_obs[:, 0, 0].tolist() == [n for e in EPISODES for n in [*e[1:], 0]]
+    assert batch.action.tolist() == [n % 3 for n in numbers]
+    assert batch.reward.tolist() == [n % 2 for n in numbers]
+    whole = buffer.get([episode[0] - 1 for episode in EPISODES], n_step=99, gamma=1)
+    assert whole.terminated.all()
+    assert whole.reward.tolist() == [sum(n % 2 for n in episode) for episode in EPISODES]
+
+
+def test_stacks_are_padded_with_zeros_and_cross_files(toy):
+    buffer = load_dqn_replay(toy, frame_stack=4, alpha=0.5)
+    batch = buffer.get([5, 14])
+    assert batch.obs[:, :, 0, 0].tolist() == [[0, 0, 0, 6], [12, 13, 14, 15]]
+    assert batch.next_obs[:, :, 0, 0].tolist() == [[0, 0, 6, 7], [13, 14, 15, 0]]
+
+
+def test_nothing_is_joined_over_a_missing_file(toy):
+    for path in toy.glob("*.1.gz"):
+        path.unlink()
+    numbers, batch = steps(load_dqn_replay(toy))
+    assert numbers == [*range(1, 13), *range(28, 34)]
+    assert (np.flatnonzero(batch.truncated).tolist(), batch.next_obs[11, 0, 0]) == ([11], 13)
+
+
+@pytest.mark.parametrize("capacity", range(6, 18))
+def test_padding_may_straddle_files_in_any_way(tmp_path, capacity):
+    write_logs(tmp_path, [4, 1, 7, 2, 20, 3, 5], capacity)
+    numbers, batch = steps(load_dqn_replay(tmp_path))
+    assert numbers == list(range(1, 43))
+    assert (np.flatnonzero(batch.terminated) + 1).tolist() == [4, 5, 12, 14, 34, 37, 42]
+    for suffix in range(len(list(tmp_path.glob("add_count*"))) - 1):
+        for path in tmp_path.glob(f"*.{suffix}.gz"):
+            path.unlink()
+        numbers, _ = steps(load_dqn_replay(tmp_path))
+        assert numbers == list(range(max(numbers[0], 1), 43))
+
+
+def test_clips_hold_no_padding_and_no_leftovers(toy):
+    clips = sample_dqn_replay_clips(toy, 3001, 3, seed=0)
+    assert {suffix: len(group) for suffix, group in clips.items()} == {
+        "0": 1000,
+        "1": 1000,
+        "2": 1001,
+    }
+    firsts = {(s, c["start_ind"], c["observation"][0, 0, 0]) for s in clips for c in clips[s]}
+    assert firsts == {
+        *[("0", 3 + n, 1 + n) for n in range(3)],
+        *[("1", 4 + n, 16 + n) for n in range(4)],
+        *[("2", 4 + n, 30 + n) for n in range(2)],
+    }
+    for clip in clips["1"]:
+        numbers = clip["observation"][:, 1, 1]
+        assert (np.diff(numbers) == 1).all()
+        assert ((clip["action"] == numbers % 3) & (clip["reward"] == numbers % 2)).all()
+
+
+def test_rows_are_found_across_chunks(toy, monkeypatch):
+    expected = sample_dqn_replay_clips(toy, 30, 3, seed=0)
+    monkeypatch.setattr("replaymem.formats.dqn_replay._CHUNK_BYTES", 9)
+    np.testing.assert_equal(sample_dqn_replay_clips(toy, 30, 3, seed=0), expected)
+    assert steps(load_dqn_replay(toy))[0] == list(range(1, 34))
+
+
+@pytest.mark.parametrize("column", ["observation", "terminal"])
+def test_damage_names_the_file(toy, column):
+    path = toy / f"$store$_{column}_ckpt.1.gz"
+    whole = path.read_bytes()
+    huge = gzip.decompress(whole).replace(b"(20,", b"(2000000000000,").replace(b" " * 11, b"", 1)
+    for damaged in [whole[:-9], whole[:-6] + b"xx" + whole[-4:], b"text", gzip.compress(huge)]:
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=f"{column}_ckpt.1.gz is damaged"):
+            load_dqn_replay(toy)
