@@ -1,7 +1,10 @@
 # Into the second-level cache, which keeps several times more misses in flight than the first.
 cdef extern from * nogil:
     """
-    #define rm_prefetch(address) __builtin_prefetch(address, 0, 2)
+    static inline void rm_prefetch(const void *address) {
+        __builtin_prefetch(address, 0, 2);
+        __asm__ volatile("");  /* GCC deletes a function that only prefetches */
+    }
     """
     void prefetch "rm_prefetch"(const void* address) noexcept
 

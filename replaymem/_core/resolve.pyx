@@ -30,15 +30,32 @@ cdef enum:
 
 cdef inline void _trace(const Ring* ring, const Row* row, int which, const Indexes* frames,
                         size_t entry) noexcept nogil:
-    """List the frames of a row's state or next state, and start loading the newest."""
+    """List the frames of a row's state or next state."""
     cdef const Slots* slots
-    cdef uint32_t state
     cdef int key
     for key in range(ring.key_count):
         slots = ring.keys + key
-        state = states_of(row, key)[which]
-        prefetch_span(frame_at(slots, state), min(slots.frame_bytes, <size_t>WARMED_BYTES))
-        trace_state(slots, state, frames[key] + entry * slots.depth)
+        trace_state(slots, states_of(row, key)[which], frames[key] + entry * slots.depth)
+
+
+cdef inline void _warm_frame(const char* frame, size_t last) noexcept nogil:
+    prefetch(frame)
+    prefetch(frame + last // 2)
+    prefetch(frame + last)
+
+
+cdef void _warm(const Ring* ring, const Indexes* frames, const Indexes* next_frames,
+                size_t count) noexcept nogil:
+    """Start loading the listed frames. The tighter this loop, the more page walks overlap."""
+    cdef const char* base
+    cdef size_t index, size, last
+    cdef int key
+    for key in range(ring.key_count):
+        base, size = ring.keys[key].frames, ring.keys[key].frame_bytes
+        last = min(max(size, <size_t>1), <size_t>WARMED_BYTES) - 1
+        for index in range(count * ring.keys[key].depth):
+            _warm_frame(base + frames[key][index] * size, last)
+            _warm_frame(base + next_frames[key][index] * size, last)
 
 
 cdef inline void _pad(const Ring* ring, const Indexes* frames, size_t entry) noexcept nogil:
@@ -120,6 +137,28 @@ cdef void _walk_windows(const Ring* ring, TransitionRequest* request) noexcept n
         scale *= request.gamma
 
 
+cdef void _walk_adjacent(const Ring* ring, const TransitionRequest* request) noexcept nogil:
+    """With one lane a window's rows are neighbours, so they can be loaded before it is walked."""
+    cdef size_t index, step, span = min((request.n_step - 1) * ring.stride + 16, <size_t>256)
+    cdef double reward, scale
+    cdef const Row* row
+    cdef uint32_t position
+    for index in range(request.count):
+        prefetch_span(<const char*>row_at(ring, request.first[index]), span)
+    for index in range(request.count):
+        position = request.first[index]
+        row = row_at(ring, position)
+        _trace(ring, row, STATE, request.frames, index)
+        reward, scale, step = row.reward, request.gamma, 1
+        while step < request.n_step and window_link(ring, row):
+            position = advance(ring, position, window_link(ring, row))
+            row = row_at(ring, position)
+            reward += scale * row.reward
+            scale *= request.gamma
+            step += 1
+        _finish(ring, request, index, row, reward, scale)
+
+
 cdef int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogil:
     cdef TransitionRequest* request = <TransitionRequest*>pointer
     cdef int status
@@ -129,7 +168,11 @@ cdef int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogil:
         status = draw_rows(ring, request.stream, request.first, request.sums, request.count)
     if status:
         return status
-    _walk_windows(ring, request)
+    if request.n_step > 1 and ring.lane_count <= 1 and ring.stride <= 128:
+        _walk_adjacent(ring, request)
+    else:
+        _walk_windows(ring, request)
+    _warm(ring, request.frames, request.next_frames, request.count)
     weigh(ring, request.first, request.beta, request.out.weight, request.count)
     return _name_rows(ring, request.first, request.out.ids, request.count)
 
@@ -153,6 +196,7 @@ cdef int64_t resolve_sequences(Ring* ring, void* pointer) noexcept nogil:
                 request.out.terminated[entry] = is_terminated(ring, row)
                 request.out.truncated[entry] = is_truncated(row)
                 _trace(ring, row, NEXT_STATE, request.frames, entry + window + 1)
+                prefetch(frame_at(ring.keys, states_of(row, 0)[NEXT_STATE]))
             else:
                 request.out.reward[entry] = 0
                 request.out.terminated[entry] = request.out.truncated[entry] = False

@@ -30,9 +30,14 @@ cdef inline double _sum(const double* node) noexcept nogil:
 cdef void refresh_leaves(Tree* tree, uint32_t* leaves, size_t count) noexcept nogil:
     """Recompute the ancestors of the given leaves. Overwrites `leaves`."""
     cdef int level
-    cdef size_t index
+    cdef size_t index, width
     cdef uint32_t parent
     for level in range(1, tree.height):
+        width = (tree.levels[level] - tree.levels[level - 1]) // FAN
+        if width < count:  # near the root, the whole level is less work
+            for index in range(width):
+                tree.levels[level][index] = _sum(tree.levels[level - 1] + index * FAN)
+            continue
         for index in range(count):
             parent = leaves[index] // FAN
             leaves[index] = parent
@@ -50,32 +55,43 @@ cdef void refresh_range(Tree* tree, size_t start, size_t stop) noexcept nogil:
             tree.levels[level][parent] = _sum(tree.levels[level - 1] + parent * FAN)
 
 
-cdef inline uint32_t _choose_child(const double* node, double* target) noexcept nogil:
-    """The child that `target` falls in, which has mass; `target` becomes an offset in it."""
-    cdef double[FAN + 1] before
-    cdef uint32_t index, child = 0
-    before[0] = 0
-    for index in range(<uint32_t>FAN):
-        before[index + 1] = before[index] + node[index]
-        child += before[index + 1] <= target[0]
-    if child == FAN:  # rounding put the target at the very top
-        child -= 1
-        while child and node[child] == 0:
-            child -= 1
-    target[0] -= before[child]
-    return child
+cdef inline double _run_sum(const double* first, int width) noexcept nogil:
+    if width == 4:
+        return (first[0] + first[1]) + (first[2] + first[3])
+    return first[0] + first[1] if width == 2 else first[0]
+
+
+cdef inline void _halve(const double* level, const double* below, double* targets, uint32_t* out,
+                        size_t count, int width) noexcept nogil:
+    """Move each search into one of the two runs of `width` nodes that start where it stands.
+
+    It never enters a run with no mass, even if rounding has put its target past the top.
+    """
+    cdef double left, right
+    cdef uint32_t node, side
+    cdef size_t index
+    for index in range(count):
+        node = out[index] * FAN if width == 4 else out[index]
+        left, right = _run_sum(level + node, width), _run_sum(level + node + width, width)
+        side = (targets[index] >= left) & (right > 0)  # no branch: it could not be predicted
+        targets[index] -= left * side
+        out[index] = node + side * width
+        if below != NULL:
+            prefetch(below + <size_t>out[index] * FAN)
 
 
 cdef void find_leaves(const Tree* tree, double* targets, uint32_t* out,
                       size_t count) noexcept nogil:
-    """Find the leaf at each cumulative mass. The tree must have mass. Overwrites `targets`."""
+    """Find the leaf at each cumulative mass. The tree must have mass. Overwrites `targets`.
+
+    Short passes over the whole batch let the processor overlap the searches.
+    """
     cdef int level
-    cdef size_t index, first
+    cdef size_t index
     for index in range(count):
         out[index] = 0
     for level in reversed(range(tree.height - 1)):
-        for index in range(count):
-            first = <size_t>out[index] * FAN
-            out[index] = first + _choose_child(tree.levels[level] + first, targets + index)
-            if level:
-                prefetch(tree.levels[level - 1] + <size_t>out[index] * FAN)
+        _halve(tree.levels[level], NULL, targets, out, count, 4)
+        _halve(tree.levels[level], NULL, targets, out, count, 2)
+        _halve(tree.levels[level], tree.levels[level - 1] if level else NULL, targets, out,
+               count, 1)

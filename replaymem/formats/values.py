@@ -111,14 +111,17 @@ def is_pickled(blob: bytes) -> bool:
     return blob.startswith(_PICKLED)
 
 
-def unpack_anything(blob: bytes) -> Any:
+def unpack_anything(blob: bytes, stacked: bool = False) -> Any:
     if is_pickled(blob):
         return pickle.loads(_codecs.decompressor.decompress(blob[len(_PICKLED) :]))
-    return unpack(blob)
+    return unpack(blob, stacked)
 
 
-def unpack(blob: bytes) -> Any:
-    """A fresh, writable copy of a packed value. Damage raises `ValueError`."""
+def unpack(blob: bytes, stacked: bool = False) -> Any:
+    """A fresh, writable copy of a packed value. Damage raises `ValueError`.
+
+    With `stacked`, a list of equal-shaped arrays comes back as one array.
+    """
     start = 4 + int.from_bytes(blob[:4], "little")
     try:
         structure = json.loads(blob[4:start])
@@ -129,19 +132,19 @@ def unpack(blob: bytes) -> Any:
         data = empty_bytes(size)
         if size and _codecs.decompressor.stream_reader(frame, len(frame)).readinto(data) != size:
             raise ValueError("it is cut short")
-        return _build(structure, [data])
+        return _build(structure, [data], stacked)
     except (LookupError, RecursionError, TypeError, ValueError, zstandard.ZstdError) as error:
         raise ValueError(f"a stored value is damaged: {error}") from error
 
 
-def _build(structure: Any, remaining: list[NDArray[np.uint8]]) -> Any:
+def _build(structure: Any, remaining: list[NDArray[np.uint8]], stacked: bool) -> Any:
     if type(structure) is not list:
         return structure
     tag = structure[0]
     if tag == "complex":
         return complex(*structure[1:])
     if tag == "dict" or tag in _COLLECTIONS:
-        parts = [_build(part, remaining) for part in structure[1]]
+        parts = [_build(part, remaining, stacked) for part in structure[1]]
         if tag == "dict":
             return dict(zip(parts[::2], parts[1::2], strict=True))
         return _COLLECTIONS[tag](parts)
@@ -149,7 +152,7 @@ def _build(structure: Any, remaining: list[NDArray[np.uint8]]) -> Any:
     size = dtype.itemsize * math.prod(shape)
     array = remaining[0][:size].view(dtype).reshape(shape)
     remaining[0] = remaining[0][size + -size % _ALIGNMENT :]
-    if tag == "frames":
+    if tag == "frames" and not stacked:
         return list(array)
     return array.tobytes() if tag == "bytes" else array[()] if tag == "scalar" else array
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._core.arrays import empty_bytes
 from .._core.batches import Arrays, map_arrays
 from .._core.coerce import to_numbers
 from .._core.rows import take
@@ -47,7 +49,7 @@ def stack_preferences(
     """Each distinct segment is decompressed once, however often it appears."""
     labels = np.array([as_label(pref) for _, _, pref in prefs], np.float32)
     keys, places = np.unique([pref[:2] for pref in prefs], return_inverse=True)
-    segments = [_as_arrays(unpack_anything(blobs[key])) for key in keys.tolist()]
+    segments = [_as_arrays(unpack_anything(blobs[key], stacked=True)) for key in keys.tolist()]
     # A clip has one more observation than it has steps, so its shortest array counts.
     lengths = np.array([min(_lengths(segment), default=0) for segment in segments])
     masks = np.arange(lengths.max()) < lengths[:, None]
@@ -114,15 +116,19 @@ def _stack(name: str, values: Sequence[Any]) -> Any:
     if isinstance(values[0], tuple):
         return tuple(_stack(name, parts) for parts in zip(*values, strict=True))
     shape = (len(values), max(map(len, values)), *values[0].shape[1:])
-    stacked = np.zeros(shape, np.result_type(*{value.dtype for value in values}))
+    stacked = _empty(shape, np.result_type(*{value.dtype for value in values}))
     for row, value in zip(stacked, values, strict=True):
-        row[: len(value)] = value
+        row[: len(value)], row[len(value) :] = value, 0
     return stacked
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return empty_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def _take(stacked: Any, index: NDArray[np.uint32]) -> Any:
     def rows(array: NDArray[Any]) -> NDArray[Any]:
-        out = np.empty((len(index), *array.shape[1:]), array.dtype)
+        out = _empty((len(index), *array.shape[1:]), array.dtype)
         take(array, index, out)
         return out
 
