@@ -23,6 +23,7 @@ extensions = [
         extra_compile_args=[
             "-O3",
             "-g0",
+            "-ffp-contract=off",  # the same sums on every processor
             "-fno-strict-aliasing",
             "-fvisibility=hidden",
             "-pthread",

@@ -7,7 +7,7 @@ import platform
 
 import numpy as np
 
-from . import buffer_races, checkpoint_races, memory_workloads, prefs_workloads
+from . import buffer_races, checkpoint_races, memory_workloads, prefs_workloads, stats_workloads
 from .timing import Row, keep_freed_memory
 
 GROUPS = {
@@ -17,6 +17,7 @@ GROUPS = {
     "size": buffer_races.resident_memory,
     "checkpoints": checkpoint_races.compare,
     "prefs": prefs_workloads.compare,
+    "stats": stats_workloads.compare,
 }
 
 

@@ -1,10 +1,12 @@
 """Fast, small and exact replay memory for reinforcement learning."""
 
 from ._core.batches import Batch, Sequences, Transitions
+from ._core.returns import discounted_returns
 from .buffer import ReplayBuffer
 from .fields import Field
 from .memory import ReplayMemory
 from .prefs import PrefBuffer, PrefDB, Segment
+from .stats import RunningStats
 from .threads import set_threads
 
 __all__ = [
@@ -14,9 +16,11 @@ __all__ = [
     "PrefDB",
     "ReplayBuffer",
     "ReplayMemory",
+    "RunningStats",
     "Segment",
     "Sequences",
     "Transitions",
+    "discounted_returns",
     "set_threads",
 ]
 __version__ = "0.1.0"

@@ -1,4 +1,5 @@
 import os
+import shutil
 from importlib import import_module
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from replaymem._core import convert
+
+from .redis_server import RedisServer
 
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("quick", derandomize=True, max_examples=150, **_COMMON)
@@ -30,9 +33,31 @@ def data():
 
 @pytest.fixture(params=["vector", "portable"])
 def kernels(request):
-    """Runs a test on each set of float16 kernels."""
+    """Runs a test on each set of kernels."""
     wanted = request.param == "vector"
     if convert.use_vector_kernels(wanted) != wanted:
         pytest.skip("this processor has no vector float16 conversion")
     yield
     convert.use_vector_kernels(True)
+
+
+@pytest.fixture
+def program(request):
+    """Finds an installed program, or skips the test if that is allowed."""
+
+    def find(*names):
+        path = next(filter(None, map(shutil.which, names)), None)
+        if path is None:
+            give_up = pytest.fail if request.config.option.no_missing_extras else pytest.skip
+            give_up(f"{names[0]} is not installed")
+        return path
+
+    return find
+
+
+@pytest.fixture
+def redis_server(program, tmp_path):
+    program("redis-server")
+    server = RedisServer(tmp_path)
+    yield server
+    server.kill()

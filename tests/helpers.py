@@ -62,3 +62,12 @@ def assert_frequencies(draws, weights):
     chances = np.array([weights[value] for value in values.tolist()]) / sum(weights.values())
     spread = np.sqrt(len(draws) * chances * (1 - chances))
     assert (abs(counts - len(draws) * chances) <= 5 * spread).all(), (counts, chances)
+
+
+def assert_moments(stats, values):
+    """A `RunningStats` agrees with NumPy's two passes in float64."""
+    values = np.asarray(values, np.float64)
+    assert stats.count == len(values)
+    np.testing.assert_allclose(stats.mean, values.mean(0), rtol=1e-13, atol=1e-13)
+    np.testing.assert_allclose(stats.var, values.var(0), rtol=1e-8, atol=1e-13)
+    assert_identical(stats.std, np.sqrt(stats.var))

@@ -79,6 +79,22 @@ def to_numbers(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
+def to_reals(name: str, value: Any) -> NDArray[Any]:
+    array = to_numbers(name, value)
+    if array.dtype.kind == "c":
+        raise ValueError(f"{name} must be real numbers, got {array.dtype}")
+    return array
+
+
+def to_finite(name: str, value: Any) -> NDArray[np.float64]:
+    """A fresh contiguous float64 array, with no NaN or infinity."""
+    with np.errstate(over="ignore"):
+        array = to_reals(name, value).astype(np.float64, order="C")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, got {array[~np.isfinite(array)].flat[0]}")
+    return array
+
+
 def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any]) -> NDArray[Any]:
     """A fresh contiguous array of exactly `shape`, refusing what `store` cannot hold."""
     array = to_numbers(name, value)

@@ -5,3 +5,4 @@ ctypedef int (*Kernel)(char* out, const char* source, size_t count) noexcept nog
 
 cdef Kernel narrowing(int source_type, int stored_type) noexcept nogil
 cdef Kernel widening(cnp.dtype stored, cnp.dtype wide) noexcept
+cdef bint vector_kernels_chosen() noexcept nogil

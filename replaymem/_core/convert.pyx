@@ -39,13 +39,17 @@ cdef Kernel widening(cnp.dtype stored, cnp.dtype wide) noexcept:
     return rm_find_widening(kind, stored.itemsize, wide.kind, wide.itemsize)
 
 
+cdef bint vector_kernels_chosen() noexcept nogil:
+    return rm_use_vector
+
+
 def can_widen(cnp.dtype stored not None, cnp.dtype wide not None):
     """Whether values stored as one dtype can be gathered as the other."""
     return widening(stored, wide) != NULL
 
 
 def use_vector_kernels(bint wanted):
-    """Choose between the vector and the portable float16 kernels; True if vector."""
+    """Choose between the vector and the portable kernels; True if vector."""
     global rm_use_vector
     rm_use_vector = wanted and rm_vector_available()
     return rm_use_vector != 0

@@ -25,7 +25,12 @@ __all__: list[str] = []
 
 VERSION = 1
 _BUFFER = "replaymem.checkpoint"
-_NOUNS = {_BUFFER: "checkpoint", "replaymem.prefs": "preference database"}
+STATISTICS = "replaymem.stats"
+_NOUNS = {
+    _BUFFER: "checkpoint",
+    "replaymem.prefs": "preference database",
+    STATISTICS: "statistics file",
+}
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 16 << 20
 _BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked out

@@ -85,20 +85,22 @@ def inflate(blob: bytes, trusted: bool) -> io.BytesIO:
 
 
 def dump(value: Any, file: Any, names: Mapping[type, str]) -> None:
-    """Pickle for the old programs: with NumPy 1's module names, and classes renamed."""
+    """Pickle for the old programs: with NumPy 1's module names, and classes renamed.
 
-    class Renaming(pickle._Pickler):
-        def save_global(self, named: Any, name: str | None = None) -> None:
-            path = names.get(named)
-            if path is None and getattr(named, "__module__", "").startswith("numpy._core."):
-                path = f"{named.__module__.replace('._core', '.core')}.{named.__name__}"
-            if path is None:
-                super().save_global(named, name)  # type: ignore[misc]
-            else:
-                line = "{}\n{}\n".format(*path.rsplit(".", 1))
-                self.write(pickle.GLOBAL + line.encode())  # type: ignore[attr-defined]
-
-    Renaming(file, protocol=4).dump(value)
+    The C pickler cannot rename, so the names are written first and it refers back to them.
+    """
+    paths: dict[Any, str] = {
+        np.empty(0).__reduce__()[0]: "numpy.core.multiarray._reconstruct",
+        np.float32().__reduce__()[0]: "numpy.core.multiarray.scalar",
+        **names,
+    }
+    file.write(pickle.PROTO + b"\x04")
+    for path in paths.values():
+        line = "{}\n{}\n".format(*path.rsplit(".", 1))
+        file.write(pickle.GLOBAL + line.encode() + pickle.MEMOIZE + pickle.POP)
+    pickler = pickle.Pickler(file, protocol=4)
+    pickler.memo = {id(named): (index, named) for index, named in enumerate(paths)}
+    pickler.dump(value)
 
 
 class _TrustingUnpickler(pickle.Unpickler):

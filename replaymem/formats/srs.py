@@ -1,0 +1,74 @@
+"""Intel Coach's `.srs` files: a pickled dict of a count, a mean, a deviation and two sums."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._core.coerce import to_finite
+from .._core.moments import Moments
+from . import old_pickle
+from .atomic import replace_atomically
+
+__all__: list[str] = []
+
+
+def write(path: Path, moments: Moments, std: NDArray[Any]) -> None:
+    count, mean = moments.count, moments.mean
+    state = {
+        "_mean": mean,
+        "_std": std,
+        "_count": count,
+        "_sum": count * mean,
+        "_sum_squares": moments.m2 + count * mean**2,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replace_atomically(path) as file:
+        old_pickle.dump(state, file, {})
+
+
+def read(path: Path, trusted: bool) -> Moments:
+    with path.open("rb") as file, old_pickle.reading(path):
+        state = old_pickle.load(file, {}, trusted)
+        count, mean, std, squares = (
+            to_finite(name, state[name]) for name in ["_count", "_mean", "_std", "_sum_squares"]
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            # The sums lose digits when the mean is large, and the deviation has a floor. So the
+            # deviation is used wherever the sums cannot tell it from the truth.
+            by_sums, by_std = squares - count * mean**2, std**2 * max(count.item() - 1, 1)
+            m2 = np.where(abs(by_std - by_sums) <= 1e-14 * squares, by_std, np.maximum(by_sums, 0))
+        return Moments(mean.shape, count.item(), mean, m2)
+
+
+def find(folder: Path, prefix: str, extension: str) -> Path:
+    """The newest file for a prefix. Names look like `3_Step-100.ckpt.<prefix>.srs`."""
+    stems = [
+        path.name.removesuffix(f".{extension}")
+        for path in (folder.iterdir() if folder.is_dir() else [])
+        if path.name.endswith(f".{extension}") and path.is_file()
+    ]
+    ranks = {stem: rank for stem in stems if (rank := _rank(stem, prefix)) is not None}
+    if not ranks:
+        if Path(prefix).name != prefix and (folder / f"{prefix}.{extension}").is_file():
+            return folder / f"{prefix}.{extension}"
+        raise ValueError(f"{folder} has no .{extension} file for the prefix {prefix!r}")
+    best = max(ranks.values())
+    winners = sorted(f"{stem}.{extension}" for stem, rank in ranks.items() if rank == best)
+    if len(winners) > 1:
+        raise ValueError(f"the prefix {prefix!r} is ambiguous in {folder}: {', '.join(winners)}")
+    return folder / winners[0]
+
+
+def _rank(stem: str, prefix: str) -> tuple[bool, int, bool] | None:
+    """A name that ends with the prefix beats one that goes on, which is another filter's."""
+    forms = [f".{stem}.", f".{re.sub(r'^[0-9]+_', '', stem)}."]
+    if not any(f".{prefix}." in form for form in forms):
+        return None
+    number = re.match(r"[0-9]+", stem)
+    ends = any(form.endswith(f".{prefix}.") for form in forms)
+    return ends, int(number[0]) if number else -1, stem == prefix

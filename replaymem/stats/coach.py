@@ -1,0 +1,122 @@
+"""`NumpySharedRunningStats`: `RunningStats`' arithmetic, from Intel Coach's starting values."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._core.coerce import to_real, to_reals, to_shape
+from .._core.moments import Moments
+from ..formats import srs
+from . import process
+from .arithmetic import Bounds, standardize, summarize
+from .channel import SharedRunningStats
+
+
+class NumpySharedRunningStats(SharedRunningStats):
+    """Statistics that start from a count of `epsilon`, and whose variance is at least that.
+
+    The variance divides by ``max(n - 1, 1)``. Models trained with Coach depend on these numbers.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        epsilon: float = 1e-2,
+        pubsub_params: Any = None,
+        *,
+        timeout: float = 10.0,
+        trusted: bool = False,
+    ) -> None:
+        # The subscriber starts at once, so the attributes come first.
+        self.epsilon = to_real("epsilon", epsilon)
+        self.clip_values: Bounds | None = None
+        self.checkpoint_file_extension = "srs"
+        self._moments: Moments | None = None
+        super().__init__(name, pubsub_params, timeout=timeout, trusted=trusted)
+
+    def set_params(self, shape: Sequence[int] = [1], clip_values: Any = None) -> None:
+        """Start afresh, for samples of this shape."""
+        lengths = to_shape("shape", shape)
+        if clip_values is not None and operator.length_hint(clip_values) != 2:
+            raise ValueError(f"clip_values must be a pair (low, high), got {clip_values!r}")
+        start = Moments(lengths, self.epsilon, np.zeros(lengths), np.full(lengths, self.epsilon))
+        with process.lock:
+            self._moments, self.clip_values = start, clip_values
+
+    def _current(self) -> Moments:
+        if self._moments is None:
+            raise _NotReadyError("call set_params or restore_state_from_checkpoint first")
+        return self._moments
+
+    def push(self, x: ArrayLike) -> None:
+        if self.pubsub is not None:  # a bad batch is its sender's error, not every receiver's
+            x = to_reals("the batch", x)
+            summarize(x, x.shape[1:] if self._moments is None else self.shape)
+        super().push(x)
+
+    def push_val(self, samples: ArrayLike) -> None:
+        added = summarize(samples, self.shape)
+        with process.lock:
+            self._moments = self._current().merged(added)
+
+    @property
+    def n(self) -> float:
+        return self.epsilon if self._moments is None else self._moments.count
+
+    @property
+    def mean(self) -> NDArray[np.float64]:
+        return self._current().mean
+
+    @property
+    def var(self) -> NDArray[np.float64]:
+        return self._variance(self._current())
+
+    @property
+    def std(self) -> NDArray[np.float64]:
+        return np.sqrt(self.var)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._current().shape
+
+    def _variance(self, moments: Moments) -> NDArray[np.float64]:
+        return np.maximum(moments.m2 / max(moments.count - 1, 1), self.epsilon)
+
+    def normalize(self, batch: ArrayLike) -> NDArray[np.float64]:
+        moments = self._current()
+        scale = np.sqrt(self._variance(moments)) + 1e-15
+        return standardize(to_reals("the batch", batch), moments.mean, scale, self.clip_values)
+
+    def set_session(self, sess: Any) -> None:
+        """There is no session to set."""
+
+    def save_state_to_checkpoint(
+        self, checkpoint_dir: str | os.PathLike[str], checkpoint_prefix: object
+    ) -> None:
+        moments = self._current()
+        path = Path(checkpoint_dir, f"{checkpoint_prefix}.{self.checkpoint_file_extension}")
+        srs.write(path, moments, np.sqrt(self._variance(moments)))
+
+    def restore_state_from_checkpoint(
+        self,
+        checkpoint_dir: str | os.PathLike[str],
+        checkpoint_prefix: object,
+        *,
+        trusted: bool = False,
+    ) -> None:
+        """Read the newest file whose name has the prefix among its dot-separated parts."""
+        folder, extension = Path(checkpoint_dir), self.checkpoint_file_extension
+        moments = srs.read(srs.find(folder, str(checkpoint_prefix), extension), trusted)
+        with process.lock:
+            self._moments = moments
+
+
+class _NotReadyError(ValueError, AttributeError):
+    """An `AttributeError` too, so that `hasattr` and debuggers can look at a new object."""
