@@ -92,6 +92,7 @@ def test_the_base_is_abstract_and_pushes_locally():
     assert (pushed, len(members)) == ([3], 11)
 
 
+@pytest.mark.filterwarnings("ignore:numpy.core:DeprecationWarning")  # plain pickle, as a reference
 def test_the_fixture_opens_and_is_written_back_alike(data, tmp_path):
     stats = NumpySharedRunningStats("obs")
     stats.restore_state_from_checkpoint(data / "running_stats", f"{FILTER}.normalize_observation")
