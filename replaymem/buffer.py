@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _checkpoint, _layout
+from . import _checkpoint, _layout, _spaces
 from ._core.batches import Transitions
 from ._core.coerce import to_count, to_real
 from ._core.engine import MAX_CAPACITY, Engine
@@ -99,6 +99,30 @@ class ReplayBuffer(PickledByContents, BufferCore):
         )
         warn_if_larger_than_ram(engine, engine.capacity)
         self._attach(Storage(engine, schemas[0], schemas[1], schemas[2], layout))
+
+    @classmethod
+    def for_env(
+        cls: type[_Self], env: Any, capacity: int, *, store: DTypeLike | None = None, **options: Any
+    ) -> _Self:
+        """A buffer for a Gymnasium environment, single or vector.
+
+        The fields come from its spaces. So do `num_envs`, and `frame_stack` if it stacks frames.
+
+        Parameters
+        ----------
+        store : dtype, optional
+            Keep float observations as this narrower float, such as ``"float16"``.
+        **options
+            Any argument of `ReplayBuffer`. It overrides what the environment says.
+        """
+        found = _spaces.fields_of_env(env)
+        obs = _spaces.narrowed(options.pop("obs", found["obs"]), store)
+        action = options.pop("action", found["action"])
+        options.setdefault("num_envs", getattr(env, "num_envs", 1))
+        if "frame_stack" not in options:
+            options["frame_stack"] = _spaces.stack_depths(obs, env)
+        options.setdefault("stack_axis", _spaces.stack_axes(obs, options["frame_stack"]))
+        return cls(capacity, obs, action, **options)
 
     @classmethod
     def _of_memory(cls, engine: Engine) -> ReplayBuffer:

@@ -27,13 +27,15 @@ class Batch(NamedTuple):
 _Self = TypeVar("_Self", bound="Arrays")
 
 
-def map_arrays(function: Callable[[Any], Any], nested: Any) -> Any:
-    """Apply a function to each array in nested dicts and tuples."""
-    if isinstance(nested, dict):
-        return {key: map_arrays(function, part) for key, part in nested.items()}
-    if isinstance(nested, tuple):
-        return tuple(map_arrays(function, part) for part in nested)
-    return function(nested)
+def map_arrays(function: Callable[..., Any], nested: Any, *others: Any) -> Any:
+    """Apply a function to each array in nested dicts and tuples, and to its like in `others`."""
+    if not isinstance(nested, dict | tuple):
+        return function(nested, *others)
+    parts = {
+        key: map_arrays(function, part, *[other[key] for other in others])
+        for key, part in (nested.items() if isinstance(nested, dict) else enumerate(nested))
+    }
+    return parts if isinstance(nested, dict) else tuple(parts.values())
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import crowd, inspect
+from . import convert, crowd, inspect
 
 __all__ = ["main"]
 
@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"replaymem {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     inspect.register(commands)
+    convert.register(commands)
     crowd.register(commands)
     options = parser.parse_args(arguments)
     try:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.optional import needs
+from .._links import last_steps
 from ..formats.atomic import replace_atomically
 
 
@@ -27,12 +28,8 @@ def find_episodes(
     terminated: NDArray[np.bool_],
     truncated: NDArray[np.bool_],
 ) -> Episodes:
-    rows = np.arange(len(reward))
-    last = rows + np.where(terminated, 0, links)
-    ends = np.flatnonzero(last == rows)
-    # Each pass doubles how far along its episode every row points.
-    while not np.array_equal(further := last[last], last):
-        last = further
+    links = np.where(terminated, 0, links)
+    last, ends = last_steps(links), np.flatnonzero(links == 0)
     returns, lengths = np.bincount(last, reward)[ends], np.bincount(last)[ends]
     return Episodes(returns, lengths, terminated[ends], truncated[ends])
 

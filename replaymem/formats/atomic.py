@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,7 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if target.exists() and not target.is_file():
         code = errno.EISDIR if target.is_dir() else errno.EINVAL
         raise OSError(code, "Not a regular file, so it cannot be replaced", os.fspath(path))
-    temporary = f".replaymem-{secrets.token_hex(8)}.tmp"
+    temporary = _temporary_name()
     folder = os.open(target.parent, os.O_RDONLY)
     try:
         descriptor, named = _create(folder, temporary)
@@ -48,6 +49,35 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             os.unlink(temporary, dir_fd=folder)
         os.close(folder)
+
+
+@contextlib.contextmanager
+def create_folder_atomically(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` once the block ends without an error."""
+    if os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, "It exists, and will not be replaced", os.fspath(path))
+    temporary = path.parent / _temporary_name()
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for written in [*temporary.rglob("*"), temporary]:
+            _sync_path(written)
+        temporary.rename(path)
+        _sync_path(path.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _temporary_name() -> str:
+    return f".replaymem-{secrets.token_hex(8)}.tmp"
+
+
+def _sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync_folder(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _create(folder: int, name: str) -> tuple[int, bool]:

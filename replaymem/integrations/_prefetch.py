@@ -1,0 +1,67 @@
+"""Draws batches in a background thread."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from .._core.coerce import to_count
+from ..buffer import ReplayBuffer
+
+
+def prefetch(
+    buffer: ReplayBuffer,
+    batch_size: int,
+    *,
+    count: int | None = None,
+    ahead: int = 2,
+    device: Any = None,
+    **options: Any,
+) -> Generator[Any, None, None]:
+    """Iterate over batches that a thread draws while the caller works on earlier ones.
+
+    The thread starts with the first batch, and stops when the iterator is closed or dropped.
+    An error in drawing a batch is raised in that batch's place.
+
+    Parameters
+    ----------
+    count : int, optional
+        How many batches. The default has no end.
+    ahead : int
+        How many to keep ready. Each reflects the rows and priorities of that many batches ago.
+    device : optional
+        Give PyTorch tensors on this device.
+    **options
+        Passed to `ReplayBuffer.sample`, or with ``length=`` to `ReplayBuffer.sample_sequences`.
+    """
+    if "out" in options:
+        raise TypeError("out= cannot be prefetched: the next batch would overwrite the one in use")
+    sample: Any = buffer.sample_sequences if "length" in options else buffer.sample
+    to_count("batch_size", batch_size)
+
+    def draw() -> Any:
+        batch = sample(batch_size, **options)
+        return batch if device is None else batch.torch(device)
+
+    total = None if count is None else to_count("count", count)
+    return _in_background(draw, total, to_count("ahead", ahead, 1, 1024))
+
+
+def _in_background(
+    draw: Callable[[], Any], count: int | None, ahead: int
+) -> Generator[Any, None, None]:
+    thread = ThreadPoolExecutor(1, "replaymem-prefetch")
+    pending: deque[Future[Any]] = deque()
+    try:
+        for _ in itertools.islice(itertools.count(), count):
+            pending.append(thread.submit(draw))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        # No waiting: the garbage collector may run this in that very thread.
+        thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,204 @@
+"""Records Gymnasium environments into a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _spaces
+from .._core.batches import map_arrays
+from .._core.coerce import to_count
+from .._core.optional import needs
+from ..buffer import ReplayBuffer
+
+with needs("Record", "gymnasium"):
+    import gymnasium
+    from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+__all__ = ["Record"]
+
+_NOT_RESET = "call reset() on the Record wrapper before step()"
+
+
+class Record:
+    """Wraps an environment, single or vector, and adds every real transition to `buffer`.
+
+    Steps that only reset are left out, and an episode's last step gets its true final
+    observation, in every autoreset mode. What is stored is what this wrapper sees, so it belongs
+    outside those that change observations, actions or rewards.
+
+    Parameters
+    ----------
+    first_env : int
+        The buffer's `env` number for the first environment, when several wrappers share a buffer.
+    """
+
+    def __new__(cls, env: Any = None, *arguments: Any, **options: Any) -> Any:
+        if cls is not Record:
+            return super().__new__(cls)
+        if not isinstance(env, gymnasium.Env | VectorEnv):
+            raise TypeError(f"env must be a gymnasium.Env or VectorEnv, got {type(env).__name__}")
+        return super().__new__(_RecordVector if isinstance(env, VectorEnv) else _RecordSingle)
+
+    def __init__(self, env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> None:
+        super().__init__(env)  # type: ignore[call-arg]  # Gymnasium's wrapper comes next
+        self.buffer, self._first = buffer, to_count("first_env", first_env)
+        self._fields = buffer.fields
+        needed = self._first + (env.num_envs if isinstance(env, VectorEnv) else 1)
+        if needed > buffer.num_envs:
+            raise ValueError(f"the buffer needs num_envs={needed}, and has {buffer.num_envs}")
+        if self._fields["extras"]:
+            raise ValueError(f"Record cannot fill the extras {list(self._fields['extras'])}")
+        _spaces.check_shapes(env, self._fields)
+        self._obs: Any = None
+        self._start()
+
+    def _start(self) -> None:
+        raise NotImplementedError
+
+    def _each(self, name: str, function: Callable[..., Any], *values: Any) -> Any:
+        """Apply a function to the corresponding arrays of observations, or of actions."""
+        return map_arrays(lambda _, *arrays: function(*arrays), self._fields[name], *values)
+
+
+def _copied(value: Any) -> NDArray[Any]:
+    return np.asarray(value).copy()
+
+
+class _RecordSingle(Record, gymnasium.Wrapper):
+    def _start(self) -> None:
+        inner, self._ended = self.env, False
+        while isinstance(inner, gymnasium.Wrapper) and not isinstance(
+            inner, gymnasium.wrappers.Autoreset
+        ):
+            inner = inner.env
+        self._autoresets = isinstance(inner, gymnasium.wrappers.Autoreset)
+
+    @property
+    def spec(self) -> Any:
+        return self.env.spec  # a buffer is no part of how to make the environment again
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs, self._ended = self._each("obs", _copied, obs), False
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        if self._obs is None:
+            raise gymnasium.error.ResetNeeded(_NOT_RESET)
+        taken = self._each("action", _copied, action)
+        next_obs, reward, terminated, truncated, _ = result = self.env.step(action)
+        obs, real = self._obs, not (self._autoresets and self._ended)
+        self._obs, self._ended = self._each("obs", _copied, next_obs), terminated or truncated
+        if real:
+            self.buffer.add(obs, taken, reward, self._obs, terminated, truncated, self._first)
+        return result
+
+
+class _RecordVector(Record, VectorWrapper):
+    """Rows are routed by `info["env_id"]` under ALE, whose batches may be of any environments."""
+
+    def _start(self) -> None:
+        inner, count = self.env.unwrapped, self.env.num_envs
+        # ALE and SyncVectorEnv write their mode into metadata that other instances share.
+        mode = getattr(inner, "autoreset_mode", None) or self.env.metadata.get("autoreset_mode")
+        if mode is None:
+            raise ValueError(f"{self.env} does not declare metadata['autoreset_mode']")
+        self._mode, self._ale = AutoresetMode(mode), hasattr(inner, "ale")
+        self._action = map_arrays(
+            lambda field: np.zeros((count, *field.shape), field.dtype), self._fields["action"]
+        )
+        self._envs = np.arange(count)  # whose rows came last, and so whose actions go next
+        self._acted, self._ended = np.zeros(count, bool), np.zeros(count, bool)
+        self._episode_start = np.zeros(count, np.int64)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        mask = (options or {}).get("reset_mask")  # read first: the environment pops it
+        obs, info = self.env.reset(seed=seed, options=options)
+        fresh = np.ones(self.num_envs, bool) if mask is None else mask
+        self._acted[fresh] = self._ended[fresh] = False
+        if self._obs is None:
+            self._obs = self._each("obs", self._room_for, obs)
+        self._route(info)
+        self._remember(obs, info, np.flatnonzero(fresh[self._envs] | self._acted[self._envs]))
+        return obs, info
+
+    def step(self, actions: Any) -> Any:
+        self._note(actions)
+        return self._record(self.env.step(actions))
+
+    def send(self, actions: Any) -> None:
+        """The first half of `step`, for ALE."""
+        self._note(actions)
+        self.env.send(actions)
+
+    def recv(self) -> Any:
+        """The second half of `step`, for ALE."""
+        return self._record(self.env.recv())
+
+    def _room_for(self, rows: Any) -> NDArray[Any]:
+        rows = np.asarray(rows)
+        return np.zeros((self.num_envs, *rows.shape[1:]), rows.dtype)
+
+    def _note(self, actions: Any) -> None:
+        if self._obs is None:
+            raise gymnasium.error.ResetNeeded(_NOT_RESET)
+        self._action = self._each("action", self._placed, self._action, actions)
+        self._acted[self._envs] = True
+
+    def _placed(self, kept: NDArray[Any], given: Any, rows: Any = slice(None)) -> NDArray[Any]:
+        """Put rows at their environments' places, widening so that the buffer judges the values."""
+        given = np.asarray(given)
+        if given.shape != (expected := (len(self._envs), *kept.shape[1:])):
+            raise ValueError(f"a batch has shape {given.shape}, expected {expected}")
+        kept = kept.astype(np.result_type(kept, given), copy=False)
+        kept[self._envs[rows]] = given[rows]
+        return kept
+
+    def _route(self, info: Any) -> None:
+        if not isinstance(info, dict):
+            raise TypeError("info must be a dict: put Record inside DictInfoToList")
+        if self._ale:
+            self._envs = np.array(info["env_id"], np.int64)
+
+    def _remember(self, obs: Any, info: Any, rows: Any = slice(None)) -> None:
+        self._obs = self._each("obs", lambda *pair: self._placed(*pair, rows), self._obs, obs)
+        self._acted[self._envs[rows]] = False
+        if self._ale:
+            self._episode_start[self._envs[rows]] = _episode_starts(info)[rows]
+
+    def _record(self, result: Any) -> Any:
+        returned, reward, terminated, truncated, info = result
+        self._route(info)
+        envs, ended = self._envs, np.logical_or(terminated, truncated)
+        same_step = self._mode == AutoresetMode.SAME_STEP
+        if self._ale:  # with life_loss_info, an end need not reset
+            was_reset = _episode_starts(info) != self._episode_start[envs]
+        elif same_step:
+            was_reset = ended
+        else:
+            was_reset = self._ended[envs] & (self._mode == AutoresetMode.NEXT_STEP)
+        rows = np.flatnonzero(self._acted[envs] & (same_step | ~was_reset))
+
+        obs = self._each("obs", lambda kept: kept[envs[rows]], self._obs)
+        self._remember(returned, info)  # before the add, which may refuse
+        self._ended[envs] = ended
+        next_obs = self._each("obs", lambda kept: kept[envs[rows]], self._obs)
+        for place in np.flatnonzero(was_reset[rows]):
+            if "final_obs" not in info:
+                raise ValueError("an environment reset within the step, and info has no final_obs")
+            final = info["final_obs"][rows[place]]
+            self._each("obs", lambda a, b, n=place: a.__setitem__(n, b), next_obs, final)
+        action = self._each("action", lambda kept: kept[envs[rows]], self._action)
+        reward, *flags = (np.asarray(part)[rows] for part in [reward, terminated, truncated])
+        self.buffer.add_vector(
+            obs, action, reward, next_obs, flags[0], flags[1], envs=self._first + envs[rows]
+        )
+        return result
+
+
+def _episode_starts(info: dict[str, Any]) -> Any:
+    return info["frame_number"] - info["episode_frame_number"]

@@ -1,0 +1,265 @@
+"""Moves transitions between a buffer and a Minari dataset, without loss."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from .. import _layout, _links, _spaces
+from .._core.batches import Transitions, map_arrays
+from .._core.optional import needs
+from ..buffer import ReplayBuffer
+from ..fields import Field
+from ..formats.atomic import create_folder_atomically
+
+with needs("Minari datasets", "minari[hdf5]", "Pillow"):
+    import gymnasium
+    import minari
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_dataset import DATASET_ID_RE
+    from minari.dataset.minari_storage import MinariStorage
+    from minari.namespace import create_namespace, list_local_namespaces
+    from minari.storage import get_dataset_path
+
+__all__ = ["export_dataset", "import_dataset"]
+
+_STACKS = "replaymem_frame_stacks"
+
+
+def import_dataset(
+    dataset: Any, *, capacity: int | None = None, infos: bool = True, **options: Any
+) -> ReplayBuffer:
+    """A buffer that holds a dataset's episodes, in the dtypes that they were written in.
+
+    Rewards that are not float32 are also kept whole, as ``extras["exact_reward"]``.
+
+    Parameters
+    ----------
+    dataset : MinariDataset, str or path
+        A dataset, the id of a local one, or its folder. Nothing is downloaded.
+    capacity : int, optional
+        The default holds every step.
+    infos : bool
+        Keep the infos. Those with a row for each observation become ``extras["info"]`` and
+        ``extras["next_info"]``, and those with a row for each step become extras of their own.
+    **options
+        Passed on to `ReplayBuffer`: `frame_stack` and `alpha`, say.
+    """
+    dataset, buffer, read = _open(dataset), None, 0
+    total = int(dataset.total_steps)
+    for name in ["observation_space", "action_space"]:
+        _spaces.fields_of(name, getattr(dataset, name))  # refuses text by name
+    with tqdm(total=total, desc="Importing", unit="step", disable=None) as progress:
+        for episode in filter(len, _episodes(dataset)):
+            try:
+                arrays = _arrays(episode, infos)
+                if buffer is None:
+                    size = total if capacity is None else capacity
+                    buffer = _build(size, arrays, dataset.storage.metadata, options)
+                _add(buffer, episode, arrays)
+            except ValueError as error:
+                raise ValueError(f"episode {episode.id} of {dataset.id}: {error}") from error
+            read += len(episode)
+            progress.update(len(episode))
+    if buffer is None or read != total:
+        raise ValueError(f"{dataset.id} gave {read:,} steps, and declares {total:,}")
+    return buffer
+
+
+def _open(dataset: Any) -> Any:
+    if isinstance(dataset, minari.MinariDataset):
+        return dataset
+    folders = [Path(dataset), Path(dataset) / "data", get_dataset_path(str(dataset)) / "data"]
+    for folder in folders:
+        if (folder / "metadata.json").is_file():
+            with _reading(folder):
+                return minari.MinariDataset(folder)
+    raise FileNotFoundError(f"there is no Minari dataset at {dataset} or {folders[-1].parent}")
+
+
+def _episodes(dataset: Any) -> Iterator[Any]:
+    with _reading(dataset.storage.data_path):
+        yield from dataset.iterate_episodes()
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, LookupError, OSError, TypeError, ValueError) as error:
+        raise ValueError(f"Minari cannot read the dataset at {folder}: {error!r}") from error
+
+
+def _arrays(episode: Any, infos: bool) -> dict[str, Any]:
+    steps, extras = len(episode), {}
+    by_obs = {}
+    for key, values in (episode.infos or {} if infos else {}).items():
+        lengths: set[int] = set()
+        map_arrays(lambda array, k=key, seen=lengths: seen.add(_info_rows(k, array)), values)
+        if lengths == {steps + 1}:
+            by_obs[key] = values
+        elif lengths == {steps} and key not in {"info", "next_info", "exact_reward"}:
+            extras[key] = values
+        elif lengths:
+            raise ValueError(f"infos[{key!r}] does not have a row a step; pass infos=False")
+    if by_obs:
+        extras["info"] = map_arrays(lambda array: array[:-1], by_obs)
+        extras["next_info"] = map_arrays(lambda array: array[1:], by_obs)
+    if episode.rewards.dtype != np.float32:
+        extras["exact_reward"] = episode.rewards.astype(np.float64).reshape(steps)
+    return {"obs": episode.observations, "action": episode.actions, "extras": extras}
+
+
+def _info_rows(key: str, array: Any) -> int:
+    if np.asarray(array).dtype.kind not in "biufc":
+        raise ValueError(f"infos[{key!r}] is not numbers; pass infos=False to leave infos out")
+    return len(array) if np.ndim(array) else -1
+
+
+def _fields(arrays: Any) -> Any:
+    return map_arrays(lambda array: Field(array.shape[1:], array.dtype), arrays)
+
+
+def _build(
+    capacity: int, arrays: dict[str, Any], metadata: dict[str, Any], options: dict[str, Any]
+) -> ReplayBuffer:
+    fields, options = _fields(arrays), dict(options)
+    if "frame_stack" not in options and _STACKS in metadata:
+        _, options["frame_stack"], options["stack_axis"] = _layout.unpack(metadata[_STACKS])
+    options.setdefault("stack_axis", _spaces.stack_axes(fields["obs"], options.get("frame_stack")))
+    return ReplayBuffer(capacity, **fields, **options)
+
+
+def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any]) -> None:
+    if (came := _fields(arrays)) != buffer.fields:
+        raise ValueError(f"it holds {came}, and the first episode {buffer.fields}")
+    rewards, terminated, truncated = (
+        np.reshape(part, len(episode))
+        for part in [episode.rewards, episode.terminations, episode.truncations]
+    )
+    # A flag in mid-episode ends a chain there, so that no window crosses it.
+    ends = np.flatnonzero(np.logical_or(terminated, truncated)[:-1]) + 1
+    for start, stop in itertools.pairwise([0, *ends, len(episode)]):
+        steps, states = (operator.itemgetter(slice(start, stop + more)) for more in (0, 1))
+        buffer.add_episode(
+            map_arrays(states, arrays["obs"]),
+            map_arrays(steps, arrays["action"]),
+            steps(rewards),
+            extras=map_arrays(steps, arrays["extras"]),
+        )
+        flags = bool(terminated[stop - 1]), bool(truncated[stop - 1])
+        _links.set_last_flags(buffer._storage.engine, *flags)
+
+
+def export_dataset(
+    buffer: ReplayBuffer,
+    dataset_id: str,
+    *,
+    env: Any = None,
+    root: str | os.PathLike[str] | None = None,
+    **metadata: Any,
+) -> Any:
+    """Write a buffer's episodes as a new HDF5 dataset, whole or not at all, and return it.
+
+    Images are not turned into JPEG. Extras become infos, and an unfinished episode has neither
+    flag. Other threads' changes to the buffer wait.
+
+    Parameters
+    ----------
+    dataset_id : str
+        Such as ``"cartpole/random-v0"``.
+    env : gymnasium.Env or MinariDataset, optional
+        Gives the spaces and the environment's spec. Without it, spaces are unbounded boxes.
+    root : path, optional
+        The folder of datasets. The default is Minari's own.
+    **metadata
+        Such as `author`, `description` and `algorithm_name`.
+    """
+    parsed = DATASET_ID_RE.fullmatch(dataset_id)
+    if not (parsed and parsed["version"]):
+        raise ValueError(f"a dataset's id is like 'name-v0' or 'group/name-v0', got {dataset_id!r}")
+    if not len(buffer):
+        raise ValueError("the buffer is empty, so there is nothing to export")
+    spaces, engine = _spaces_for(buffer, env), buffer._storage.engine
+    _check_keys(buffer.fields)
+    for key in {"author", "author_email"} & metadata.keys():
+        metadata[key] = {metadata[key]} if isinstance(metadata[key], str) else set(metadata[key])
+    metadata |= {"dataset_id": dataset_id, "minari_version": minari.__version__}
+    metadata[_STACKS] = buffer._storage.layout["obs"]
+    spec = env.env_spec if isinstance(env, minari.MinariDataset) else getattr(env, "spec", None)
+
+    target = get_dataset_path(dataset_id) if root is None else Path(root) / dataset_id
+    if root is None and parsed["namespace"] and parsed["namespace"] not in list_local_namespaces():
+        create_namespace(parsed["namespace"])
+    with create_folder_atomically(target) as folder, engine.paused():
+        storage = MinariStorage.new(folder / "data", *spaces, spec, jpeg_encoding=False)
+        storage.update_metadata(metadata)
+        chains = tqdm(_links.chains(engine), desc="Exporting", unit="episode", disable=None)
+        storage.update_episodes(_episode(buffer.get(ids)) for ids in chains)
+    return minari.MinariDataset(target / "data")
+
+
+def _spaces_for(buffer: ReplayBuffer, env: Any) -> list[Any]:
+    fields = buffer.fields
+    if env is None:
+        return [_box(fields["obs"]), _box(fields["action"])]
+    _spaces.check_shapes(env, fields)
+    return list(_spaces.spaces_of(env).values())
+
+
+def _box(fields: Any) -> Any:
+    if isinstance(fields, dict):
+        return gymnasium.spaces.Dict({key: _box(part) for key, part in fields.items()})
+    if isinstance(fields, tuple):
+        return gymnasium.spaces.Tuple(map(_box, fields))
+    dtype = fields.dtype
+    if dtype.kind == "c":
+        raise ValueError(f"Minari has no space for {dtype}")
+    bounds = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind)
+    low, high = bounds or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return gymnasium.spaces.Box(
+        np.full(fields.shape, low, dtype), np.full(fields.shape, high, dtype), dtype=dtype
+    )
+
+
+def _check_keys(fields: Any) -> None:
+    if isinstance(fields, dict) and (bad := [k for k in fields if "/" in k or k in ("", ".")]):
+        raise ValueError(f"HDF5 cannot hold the key {bad[0]!r}")
+    if not isinstance(fields, Field):
+        for part in fields.values() if isinstance(fields, dict) else fields:
+            _check_keys(part)
+
+
+def _episode(steps: Transitions) -> Any:
+    infos, rewards = dict(steps.extras), steps.reward
+    if "exact_reward" in infos:  # it stands wherever `relabel` has not replaced it
+        exact = infos.pop("exact_reward")
+        rewards = np.where(exact.astype(np.float32) == rewards, exact, rewards)
+    if isinstance(infos.get("info"), dict) and "next_info" in infos:
+        infos |= _joined(infos.pop("info"), infos.pop("next_info"))
+    return EpisodeBuffer(
+        observations=_joined(steps.obs, steps.next_obs),
+        actions=steps.action,
+        rewards=rewards,
+        terminations=steps.terminated,
+        truncations=steps.truncated,
+        infos=infos,
+    )
+
+
+def _joined(before: Any, after: Any) -> Any:
+    """The first step's row, and then what follows each step."""
+
+    def join(first: NDArray[Any], rest: NDArray[Any]) -> NDArray[Any]:
+        return np.concatenate([first[:1], rest])
+
+    return map_arrays(join, before, after)

@@ -1,0 +1,54 @@
+"""A buffer as a PyTorch dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._core.optional import needs
+from ..buffer import ReplayBuffer
+from ._prefetch import prefetch
+
+with needs("ReplayDataset", "torch"):
+    from torch.utils.data import IterableDataset, get_worker_info
+
+__all__ = ["ReplayDataset"]
+
+
+class ReplayDataset(IterableDataset):
+    """Prefetched batches of tensors, for a ``DataLoader(dataset, batch_size=None)``.
+
+    It takes the arguments of `prefetch`. A loader's workers split `count` between them, and draw
+    from streams of their own. Unless the buffer is shared, each sees a copy from when it started.
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        batch_size: int,
+        *,
+        count: int | None = None,
+        device: Any = "cpu",
+        **options: Any,
+    ) -> None:
+        self.buffer, self.batch_size, self.count = buffer, batch_size, count
+        self._options = {"device": device, **options}
+        prefetch(buffer, batch_size, count=count, **self._options)  # refuses bad arguments now
+
+    def __iter__(self) -> Iterator[Any]:
+        count, worker = self.count, get_worker_info()
+        if worker is not None:
+            if count is not None:
+                count = len(range(worker.id, count, worker.num_workers))
+            if not getattr(self, "_in_worker", False):
+                # Spawned workers get pickled copies, whose streams would all be alike.
+                self.buffer._storage.engine.start_stream(np.random.SeedSequence(worker.seed))
+                self._in_worker = True
+        return prefetch(self.buffer, self.batch_size, count=count, **self._options)
+
+    def __len__(self) -> int:
+        if self.count is None:
+            raise TypeError("a ReplayDataset with no count has no end")
+        return self.count
