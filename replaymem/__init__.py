@@ -1,5 +1,6 @@
 """Fast, small and exact replay memory for reinforcement learning."""
 
+from . import integrations
 from ._core.batches import Batch, Sequences, Transitions
 from ._core.returns import discounted_returns
 from .buffer import ReplayBuffer
@@ -21,6 +22,7 @@ __all__ = [
     "Sequences",
     "Transitions",
     "discounted_returns",
+    "integrations",
     "set_threads",
 ]
 __version__ = "0.1.0"

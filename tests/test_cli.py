@@ -9,8 +9,9 @@ from PIL import Image
 
 import replaymem
 from replaymem.cli import main
+from replaymem.formats.event_log import read_episodes
 
-from .helpers import scalar_buffer, walk
+from .helpers import assert_identical, scalar_buffer, walk
 
 
 @pytest.fixture
@@ -79,3 +80,24 @@ def test_damage_in_the_states_is_reported(path, capsys):
 def test_a_missing_file_is_one_line(tmp_path, capsys):
     assert main(["inspect", str(tmp_path / "none")]) == 1
     assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize("name", ["lowdim.log", "lowdim.log.gz", "pixels.log"])
+def test_an_event_log_converts_to_a_checkpoint(data, tmp_path, name):
+    log, target = data / "event_log" / name, tmp_path / "out.npz"
+    assert main(["convert", str(log), str(target)]) == 0
+    buffer, logged = replaymem.ReplayBuffer.load(target), list(read_episodes(log, raw_pixels=True))
+    batch = buffer.get(buffer.ids())
+    assert_identical(batch.next_obs, np.concatenate([episode.states[1:] for episode in logged]))
+    assert batch.terminated.sum() == len(logged)
+
+
+def test_convert_replaces_nothing_unasked(path, data, capsys):
+    before, log = path.read_bytes(), str(data / "event_log/lowdim.log")
+    assert main(["convert", log, str(path)]) == 1
+    assert main(["convert", log, str(path), "--force", "--suffixes", "1"]) == 1
+    assert main(["convert", __file__, str(path), "--force"]) == 1
+    errors = capsys.readouterr().err
+    assert "pass --force" in errors
+    assert "--suffixes does not apply to an event log" in errors
+    assert path.read_bytes() == before

@@ -126,3 +126,8 @@ def test_the_chosen_pairs_score_highest(method):
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_skipping_needs_a_threshold_when_returns_are_negative():
+    with pytest.raises(ValueError, match="needs a threshold"):
+        teach([[-1.0]], [[-2.0]], "skip")

@@ -10,6 +10,7 @@ import pytest
 from replaymem import PrefBuffer, PrefDB
 
 from .helpers import run_python
+from .redis_server import wait_until
 
 
 def feed(buffer, items, pipe=None):
@@ -103,3 +104,37 @@ def test_waiting_for_what_cannot_come():
     buffer.wait_until_len(1, timeout=0)
     with pytest.raises(ValueError, match="maxlen is 2"):
         buffer.wait_until_len(3)
+
+
+class Unreadable:
+    def __reduce__(self):
+        return open, ("/no/such/file",)
+
+
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
+def test_only_a_closed_queue_ends_the_thread(kind):
+    pipe = getattr(multiprocessing.get_context("spawn"), kind)()
+    for item in [Unreadable(), "bad", {"s1": 1, "s2": 2, "pref": 1}, (1, 2, 1)]:
+        pipe.put(item)
+    buffer = PrefBuffer(PrefDB(5), PrefDB(0))
+    buffer.start_recv_thread(pipe)
+    buffer.wait_until_len(1, timeout=30)
+    buffer.stop_recv_thread()
+    assert (buffer.received, buffer.rejected) == (1, 3)
+
+
+def test_stopping_with_the_lock_held_neither_hangs_nor_loses_an_item():
+    buffer, pipe = PrefBuffer(PrefDB(5), PrefDB(0)), queue.Queue()
+    with buffer.lock:
+        pipe.put((1, 2, 1))
+        buffer.start_recv_thread(pipe)
+        wait_until(pipe.empty)
+        buffer.stop_recv_thread()
+    buffer.wait_until_len(1, timeout=30)
+
+
+def test_what_cannot_work_is_refused_at_once():
+    with pytest.raises(TypeError, match="must be a queue"):
+        PrefBuffer(PrefDB(5), PrefDB(1)).start_recv_thread(None)
+    with pytest.raises(ValueError, match="must be finite"):
+        PrefBuffer(PrefDB(5), PrefDB(float("inf")))

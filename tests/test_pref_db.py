@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import datetime
 import gzip
 import pickle
@@ -188,6 +189,7 @@ def test_an_old_program_opens_the_old_format(data, tmp_path):
         import gzip, pickle, sys, zlib
         class PrefDB: pass
         class CompressedDict: pass
+        class Segment: pass
         sys.modules["pref_db"] = sys.modules["__main__"]
         db = pickle.load(gzip.open(sys.argv[1]))
         inner = zlib.decompress(db.segments.store[db.prefs[1][1]])
@@ -313,3 +315,25 @@ def test_what_cannot_be_stacked_is_named(entry, message):
         db.append(*entry)
     with pytest.raises(ValueError, match=message):
         db.sample(1)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_segments_that_differ_in_any_attribute_stay_apart(slots):
+    kind = dataclasses.make_dataclass("Clip", ["frames", "rewards", "actions"], slots=slots)
+    assert content_key(kind([0], [0], [1])) != content_key(kind([0], [0], [2]))
+
+
+def test_steps_that_are_tuples_and_fields_that_are_numbers_are_batched():
+    db = PrefDB(1)
+    clip = {"obs": [(np.zeros(2), np.ones(3))] * 4, "start_ind": 7}
+    db.append(clip, clip | {"start_ind": 9}, 1.0)
+    batch = db.sample(2)
+    assert [part.shape for part in batch.left["obs"]] == [(2, 4, 2), (2, 4, 3)]
+    assert (batch.right["start_ind"].tolist(), batch.left_mask.shape) == ([9, 9], (2, 4))
+
+
+def test_a_reused_preference_array_is_copied():
+    db, pref = PrefDB(1), np.array([1.0, 0.0])
+    db.append([1], [2], pref)
+    pref[:] = 0, 1
+    assert db.sample(1).label.tolist() == [1]

@@ -187,3 +187,11 @@ def test_inspect_reads_preference_databases(data, capsys, name):
     assert (report["segments"], report["labels"]) == (3, {"left": 1, "tie": 1, "right": 0})
     assert main(["inspect", str(data / "pref_db" / name)]) == 0
     assert "1 left, 1 tie, 0 right" in capsys.readouterr().out
+
+
+def test_a_divisor_of_the_labels_a_query_is_refused(folder):
+    utils.generate_synthetic_workers(0, 0, 10, folder)
+    utils.generate_synthetic_preferences(60, folder, 3, 10)
+    with pytest.raises(ValueError, match="3 labels a query, and not 1"):
+        utils.generate_features(folder, 1)
+    assert "label_equal" not in parts(folder)[0][0]

@@ -251,3 +251,25 @@ def test_a_forked_child_subscribes_anew(redis_server):
         print(stats.n)
     """
     assert run_python(source, redis_server.port) == "1.01\n1.01\n"
+
+
+def test_pushing_more_than_redis_will_queue_loses_nothing(redis_server):
+    with contextlib.closing(make((84, 84, 4), redis_server.params, timeout=20)) as stats:
+        stats.push(np.ones((1300, 84, 84, 4), np.uint8))
+        for _ in range(100):
+            stats.push(np.ones((32, 84, 84, 4), np.uint8))
+        wait_until(lambda: stats.n > 4500)
+
+
+def test_the_later_step_of_one_checkpoint_number_wins(tmp_path):
+    stats = make((1,))
+    for step in [100, 20]:
+        stats.push([[step]])
+        stats.save_state_to_checkpoint(tmp_path, f"3_Step-{step}.ckpt.x")
+    stats.restore_state_from_checkpoint(tmp_path, "x")
+    assert stats.n == 1.01
+
+
+def test_crossed_clip_values_are_refused():
+    with pytest.raises(ValueError, match="low at most high"):
+        make((1,)).set_params([1], (5, -5))

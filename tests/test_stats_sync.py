@@ -152,3 +152,11 @@ def test_a_silent_server_times_out(redis_server):
     with pytest.raises(ConnectionError, match="Timeout"):
         RunningStats(2).sync(redis_server.url, timeout=0.2)
     assert time.monotonic() - started < 30
+
+
+def test_an_empty_worker_does_not_claim_the_shape(redis_server):
+    RunningStats(7).sync(redis_server.url)
+    stats = RunningStats(2)
+    stats.update(VALUES[0, 0])
+    stats.sync(redis_server.url)
+    assert stats.count == 5

@@ -190,3 +190,24 @@ def test_the_tracker_sums_each_episode():
         tracker.on_episode_end(0, True)
     tracker.on_loop_end(False)
     assert (tracker.ret, tracker.metrics) == (3, {"return": 3})
+
+
+def test_tuple_states_are_stacked_by_field_and_the_size_may_be_endless():
+    storage = Storage("unused", float("inf"), 1)
+    play(storage, [0, 1], [(np.zeros((3, 3)), 1), (np.ones((3, 3)), -1)])
+    boards, players = storage.sample(5).state
+    assert (boards[:, 0, 0] == (players < 0)).all()
+
+
+def test_a_reused_tensor_is_copied(extra):
+    state, storage = extra("torch").zeros(1), Storage("unused", 9, 1)
+    for number in range(3):
+        storage.on_step_taken(number, step(state.add_(1), 0, number == 2), {})
+    assert [state.item() for state, _, _ in storage.big_bag] == [3, 2, 1]
+
+
+def test_narrow_rewards_do_not_wrap_around():
+    tracker = ReturnTracker()
+    for number in range(200):
+        tracker.on_step_taken(number, step(0, np.int8(1)), {})
+    assert tracker.ret == 200

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from .._core.coerce import to_count
 from ..buffer import ReplayBuffer
 from ..prefs import Crowd, pipeline, sample_dqn_replay_clips
 from ..prefs.clips import clips_from_buffer
@@ -53,7 +54,7 @@ def add_trusted_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _clips(options: argparse.Namespace) -> None:
-    source, count, length = options.source, options.count, options.length
+    source, count, length = options.source, to_count("--count", options.count, 1), options.length
     if source.is_dir():
         clips = sample_dqn_replay_clips(
             source, count, length, suffixes=options.suffixes, seed=options.seed
@@ -74,6 +75,7 @@ def _workers(options: argparse.Namespace) -> None:
 
 
 def _preferences(options: argparse.Namespace) -> None:
+    to_count("--count", options.count, max(options.per_query, 1))
     count = pipeline.write_preferences(
         options.folder,
         options.count,

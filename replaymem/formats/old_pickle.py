@@ -53,8 +53,8 @@ def reading(name: object) -> Iterator[None]:
         yield
     except _NotAllowedError as error:
         raise ValueError(
-            f"{name} names {error}, which is not allowed; pass trusted=True only if you would "
-            "run a program from the same source"
+            f"{name} names {error}, which is not allowed; pass trusted=True or --trusted only if "
+            "you would run a program from the same source"
         ) from None
     except _SYMPTOMS as error:
         cause = "it is cut short" if isinstance(error, EOFError) else error
@@ -249,7 +249,9 @@ class _CheckingUnpickler(pickle._Unpickler):
         return dtype
 
     def _scalar(self, dtype: Any, data: Any) -> Any:
-        return self._from_buffer(data, dtype, (), "C")[()] if self._finished(dtype).itemsize else ""
+        if self._finished(dtype).itemsize == 0:
+            return dtype.type()
+        return self._from_buffer(data, dtype, (), "C")[()]
 
     def _from_buffer(self, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
         values = np.frombuffer(_as_bytes(data), self._finished(dtype))

@@ -64,11 +64,12 @@ def find(folder: Path, prefix: str, extension: str) -> Path:
     return folder / winners[0]
 
 
-def _rank(stem: str, prefix: str) -> tuple[bool, int, bool] | None:
-    """A name that ends with the prefix beats one that goes on, which is another filter's."""
+def _rank(stem: str, prefix: str) -> tuple[int, bool, int, bool] | None:
+    """Within a checkpoint, a name that goes on past the prefix is another filter's."""
     forms = [f".{stem}.", f".{re.sub(r'^[0-9]+_', '', stem)}."]
     if not any(f".{prefix}." in form for form in forms):
         return None
     number = re.match(r"[0-9]+", stem)
     ends = any(form.endswith(f".{prefix}.") for form in forms)
-    return ends, int(number[0]) if number else -1, stem == prefix
+    step = re.match(r"[0-9]+_Step-([0-9]+)", stem)
+    return int(number[0]) if number else -1, ends, int(step[1]) if step else -1, stem == prefix

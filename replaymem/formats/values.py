@@ -217,7 +217,12 @@ def _feed(digest: Any, value: Any, depth: int) -> None:
             _feed(digest, part, depth + 1)
     elif hasattr(value, "frames") and hasattr(value, "rewards"):
         note("segment")
-        _feed(digest, {"frames": value.frames, "rewards": value.rewards}, depth + 1)
+        names = {"frames", "rewards", *getattr(value, "__dict__", ())}
+        names.update(
+            name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())
+        )
+        names -= {"hash", "__dict__", "__weakref__"}  # an old Segment's hash differs by process
+        _feed(digest, {name: getattr(value, name, None) for name in names}, depth + 1)
     elif hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
         _feed(digest, np.asarray(value), depth + 1)
     else:

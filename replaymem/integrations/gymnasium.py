@@ -165,7 +165,7 @@ class _RecordVector(Record, VectorWrapper):
             self._envs = np.array(info["env_id"], np.int64)
 
     def _remember(self, obs: Any, info: Any, rows: Any = slice(None)) -> None:
-        self._obs = self._each("obs", lambda *pair: self._placed(*pair, rows), self._obs, obs)
+        self._obs = self._each("obs", lambda a, b: self._placed(a, b, rows), self._obs, obs)
         self._acted[self._envs[rows]] = False
         if self._ale:
             self._episode_start[self._envs[rows]] = _episode_starts(info)[rows]

@@ -71,27 +71,37 @@ def as_label(pref: Any) -> float:
     )
 
 
-def _as_arrays(segment: Any) -> Any:
-    """Nested dicts and tuples of arrays, each with time as its first axis."""
+def _as_arrays(segment: Any, name: str = "a segment", field: bool = False) -> Any:
+    """Nested dicts and tuples of arrays, each with time as its first axis or with no axis."""
     if isinstance(segment, Segment):
         segment = segment.frames
-    if isinstance(segment, list | tuple) and segment and isinstance(segment[0], Mapping):
-        _check_alike("a frame", segment)
-        segment = {key: [frame[key] for frame in segment] for key in segment[0]}
+    if isinstance(segment, list | tuple) and not (field and isinstance(segment, tuple)):
+        segment = _by_field(segment)
     if isinstance(segment, Mapping):
-        return {
-            key: tuple(map(_as_arrays, part)) if isinstance(part, tuple) else _as_arrays(part)
-            for key, part in segment.items()
-        }
-    array = to_numbers("a segment", segment)
-    if array.ndim == 0:
-        raise ValueError(f"a segment must have an axis of steps, got {reprlib.repr(segment)}")
+        return {key: _as_arrays(part, f"{name}[{key!r}]", True) for key, part in segment.items()}
+    if isinstance(segment, tuple):
+        return tuple(_as_arrays(part, name, True) for part in segment)
+    array = to_numbers(name, segment)
+    if array.ndim == 0 and not field:
+        raise ValueError(f"{name} must have an axis of steps, got {reprlib.repr(segment)}")
     return array
+
+
+def _by_field(frames: Sequence[Any]) -> Any:
+    """Steps that are dicts, or tuples that hold arrays, as one list for each of their fields."""
+    first = frames[0] if frames else None
+    if isinstance(first, Mapping):
+        _check_alike("a frame", frames)
+        return {key: [frame[key] for frame in frames] for key in first}
+    if isinstance(first, tuple) and not all(map(np.isscalar, first)):
+        _check_alike("a frame", frames)
+        return tuple(map(list, zip(*frames, strict=True)))
+    return list(frames)
 
 
 def _lengths(segment: Any) -> list[int]:
     if isinstance(segment, np.ndarray):
-        return [len(segment)]
+        return list(segment.shape[:1])
     parts = segment.values() if isinstance(segment, dict) else segment
     return [length for part in parts for length in _lengths(part)]
 
@@ -100,7 +110,7 @@ def _form(value: Any) -> Any:
     if isinstance(value, Mapping):
         return f"a dict of {sorted(map(repr, value))}"
     if isinstance(value, np.ndarray):
-        return f"steps of shape {value.shape[1:]}"
+        return f"steps of shape {value.shape[1:]}" if value.ndim else "single numbers"
     return f"a tuple of {len(value)}" if isinstance(value, tuple) else type(value).__name__
 
 
@@ -115,6 +125,8 @@ def _stack(name: str, values: Sequence[Any]) -> Any:
         return {key: _stack(f"{name}[{key!r}]", [v[key] for v in values]) for key in values[0]}
     if isinstance(values[0], tuple):
         return tuple(_stack(name, parts) for parts in zip(*values, strict=True))
+    if values[0].ndim == 0:
+        return np.array(values)
     shape = (len(values), max(map(len, values)), *values[0].shape[1:])
     stacked = _empty(shape, np.result_type(*{value.dtype for value in values}))
     for row, value in zip(stacked, values, strict=True):

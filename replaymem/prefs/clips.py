@@ -109,6 +109,7 @@ def sample_dqn_replay_clips(
     from tqdm import tqdm
 
     chosen, draws = choose_suffixes(folder, suffixes), Draws(seed)
+    to_count("the length of a clip", length, 1)
     share, remainder = divmod(to_count("the number of clips", count), len(chosen))
     clips: dict[str, list[Clip]] = {str(suffix): [] for suffix in chosen}
     for suffix in tqdm(chosen, desc="Drawing clips", unit="file", disable=None):

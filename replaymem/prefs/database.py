@@ -63,6 +63,8 @@ class PrefDB:
         maxlen = _checked_maxlen(self.maxlen)
         keys = content_key(s1), content_key(s2)
         store = self.segments.store
+        if isinstance(pref, list | np.ndarray):  # the caller may fill it again
+            pref = pref.copy()
         blobs = {
             key: store.get(key) or pack_anything(segment)
             for key, segment in {keys[1]: s2, keys[0]: s1}.items()

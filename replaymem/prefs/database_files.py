@@ -110,7 +110,8 @@ def _checked(maxlen: Any, prefs: list[Any], blobs: dict[int, bytes]) -> Contents
 def _write_old(file: BinaryIO, contents: Contents) -> None:
     def old_blob(blob: bytes) -> bytes:
         pickled = io.BytesIO()
-        old_pickle.dump(values.unpack_anything(blob), pickled, _OLD_NAMES)
+        names = _OLD_NAMES if values.is_pickled(blob) else {}  # plain data needs no old module
+        old_pickle.dump(values.unpack_anything(blob), pickled, names)
         return zlib.compress(pickled.getbuffer())
 
     database, segments = _OldPrefDB(), _OldCompressedDict()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bz2
 import contextlib
+import itertools
+import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -112,11 +114,17 @@ def add_features(folder: Folder, votes_per_query: int, *, trusted: bool = False)
     """Add to each vote the workers who gave each label on its query, padded with -1."""
     each = to_count("the number of labels a query", votes_per_query, 1)
 
+    runs: list[int] = []
+
     def with_features(name: str) -> Any:
         path = Path(folder, name)
         records = read_pbz2(path, trusted)
         with old_pickle.reading(path):
             votes = [(r["clip_id1"], r["clip_id2"], r["label"], r["worker_id"]) for r in records]
+        runs.extend(len(list(run)) for _, run in itertools.groupby(vote[:2] for vote in votes))
+        # A pair may be drawn twice running, but not every one of many.
+        if name == _PARTS[-1] and len(runs) >= 10 and math.gcd(*runs) > each:
+            raise ValueError(f"{folder} holds {math.gcd(*runs)} labels a query, and not {each}")
         for start in range(0, len(votes), each):
             query = votes[start : start + each]
             if len(query) < each or any(vote[:2] != query[0][:2] for vote in query):

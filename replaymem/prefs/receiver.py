@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import queue
+import reprlib
 import sys
 import threading
 import time
@@ -49,15 +50,19 @@ class PrefBuffer:
     ) -> None:
         if split_by not in ("preference", "pair"):
             raise ValueError(f'split_by must be "preference" or "pair", got {split_by!r}')
+        if db_val.maxlen and math.isinf(db_train.maxlen + db_val.maxlen):
+            raise ValueError("the two maxlen values set the split, so they must be finite")
         self.train_db, self.val_db = db_train, db_val
         self.lock = threading.Lock()
         self.stop_recv = False
         self.received = self.rejected = 0
         self._log, self._split_by = log, split_by
         self._thread: threading.Thread | None = None
+        self._locked_out = False
 
     def start_recv_thread(self, pref_pipe: Any) -> None:
         """Run `recv_prefs` on a thread that never blocks exit, in place of any earlier one."""
+        _check_queue(pref_pipe)
         self.stop_recv_thread()
         self.stop_recv = False
         self._thread = threading.Thread(
@@ -68,24 +73,31 @@ class PrefBuffer:
     def stop_recv_thread(self) -> None:
         """Stop receiving, and wait until the thread has stored what it had taken."""
         self.stop_recv = True
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+        thread = self._thread
+        # If the caller holds `lock`, the thread can finish only after this returns.
+        if thread is not None and thread is not threading.current_thread():
+            while thread.is_alive() and not self._locked_out:
+                thread.join(_POLL_SECONDS)
 
     def recv_prefs(self, pref_pipe: Any) -> None:
         """Store each ``(s1, s2, pref)`` from a queue, until `stop_recv` is set."""
-        while not self.stop_recv:
+        _check_queue(pref_pipe)
+        started_as = self._thread
+        while not self.stop_recv and self._thread is started_as:
             try:
-                item = pref_pipe.get(block=True, timeout=_POLL_SECONDS)
+                item = _next_item(pref_pipe)
             except queue.Empty:
                 continue
             except Exception as error:
-                if isinstance(error, EOFError | OSError) or getattr(pref_pipe, "_closed", False):
+                if _is_closed(pref_pipe, error):
                     _logger.warning("stopped receiving preferences: %s", error)
                     return
                 self._reject()  # it could not be unpickled
                 time.sleep(_POLL_SECONDS)
                 continue
             try:
+                if not isinstance(item, tuple | list | np.ndarray):
+                    raise TypeError(f"it is {reprlib.repr(item)}")
                 self._store(*item)
             except Exception:
                 self._reject()
@@ -98,9 +110,14 @@ class PrefBuffer:
         else:
             draw = np.random.rand()
         to_validation = draw * (self.train_db.maxlen + self.val_db.maxlen) < self.val_db.maxlen
-        with self.lock:
+        while not self.lock.acquire(timeout=1):
+            self._locked_out = True
+        try:
+            self._locked_out = False
             (self.val_db if to_validation else self.train_db).append(s1, s2, pref)
             self.received += 1
+        finally:
+            self.lock.release()
 
     def _reject(self) -> None:
         _logger.exception("skipped an item that is not a preference (s1, s2, pref)")
@@ -163,3 +180,29 @@ class PrefBuffer:
                         f"after {timeout} seconds there are {len(self.train_db)} of {min_len} "
                         f"training preferences, and {len(self.val_db)} for validation"
                     )
+
+
+def _check_queue(pipe: Any) -> None:
+    if not callable(getattr(pipe, "get", None)):
+        raise TypeError(f"pref_pipe must be a queue, got {type(pipe).__name__}")
+
+
+def _next_item(pipe: Any) -> Any:
+    if type(pipe).__name__ != "SimpleQueue" or hasattr(pipe, "get_nowait"):
+        return pipe.get(block=True, timeout=_POLL_SECONDS)
+    if pipe.empty():  # multiprocessing's has no time-out
+        time.sleep(_POLL_SECONDS)
+        raise queue.Empty
+    return pipe.get()
+
+
+def _is_closed(pipe: Any, error: Exception) -> bool:
+    """Unpickling an item can raise the same errors, so ask the queue something harmless."""
+    if getattr(pipe, "_closed", False):
+        return True
+    try:
+        if isinstance(error, EOFError | OSError):
+            pipe.empty()
+    except (AttributeError, EOFError, OSError):
+        return True
+    return False

@@ -61,6 +61,8 @@ def teach(
         return np.where(chance < _MISTAKE_RATE, 1 - labels, labels)
     usual = _THRESHOLD_SHARE * (first + second).sum() / max(2 * len(labels), 1)
     if teacher == "skip":
+        if threshold is None and usual < 0:
+            raise ValueError("returns are negative on average, so skip needs a threshold")
         labels[np.maximum(first, second) < (usual if threshold is None else threshold)] = np.nan
     elif teacher == "equal":
         labels[abs(margin) < (abs(usual) if threshold is None else threshold)] = 0.5

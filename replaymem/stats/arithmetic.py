@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_reals
+from .._core.coerce import to_real, to_reals
 from .._core.errors import ContractError
 from .._core.moments import Moments
 
@@ -31,3 +31,18 @@ def standardize(
         return result
     clipped: NDArray[np.float64] = np.clip(result, low, high)
     return clipped
+
+
+def to_bounds(name: str, clip: Any) -> Bounds | None:
+    if clip is None:
+        return None
+    if not isinstance(clip, tuple | list) and np.ndim(clip) == 0:
+        limit = np.inf if clip == np.inf else to_real(name, clip)
+        return -limit, limit
+    if len(clip) != 2:
+        raise ValueError(f"{name} must be a number or a pair (low, high), got {clip!r}")
+    low = -np.inf if clip[0] is None else to_reals(name, clip[0])
+    high = np.inf if clip[1] is None else to_reals(name, clip[1])
+    if not np.all(np.less_equal(low, high)):
+        raise ValueError(f"{name} must be a pair (low, high) with low at most high, got {clip!r}")
+    return low, high

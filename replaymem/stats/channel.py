@@ -15,6 +15,8 @@ from .server import address_of, library, patience, reaching
 
 _log = logging.getLogger("replaymem.stats")
 _POLL_SECONDS = 0.05
+# Redis drops a subscriber that falls 32 MB behind, so publishers pause after this much.
+BURST_BYTES = 1 << 20
 
 
 class Backend:
@@ -22,6 +24,7 @@ class Backend:
 
     def __init__(self, params: Any, timeout: float) -> None:
         self.params, self.timeout = params, timeout
+        self.burst = 0
         self.redis_connection = library().Redis(
             params.redis_address,
             params.redis_port,
@@ -74,12 +77,16 @@ class SharedRunningStats(abc.ABC):
                 self._await_subscriber(deadline)
                 with reaching(client):
                     if client.publish(self.channel, message.getvalue()):
-                        return
+                        break
                 raise ConnectionError(f"nobody is subscribed at {address_of(client)}")
             except ConnectionError:
                 if time.monotonic() + _POLL_SECONDS >= deadline:
                     raise
                 time.sleep(_POLL_SECONDS)
+        self.pubsub.burst += message.tell()
+        if self.pubsub.burst >= BURST_BYTES and self.subscriber is not None:
+            self.pubsub.burst = 0
+            self.subscriber.catch_up()
 
     def _await_subscriber(self, deadline: float) -> None:
         """Redis keeps no message for later, so one published now would be lost to this worker."""
@@ -155,6 +162,7 @@ class SharedRunningStatsSubscribe(threading.Thread):
         self.channel, self._backend = shared_running_stats.channel, shared_running_stats.pubsub
         self.applied = self.rejected = 0
         self.connected, self._closing = threading.Event(), threading.Event()
+        self._idle = threading.Event()
         self.pubsub = self._backend.redis_connection.pubsub()
         self._subscribe()
 
@@ -170,21 +178,32 @@ class SharedRunningStatsSubscribe(threading.Thread):
             raise
         self.connected.set()
 
+    def catch_up(self) -> None:
+        """Wait, up to the time-out, until no message is waiting."""
+        self._idle.clear()
+        self._idle.wait(self._backend.timeout)
+
     def run(self) -> None:
+        busy = False
         while not self._closing.is_set():
             try:
                 if not self.connected.is_set():
                     self._subscribe()
                 with reaching(self._backend.redis_connection):
-                    message = self.pubsub.get_message(timeout=_POLL_SECONDS)
+                    message = self.pubsub.get_message(timeout=0 if busy else _POLL_SECONDS)
             except ConnectionError as error:
                 if self.connected.is_set():
-                    _log.warning("%s: %s; reconnecting", self.channel, error)
+                    _log.warning(
+                        "%s: %s; batches are missed until it reconnects", self.channel, error
+                    )
                 self.connected.clear()
                 self.pubsub.close()
                 self._closing.wait(_POLL_SECONDS)
                 continue
-            if message is not None and message["type"] == "message":
+            busy = message is not None
+            if not busy:
+                self._idle.set()
+            elif message["type"] == "message":
                 self._apply(message["data"])
 
     def _apply(self, message: bytes) -> None:

@@ -15,8 +15,8 @@ from .._core.coerce import to_real, to_reals, to_shape
 from .._core.moments import Moments
 from ..formats import srs
 from . import process
-from .arithmetic import Bounds, standardize, summarize
-from .channel import SharedRunningStats
+from .arithmetic import Bounds, standardize, summarize, to_bounds
+from .channel import BURST_BYTES, SharedRunningStats
 
 
 class NumpySharedRunningStats(SharedRunningStats):
@@ -46,6 +46,7 @@ class NumpySharedRunningStats(SharedRunningStats):
         lengths = to_shape("shape", shape)
         if clip_values is not None and operator.length_hint(clip_values) != 2:
             raise ValueError(f"clip_values must be a pair (low, high), got {clip_values!r}")
+        to_bounds("clip_values", clip_values)
         start = Moments(lengths, self.epsilon, np.zeros(lengths), np.full(lengths, self.epsilon))
         with process.lock:
             self._moments, self.clip_values = start, clip_values
@@ -56,10 +57,13 @@ class NumpySharedRunningStats(SharedRunningStats):
         return self._moments
 
     def push(self, x: ArrayLike) -> None:
-        if self.pubsub is not None:  # a bad batch is its sender's error, not every receiver's
-            x = to_reals("the batch", x)
-            summarize(x, x.shape[1:] if self._moments is None else self.shape)
-        super().push(x)
+        if self.pubsub is None:
+            super().push(x)
+            return
+        batch = to_reals("the batch", x)  # a bad one is its sender's error, not every receiver's
+        summarize(batch, batch.shape[1:] if self._moments is None else self.shape)
+        for part in np.array_split(batch, max(min(batch.nbytes // BURST_BYTES, len(batch)), 1)):
+            super().push(part)
 
     def push_val(self, samples: ArrayLike) -> None:
         added = summarize(samples, self.shape)

@@ -18,10 +18,10 @@ from .server import address_of, library, patience, reaching
 # Atomic, as every script is. ARGV: the shape, how many ids are wanted, those ids, and then an id,
 # a count and values for each share offered.
 _TRADE = """
-redis.call('HSETNX', KEYS[1], 'shape', ARGV[1])
-local reply = {redis.call('HGET', KEYS[1], 'shape')}
-if reply[1] ~= ARGV[1] then return reply end
 local offers = 3 + tonumber(ARGV[2])
+if offers <= #ARGV then redis.call('HSETNX', KEYS[1], 'shape', ARGV[1]) end
+local reply = {redis.call('HGET', KEYS[1], 'shape') or ARGV[1]}
+if reply[1] ~= ARGV[1] then return reply end
 for i = offers, #ARGV, 3 do
     if tonumber(ARGV[i + 1]) > tonumber(redis.call('HGET', KEYS[1], ARGV[i]) or 0)
             or redis.call('HEXISTS', KEYS[2], ARGV[i]) == 0 then

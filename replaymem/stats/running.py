@@ -13,13 +13,13 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_real, to_reals, to_shape
+from .._core.coerce import to_reals, to_shape
 from .._core.moments import Moments
 from .._pickling import PickledByContents
 from ..formats.atomic import replace_atomically
 from ..formats.checkpoint import STATISTICS, CheckpointReader, CheckpointWriter
 from . import exchange, process
-from .arithmetic import Bounds, standardize, summarize
+from .arithmetic import Bounds, standardize, summarize, to_bounds
 
 _Self = TypeVar("_Self", bound="RunningStats")
 
@@ -121,7 +121,7 @@ class RunningStats(PickledByContents):
         if values.shape[max(values.ndim - len(total.shape), 0) :] != total.shape:
             raise ValueError(f"x has shape {values.shape}, which does not end with {total.shape}")
         std = np.sqrt(_variance(total))
-        return standardize(values, total.mean, np.where(std > 0, std, 1), _bounds(clip))
+        return standardize(values, total.mean, np.where(std > 0, std, 1), to_bounds("clip", clip))
 
     def sync(self, server: Any, name: str = "default", *, timeout: float = 5.0) -> None:
         """Send what is new here to Redis, and take in what every other worker has sent.
@@ -202,21 +202,6 @@ class RunningStats(PickledByContents):
 
 def _variance(moments: Moments) -> NDArray[np.float64]:
     return np.asarray(moments.m2 / max(moments.count, 1))
-
-
-def _bounds(clip: Any) -> Bounds | None:
-    if clip is None:
-        return None
-    if not isinstance(clip, tuple | list):
-        limit = np.inf if clip == np.inf else to_real("clip", clip)
-        return -limit, limit
-    if len(clip) != 2:
-        raise ValueError(f"clip must be a number or a pair (low, high), got {clip!r}")
-    low = -np.inf if clip[0] is None else to_reals("clip", clip[0])
-    high = np.inf if clip[1] is None else to_reals("clip", clip[1])
-    if not np.all(np.less_equal(low, high)):
-        raise ValueError(f"clip must be a pair (low, high) with low at most high, got {clip!r}")
-    return low, high
 
 
 RunningStats.__module__ = "replaymem"  # so that pickles name the public path

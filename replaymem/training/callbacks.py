@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 
 class Callback:
     """Every hook, doing nothing."""
@@ -40,7 +42,10 @@ class ReturnTracker(Callback):
         self.ret = 0
 
     def on_step_taken(self, step: int, transition: Any, info: Any) -> None:
-        self.ret = self.ret + transition.reward  # not in place: `ret` may have been handed out
+        reward = transition.reward
+        if isinstance(reward, np.ndarray | np.generic) and reward.dtype.kind in "biu":
+            reward = reward.astype(np.int64)  # a narrow sum would wrap around
+        self.ret = self.ret + reward  # not in place: `ret` may have been handed out
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.coerce import to_count, to_finite, to_numbers
+from .._core.coerce import to_count, to_finite, to_numbers, to_reals
 from .._core.indexes import Draws
 from .._core.returns import discounted_returns
 from ..formats import old_pickle
@@ -55,7 +55,7 @@ class Storage(Callback):
     def __init__(
         self, out_path: str | os.PathLike[str], exp_replay_size: float, gamma: float
     ) -> None:
-        if to_finite("exp_replay_size", exp_replay_size) < 0:
+        if not to_reals("exp_replay_size", exp_replay_size) >= 0:
             raise ValueError(f"exp_replay_size must be at least 0, got {exp_replay_size}")
         discounted_returns([], gamma)  # refuses a bad gamma now, and not after a whole game
         self.out_path, self.exp_replay_size, self.gamma = out_path, exp_replay_size, gamma
@@ -103,7 +103,8 @@ class Storage(Callback):
     def sample(self, batch_size: int, seed: int | np.random.Generator | None = None) -> Examples:
         """Stacked ``(state, policy, returns)``, drawn uniformly with replacement.
 
-        With no seed it follows `np.random.seed`. Dict states give a dict of arrays.
+        With no seed it follows `np.random.seed`. States that are dicts, or tuples of arrays,
+        are stacked field by field.
         """
         if not self.big_bag:
             raise ValueError("cannot sample: no episode has finished")
@@ -145,10 +146,15 @@ def _detached(value: Any) -> Any:
     """A copy of anything that an environment is likely to write to again."""
     if isinstance(value, np.ndarray):
         return value.copy()
-    return copy.deepcopy(value) if isinstance(value, list | tuple | dict) else value
+    if hasattr(value, "detach"):  # a tensor
+        value = value.detach()
+    mutable = isinstance(value, list | tuple | dict) or hasattr(value, "__array__")
+    return copy.deepcopy(value) if mutable else value
 
 
 def _stack(name: str, values: Sequence[Any]) -> Any:
+    if isinstance(values[0], tuple) and not all(map(np.isscalar, values[0])):
+        return tuple(_stack(name, parts) for parts in zip(*values, strict=True))
     if not isinstance(values[0], dict):
         return to_numbers(name, values)
     if any(not isinstance(value, dict) or value.keys() != values[0].keys() for value in values):

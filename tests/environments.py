@@ -1,0 +1,34 @@
+"""Small environments whose observations say exactly where they came from."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Wanderer(gymnasium.Env):
+    """Ends at random, in either way, and writes every observation into the same array."""
+
+    def __init__(self, nested=False, reuse=True):
+        self.nested, self.reuse, self.position = nested, reuse, np.zeros(2, np.float32)
+        box = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        pair = spaces.Tuple([spaces.Discrete(100), spaces.MultiBinary(2)])
+        self.observation_space = spaces.Dict(position=box, pair=pair) if nested else box
+        self.action_space = spaces.Discrete(3)
+
+    def _observe(self):
+        position = self.position if self.reuse else self.position.copy()
+        if not self.nested:
+            return position
+        return {"position": position, "pair": (self.steps, (position > 0).astype(np.int8))}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.position[:] = 0, self.np_random.normal(size=2)
+        return self._observe(), {"steps": 0}
+
+    def step(self, action):
+        self.steps += 1
+        self.position += self.np_random.normal(size=2).astype(np.float32) + action - 1
+        terminated, truncated = bool(self.np_random.random() < 0.15), self.steps == 6
+        reward = float(self.position[0]) / 3
+        return self._observe(), reward, terminated, truncated, {"steps": self.steps}

@@ -1,0 +1,20 @@
+from examples import cartpole_dqn
+
+
+def test_the_demo_learns(capsys):
+    best, episode = cartpole_dqn.train(total_steps=15_000, seed=0)
+    assert best > 60  # acting at random scores 22
+    cartpole_dqn.compare_speed(episode)
+    assert "plain NumPy" in capsys.readouterr().out
+
+
+def test_the_torch_dqn_learns(extra):
+    extra("torch").set_num_threads(1)
+    assert extra("examples.torch_dqn").train(steps=2000) > 60
+
+
+def test_sb3_trains_on_atari(extra):
+    extra("cv2")
+    model = extra("examples.sb3_atari").train(steps=300, buffer_size=1000)
+    assert model._n_updates > 0
+    assert model.replay_buffer.buffer.nbytes < 300 * 7500
