@@ -7,7 +7,14 @@ import platform
 
 import numpy as np
 
-from . import buffer_races, checkpoint_races, memory_workloads, prefs_workloads, stats_workloads
+from . import (
+    buffer_races,
+    checkpoint_races,
+    memory_workloads,
+    prefs_workloads,
+    sb3_training,
+    stats_workloads,
+)
 from .timing import Row, keep_freed_memory
 
 GROUPS = {
@@ -18,6 +25,7 @@ GROUPS = {
     "checkpoints": checkpoint_races.compare,
     "prefs": prefs_workloads.compare,
     "stats": stats_workloads.compare,
+    "sb3": sb3_training.compare,
 }
 
 

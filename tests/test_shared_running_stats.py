@@ -124,7 +124,13 @@ def test_a_checkpoint_round_trips(tmp_path, prefix, values):
 
 
 def test_whole_parts_match_and_the_largest_number_wins(tmp_path):
-    names = ["9_Step-9.ckpt.x.obs", "10_Step-1.ckpt.x.obs", "20_x.obs2", "30_x.obs.next", "2_y"]
+    names = [
+        "9_Step-9.ckpt.x.obs",
+        "10_Step-1.ckpt.x.obs",
+        "20_x.obs2",
+        "10_Step-1.ckpt.x.obs.next",
+        "2_y",
+    ]
     for number, name in enumerate(names):
         stats = make()
         stats.push(np.zeros((number, 1)))
