@@ -8,6 +8,7 @@ import platform
 import numpy as np
 
 from . import (
+    aggregation_workloads,
     buffer_races,
     checkpoint_races,
     memory_workloads,
@@ -24,6 +25,7 @@ GROUPS = {
     "size": buffer_races.resident_memory,
     "checkpoints": checkpoint_races.compare,
     "prefs": prefs_workloads.compare,
+    "aggregation": aggregation_workloads.compare,
     "stats": stats_workloads.compare,
     "sb3": sb3_training.compare,
 }

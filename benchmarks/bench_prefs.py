@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from replaymem.prefs import sample_dqn_replay_clips
+from replaymem.prefs import aggregate, sample_dqn_replay_clips
 
+from .aggregation_workloads import MILLION, simulate
 from .prefs_workloads import SEGMENT_STEPS, full_pref_buffer, million_labels, write_full_size_log
 
 
@@ -36,3 +37,11 @@ class FullSizeLog:
 
     def peakmem_1000_clips(self, folder: Path) -> None:
         sample_dqn_replay_clips(folder, 1000, SEGMENT_STEPS, seed=0)
+
+
+class Aggregation:
+    def setup(self):
+        self.votes = simulate(MILLION, 0)[2]
+
+    def time_a_million_votes(self):
+        aggregate(*self.votes)

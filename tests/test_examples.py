@@ -1,4 +1,6 @@
-from examples import cartpole_dqn
+import pytest
+
+from examples import cartpole_dqn, pendulum_preferences
 
 
 def test_the_demo_learns(capsys):
@@ -18,3 +20,10 @@ def test_sb3_trains_on_atari(extra):
     model = extra("examples.sb3_atari").train(steps=300, buffer_size=1000)
     assert model._n_updates > 0
     assert model.replay_buffer.buffer.nbytes < 300 * 7500
+
+
+@pytest.mark.parametrize(("crowd", "least"), [("clean", 0.93), ("noisy", 0.83)])
+def test_pendulums_reward_is_learned_from_simulated_votes(crowd, least, tmp_path):
+    plot = tmp_path / "plot.png"
+    assert pendulum_preferences.run(tmp_path / "study", crowd, plot=plot) >= least
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -1,4 +1,4 @@
-"""What `replaymem inspect` says of preference databases, and of the crowd pipeline's files."""
+"""What `replaymem inspect` says of every file that is not a checkpoint."""
 
 from __future__ import annotations
 
@@ -8,19 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import old_pickle
-from ..formats.checkpoint import format_of
-from ..prefs import PrefDB, database_files, pipeline
+from ..formats import old_pickle, study_file
+from ..formats.checkpoint import STATISTICS, format_of
+from ..prefs import PrefDB, Study, database_files, pipeline
 from ..prefs.batches import as_label
+from ..stats import RunningStats
 
 
 def examine(path: Path, trusted: bool) -> dict[str, Any] | None:
-    """A report, or None if the file is of neither kind."""
+    """A report, or None if the file is of no such kind."""
     with path.open("rb") as file:
         magic = file.read(3)
-        if magic == b"BZh":
+        if study_file.is_sqlite(path):
+            report = _of_study(Study(path, create=False))
+        elif magic == b"BZh":
             report = _of_pipeline_file(path, trusted)
-        elif magic.startswith(b"\x1f\x8b") or format_of(file) == database_files.FORMAT:
+        elif (kind := format_of(file)) == STATISTICS:
+            stats = RunningStats.load(path)
+            report = {"kind": "running statistics", "shape": stats.shape, "samples": stats.count}
+        elif magic.startswith(b"\x1f\x8b") or kind == database_files.FORMAT:
             report = _of_database(PrefDB.load(path, trusted=trusted))
         else:
             return None
@@ -36,6 +42,21 @@ def _tally(prefs: list[Any]) -> dict[str, int]:
         return "left" if label > 0.5 else "right" if label < 0.5 else "tie"
 
     return {"left": 0, "tie": 0, "right": 0} | collections.Counter(map(side, prefs))
+
+
+def _of_study(study: Study) -> dict[str, Any]:
+    study_file.check_integrity(study.path)
+    votes = study.votes()
+    skipped = np.isnan(votes.label)
+    return {
+        "kind": "study",
+        "clips": len(study.clip_ids()),
+        "queries": len(study.queries().query),
+        "workers": len(set(votes.worker)),
+        "votes": len(skipped),
+        "simulated": int(votes.simulated.sum()),
+        "labels": _tally(list(votes.label[~skipped])) | {"skip": int(skipped.sum())},
+    }
 
 
 def _of_database(database: PrefDB) -> dict[str, Any]:

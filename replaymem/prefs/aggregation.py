@@ -1,0 +1,135 @@
+"""Turns several workers' votes into one soft label a query."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._core.coerce import to_reals
+
+METHODS = ("dawid-skene", "majority")
+
+_LEFT, _TIE = 0, 1
+_SMOOTHING = 4.0  # each worker starts with so many imagined votes, as good as the crowd's
+_ROUNDS, _TOLERANCE = 200, 1e-5
+
+
+class Consensus(NamedTuple):
+    """What `aggregate` finds.
+
+    Attributes
+    ----------
+    queries, workers
+        The distinct values given, sorted.
+    probabilities : shape (queries, 3)
+        That left is better, that they tie, and that right is better.
+    reliability : shape (workers,)
+        The chance that each worker gives the true label.
+    """
+
+    queries: NDArray[Any]
+    probabilities: NDArray[np.float64]
+    workers: NDArray[Any]
+    reliability: NDArray[np.float64]
+
+    @property
+    def soft_labels(self) -> NDArray[np.float64]:
+        """The probability that left is better, with a tie counted as half."""
+        return self.probabilities[:, _LEFT] + self.probabilities[:, _TIE] / 2
+
+    @property
+    def labels(self) -> NDArray[np.float64]:
+        """The likeliest label of each query: 1, 0.5 or 0. Of equals, the first."""
+        return np.asarray(1 - self.probabilities.argmax(axis=1) / 2)
+
+
+def aggregate(
+    query: ArrayLike, worker: ArrayLike, label: ArrayLike, method: str = "dawid-skene"
+) -> Consensus:
+    """Combine votes, given one to a row.
+
+    Parameters
+    ----------
+    query, worker : array_like
+        Numbers or strings.
+    label : array_like
+        1 for left, 0.5 for a tie and 0 for right.
+    method : "dawid-skene" or "majority"
+        The first weighs each worker by a reliability that it learns, along with how common each
+        label is. The second gives the shares of the votes, and how often a worker is with the most.
+
+    Examples
+    --------
+    >>> found = aggregate([7, 7, 7, 8], ["a", "b", "c", "a"], [1, 1, 0, 0.5], "majority")
+    >>> found.labels.tolist(), found.reliability.tolist()
+    ([1.0, 0.5], [1.0, 1.0, 0.0])
+    """
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, got {method!r}")
+    labels = to_reals("label", label)
+    if labels.ndim != 1:
+        raise ValueError(f"label must have one entry a vote, and has shape {labels.shape}")
+    if not (known := np.isin(labels, [0, 0.5, 1])).all():
+        row = int(known.argmin())
+        raise ValueError(f"label must be 1, 0.5 or 0, and row {row} holds {labels[row]}")
+    queries, asked = _numbered("query", query, len(labels))
+    workers, by = _numbered("worker", worker, len(labels))
+    # Each vote's cell in a table of queries by labels.
+    cells = 3 * asked + (2 - 2 * labels).astype(np.int64)
+    counts = np.bincount(cells, minlength=3 * len(queries)).reshape(-1, 3)
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    if method == "majority" or len(labels) == len(queries):  # lone votes cannot be checked
+        most = counts == counts.max(axis=1, keepdims=True)
+        right = (most / most.sum(axis=1, keepdims=True)).reshape(-1)[cells]
+        return Consensus(queries, shares, workers, np.bincount(by, right) / np.bincount(by))
+    probabilities, reliability = _dawid_skene(counts, cells, by)
+    return Consensus(queries, probabilities, workers, reliability)
+
+
+def _numbered(name: str, values: ArrayLike, count: int) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    array = np.asarray(values)
+    if array.shape != (count,):
+        raise ValueError(f"{name} has shape {array.shape}, and label has {count} entries")
+    if array.dtype == object:
+        if any(value is None or value != value for value in array):
+            raise ValueError(f"{name} has a missing value")
+        array = np.array(array.tolist())
+    if array.ndim != 1 or array.dtype.kind not in "biufSUT":
+        raise ValueError(f"{name} must be numbers or strings, got {array.dtype}")
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        raise ValueError(f"{name} has a missing value")
+    return np.unique(array, return_inverse=True)
+
+
+def _dawid_skene(
+    counts: NDArray[Any], cells: NDArray[Any], by: NDArray[Any]
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Expectation and maximization, from the shares of the votes.
+
+    A worker is right with a chance of its own, and otherwise gives either other label. Where ties
+    are too rare for that they count for less, or a guesser who never ties would look informed.
+    """
+    given, checked = np.bincount(by), counts.sum(axis=1)[cells // 3] > 1
+    beliefs = counts / counts.sum(axis=1, keepdims=True)
+    for _ in range(_ROUNDS):
+        right = beliefs.reshape(-1)[cells]
+        crowd = (right[checked].sum() + 3) / (checked.sum() + 4)
+        hits = np.bincount(by, right) + _SMOOTHING * crowd
+        # A vote is left out of its own worker's record, or a lone vote would vouch for itself.
+        trust = (hits[by] - right) / (given + _SMOOTHING - 1)[by]
+        tie_share = min(0.5, (counts[:, _TIE].sum() + 0.5) / (len(cells) + 1) / (1 - crowd))
+        slips = np.array(
+            [[1, tie_share, 1 - tie_share], [0.5, 1, 0.5], [1 - tie_share, tie_share, 1]]
+        )
+        # Which clip is left is arbitrary, so the two sides share a prior.
+        tied = (beliefs[:, _TIE].sum() + 0.5) / (len(beliefs) + 1.5)
+        scores = np.bincount(cells, np.log(trust / (1 - trust)), counts.size).reshape(-1, 3)
+        scores += counts @ np.log(slips).T + np.log([(1 - tied) / 2, tied, (1 - tied) / 2])
+        updated = np.exp(scores - scores.max(axis=1, keepdims=True))
+        updated /= updated.sum(axis=1, keepdims=True)
+        change, beliefs = abs(updated - beliefs).mean(), updated
+        if change < _TOLERANCE:
+            break
+    return beliefs, hits / (given + _SMOOTHING)

@@ -1,0 +1,74 @@
+"""Runs the labelling page."""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+import socket
+
+from ..._core.coerce import to_count, to_real
+from ..._core.optional import needs
+from ..study import Study
+from .desk import Desk
+
+with needs("The labelling page", "flask", "waitress", "Pillow"):
+    import PIL  # noqa: F401  (better missed now than at the first clip)
+    import waitress.server
+
+    from .app import create_app
+    from .guard import is_loopback
+
+
+def serve(
+    study: Study,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8765,
+    token: str | None = None,
+    votes_per_pair: int | None = None,
+    instructions: str = "Which clip shows the better behaviour?",
+    fps: float = 15,
+) -> None:
+    """Print the page's address, and serve it until Ctrl-C.
+
+    Parameters
+    ----------
+    port : int
+        0 takes any free one.
+    token : str, optional
+        The secret in the page's link. A `host` other than loopback gets one if none is given.
+    votes_per_pair : int, optional
+        Stop offering a pair once it has so many answers. By default everyone sees every pair.
+    """
+    if not 0.1 <= to_real("fps", fps) <= 240:
+        raise ValueError(f"fps must be from 0.1 to 240, got {fps}")
+    token = choose_token(host, token)
+    wanted = (
+        None if votes_per_pair is None else to_count("votes_per_pair", votes_per_pair, 1, 2**31)
+    )
+    desk = Desk(study, wanted)
+    if desk.has_nothing_to_show():
+        raise ValueError(f"no clip in {study.path} is images; pass frames= to add_clips")
+    app = create_app(study, desk, token, {"instructions": instructions, "fps": float(fps)})
+
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server(
+        (host, to_count("port", port, most=65535)), family=family
+    ) as listener:
+        name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
+        address = f"{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}"
+        link = f"http://{address}/" + (f"?token={token}" if token else "")
+        print(f"Label at {link} (Ctrl-C stops)", flush=True)
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a short queue is no fault
+        waitress.server.create_server(
+            app, sockets=[listener], threads=8, max_request_body_size=1 << 20
+        ).run()
+
+
+def choose_token(host: str, token: str | None) -> str | None:
+    if token is None:
+        return None if is_loopback(host) else secrets.token_urlsafe(24)
+    if not re.fullmatch(r"[A-Za-z0-9_-]{16,200}", token):
+        raise ValueError("a token must be 16 to 200 letters, digits, hyphens or underscores")
+    return token

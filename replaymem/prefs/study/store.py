@@ -1,0 +1,262 @@
+"""`Study`: a durable store of clips, queries and votes."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..._core.coerce import to_count, to_finite, to_real
+from ..._core.indexes import Draws
+from ...formats import study_file, values, vote_table
+from ..aggregation import Consensus, aggregate
+from ..crowd import Crowd
+from ..database import PrefDB, Seed
+from ..segments import Segment
+from ..teachers import teach
+from . import exchange, pictures, records
+from .records import Queries, StudyVotes, Vote
+
+
+class Study:
+    """Clips, the pairs of them to ask about, and every vote, in one SQLite file.
+
+    Any number of threads and processes may use it at once. Each call is on disk when it returns,
+    and a refused one changes nothing.
+
+    Parameters
+    ----------
+    create : bool
+        Make the file if it is missing.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        self.path = Path(path).absolute()
+        study_file.prepare(self.path, create)
+
+    def _transaction(self, write: bool = False) -> Any:
+        return study_file.transaction(self.path, write)
+
+    def add_clips(
+        self, clips: Iterable[Any], frames: Iterable[ArrayLike] | None = None
+    ) -> NDArray[np.str_]:
+        """Store clips, such as those from `sample_sequences`, and return their ids.
+
+        `frames` gives labellers a uint8 array of images for each. Without it they see the
+        observations, if those are images.
+        """
+        if isinstance(clips, Mapping):
+            raise TypeError("clips must be a list of clips, and is one dict")
+        rows, missing = [], object()
+        pairs = ((clip, None) for clip in clips)
+        for clip, shown in (
+            pairs if frames is None else zip_longest(clips, frames, fillvalue=missing)
+        ):
+            if clip is missing or shown is missing:
+                raise ValueError("frames must have one entry for each clip")
+            rows.append(_packed(clip, shown))
+        numbers = []
+        with self._transaction(write=True) as db:
+            for summary, contents in rows:
+                numbers.append(
+                    db.execute("INSERT INTO clips VALUES (NULL,?,?,?,?)", summary).lastrowid
+                )
+                db.execute("INSERT INTO contents VALUES (?,?,?)", (numbers[-1], *contents))
+        return records.clip_ids(numbers)
+
+    def clip_ids(self) -> NDArray[np.str_]:
+        with self._transaction() as db:
+            return records.clip_ids(n for (n,) in db.execute("SELECT number FROM clips ORDER BY 1"))
+
+    def clip(self, clip_id: str) -> Any:
+        """A clip as it was given. A `Segment` comes back as a dict of `obs` and `reward`."""
+        return values.unpack(self._blob("steps", clip_id))
+
+    def frames(self, clip_id: str) -> NDArray[np.uint8] | None:
+        """What labellers see of a clip, or None if it has nothing to show."""
+        blob = self._blob("frames", clip_id)
+        if blob is None:
+            return pictures.observed_frames(self.clip(clip_id))
+        return pictures.checked_frames(values.unpack(blob))
+
+    def _blob(self, column: str, clip_id: str) -> Any:
+        with self._transaction() as db:
+            number = records.clip_number(db, clip_id)
+            found = db.execute(f"SELECT {column} FROM contents WHERE clip = ?", [number])
+            return found.fetchone()[0]
+
+    def add_queries(self, pairs: ArrayLike) -> NDArray[np.int64]:
+        """Ask about pairs of clip ids, and return their queries' numbers.
+
+        A pair that is already there, in either order, keeps its query.
+        """
+        listed = np.asarray(pairs, object)
+        if listed.size and listed.shape[1:] != (2,):
+            raise ValueError(f"pairs must have shape (count, 2), got {listed.shape}")
+        with self._transaction(write=True) as db:
+            found = [records.find_query(db, left, right, add=True)[0] for left, right in listed]
+        return np.array(found, np.int64)
+
+    def queries(self) -> Queries:
+        with self._transaction() as db:
+            return records.select_queries(db)
+
+    def add_vote(self, left: str, right: str, choice: str, worker: str) -> None:
+        """Record "left", "right", "tie", or "skip" for "can't tell". A new pair becomes a query."""
+        with self._transaction(write=True) as db:
+            vote = records.vote_on(records.find_query(db, left, right, add=True), worker, choice)
+            records.insert_votes(db, [vote], "call")
+
+    def votes(self) -> StudyVotes:
+        with self._transaction() as db:
+            return records.select_votes(db)
+
+    def simulate(
+        self,
+        crowd: Crowd | None = None,
+        votes_per_query: int = 1,
+        *,
+        teacher: str = "oracle",
+        threshold: float | None = None,
+        name: str | None = None,
+        seed: Seed = None,
+    ) -> int:
+        """Add simulated votes, from the clips' true rewards. Returns how many.
+
+        The `teacher` votes alone, or gives the truth that a `crowd` reports with mistakes. Its
+        workers are called `name` and a number. Queries that they have voted on are left alone.
+        """
+        name = records.worker_name(name or f"simulated {teacher if crowd is None else 'crowd'}")
+        workers = (
+            [name] if crowd is None else [f"{name} {n}" for n in range(len(crowd.reliability))]
+        )
+        if to_count("votes_per_query", votes_per_query, 1) > 1 and crowd is None:
+            raise ValueError("a teacher alone votes once a query; pass a crowd")
+        votes = self.votes()
+        queries = self.queries()
+        new = ~np.isin(queries.query, votes.query[np.isin(votes.worker, workers) & votes.simulated])
+        if not new.any():
+            return 0
+        left, right = np.split(self._rewards([*queries.left[new], *queries.right[new]]), 2)
+        stream = Draws(seed).generator
+        truth = teach(left, right, teacher, threshold=threshold, seed=stream)
+        cast: Any = np.arange(len(truth)), np.zeros(len(truth), int), truth
+        if crowd is not None:
+            cast = crowd.vote(truth, votes_per_query, seed=stream)
+        numbers = queries.query[new].tolist()
+        rows = [
+            Vote(numbers[query], workers[worker], records.choice_of(label), False)
+            for query, worker, label in zip(*(part.tolist() for part in cast), strict=True)
+        ]
+        with self._transaction(write=True) as db:
+            records.insert_votes(db, rows, "simulated")
+        return len(rows)
+
+    def _rewards(self, ids: list[str]) -> NDArray[np.float64]:
+        """A row for each clip, padded at the start so that last steps line up."""
+        found = {}
+        for clip_id in set(ids):
+            clip = self.clip(clip_id)
+            if not (isinstance(clip, dict) and "reward" in clip):
+                raise ValueError(f"clip {clip_id} has no 'reward' to simulate votes from")
+            found[clip_id] = to_finite(f"the reward of clip {clip_id}", clip["reward"]).reshape(-1)
+        longest = max(map(len, found.values()))
+        padded = {key: np.pad(row, (longest - len(row), 0)) for key, row in found.items()}
+        return np.array([padded[clip_id] for clip_id in ids])
+
+    def aggregate(self, method: str = "dawid-skene", *, simulated: bool | None = None) -> Consensus:
+        """`aggregate` on the votes, but for "can't tell". `simulated` keeps one kind alone."""
+        votes = self.votes()
+        kept = ~np.isnan(votes.label) & (simulated is None or votes.simulated == simulated)
+        return aggregate(votes.query[kept], votes.worker[kept], votes.label[kept], method)
+
+    def pref_dbs(
+        self, validation: float = 0.2, method: str = "dawid-skene", *, simulated: bool | None = None
+    ) -> tuple[PrefDB, PrefDB]:
+        """A training and a validation database, with a soft label for each pair that has a vote.
+
+        About the share `validation` of the pairs goes to the second. A pair's side depends only
+        on its clips, so it stays there as the study grows.
+        """
+        share = to_real("validation", validation, 1)
+        consensus = self.aggregate(method, simulated=simulated)
+        with self._transaction() as db:
+            keys = dict(db.execute("SELECT number, content_key FROM clips"))
+            rows = db.execute("SELECT number, left_clip, right_clip FROM queries")
+            pairs = {number: pair for number, *pair in rows}
+        blob = functools.cache(lambda number: self._blob("steps", records.clip_id(number)))
+        train, held_out = PrefDB(np.inf), PrefDB(np.inf)
+        for query, label in zip(consensus.queries, consensus.soft_labels.tolist(), strict=True):
+            left, right = (keys[number] for number in pairs[query])
+            side = held_out if values.content_key(sorted([left, right])) < share * 2**63 else train
+            side._record(left, right, (label, 1 - label), {keys[n]: blob(n) for n in pairs[query]})
+        return train, held_out
+
+    def import_votes(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        columns: Mapping[str, str] | None = None,
+        choices: Mapping[Any, str] | None = None,
+        case_sensitive: bool = False,
+    ) -> int:
+        """Add the votes in a CSV, TSV or JSON Lines file that are not yet here. Returns how many.
+
+        Parameters
+        ----------
+        columns : dict, optional
+            The file's names for any of left, right, choice and worker.
+        choices : dict, optional
+            What the file's values mean, such as ``{0: "left", 1: "right"}``.
+        case_sensitive : bool
+            Keep apart workers whose names differ only in letter case.
+
+        Raises
+        ------
+        ValueError
+            With the line of the first bad row. Nothing is imported.
+        """
+        table = vote_table.read_votes(path, columns, choices, case_sensitive)
+        with self._transaction(write=True) as db:
+            return exchange.import_table(db, table, os.fspath(path), case_sensitive)
+
+    def export_pairs(
+        self, folder: str | os.PathLike[str], *, unvoted: bool = False, fps: float = 15
+    ) -> int:
+        """Write a new folder with `pairs.csv` and the clips, for an outside platform.
+
+        Sides are shuffled, and rewards left out. With `unvoted`, only pairs that have no real vote
+        go. Returns how many pairs.
+        """
+        queries, votes = self.queries(), self.votes()
+        kept = ~np.isin(queries.query, votes.query[~votes.simulated & unvoted])
+        pairs = np.stack([queries.left, queries.right], axis=1)[kept]
+        exchange.export_pairs(Path(folder), pairs, self.clip, self.frames, fps)
+        return len(pairs)
+
+    def __repr__(self) -> str:
+        return f"Study({str(self.path)!r})"
+
+
+Study.__module__ = "replaymem.prefs"  # for pickles
+
+
+def _packed(clip: Any, frames: Any) -> tuple[tuple[Any, ...], tuple[bytes | None, bytes]]:
+    if isinstance(clip, Segment):
+        clip = {"obs": clip.frames, "reward": clip.rewards}
+    shown = pictures.observed_frames(clip) if frames is None else pictures.checked_frames(frames)
+    size = (None,) * 3 if shown is None else shown.shape[:3]
+    try:
+        steps = values.pack(clip)
+    except values.NotPlainError as error:
+        raise TypeError(f"a study cannot store {error}") from None
+    return (values.content_key(clip), *size), (
+        None if frames is None else values.pack(shown),
+        steps,
+    )

@@ -1,0 +1,131 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from replaymem.cli import main
+from replaymem.formats.spreadsheet import guarded, unguarded
+
+HEADER = ["left", "right", "choice", "worker"]
+ROWS = [
+    ["c9", "c10", "left", "Zoë"],
+    ["c9", "c10", "left", "w2"],
+    ["c9", "c10", "right", "w3"],
+    ["c1", "café", "tie", "Zoë"],
+    ["c1", "café", "skip", "w2"],
+    ["c1", "c9", "skip", "w3"],
+]
+MIRRORED = {"left": "right", "right": "left"}
+
+
+def text(rows=ROWS, header=HEADER, delimiter=",", end="\n"):
+    return "".join(delimiter.join(row) + end for row in [header, *rows])
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def aggregate(contents, *options):
+        path = tmp_path / "votes.txt"
+        path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        status = main(["aggregate", str(path), *options])
+        return status, *capsys.readouterr()
+
+    return aggregate
+
+
+def test_a_clean_table(run):
+    assert run(text(), "--method", "majority") == (
+        0,
+        "left,right,choice,p_left,p_tie,p_right,votes,skips\n"
+        "c1,c9,skip,,,,0,1\n"
+        "c1,café,tie,0.0,1.0,0.0,1,1\n"
+        "c9,c10,left,0.6667,0.0,0.3333,3,0\n",
+        "",
+    )
+    assert run(text(), "--method", "majority", "--workers")[1] == (
+        "worker,votes,skips,agreement,reliability\nw2,1,1,0.5,1.0\nw3,1,1,0.0,0.0\nZoë,2,0,0.5,1.0\n"
+    )
+
+
+VARIANTS = {
+    "semicolons": text(delimiter=";"),
+    "tabs": text(delimiter="\t", end="\r\n"),
+    "old mac": text(end="\r"),
+    **{name: text().encode(name) for name in ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"]},
+    "case": text([[a, b, c.upper(), w] for a, b, c, w in ROWS], [h.title() for h in HEADER]),
+    "one id in capitals": text().replace("c9,c10,right", "C9,c10,right"),
+    "decomposed": text().replace("é", "e\u0301", 1),
+    "spaces": text(delimiter=" ,\xa0 "),
+    "quotes": text([[f'"{cell}"' for cell in row] for row in ROWS], delimiter=", "),
+    "blank rows": "\n,,,\n" + text(end="\n\n , ,,\n"),
+    "title": 'sep=;\nVotes, "first round;;;\n\n' + text(delimiter=";"),
+    "swapped": text([[b, a, MIRRORED.get(c, c), w] for a, b, c, w in reversed(ROWS)]),
+    "winners": text([[a, b, {"left": a, "right": b}.get(c, c), w] for a, b, c, w in ROWS]),
+    "other columns": text([['"so,\nso"', *row[::-1], ""] for row in ROWS], ["note", *HEADER[::-1]]),
+    "joined": text(ROWS[:2]) + "\ufeff" + text(ROWS[2:]),
+    "json lines": "\n\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_reads_as_the_clean_table(run, name):
+    assert run(VARIANTS[name])[:2] == run(text())[:2]
+
+
+def test_other_names_and_choices_need_a_map(run):
+    codes = {"left": "0", "right": "1", "tie": "same", "skip": ""}
+    table = text([[a, b, codes[c], w] for a, b, c, w in ROWS], [*HEADER[:3], "Worker ID"])
+    assert "--column worker=NAME" in run(table)[2]
+    options = ["--column", "worker=worker id"]
+    assert "line 2: the choice '0' is not" in run(table, *options)[2]
+    options += [f"--choice={code}={choice}" for choice, code in codes.items()]
+    assert run(table, *options) == run(text())
+
+
+def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
+    table = text([["a", "b", "left", "w"], ["A", "b", "left", "v"]])
+    assert "'A' and 'a'" in run(table)[2]
+    assert run(table, "--case-sensitive")[1].count("\n") == 3
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("", "no header"),
+        (text([["0", "1", "1", "w"]]), "line 2: the choice '1' could be a clip's id or a code"),
+        (text([["right", "left", "left", "w"]]), "line 2: the choice 'left' could be"),
+        ("A title\n\n" + text([*ROWS, ["a", "b", "c", "w"]]), "line 10: the choice 'c' is not"),
+        (text([["a", "b", "left"]]), "line 2: worker is empty"),
+        (text([["a", "a", "left", "w"]]), "line 2: 'a' and 'a' are the same clip"),
+        (text([["a", "b", "left", "Doe", "J"]]), "line 2: it has 5 cells"),
+        (text([["a", "b", "left", '"w'], *ROWS]), "line 2: a quote is left open"),
+        (text([["a" * 2000, "b", "left", "w"]]), "limit of 1,000 characters"),
+        (text(header=[*HEADER, "Choice"]), "line 1: there are two columns named 'choice'"),
+        ("a,b,left,w\n" + text(), "line 1: a vote stands above the header"),
+        (text().encode() + b"a,b,left,\xe9\n", "line 8: its encoding is unknown or mixed"),
+        (b"PK\x03\x04", "save it as CSV"),
+        ('{"left": 1, "right": 2, "choice": 2, "worker": null}', "line 1: worker is empty"),
+        ('{"left": [], "right": 2, "choice": 2, "worker": 1}', "line 1: left must be text"),
+        ('{"left": ' + "[" * 100_000, "line 1: JSON Lines needs one whole object"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_table_is_refused_with_its_line(run, contents, message):
+    status, printed, error = run(contents)
+    assert (status, printed) == (1, "")
+    assert message in error
+
+
+def test_no_printed_text_is_a_formula(run):
+    table = text([["=1+1", "@x", "left", "-2;+3"]])
+    assert list(csv.reader(io.StringIO(run(table)[1])))[1][:2] == ["'=1+1", "'@x"]
+    assert run(table, "--workers")[1].splitlines()[1].startswith("'-2;'+3,")
+
+
+@given(st.text("='+ ;\ta\"", max_size=8))
+def test_a_guard_comes_off_again(cell):
+    assert unguarded(guarded(cell)) == cell
+    assert not guarded(cell).lstrip().startswith(("=", "+"))
