@@ -66,7 +66,8 @@ VARIANTS = {
     "winners": text([[a, b, {"left": a, "right": b}.get(c, c), w] for a, b, c, w in ROWS]),
     "other columns": text([['"so,\nso"', *row[::-1], ""] for row in ROWS], ["note", *HEADER[::-1]]),
     "joined": text(ROWS[:2]) + "\ufeff" + text(ROWS[2:]),
-    "json lines": "\n\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
+    "json lines": "# Votes\n"
+    + "\n\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
 }
 
 

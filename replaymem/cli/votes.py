@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,8 @@ def _aggregate(options: argparse.Namespace) -> None:
     again = (votes.query[1:] == votes.query[:-1]) & (votes.worker[1:] == votes.worker[:-1])
     if again.any():
         _note(f"a worker voted again on a pair {again.sum():,} times; every vote counts")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it is a file's text
     if options.workers:
         rows = reports.worker_report(*votes[1:], options.method)
         write_table(sys.stdout, reports.WorkerRow._fields, rows)

@@ -28,6 +28,7 @@ MAX_CELL = 1000
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _WINNER = "id"
+_JSON = re.compile(r'([^,;\t|{\n]*\n){0,9}[ \t]*(\[\s*)?\{\s*"')  # perhaps under a title
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 Rows = Iterator[tuple[int, Sequence[str]]]
@@ -64,8 +65,7 @@ def read_votes(
     names, meanings = _column_names(columns or {}), _meanings(choices or {})
     try:
         text = _decode(Path(path))
-        is_json = re.match(r'\s*(\[\s*)?\{\s*"', text) is not None
-        rows = _json_rows(text, names) if is_json else _delimited_rows(text, names)
+        rows = _json_rows(text, names) if _JSON.match(text) else _delimited_rows(text, names)
         return _table(rows, meanings, case_sensitive)
     except ValueError as error:
         raise ValueError(f"{path}{',' if type(error) is _LineError else ':'} {error}") from None
@@ -119,9 +119,9 @@ def _decode(path: Path) -> str:
 
 def _json_rows(text: str, names: list[str]) -> Rows:
     decode = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str).decode
-    word = functools.lru_cache(1000)(_word)
+    word, title_lines = functools.lru_cache(1000)(_word), text.count("\n", 0, text.index("{"))
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if not (line := line.strip().lstrip("\ufeff")):
+        if not (line := line.strip().lstrip("\ufeff")) or number <= title_lines:
             continue
         try:
             pairs = decode(line)
@@ -268,7 +268,7 @@ def _unmapped(line: int, word: str, by_id: str | None, winners: dict[str, int]) 
 def _unknown(choice: str) -> str:
     return (
         f"the choice {choice!r} is not left, right, tie, skip or one of the row's clips; say what "
-        f"it means with --choice '{choice}=left' (or right, tie, skip), or choices= in Python"
+        "it means with --choice VALUE=left (or right, tie, skip), or choices= in Python"
     )
 
 

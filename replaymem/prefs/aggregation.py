@@ -13,7 +13,7 @@ METHODS = ("dawid-skene", "majority")
 
 _LEFT, _TIE = 0, 1
 _SMOOTHING = 4.0  # each worker starts with so many imagined votes, as good as the crowd's
-_ROUNDS, _TOLERANCE = 200, 1e-5
+_ROUNDS, _TOLERANCE = 60, 1e-5
 
 
 class Consensus(NamedTuple):
