@@ -22,15 +22,22 @@ class PickledByContents:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _attributes(self) -> dict[str, Any]:
         attributes = dict(vars(self))
         for name in copyreg._slotnames(type(self)):  # type: ignore[attr-defined]
             if hasattr(self, name):
                 attributes[name] = getattr(self, name)
-        return {**attributes, _CONTENTS: self._capture()}
+        return attributes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self._attributes(), _CONTENTS: self._capture()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes = dict(state)
         self._restore(attributes.pop(_CONTENTS, None))
-        for name, value in attributes.items():
-            object.__setattr__(self, name, value)
+        set_attributes(self, attributes)
+
+
+def set_attributes(target: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        object.__setattr__(target, name, value)

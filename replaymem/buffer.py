@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 from collections.abc import Callable, Mapping
@@ -11,15 +12,15 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _checkpoint, _layout, _spaces
+from . import _backing, _blueprint, _checkpoint, _layout, _spaces
 from ._core.batches import Transitions
-from ._core.coerce import to_count, to_real
-from ._core.engine import MAX_CAPACITY, Engine
+from ._core.coerce import to_count, to_flag
+from ._core.engine import Engine
 from ._core.sampling import BufferCore
 from ._core.schema import Schema
 from ._core.storage import Storage
 from ._limits import warn_if_larger_than_ram
-from ._pickling import PickledByContents
+from ._pickling import PickledByContents, set_attributes
 from .fields import Field
 from .formats.atomic import replace_atomically
 from .formats.checkpoint import CheckpointReader
@@ -29,7 +30,6 @@ __all__ = ["ReplayBuffer"]
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
-_MAX_ENVS = 1 << 20
 _RELABEL_BYTES = 32 << 20
 _RELABEL_ROWS = 4096  # modest, since a model is usually run on each chunk
 
@@ -53,6 +53,13 @@ class ReplayBuffer(PickledByContents, BufferCore):
     stack_axis : 0 or -1, or a dict of them by key
     alpha : float, optional
         Sample in proportion to priority to this power. None samples uniformly.
+    compress : bool
+        Compress each frame of `obs`, without loss. It needs the lz4 package.
+    shared : bool
+        Let other processes use this very buffer: see `handle`. Linux only.
+    directory : path, optional
+        Keep it in a memory-mapped file there, which may be larger than RAM and outlives the
+        process: see `open`. It can be shared too. Linux only.
     seed : int, optional
         Seeds the buffer's own random stream.
 
@@ -77,28 +84,27 @@ class ReplayBuffer(PickledByContents, BufferCore):
         frame_stack: int | Mapping[Any, Any] = 1,
         stack_axis: int | Mapping[Any, Any] = 0,
         alpha: float | None = None,
+        compress: bool = False,
+        shared: bool = False,
+        directory: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(extras, Mapping | None):
-            raise TypeError(f"extras must be a dict of fields, got {extras!r}")
-        layout = {
-            "obs": _layout.describe("obs", obs, frame_stack, stack_axis),
-            "action": _layout.describe("action", action),
-            "extras": _layout.describe("extras", extras or {}),
-        }
-        schemas = [_layout.build_schema(name, part) for name, part in layout.items()]
-        if not schemas[0].columns():
-            raise ValueError(f"obs must hold at least one Field, got {obs!r}")
-        engine = Engine(
-            to_count("capacity", capacity, 1, MAX_CAPACITY),
-            schemas[0].columns(),
-            schemas[1].columns() + schemas[2].columns(),
-            np.random.SeedSequence(None if seed is None else to_count("seed", seed)),
-            lanes=to_count("num_envs", num_envs, 1, _MAX_ENVS),
-            alpha=None if alpha is None else to_real("alpha", alpha),
+        blueprint = _blueprint.draw_up(
+            capacity, obs, action, extras, num_envs, frame_stack, stack_axis, alpha, compress
         )
-        warn_if_larger_than_ram(engine, engine.capacity)
-        self._attach(Storage(engine, schemas[0], schemas[1], schemas[2], layout))
+        sequence = np.random.SeedSequence(None if seed is None else to_count("seed", seed))
+        with _backing.create(blueprint, sequence, shared, directory) as storage:
+            if directory is None:
+                warn_if_larger_than_ram(storage.engine, storage.engine.capacity)
+        self._hold(storage)
+
+    def _hold(self: _Self, storage: Storage) -> _Self:
+        self._attach(storage)
+        if storage.engine.file is not None:
+            from multiprocessing.reduction import ForkingPickler
+
+            ForkingPickler.register(type(self), _send)
+        return self
 
     @classmethod
     def for_env(
@@ -157,8 +163,11 @@ class ReplayBuffer(PickledByContents, BufferCore):
     @property
     def nbytes(self) -> int:
         """The memory that the live transitions take. More is reserved, but not touched."""
-        engine = self._storage.engine
-        return engine.bytes_for(*engine.usage())
+        return self._storage.engine.nbytes
+
+    @property
+    def shared(self) -> bool:
+        return self._storage.engine.file is not None
 
     def ids(self) -> NDArray[np.int64]:
         """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""
@@ -206,11 +215,18 @@ class ReplayBuffer(PickledByContents, BufferCore):
         Other threads go on sampling meanwhile, and their changes wait.
         """
         storage = self._storage
+        if self.shared and storage.engine.file.path == Path(path).resolve():
+            raise ValueError(f"{path} is the file that the buffer lives in")
         with replace_atomically(path) as file:
             _checkpoint.write(storage, file)
 
     @classmethod
-    def load(cls: type[_Self], path: str | os.PathLike[str]) -> _Self:
+    def load(
+        cls: type[_Self],
+        path: str | os.PathLike[str],
+        shared: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> _Self:
         """Read a checkpoint. The buffer draws the very samples that the saved one would have.
 
         Episodes that were open are closed, since their environments did not survive.
@@ -220,17 +236,26 @@ class ReplayBuffer(PickledByContents, BufferCore):
         ValueError
             If the file is damaged, or from a newer release.
         """
-        buffer = cls.__new__(cls)
         with Path(path).open("rb") as file:
-            buffer._read(file, os.fspath(path))
-        return buffer
+            return cls.__new__(cls)._hold(_read(file, os.fspath(path), shared, directory))
 
-    def _read(self, file: BinaryIO, name: str) -> None:
-        with CheckpointReader(file, name) as reader:
-            _checkpoint.check_sizes(reader)
-            fresh = ReplayBuffer(**_checkpoint.arguments(reader.manifest))
-            _checkpoint.fill(fresh._storage, reader)
-        self._attach(fresh._storage)
+    @classmethod
+    def open(cls: type[_Self], directory: str | os.PathLike[str], *, force: bool = False) -> _Self:
+        """Resume the buffer in a directory, or join the processes that have it open.
+
+        Every add that returned is there, even if its process was killed. If the machine itself
+        went down, rows may be torn, and it is refused unless `force` is true.
+        """
+        return cls.__new__(cls)._hold(_backing.reopen(directory, force))
+
+    def handle(self) -> str:
+        """A string with which another process on this machine can `attach` to a shared buffer."""
+        return _backing.handle_of(self._storage)
+
+    @classmethod
+    def attach(cls: type[_Self], handle: str) -> _Self:
+        """Join a shared buffer, with a random stream of one's own."""
+        return cls.__new__(cls)._hold(_backing.attach(handle))
 
     def _capture(self) -> bytes:
         file = io.BytesIO()
@@ -238,7 +263,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
         return file.getvalue()
 
     def _restore(self, contents: Any) -> None:
-        self._read(io.BytesIO(contents), "the pickled buffer")
+        self._attach(_read(io.BytesIO(contents), "the pickled buffer", False, None))
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -255,6 +280,24 @@ class ReplayBuffer(PickledByContents, BufferCore):
             f"obs={fields['obs']}, action={fields['action']}, "
             f"num_envs={self.num_envs}, alpha={self.alpha}>"
         )
+
+
+def _read(file: BinaryIO, name: str, shared: bool, directory: _backing.Folder | None) -> Storage:
+    to_flag("shared", shared)
+    # The checksum is compared first, and only then does a directory get its buffer.
+    with contextlib.ExitStack() as created, CheckpointReader(file, name) as reader:
+        _checkpoint.check_sizes(reader)
+        blueprint, seed = _blueprint.from_manifest(reader.manifest)
+        storage = created.enter_context(_backing.create(blueprint, seed, shared, directory))
+        _checkpoint.fill(storage, reader)
+    return storage
+
+
+def _send(buffer: ReplayBuffer) -> tuple[Any, ...]:
+    """Through multiprocessing a shared buffer goes as itself. Adds to a copy would be lost."""
+    if not buffer.shared:
+        return buffer.__reduce_ex__(None)
+    return type(buffer).attach, (buffer.handle(),), buffer._attributes(), None, None, set_attributes
 
 
 ReplayBuffer.__module__ = "replaymem"  # so that pickles name the public path

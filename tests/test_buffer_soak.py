@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import sys
 import tempfile
 from pathlib import Path
 
@@ -31,9 +32,11 @@ class Key:
         self.field = Field(shape, *dtypes)
 
     def frame(self, rng):
-        values = rng.integers(0, 2 if self.field.store.kind == "b" else 200, self.frame_shape)
+        values = rng.integers(0, 2 if self.field.store.kind == "b" else 256, self.frame_shape)
         if self.field.store.kind == "f":
             values = values + rng.random(self.frame_shape)
+        if values.size > 50 and rng.random() < 0.6:  # so that frames compress, to any size
+            values.flat[rng.integers(values.size) :] = 0
         return values.astype(self.field.dtype)
 
     def first(self, rng, padding):
@@ -49,7 +52,7 @@ class Key:
 
 keys = st.builds(
     Key,
-    st.sampled_from([(1,), (3,), (1, 5), (5, 1), (2, 3), (7, 10, 1), (1, 9, 40)]),
+    st.sampled_from([(1,), (3,), (1, 5), (5, 1), (2, 3), (7, 10, 1), (1, 9, 40), (3, 30, 3)]),
     st.sampled_from(DTYPES),
     st.sampled_from([1, 1, 2, 3, 4]),
     st.sampled_from([0, -1]),
@@ -77,6 +80,7 @@ moves = st.fixed_dictionaries(
 windows = st.fixed_dictionaries(
     {"n_step": st.sampled_from([1, 2, 3, 50]), "gamma": st.sampled_from([0, 0.5, 0.99, 1])}
 )
+PLACES = ["private", "shared", "directory"] if sys.platform == "linux" else ["private"]
 betas = st.sampled_from([0, 0.4, 1])
 
 
@@ -97,8 +101,11 @@ class BufferMachine(RuleBasedStateMachine):
         alpha=st.sampled_from([None, None, 0, 0.6, 1]),
         padding=st.sampled_from(["zeros", "repeat", "any"]),
         seed=st.integers(0, 1000),
+        compress=st.booleans(),
+        place=st.sampled_from(PLACES),
     )
-    def build(self, capacity, keys, action, extras, num_envs, alpha, padding, seed):
+    def build(self, capacity, keys, action, extras, num_envs, alpha, padding, seed, compress, place):
+        self.place, self.folder, self.moves = place, tempfile.TemporaryDirectory(), itertools.count()
         fields = {
             "obs": map_leaves(lambda key: key.field, keys),
             "action": action,
@@ -112,11 +119,23 @@ class BufferMachine(RuleBasedStateMachine):
             stack_axis=option_by_key(keys, "axis"),
             alpha=alpha,
             seed=seed,
+            compress=compress,
+            **self.new_place(),
         )
         self.model = ListBuffer(capacity, fields)
         self.keys, self.padding, self.alpha = keys, padding, alpha
         self.rng = np.random.default_rng(seed)
         self.current = {}
+
+    def new_place(self):
+        if self.place == "directory":
+            return {"directory": Path(self.folder.name, str(next(self.moves)))}
+        return {"shared": self.place == "shared"}
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            self.buffer.close()
+            self.folder.cleanup()
 
     def act(self, env, ending=(False, False), silent_reset=False, jump=False):
         """One step of a made-up environment, as keyword arguments."""
@@ -262,14 +281,27 @@ class BufferMachine(RuleBasedStateMachine):
         if by_pickle:
             loaded = pickle.loads(pickle.dumps(self.buffer))
         else:
-            with tempfile.TemporaryDirectory() as folder:
-                self.buffer.save(Path(folder) / "buffer.npz")
-                loaded = ReplayBuffer.load(Path(folder) / "buffer.npz")
+            self.buffer.save(Path(self.folder.name, "buffer.npz"))
+            loaded = ReplayBuffer.load(Path(self.folder.name, "buffer.npz"), **self.new_place())
         assert (loaded.stats(), loaded.fields) == (self.buffer.stats(), self.model.fields)
         if self.drawable():
             assert loaded.sample(30).ids.tolist() == self.buffer.sample(30).ids.tolist()
         self.buffer = loaded
         self.model.open_chains.clear()
+
+    @precondition(lambda self: self.buffer.shared)
+    @rule(leave_first=st.booleans())
+    def attach(self, leave_first):
+        handle = self.buffer.handle()
+        if leave_first and self.place == "directory":
+            self.buffer.close()
+        self.buffer = ReplayBuffer.attach(handle)
+
+    @rule()
+    def rebuilding_finds_the_same_slots_in_use(self):
+        before = self.buffer.nbytes
+        self.buffer._storage.engine.rebuild()
+        assert self.buffer.nbytes == before
 
     @precondition(lambda self: self.model.next_id % 4 == 3)
     @rule()
@@ -310,13 +342,14 @@ TestBufferMachine = pytest.mark.hypothesis(BufferMachine.TestCase)
 )
 def test_every_dtype_with_every_stacking(dtypes, depth, axis):
     """The machine's pairs of options are random; these must all be met."""
-    for frame_shape in [(6, 1), (2, 37, 3)]:
+    for frame_shape, compress in [((6, 1), False), ((2, 37, 3), False), ((3, 37, 3), True)]:
         machine = BufferMachine()
         key = Key(frame_shape, dtypes, depth, axis)
-        machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", seed=0)
+        machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", 0, compress, "private")
         for turn in range(4):
             machine.add_while_the_others_stall(turn, [{}, {"jump": True}, {}, {}])
             machine.sample_sequences(5, 3, pad=turn % 2, beta=1)
         machine.save_and_load(by_pickle=True)
         machine.holds_what_the_list_holds()
         machine.stores_each_frame_once()
+        machine.teardown()

@@ -17,10 +17,10 @@ from .ring cimport (
     append_episode,
     append_to_lane,
     clear_ring,
-    make_room,
     position_of,
     row_at,
 )
+from .room cimport make_room
 from .scalars cimport is_false, is_true, read_number
 from .schema cimport stored_bytes
 from .storage cimport BufferBase, Storage
@@ -52,7 +52,7 @@ cdef struct Relabelling:
 cdef int64_t _add_to_lanes(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
     cdef Py_ssize_t index
-    if not make_room(ring, addition.steps.count):
+    if not make_room(ring, 2 * addition.steps.count):
         return NO_MEMORY
     for index in range(addition.steps.count):
         append_to_lane(
@@ -65,7 +65,7 @@ cdef int64_t _add_to_lanes(Ring* ring, void* request) noexcept nogil:
 
 cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
     cdef Addition* addition = <Addition*>request
-    if not make_room(ring, addition.steps.count):
+    if not make_room(ring, addition.steps.count + 1):
         return NO_MEMORY
     append_episode(ring, &addition.steps, TERMINATED if addition.terminated[0] else TRUNCATED)
     return 0
@@ -111,7 +111,8 @@ cdef int _point_at(Steps* steps, Storage storage, list leaves, size_t state_rows
 
 cdef inline int _write(Storage storage, Operation operation, Addition* addition) except -1:
     storage.engine.write(operation, addition,
-                         addition.steps.count * storage.engine.step_bytes >= DETACH_BYTES)
+                         addition.steps.count * storage.engine.step_bytes >= DETACH_BYTES
+                         or storage.engine.ring.backing.on_disk)
     return 0
 
 

@@ -12,7 +12,8 @@ from libc.stdint cimport uint8_t, uint32_t
 from .arrays cimport data
 from .engine cimport Engine
 from .ring cimport Ring, Row, advance, link_of, position_of, row_at, row_count, states_of
-from .slots cimport Slots, shares_frames, trace_state
+from .slots cimport Slots
+from .states cimport shares_frames, trace_state
 
 import numpy as np
 
@@ -86,6 +87,10 @@ cdef class Chains:
         cdef uint32_t age, used = 0
         cdef Row* row
         cdef uint32_t* states
+        cdef size_t shifts_count = np.count_nonzero(shifted)
+        if ((self.count + self._size - shifts_count) * slots.depth + shifts_count
+                > slots.free.high_water):
+            raise ValueError("the rows need more frames than there are")
         for age in range(self._size):
             row = _row(self, age)
             states = states_of(row, key)

@@ -40,6 +40,12 @@ def to_real(name: str, value: Any, most: float = math.inf) -> float:
     return float(value)
 
 
+def to_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {reprlib.repr(value)}")
+    return bool(value)
+
+
 def to_shape(name: str, value: Any) -> tuple[int, ...]:
     """A shape, given as a length or as a sequence of lengths."""
     lengths = value if np.iterable(value) and not isinstance(value, str) else (value,)

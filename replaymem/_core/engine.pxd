@@ -21,11 +21,13 @@ cdef class Engine:
     cdef Stream stream
     cdef Region region
     cdef readonly tuple keys, columns
-    cdef readonly object alpha
+    cdef readonly object alpha, file
+    cdef readonly bint compressed
+    cdef public bint repairs  # only tests turn this off
     cdef size_t step_bytes
     cdef object _seed, _gate
     cdef size_t _forks
-    cdef int _pauses
+    cdef int _cold_reads
     cdef object __weakref__
 
     cdef int64_t inspect(self, Operation operation, void* request, bint slow) noexcept
@@ -33,5 +35,6 @@ cdef class Engine:
     cdef int64_t read(self, Operation select, void* request, Gather gather, bint slow) noexcept
     cdef int64_t _locked(self, Operation operation, void* request, bint writes,
                          bint slow) noexcept
-    cdef int _lay_out(self, size_t eager, bint masked) except -1
-    cdef size_t _lay_out_record(self, bint masked) except 0
+    cdef bint _took(self, int outcome) noexcept nogil
+    cdef void _acquire(self) noexcept nogil
+    cdef void _gather_from_disk(self, Gather gather) noexcept nogil

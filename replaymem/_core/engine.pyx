@@ -2,16 +2,30 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport INT32_MAX, int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 from .column cimport DETACH_BYTES, Column
 from .draw cimport Stream
+from .gate cimport SharedGate
 from .gather cimport Gather
-from .region cimport Region, commit
-from .ring cimport MAX_FIELDS, Header, Lock, Ring, Row, Span, row_count
-from .slots cimport FreeList, Slots
-from .tree cimport lay_out_tree
+from .layout cimport commit_rows, free_layout, lay_out
+from .lock cimport (
+    RM_BUSY,
+    RM_INHERITED,
+    Lock,
+    rm_detached_begin,
+    rm_detached_end,
+    rm_guard_forks,
+    rm_lock_init,
+    rm_lock_release,
+    rm_lock_repaired,
+    rm_lock_try,
+    rm_lock_wait,
+)
+from .region cimport disk_reads
+from .repair cimport rebuild
+from .ring cimport MAX_FIELDS, Header, Ring, clear_ring, row_count
+from .slots cimport slots_in_use
 
 import os
 import threading
@@ -19,20 +33,12 @@ import weakref
 
 import numpy as np
 
+from .codec import lz4_functions
+
 cnp.import_array()
 
-
-cdef extern from "lock.h" nogil:
-    void rm_lock_init(Lock* lock)
-    bint rm_lock_try(Lock* lock)
-    void rm_lock_acquire(Lock* lock)
-    void rm_lock_release(Lock* lock)
-    void rm_detached_begin()
-    void rm_detached_end()
-    void rm_guard_forks()
-
-cdef enum:  # the region's sections; each key then has two, its links and its frames
-    HEADER, LANES, ROWS, TREE, FIRST_KEY
+cdef enum:
+    COLD_READS = 64  # batches that are requested ahead, after one that met the disk
 
 MAX_CAPACITY = 1_000_000_000  # a link has 30 bits
 
@@ -66,16 +72,20 @@ cdef int64_t _copy_stream(Ring* ring, void* to_and_from) noexcept nogil:
     return 0
 
 
-cdef int64_t _count_frames(Ring* ring, void* counts) noexcept nogil:
-    cdef int key
-    for key in range(ring.key_count):
-        (<uint32_t*>counts)[key] = ring.keys[key].free.high_water - ring.keys[key].free.count
+cdef int64_t _count_slots(Ring* ring, void* counts) noexcept nogil:
+    cdef int pool
+    for pool in range(ring.pool_count):
+        (<uint32_t*>counts)[pool] = slots_in_use(ring.keys + pool)
     return row_count(ring)
 
 
-cdef int64_t _step_pauses(Ring* ring, void* pauses) noexcept nogil:
-    (<int*>pauses)[0] += 1
-    return 0
+cdef int64_t _step(Ring* ring, void* counter) noexcept nogil:
+    (<int64_t*>counter)[0] += 1
+    return (<int64_t*>counter)[0]
+
+
+cdef int64_t _rebuild(Ring* ring, void* unused) noexcept nogil:
+    return rebuild(ring)
 
 
 @cython.final
@@ -84,109 +94,91 @@ cdef class Engine:
     """A ring of `capacity` rows, with states for `keys` and plain values for `columns`.
 
     `eager` slots are used before any freed one is. With `masked`, each row keeps whether it
-    terminated as a float32 mask that users may write to.
+    terminated as a float32 mask that users may write to. With a `file`, the ring lies in that,
+    and other processes may share it.
     """
 
     def __cinit__(self, uint32_t capacity, keys, columns, seed, uint32_t lanes=0, alpha=None,
-                  size_t eager=0, bint masked=False):
+                  size_t eager=0, bint masked=False, bint compress=False, file=None):
+        cdef Column key
         self.keys, self.columns, self.alpha = tuple(keys), tuple(columns), alpha
+        self.file, self.compressed, self.repairs = file, compress, True
         if not 1 <= capacity <= MAX_CAPACITY:
             raise ValueError(f"the capacity must be from 1 to {MAX_CAPACITY:,}, got {capacity:,}")
-        if max(len(self.keys), len(self.columns)) > MAX_FIELDS:
-            raise ValueError(f"a buffer can have {MAX_FIELDS} observation fields at most, "
-                             "and as many others")
         self.ring.capacity, self.ring.lane_count = capacity, lanes
-        self.ring.key_count, self.ring.column_count = len(self.keys), len(self.columns)
-        self.ring.keys = <Slots*>PyMem_Calloc(len(self.keys), sizeof(Slots))
-        self.ring.columns = <Span*>PyMem_Calloc(len(self.columns), sizeof(Span))
-        if self.ring.keys == NULL or self.ring.columns == NULL:
-            raise MemoryError()
-        self._lay_out(eager, masked)
-        self.ring.header.max_priority = self.ring.header.max_mass = 1
-        rm_lock_init(&self.ring.header.lock)
-        self._gate = threading.RLock()
+        self.region = lay_out(&self.ring, self.keys, self.columns, alpha is not None, eager,
+                              masked, lz4_functions() if compress else None, file)
+        self.step_bytes = self.ring.stride + sum([key.size for key in self.keys])
+        self._new_gate()
         self.start_stream(seed)
+        if file is None or not file.in_use:
+            self._take_over(file is None or file.is_new)
+        if not (file is None or file.is_new):  # two numbers, where a forked child has one
+            self._branch(seed, 0, self.inspect(_step, &self.ring.header.attachments, False))
         engines.add(self)
 
     def __dealloc__(self):
-        PyMem_Free(self.ring.keys)
-        PyMem_Free(self.ring.columns)
+        free_layout(&self.ring)
 
-    cdef size_t _lay_out_record(self, bint masked) except 0:
-        cdef size_t index, unit, end = sizeof(Row) + 2 * sizeof(uint32_t) * len(self.keys)
-        cdef Column column
-        if masked:
-            self.ring.mask_offset = end
-            end += sizeof(float)
-        for index, column in enumerate(self.columns):
-            unit = min(column.store.itemsize, 4)
-            self.ring.columns[index] = Span((end + unit - 1) // unit * unit, column.size)
-            end = self.ring.columns[index].offset + column.size
-        return (end + 3) // 4 * 4
+    def _take_over(self, bint is_new):
+        """Set up a ring that no process is using."""
+        cdef Header* header = self.ring.header
+        commit_rows(&self.ring, self.region)
+        rm_lock_init(&header.lock, self.file is not None, False)
+        rm_lock_init(&header.gate, self.file is not None, True)
+        header.pauses = 0
+        if is_new:
+            header.max_priority = header.max_mass = 1
+        else:
+            self.rebuild()
 
-    cdef int _lay_out(self, size_t eager, bint masked) except -1:
-        cdef Ring* ring = &self.ring
-        cdef Slots* slots
-        cdef Column key
-        ring.stride = self.step_bytes = self._lay_out_record(masked)
-        sizes = [
-            sizeof(Header) + ring.key_count * sizeof(FreeList),
-            ring.lane_count * sizeof(int64_t),
-            <object>ring.capacity * ring.stride,
-            0 if self.alpha is None else lay_out_tree(&ring.tree, NULL, ring.capacity),
-        ]
-        for key in self.keys:
-            # Every row a chain of its own, and the first state of the row that evicts one.
-            reserved = max((2 * <size_t>ring.capacity + 1) * key.format.depth, eager)
-            if reserved > INT32_MAX:
-                raise ValueError(f"{key.name} could need {reserved:,} frames at this capacity, "
-                                 f"and the limit is {INT32_MAX:,}")
-            sizes += [reserved * sizeof(uint32_t), <object>reserved * key.format.size]
-            self.step_bytes += key.size
+    def _new_gate(self):
+        self._gate = (threading.RLock() if self.file is None
+                      else SharedGate.create(self.region, self.ring.header))
 
-        self.region = Region(sizes)
-        ring.header = <Header*>self.region.section(HEADER)
-        ring.lanes = <int64_t*>self.region.section(LANES)
-        ring.rows = self.region.section(ROWS)
-        if self.alpha is not None:
-            lay_out_tree(&ring.tree, <double*>self.region.section(TREE), ring.capacity)
-        for index, key in enumerate(self.keys):
-            slots = ring.keys + <int>index
-            links = FIRST_KEY + 2 * index
-            slots.free = <FreeList*>(ring.header + 1) + <int>index
-            slots.links = <uint32_t*>self.region.section(links)
-            slots.frames = self.region.section(links + 1)
-            slots.frame_bytes, slots.depth = key.format.size, key.format.depth
-            slots.eager, slots.reserved = eager, sizes[links] // sizeof(uint32_t)
-            sizes[links + 1] = eager * key.format.size  # make_room commits the rest
-        for index, size in enumerate(sizes):
-            if not commit(self.region.section(index), size):
-                raise MemoryError(f"the system refused {size:,} bytes for the buffer")
-        return 0
+    def rebuild(self):
+        """Recompute the free lists, the lanes and the tree from the live rows."""
+        if not self.write(_rebuild, NULL, True):
+            raise ValueError("its rows do not fit together")
 
     def start_stream(self, seed):
         """Start this process's random stream from a SeedSequence."""
         self._seed, self._forks = seed, 0
         self.stream.words = seed.generate_state(4, np.uint64).tolist()
 
+    def _branch(self, seed, *path):
+        self.start_stream(np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, *path)))
+
     def _become_child(self, ordinal):
-        self._gate, self._pauses = threading.RLock(), 0
-        self.start_stream(np.random.SeedSequence(
-            self._seed.entropy, spawn_key=(*self._seed.spawn_key, ordinal)))
+        self._new_gate()
+        if self.file is None:
+            self.ring.header.pauses = 0
+        self._branch(self._seed, ordinal)
+
+    cdef bint _took(self, int outcome) noexcept nogil:
+        if outcome == RM_INHERITED:
+            if self.repairs and not rebuild(&self.ring):
+                clear_ring(&self.ring)  # something else wrote over it; no row can be trusted
+            rm_lock_repaired(&self.ring.header.lock)
+        return outcome != RM_BUSY
+
+    cdef void _acquire(self) noexcept nogil:
+        while not self._took(rm_lock_wait(&self.ring.header.lock)):
+            pass
 
     cdef int64_t _locked(self, Operation operation, void* request, bint writes,
                          bint slow) noexcept:
-        cdef Lock* lock = &self.ring.header.lock
+        cdef Header* header = self.ring.header
         cdef int64_t result
-        if not slow and rm_lock_try(lock):
-            result = PAUSED if writes and self._pauses else operation(&self.ring, request)
-            rm_lock_release(lock)
+        if not slow and self._took(rm_lock_try(&header.lock)):
+            result = PAUSED if writes and header.pauses else operation(&self.ring, request)
+            rm_lock_release(&header.lock)
             return result
         rm_detached_begin()
         with nogil:
-            rm_lock_acquire(lock)
-            result = PAUSED if writes and self._pauses else operation(&self.ring, request)
-            rm_lock_release(lock)
+            self._acquire()
+            result = PAUSED if writes and header.pauses else operation(&self.ring, request)
+            rm_lock_release(&header.lock)
             rm_detached_end()
         return result
 
@@ -198,12 +190,14 @@ cdef class Engine:
         """Run an operation that changes rows, once no other thread has writes paused."""
         cdef int64_t result = self._locked(operation, request, True, slow)
         if result == PAUSED:
-            with self._gate:
-                result = self._locked(operation, request, True, slow)
+            gate = self._gate
+            gate.acquire()
+            result = self._locked(operation, request, True, slow)
+            gate.release()
         if result == PAUSED:
             raise RuntimeError("cannot change a buffer from inside the call that is saving it")
         if result == NO_MEMORY:
-            raise MemoryError("the system refused more memory for states; nothing was added")
+            raise self.region.shortage("nothing was added")
         return result
 
     cdef int64_t read(self, Operation select, void* request, Gather gather, bint slow) noexcept:
@@ -214,7 +208,8 @@ cdef class Engine:
         """
         cdef Lock* lock = &self.ring.header.lock
         cdef int64_t oldest
-        if not slow and gather.nbytes < DETACH_BYTES and rm_lock_try(lock):
+        cdef bint on_disk = self.ring.backing.on_disk
+        if not (slow or on_disk) and gather.nbytes < DETACH_BYTES and self._took(rm_lock_try(lock)):
             oldest = select(&self.ring, request)
             if oldest >= 0:
                 gather.run()
@@ -222,12 +217,15 @@ cdef class Engine:
             return oldest
         rm_detached_begin()
         with nogil:
-            rm_lock_acquire(lock)
+            self._acquire()
             oldest = select(&self.ring, request)
             if oldest >= 0:
                 rm_lock_release(lock)
-                gather.run()
-                rm_lock_acquire(lock)
+                if on_disk:
+                    self._gather_from_disk(gather)
+                else:
+                    gather.run()
+                self._acquire()
                 if oldest < self.ring.header.tail:
                     oldest = select(&self.ring, request)
                     if oldest >= 0:
@@ -236,8 +234,17 @@ cdef class Engine:
             rm_detached_end()
         return oldest
 
+    cdef void _gather_from_disk(self, Gather gather) noexcept nogil:
+        """Requests are system calls, so they are made only while batches meet the disk."""
+        cdef long before = disk_reads()
+        cdef int cold = self._cold_reads
+        if cold:
+            gather.request_sources()
+        gather.run()
+        self._cold_reads = COLD_READS if disk_reads() != before else max(cold - 1, 0)
+
     def paused(self):
-        """Hold other threads' writes back, so that the ring can be read at leisure."""
+        """Hold others' writes back, so that the ring can be read at leisure."""
         return _Pause(self)
 
     @property
@@ -266,12 +273,25 @@ cdef class Engine:
 
     def usage(self):
         """The live rows, and the frames that each key has in use, as of one moment."""
-        cdef uint32_t[MAX_FIELDS] frames
-        rows = self.inspect(_count_frames, frames, False)
+        cdef uint32_t[2 * MAX_FIELDS] frames
+        rows = self.inspect(_count_slots, frames, False)
         return rows, [frames[key] for key in range(self.ring.key_count)]
 
+    @property
+    def packed(self):
+        """Whether each key's frames are compressed."""
+        return [self.ring.keys[key].chunks != NULL for key in range(self.ring.key_count)]
+
+    @property
+    def nbytes(self):
+        cdef uint32_t[2 * MAX_FIELDS] used
+        total = self.bytes_for(self.inspect(_count_slots, used, False), [])
+        for pool in range(self.ring.pool_count):
+            total += used[pool] * (self.ring.keys[pool].slot_bytes + sizeof(uint32_t))
+        return total
+
     def bytes_for(self, rows, frames):
-        """The memory that so many rows, and so many frames of each key, take."""
+        """The memory that so many rows, and so many whole frames of each key, take."""
         total = rows * self.ring.stride + sum(
             [count * (key.frame_bytes + sizeof(uint32_t)) for count, key in zip(frames, self.keys)])
         return total if self.alpha is None else total + rows * sizeof(double) * 8 // 7
@@ -299,9 +319,9 @@ cdef class _Pause:
 
     def __enter__(self):
         self._gate.acquire()
-        self._engine.inspect(_step_pauses, &self._engine._pauses, False)
+        self._engine.inspect(_step, &self._engine.ring.header.pauses, False)
 
     def __exit__(self, *exception):
         if self._gate is self._engine._gate:  # a forked child starts with no pause
-            self._engine._pauses -= 1
+            self._engine.ring.header.pauses -= 1
         self._gate.release()

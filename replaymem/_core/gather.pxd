@@ -3,6 +3,7 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
 from .convert cimport Kernel
+from .slots cimport Slots
 
 
 cdef extern from "<stdint.h>":
@@ -22,6 +23,9 @@ cdef struct Copy:
     const uint32_t* index  # `frames` entries for each sample
     size_t frames
     char* out
+    const Slots* packed  # if not NULL, the source is these compressed frames
+    Copy* next_states  # another copy of them, made together with this one
+    bint follows  # whether this is such another
 
 
 @cython.final
@@ -30,12 +34,16 @@ cdef class Gather:
     cdef Copy* _copies
     cdef size_t _copy_count, _block
     cdef void** _scratch
+    cdef char* _stacks
+    cdef size_t _stack_bytes
 
     @staticmethod
     cdef Gather create(size_t samples, size_t copies)
     cdef void* scratch(self, size_t per_sample) except NULL
     cdef void add(self, const Format* format, const char* source, size_t stride,
                   const uint32_t* index, size_t values, char* out) noexcept
+    cdef int unpack_last(self, const Slots* slots) except -1
+    cdef void request_sources(self) noexcept nogil
     cdef void run(self) noexcept nogil
 
 

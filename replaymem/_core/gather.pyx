@@ -6,6 +6,9 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from .prefetch cimport prefetch_span
+from .region cimport request_pages
+from .slots cimport Slots
+from .unpack cimport Stack, load_state, open_stack, stack_bytes, warm_chunks
 
 
 cdef extern from "copy.h" nogil:
@@ -18,12 +21,13 @@ cdef extern from "pool.h" nogil:
     int RM_MAX_HELPERS
     void rm_pool_init()
     int rm_pool_resize(int helpers)
-    void rm_pool_run(void (*task)(void*, size_t) noexcept nogil, void* context, size_t count)
+    void rm_pool_run(void (*task)(void*, size_t, int) noexcept nogil, void* context, size_t count)
 
 cdef enum:
     SHORT_FRAME = 256  # up to here a call to memcpy costs more than the copy
     BLOCK_BYTES = 1 << 16  # samples are copied in blocks, so that shared frames stay in cache
     PARALLEL_BYTES = 1 << 20  # below this, waking a helper takes as long as the copy
+    UNPACKING_COST = 4  # a byte that is decompressed, in bytes that are copied
     AHEAD_BYTES = 2048  # how far ahead of the copy its sources are prefetched
 
 rm_pool_init()
@@ -111,14 +115,64 @@ cdef void _copy_frames(const Copy* copy, size_t start, size_t stop, size_t end) 
         _copy_short(copy, start, stop, 1)
 
 
-cdef void _copy_block(void* gather, size_t block) noexcept nogil:
+cdef inline void _warm_sample(const Copy* copy, size_t sample) noexcept nogil:
+    cdef size_t frame
+    for frame in range(sample * copy.frames, (sample + 1) * copy.frames):
+        if copy.index[frame] != PADDING:
+            warm_chunks(copy.packed, copy.index[frame], False)
+
+
+cdef void _copy_packed(const Copy* first, size_t start, size_t stop, size_t end,
+                       char* memory) noexcept nogil:
+    """Each state is decompressed into a small stack, and copied from there as any other."""
+    cdef Stack stack = open_stack(first.packed, memory)
+    cdef size_t sample, state, depth = first.format.depth
+    cdef Copy staged = first[0]
+    cdef const Copy* copy
+    staged.source = stack.frames
+    for sample in range(start, stop):
+        copy = first
+        while copy != NULL:
+            if sample + 1 < end and copy.frames == depth:
+                _warm_sample(copy, sample + 1)
+            for state in range(sample * copy.frames // depth, (sample + 1) * copy.frames // depth):
+                staged.index = copy.index + state * depth
+                staged.out = copy.out + state * depth * copy.format.wide_size
+                if staged.index[0] != PADDING:
+                    load_state(&stack, staged.index)
+                    staged.index = stack.places
+                _copy_frames(&staged, 0, depth, depth)
+            copy = copy.next_states
+
+
+cdef void _request_frames(const Copy* copy, size_t count) noexcept nogil:
+    """Ask for each run of neighbouring frames at once."""
+    cdef const uint32_t* index = copy.index
+    cdef size_t frame, run = 0
+    for frame in range(count):
+        if index[frame] == PADDING:
+            continue
+        run += 1
+        if copy.packed != NULL:
+            warm_chunks(copy.packed, index[frame], True)
+        elif frame + 1 == count or index[frame + 1] != index[frame] + 1:
+            request_pages(copy.source + (index[frame] + 1 - run) * copy.stride,
+                          (run - 1) * copy.stride + copy.format.size)
+            run = 0
+
+
+cdef void _copy_block(void* gather, size_t block, int worker) noexcept nogil:
     cdef size_t samples = (<Gather>gather).samples
     cdef size_t start = block * (<Gather>gather)._block
     cdef size_t index, stop = min(start + (<Gather>gather)._block, samples)
     cdef const Copy* copy
     for index in range((<Gather>gather)._copy_count):
         copy = (<Gather>gather)._copies + index
-        _copy_frames(copy, start * copy.frames, stop * copy.frames, samples * copy.frames)
+        if copy.packed == NULL:
+            _copy_frames(copy, start * copy.frames, stop * copy.frames, samples * copy.frames)
+        elif not copy.follows:
+            _copy_packed(copy, start, stop, samples,
+                         (<Gather>gather)._stacks + worker * (<Gather>gather)._stack_bytes)
 
 
 @cython.final
@@ -158,17 +212,37 @@ cdef class Gather:
         """Plan to fill `out` with `values` values a sample. `index` is read only by `run`."""
         if format.size:
             self._copies[self._copy_count] = Copy(
-                format[0], source, stride, index, values * format.depth, out)
+                format[0], source, stride, index, values * format.depth, out, NULL, NULL, False)
             self._copy_count += 1
             self.nbytes += self.samples * values * format.depth * format.wide_size
+
+    cdef int unpack_last(self, const Slots* slots) except -1:
+        """Declare that the source of the copy just added is compressed."""
+        cdef Copy* last = self._copies + self._copy_count - 1
+        cdef size_t index, samples = max(self.samples, <size_t>1)
+        for index in range(self._copy_count - 1):
+            if self._copies[index].packed == slots:
+                self._copies[index].next_states, last.follows = last, True
+        last.packed = slots
+        if stack_bytes(slots) > self._stack_bytes:  # one for each thread that may take part
+            self._stack_bytes = stack_bytes(slots)
+            self._stacks = <char*>self.scratch(
+                self._stack_bytes * min(samples, <size_t>RM_MAX_HELPERS + 1) // samples + 1)
+        return 0
+
+    cdef void request_sources(self) noexcept nogil:
+        """Start every read from the disk at once. Page faults would make them one by one."""
+        cdef size_t index
+        for index in range(self._copy_count):
+            _request_frames(self._copies + index, self.samples * self._copies[index].frames)
 
     cdef void run(self) noexcept nogil:
         if self.nbytes == 0:
             return
         self._block = 1 + BLOCK_BYTES // (self.nbytes // self.samples)
         cdef size_t block, blocks = (self.samples + self._block - 1) // self._block
-        if self.nbytes >= PARALLEL_BYTES:
+        if self.nbytes * (UNPACKING_COST if self._stack_bytes else 1) >= PARALLEL_BYTES:
             rm_pool_run(_copy_block, <void*>self, blocks)
         else:
             for block in range(blocks):
-                _copy_block(<void*>self, block)
+                _copy_block(<void*>self, block, 0)

@@ -1,22 +1,84 @@
-/* The lock of a ring, and what keeps fork() from copying one while it is held.
+/* The locks of a ring, and what keeps fork() from copying one while it is held.
  *
- * A holder runs only C and never waits for the GIL. It either has the GIL,
- * which rules out a fork from Python, or is counted in rm_detached, which a
- * fork waits out.
+ * A holder of the ring's lock runs only C and never waits for the GIL. It
+ * either has the GIL, which rules out a fork from Python, or is counted in
+ * rm_detached, which a fork waits out.
+ *
+ * Between processes the locks are robust: when a holder dies, the next to take
+ * one gets RM_INHERITED, repairs what it guards, and calls rm_lock_repaired.
  */
 #ifndef RM_LOCK_H
 #define RM_LOCK_H
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <time.h>
 
-typedef pthread_mutex_t rm_lock;
+/* Of one size everywhere, since it may lie in a file. */
+typedef union {
+    pthread_mutex_t mutex;
+    char bytes[64];
+} rm_lock;
 
-static inline void rm_lock_init(rm_lock *lock) { pthread_mutex_init(lock, NULL); }
-static inline int rm_lock_try(rm_lock *lock) { return pthread_mutex_trylock(lock) == 0; }
-static inline void rm_lock_acquire(rm_lock *lock) { pthread_mutex_lock(lock); }
-static inline void rm_lock_release(rm_lock *lock) { pthread_mutex_unlock(lock); }
+enum { RM_BUSY, RM_TAKEN, RM_INHERITED };
+
+static inline void rm_lock_init(rm_lock *lock, int shared, int recursive) {
+    pthread_mutexattr_t options;
+    pthread_mutexattr_init(&options);
+    if (recursive) pthread_mutexattr_settype(&options, PTHREAD_MUTEX_RECURSIVE);
+#ifdef __linux__
+    if (shared) {
+        pthread_mutexattr_setpshared(&options, PTHREAD_PROCESS_SHARED);
+        pthread_mutexattr_setrobust(&options, PTHREAD_MUTEX_ROBUST);
+    }
+#endif
+    pthread_mutex_init(&lock->mutex, &options);
+    pthread_mutexattr_destroy(&options);
+}
+
+static inline int rm_lock_outcome(int error) {
+    return error == 0 ? RM_TAKEN : error == EOWNERDEAD ? RM_INHERITED : RM_BUSY;
+}
+
+static inline int rm_lock_try(rm_lock *lock) {
+    return rm_lock_outcome(pthread_mutex_trylock(&lock->mutex));
+}
+
+static inline void rm_lock_release(rm_lock *lock) { pthread_mutex_unlock(&lock->mutex); }
+
+#ifdef __linux__
+/* Gives up after 20 ms, so that a wake-up that died with its process costs no more. */
+static inline int rm_lock_sleep(rm_lock *lock) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec += (until.tv_nsec + 20000000) / 1000000000;
+    until.tv_nsec = (until.tv_nsec + 20000000) % 1000000000;
+    return rm_lock_outcome(pthread_mutex_timedlock(&lock->mutex, &until));
+}
+static inline void rm_lock_repaired(rm_lock *lock) { pthread_mutex_consistent(&lock->mutex); }
+#else
+static inline int rm_lock_sleep(rm_lock *lock) {
+    return rm_lock_outcome(pthread_mutex_lock(&lock->mutex));
+}
+static inline void rm_lock_repaired(rm_lock *lock) {}
+#endif
+
+/* Most holders are done sooner than a sleeper could be woken, so it spins first. */
+static inline int rm_lock_wait(rm_lock *lock) {
+    for (int attempt = 0; attempt < 100; attempt++) {
+        int outcome = rm_lock_try(lock);
+        if (outcome != RM_BUSY) return outcome;
+        for (int spin = 0; spin < 8; spin++) {
+#if defined(__x86_64__)
+            __builtin_ia32_pause();
+#elif defined(__aarch64__)
+            __asm__ volatile("isb");
+#endif
+        }
+    }
+    return rm_lock_sleep(lock);
+}
 
 static atomic_int rm_detached;
 
@@ -29,7 +91,11 @@ static inline void rm_wait_for_detached(void) {
     while (atomic_load(&rm_detached)) nanosleep(&pause, NULL);
 }
 
-static inline void rm_guard_forks(void) { pthread_atfork(rm_wait_for_detached, NULL, NULL); }
+static inline void rm_guard_forks(void) {
+#ifndef _WIN32
+    pthread_atfork(rm_wait_for_detached, NULL, NULL);
+#endif
+}
 
 /* Keeps the stores before it ahead of those after it, as a killed writer leaves them. */
 static inline void rm_order_stores(void) { atomic_signal_fence(memory_order_seq_cst); }

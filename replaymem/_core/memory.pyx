@@ -18,14 +18,14 @@ from .ring cimport (
     Row,
     Steps,
     append_episode,
-    make_room,
     position_of,
     prefetch_row,
     row_at,
     rows_between,
     states_of,
 )
-from .slots cimport frame_at
+from .room cimport make_room
+from .slots cimport slot_at
 from .staging cimport Episode, stage_episode
 
 from collections import Counter
@@ -59,7 +59,7 @@ cdef inline int64_t _size(const Ring* ring) noexcept nogil:
 
 
 cdef int64_t _add(Ring* ring, void* steps) noexcept nogil:
-    if not make_room(ring, (<Steps*>steps).count):
+    if not make_room(ring, (<Steps*>steps).count + 1):
         return NO_MEMORY
     return append_episode(ring, <Steps*>steps, TERMINATED)
 
@@ -85,8 +85,8 @@ cdef int64_t _select(Ring* ring, void* request) noexcept nogil:
         row = row_at(ring, selection.positions[index])
         selection.states[index] = states_of(row, 0)[0]
         selection.next_states[index] = states_of(row, 0)[1]
-        prefetch_span(frame_at(ring.keys, selection.states[index]), warmed)
-        prefetch_span(frame_at(ring.keys, selection.next_states[index]), warmed)
+        prefetch_span(slot_at(ring.keys, selection.states[index]), warmed)
+        prefetch_span(slot_at(ring.keys, selection.next_states[index]), warmed)
         selection.rewards[index] = row.reward
         selection.masks[index] = (<const float*>(<const char*>row + ring.mask_offset))[0]
         oldest = min(oldest, rows_between(ring, tail, selection.positions[index]))
@@ -245,8 +245,8 @@ cdef object _gather(Engine engine, cnp.ndarray wanted):
     selection.rewards, selection.masks = <float*>data(rewards), <float*>data(masks)
     gather.add(&action.format, ring.rows + ring.columns.offset, ring.stride, selection.positions,
                1, data(actions))
-    gather.add(&state.format, ring.keys.frames, state.size, selection.states, 1, data(states))
-    gather.add(&state.format, ring.keys.frames, state.size, selection.next_states, 1,
+    gather.add(&state.format, ring.keys.contents, state.size, selection.states, 1, data(states))
+    gather.add(&state.format, ring.keys.contents, state.size, selection.next_states, 1,
                data(next_states))
     if engine.read(_select, &selection, gather, False) == REFUSED:
         raise IndexError(f"position {selection.refused} holds no transition: "

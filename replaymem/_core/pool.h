@@ -15,14 +15,15 @@
 
 #define RM_MAX_HELPERS 15
 
-typedef void (*rm_task)(void *context, size_t index);
+/* `worker` is below `count`, and differs between the threads of one job. */
+typedef void (*rm_task)(void *context, size_t index, int worker);
 
 typedef struct {
     rm_task task;
     void *context;
     size_t count;
     atomic_size_t next;
-    atomic_int helping;
+    atomic_int helping, workers;
 } rm_job;
 
 static struct {
@@ -37,7 +38,11 @@ static struct {
 } rm_pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 static void rm_work(rm_job *job) {
-    for (size_t i; (i = atomic_fetch_add(&job->next, 1)) < job->count;) job->task(job->context, i);
+    int worker = -1;
+    for (size_t i; (i = atomic_fetch_add(&job->next, 1)) < job->count;) {
+        if (worker < 0) worker = atomic_fetch_add(&job->workers, 1);
+        job->task(job->context, i, worker);
+    }
 }
 
 static void *rm_help(void *unused) {
@@ -70,14 +75,18 @@ static void rm_post(rm_job *job, int stopping) {
 }
 
 static void rm_start_helpers(void) {
+#ifndef _WIN32
     sigset_t all, previous; /* signals belong to the interpreter's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
+#endif
     while (rm_pool.started < rm_pool.wanted &&
            !pthread_create(&rm_pool.helpers[rm_pool.started], NULL, rm_help, NULL))
         rm_pool.started++;
     rm_pool.wanted = rm_pool.started;
+#ifndef _WIN32
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
+#endif
 }
 
 static void rm_pool_halt(void) {
@@ -89,7 +98,11 @@ static void rm_pool_halt(void) {
 
 static void rm_pool_resume(void) { pthread_mutex_unlock(&rm_pool.owner); }
 
-static void rm_pool_init(void) { pthread_atfork(rm_pool_halt, rm_pool_resume, rm_pool_resume); }
+static void rm_pool_init(void) {
+#ifndef _WIN32
+    pthread_atfork(rm_pool_halt, rm_pool_resume, rm_pool_resume);
+#endif
+}
 
 /* Returns the number of helpers that were wanted before. */
 static int rm_pool_resize(int helpers) {
@@ -100,9 +113,9 @@ static int rm_pool_resize(int helpers) {
     return previous;
 }
 
-/* Runs task(context, i) for every i below count, and returns when all are done. */
+/* Runs task(context, i, worker) for every i below count, and returns when all are done. */
 static void rm_pool_run(rm_task task, void *context, size_t count) {
-    rm_job job = {task, context, count, 0, 0};
+    rm_job job = {task, context, count, 0, 0, 0};
     if (pthread_mutex_trylock(&rm_pool.owner)) {
         rm_work(&job);
         return;

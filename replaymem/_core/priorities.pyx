@@ -5,6 +5,7 @@ from libc.float cimport DBL_MIN
 from libc.math cimport INFINITY, pow
 from libc.stdint cimport int64_t, uint32_t
 
+from . cimport tree
 from .arrays cimport data, is_plain
 from .engine cimport REFUSED, Engine
 from .gather cimport Gather
@@ -18,7 +19,7 @@ from .coerce import to_indexes, to_stored
 
 cnp.import_array()
 
-MAX_MASS = 1e290  # a full ring of them still has a finite sum
+MAX_MASS = tree.MAX_MASS
 cdef object FLOAT64 = np.dtype(np.float64)
 
 cdef struct Change:

@@ -16,7 +16,6 @@
 #define RM_SPARE_BLOCKS 16
 #define RM_SPARE_BYTES ((size_t)256 << 20)
 #define RM_BLOCK_HEADER 64 /* holds the size, and keeps the data on a cache line */
-#define RM_HUGE_PAGE ((size_t)2 << 20)
 
 static char *rm_spare[RM_SPARE_BLOCKS]; /* oldest first */
 static size_t rm_spare_count, rm_spare_bytes;

@@ -4,12 +4,15 @@ cimport cython
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 
+import os
+
 cnp.import_array()
 
 
 cdef extern from "region.h" nogil:
     char* rm_region_reserve(size_t size)
-    bint rm_region_commit(char* start, size_t size)
+    int rm_region_map(const Backing* backing, size_t size)
+    bint rm_region_commit(Backing* backing, char* start, size_t size)
     void rm_region_release(char* base, size_t size)
     void rm_advise_huge_pages(char* start, size_t size)
 
@@ -22,19 +25,29 @@ cdef enum:
     HUGE_PAGE = 1 << 21
 
 
-cdef bint commit(char* start, size_t size) noexcept nogil:
-    """Make the first `size` bytes of a section usable. False if memory is short."""
+cdef inline size_t _rounded(size_t size) noexcept nogil:
     cdef size_t unit = HUGE_PAGE if size >= 2 * HUGE_PAGE else PAGE
-    return size == 0 or rm_region_commit(start, (size + unit - 1) // unit * unit)
+    return (size + unit - 1) // unit * unit
+
+
+cdef bint commit(Backing* backing, char* start, size_t held, size_t size) noexcept nogil:
+    """Make the first `size` bytes of a section usable, where `held` already are."""
+    held, size = _rounded(held), _rounded(size)
+    if size >= 2 * HUGE_PAGE:
+        held -= held % HUGE_PAGE
+    return size <= held or rm_region_commit(backing, start + held, size - held)
 
 
 @cython.final
 @cython.auto_pickle(False)
 cdef class Region:
-    """Zero-filled address space for sections of the given sizes, none of it committed."""
+    """Address space for sections of the given sizes, none of it committed.
 
-    def __cinit__(self, list sizes not None):
-        self._offsets = []
+    It is private and zero-filled, or else it maps `file`, a `MappedFile`.
+    """
+
+    def __cinit__(self, list sizes not None, file=None):
+        self._offsets, self._file, self.backing.file = [], file, -1
         size = 0
         for section in sizes:
             unit = HUGE_PAGE if section >= 2 * HUGE_PAGE else PAGE
@@ -46,17 +59,35 @@ cdef class Region:
             self._mapping = rm_region_reserve(self._mapped)
         if self._mapping == NULL:
             raise MemoryError(f"cannot reserve {size:,} bytes of address space for the buffer")
-        self._base = self._mapping + (HUGE_PAGE - <size_t>self._mapping % HUGE_PAGE)
+        self.backing.base = self._mapping + (HUGE_PAGE - <size_t>self._mapping % HUGE_PAGE)
+        if file is not None:
+            self._map(size)
         for index, section in enumerate(sizes):
-            if section >= 2 * HUGE_PAGE:
+            if section >= 2 * HUGE_PAGE and not self.backing.on_disk:
                 rm_advise_huge_pages(self.section(index), section)
+
+    cdef int _map(self, size) except -1:
+        self._file.fit(size)
+        self.backing.file, self.backing.offset = self._file.descriptor, self._file.offset
+        self.backing.on_disk = self._file.path is not None
+        error = rm_region_map(&self.backing, size)
+        if error:
+            raise OSError(error, os.strerror(error), self._file.path)
+        return 0
+
+    cdef object shortage(self, str outcome):
+        """The exception for a commit that failed."""
+        error = self.backing.error
+        if self.backing.on_disk:
+            return OSError(error, f"{os.strerror(error)}; {outcome}", os.fspath(self._file.path))
+        return MemoryError(f"the system refused more memory; {outcome}")
 
     def __dealloc__(self):
         if self._mapping != NULL:
             rm_region_release(self._mapping, self._mapped)
 
     cdef char* section(self, Py_ssize_t index) except NULL:
-        return self._base + <size_t>self._offsets[index]
+        return self.backing.base + <size_t>self._offsets[index]
 
     cdef cnp.ndarray view(self, char* start, tuple shape, size_t stride, cnp.dtype dtype,
                           bint writable):

@@ -19,7 +19,8 @@ from .ring cimport (
     window_link,
 )
 from .select cimport draw_rows, draw_windows, weigh
-from .slots cimport Slots, frame_at, trace_state
+from .slots cimport Slots, slot_at
+from .states cimport trace_state
 
 cdef enum:
     STATE, NEXT_STATE
@@ -51,7 +52,7 @@ cdef void _warm(const Ring* ring, const Indexes* frames, const Indexes* next_fra
     cdef size_t index, size, last
     cdef int key
     for key in range(ring.key_count):
-        base, size = ring.keys[key].frames, ring.keys[key].frame_bytes
+        base, size = ring.keys[key].contents, ring.keys[key].slot_bytes
         last = min(max(size, <size_t>1), <size_t>WARMED_BYTES) - 1
         for index in range(count * ring.keys[key].depth):
             _warm_frame(base + frames[key][index] * size, last)
@@ -196,7 +197,7 @@ cdef int64_t resolve_sequences(Ring* ring, void* pointer) noexcept nogil:
                 request.out.terminated[entry] = is_terminated(ring, row)
                 request.out.truncated[entry] = is_truncated(row)
                 _trace(ring, row, NEXT_STATE, request.frames, entry + window + 1)
-                prefetch(frame_at(ring.keys, states_of(row, 0)[NEXT_STATE]))
+                prefetch(slot_at(ring.keys, states_of(row, 0)[NEXT_STATE]))
             else:
                 request.out.reward[entry] = 0
                 request.out.terminated[entry] = request.out.truncated[entry] = False

@@ -3,8 +3,8 @@
 from libc.stdint cimport int64_t, uint32_t
 
 from .engine cimport Engine
-from .region cimport commit
 from .ring cimport refresh_tree
+from .room cimport commit_slots
 from .slots cimport Slots, release_slot
 
 import numpy as np
@@ -24,9 +24,9 @@ def restore_slots(Engine engine not None, size_t key, high_water, freed=()):
     """Declare a key's slots used up to `high_water`, but for the `freed` ones."""
     cdef Slots* slots = engine.ring.keys + key
     cdef uint32_t used = to_count("the number of frames", high_water, most=slots.reserved)
-    if not commit(slots.frames, used * slots.frame_bytes):
-        raise MemoryError(f"the system refused {used * slots.frame_bytes:,} bytes for states")
-    slots.free.high_water = slots.free.committed = used
+    if not commit_slots(engine.ring.backing, slots, used):
+        raise engine.region.shortage("there is no room for the buffer's states")
+    slots.free.high_water = used
     for slot in freed:
         release_slot(slots, to_count("a free slot", slot, most=<int64_t>used - 1))
 

@@ -6,14 +6,11 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from .lock cimport Lock
 from .prefetch cimport prefetch
+from .region cimport Backing
 from .slots cimport Slots
 from .tree cimport Tree
-
-
-cdef extern from "lock.h" nogil:
-    ctypedef struct Lock "rm_lock":
-        pass
 
 cdef enum:
     MAX_FIELDS = 256  # keys, and columns; arrays of this length lie on the stack
@@ -32,6 +29,8 @@ cdef struct Row:
 
 cdef struct Header:
     Lock lock
+    Lock gate  # held for a pause, if other processes share the ring
+    int64_t pauses, attachments
     int64_t head, tail
     int64_t stale_updates, silent_resets
     double max_priority, max_mass
@@ -40,11 +39,13 @@ cdef struct Span:
     size_t offset, size
 
 cdef struct Ring:
+    Backing* backing
     Header* header
     char* rows
     size_t stride
     uint32_t capacity
     int key_count, column_count
+    int pool_count  # `keys` goes on past `key_count`, with the chunks of compressed ones
     Slots* keys
     Span* columns
     size_t mask_offset  # if not 0, a float32 there stands in for TERMINATED: 0 means set
@@ -60,7 +61,6 @@ cdef struct Steps:
     Bytes[MAX_FIELDS] columns
     const float* rewards
 
-cdef bint make_room(Ring* ring, Py_ssize_t steps) noexcept nogil
 cdef void append_to_lane(Ring* ring, const Steps* steps, Py_ssize_t index, uint32_t lane,
                          uint32_t flags) noexcept nogil
 cdef Py_ssize_t append_episode(Ring* ring, Steps* steps, uint32_t last_flags) noexcept nogil

@@ -4,43 +4,13 @@ A writer advances `tail`, writes, and only then advances `head`, so the live row
 wherever it stops.
 """
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy, memset
 
-from .region cimport commit
-from .slots cimport (
-    FreeList,
-    Slots,
-    release_slot,
-    shares_frames,
-    state_equals,
-    store_frames,
-    trace_state,
-)
+from .lock cimport rm_order_stores
+from .slots cimport FreeList, Slots
+from .states cimport is_shift, release_frame, shares_frames, state_equals, store_frames, trace_state
 from .tree cimport refresh_range, set_mass
-
-
-cdef extern from "lock.h" nogil:
-    void rm_order_stores()
-
-cdef enum:
-    GROWTH_BYTES = 1 << 25
-
-
-cdef bint make_room(Ring* ring, Py_ssize_t steps) noexcept nogil:
-    """Commit memory for any `steps` more rows, so that appending them cannot fail."""
-    cdef Slots* slots
-    cdef uint64_t needed
-    cdef int key
-    for key in range(ring.key_count):
-        slots = ring.keys + key
-        needed = slots.free.high_water + 2 * <uint64_t>steps * slots.depth
-        if min(needed, slots.reserved) > slots.free.committed:
-            needed = min(needed + GROWTH_BYTES // (slots.frame_bytes + 1), slots.reserved)
-            if not commit(slots.frames, needed * slots.frame_bytes):
-                return False
-            slots.free.committed = needed
-    return True
 
 
 cdef inline void _release_state(Slots* slots, uint32_t state, bint oldest_only) noexcept nogil:
@@ -48,7 +18,7 @@ cdef inline void _release_state(Slots* slots, uint32_t state, bint oldest_only) 
     cdef uint32_t index
     trace_state(slots, state, frames)
     for index in range(1 if oldest_only else slots.depth):
-        release_slot(slots, frames[index])
+        release_frame(slots, frames[index])
 
 
 cdef inline bint _evict(Ring* ring, const Row* row) noexcept nogil:
@@ -70,9 +40,8 @@ cdef inline bint _evict(Ring* ring, const Row* row) noexcept nogil:
 
 cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char* frames,
                                        const char* next_frames) noexcept nogil:
-    cdef size_t overlap = (slots.depth - 1) * slots.frame_bytes
-    if slots.depth > 1 and memcmp(frames + slots.frame_bytes, next_frames, overlap) == 0:
-        return store_frames(slots, state, next_frames + overlap, 1)
+    if is_shift(slots, frames, next_frames):
+        return store_frames(slots, state, next_frames + (slots.depth - 1) * slots.frame_bytes, 1)
     return store_frames(slots, state, next_frames, slots.depth)
 
 
@@ -125,6 +94,7 @@ cdef bint _append(Ring* ring, const Steps* steps, Py_ssize_t index, int64_t prev
         set_mass(&ring.tree, position, header.max_mass)
     rm_order_stores()
     header.head += 1
+    rm_order_stores()
     return evicted_end
 
 
@@ -171,8 +141,11 @@ cdef Py_ssize_t append_episode(Ring* ring, Steps* steps, uint32_t last_flags) no
 
 cdef void refresh_tree(Ring* ring) noexcept nogil:
     """Recompute the sums above every live row, touching no more of the tree than that."""
-    cdef size_t start = position_of(ring, ring.header.tail)
-    cdef size_t stop = start + row_count(ring)
+    _refresh_rows(ring, position_of(ring, ring.header.tail), row_count(ring))
+
+
+cdef void _refresh_rows(Ring* ring, size_t start, size_t count) noexcept nogil:
+    cdef size_t stop = start + count
     refresh_range(&ring.tree, start, min(stop, <size_t>ring.capacity))
     if stop > ring.capacity:
         refresh_range(&ring.tree, 0, stop - ring.capacity)
@@ -180,16 +153,17 @@ cdef void refresh_tree(Ring* ring) noexcept nogil:
 
 cdef void clear_ring(Ring* ring) noexcept nogil:
     """Drop every row. Ids go on from where they were."""
-    cdef uint32_t index, start = position_of(ring, ring.header.tail)
+    cdef uint32_t index, start = position_of(ring, ring.header.tail), count = row_count(ring)
     cdef FreeList* free
     cdef int key
-    if ring.tree.height:
-        for index in range(row_count(ring)):
-            ring.tree.levels[0][advance(ring, start, index)] = 0
-        refresh_tree(ring)
     ring.header.tail = ring.header.head
+    rm_order_stores()
+    if ring.tree.height:
+        for index in range(count):
+            ring.tree.levels[0][advance(ring, start, index)] = 0
+        _refresh_rows(ring, start, count)
     ring.header.max_priority = ring.header.max_mass = 1
-    for key in range(ring.key_count):
+    for key in range(ring.pool_count):
         free = ring.keys[key].free
         free.high_water = free.count = 0
     memset(ring.lanes, 0, ring.lane_count * sizeof(int64_t))

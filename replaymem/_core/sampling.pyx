@@ -87,8 +87,10 @@ cdef int _plan_states(Engine engine, Gather gather, list arrays, Indexes* frames
     for key in range(engine.ring.key_count):
         column = <Column>engine.keys[key]
         frames[key] = <uint32_t*>gather.scratch(states * column.format.depth * sizeof(uint32_t))
-        gather.add(&column.format, engine.ring.keys[key].frames, column.format.size, frames[key],
+        gather.add(&column.format, engine.ring.keys[key].contents, column.format.size, frames[key],
                    states, data(<cnp.ndarray>arrays[key]))
+        if engine.ring.keys[key].chunks != NULL:
+            gather.unpack_last(engine.ring.keys + key)
     return 0
 
 

@@ -5,6 +5,9 @@
 
 from libc.stdint cimport uint32_t
 
+cdef extern from *:
+    const double MAX_MASS "1e290"  # a full ring of them still has a finite sum
+
 cdef enum:
     MAX_LEVELS = 12
 

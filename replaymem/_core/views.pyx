@@ -58,8 +58,10 @@ def frames(Engine engine not None, size_t key, tuple frame_shape not None):
     """A key's slot array, as far as it has been used or is sure to be."""
     cdef Column column = engine.keys[key]
     cdef Slots* slots = engine.ring.keys + key
-    return engine.region.view(slots.frames, (max(slots.free.high_water, slots.eager), *frame_shape),
-                              slots.frame_bytes, column.store, True)
+    if slots.chunks != NULL:
+        raise ValueError("compressed frames have no view")
+    shape = (max(slots.free.high_water, slots.eager), *frame_shape)
+    return engine.region.view(slots.contents, shape, slots.frame_bytes, column.store, True)
 
 
 def freed_slots(Engine engine not None, size_t key):

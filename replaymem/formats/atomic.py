@@ -61,9 +61,9 @@ def create_folder_atomically(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         for written in [*temporary.rglob("*"), temporary]:
-            _sync_path(written)
+            sync_path(written)
         temporary.rename(path)
-        _sync_path(path.parent)
+        sync_path(path.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 
@@ -72,7 +72,7 @@ def _temporary_name() -> str:
     return f".replaymem-{secrets.token_hex(8)}.tmp"
 
 
-def _sync_path(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         _sync_folder(descriptor)

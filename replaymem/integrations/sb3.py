@@ -44,6 +44,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         By default it is worked out from the shape.
     store : dtype, optional
         Keep float observations as this narrower float, such as ``"float16"``.
+    compress : bool
+        Compress each frame, without loss.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         frame_stack: Any = 1,
         stack_axis: Any = None,
         store: DTypeLike | None = None,
+        compress: bool = False,
     ) -> None:
         # The stock __init__ is not called: it would allocate the arrays that this replaces.
         obs = _spaces.narrowed(_obs_fields(observation_space), store)
@@ -79,6 +82,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             action,
             num_envs=n_envs,
             frame_stack=frame_stack,
+            compress=compress,
             stack_axis=_spaces.stack_axes(obs, frame_stack) if stack_axis is None else stack_axis,
         )
 

@@ -1,0 +1,62 @@
+"""Shared memory with no name in any file system, so that it goes with its last process."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..formats.mapped_file import MappedFile
+
+_HANDLE = re.compile(r"replaymem:memory:([0-9]+):([0-9]+):([0-9a-f]{32})")
+_LINK = re.compile(r"/memfd:replaymem-([0-9a-f]{32})")
+
+
+@contextlib.contextmanager
+def create() -> Iterator[MappedFile]:
+    yield MappedFile(os.memfd_create(f"replaymem-{secrets.token_hex(16)}"), None)
+
+
+def _token_at(link: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        if found := _LINK.match(str(link.readlink())):
+            return found[1]
+    return None
+
+
+def _own_link(descriptor: int) -> Path:
+    return Path(f"/proc/self/fd/{descriptor}")
+
+
+def handle_of(file: MappedFile) -> str:
+    token = _token_at(_own_link(file.descriptor))
+    return f"replaymem:memory:{os.getpid()}:{file.descriptor}:{token}"
+
+
+def find(handle: str) -> MappedFile:
+    """Through the process that gave the handle, or if that has gone, any other that has it."""
+    parts = _HANDLE.fullmatch(handle)
+    if parts is None:
+        raise ValueError(f"{handle[:80]!r} is not a handle of a buffer")
+    process, descriptor, token = parts.groups()
+    for link in itertools.chain([Path(f"/proc/{process}/fd/{descriptor}")], _open_files()):
+        if _token_at(link) == token:
+            with contextlib.suppress(OSError):
+                file = MappedFile(os.open(link, os.O_RDWR), None)
+                if _token_at(_own_link(file.descriptor)) == token:  # it may have just been closed
+                    file.in_use = True
+                    return file
+    raise FileNotFoundError(
+        "the shared buffer is gone: no process of this user on this machine has it open"
+    )
+
+
+def _open_files() -> Iterator[Path]:
+    for process in Path("/proc").iterdir():
+        with contextlib.suppress(OSError):
+            if process.name.isdigit() and process.stat().st_uid == os.geteuid():
+                yield from (process / "fd").iterdir()

@@ -1,0 +1,1 @@
+PACKED_SIZES: range

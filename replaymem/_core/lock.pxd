@@ -1,0 +1,16 @@
+cdef extern from "lock.h" nogil:
+    ctypedef struct Lock "rm_lock":
+        pass
+
+    enum:
+        RM_BUSY, RM_TAKEN, RM_INHERITED
+
+    void rm_lock_init(Lock* lock, bint shared, bint recursive)
+    int rm_lock_try(Lock* lock)
+    int rm_lock_wait(Lock* lock)
+    void rm_lock_repaired(Lock* lock)
+    void rm_lock_release(Lock* lock)
+    void rm_detached_begin()
+    void rm_detached_end()
+    void rm_guard_forks()
+    void rm_order_stores()

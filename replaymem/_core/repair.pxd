@@ -1,0 +1,4 @@
+from .ring cimport Ring
+
+
+cdef bint rebuild(Ring* ring) noexcept nogil

@@ -1,0 +1,70 @@
+# A state is `depth` frames, named by the slot of its newest, and states share frames.
+# Everything here is O(depth) and needs the ring's lock.
+
+from libc.stdint cimport uint32_t
+from libc.string cimport memcmp, memcpy
+
+from .packed cimport pack_frame, release_chunks, unpack_frame
+from .slots cimport Slots, release_slot, slot_at, take_slot
+
+
+cdef inline uint32_t store_frames(Slots* slots, uint32_t previous, const char* frames,
+                                  uint32_t count) noexcept nogil:
+    """Store frames, oldest first, after the one at `previous`. Returns the newest's slot."""
+    cdef uint32_t slot, index
+    for index in range(count):
+        slot = take_slot(slots)
+        slots.links[slot] = previous
+        if slots.chunks == NULL:
+            memcpy(slot_at(slots, slot), frames + index * slots.frame_bytes, slots.frame_bytes)
+        else:
+            pack_frame(slots, slot, frames + index * slots.frame_bytes)
+        previous = slot
+    return previous
+
+
+cdef inline void release_frame(Slots* slots, uint32_t slot) noexcept nogil:
+    if slots.chunks != NULL:
+        release_chunks(slots, slot)
+    release_slot(slots, slot)
+
+
+cdef inline void trace_state(const Slots* slots, uint32_t state, uint32_t* out) noexcept nogil:
+    """Write the slots of a state's frames, oldest first."""
+    cdef uint32_t index = slots.depth - 1
+    out[index] = state
+    while index:
+        state = slots.links[state]
+        index -= 1
+        out[index] = state
+
+
+cdef inline const char* _frame(const Slots* slots, uint32_t slot) noexcept nogil:
+    if slots.chunks == NULL:
+        return slot_at(slots, slot)
+    unpack_frame(slots, slot, slots.scratch, slots.scratch + slots.frame_bytes)
+    return slots.scratch
+
+
+cdef inline bint state_equals(const Slots* slots, uint32_t state,
+                              const char* frames) noexcept nogil:
+    cdef size_t size = slots.frame_bytes
+    cdef uint32_t index = slots.depth - 1
+    while memcmp(_frame(slots, state), frames + index * size, size) == 0:
+        if index == 0:
+            return True
+        state = slots.links[state]
+        index -= 1
+    return False
+
+
+cdef inline bint is_shift(const Slots* slots, const char* frames,
+                          const char* next_frames) noexcept nogil:
+    return slots.depth > 1 and memcmp(frames + slots.frame_bytes, next_frames,
+                                      (slots.depth - 1) * slots.frame_bytes) == 0
+
+
+cdef inline bint shares_frames(const Slots* slots, uint32_t state,
+                               uint32_t next_state) noexcept nogil:
+    """Whether `next_state` is `state` shifted by one frame, and was stored as such."""
+    return slots.depth > 1 and slots.links[next_state] == state

@@ -1,0 +1,142 @@
+"""Kills writers and samplers of a shared buffer at random moments, and checks every row.
+
+Run as `python -m tests.crashes KILLS [shared|directory] [compress] [no-repair]`.
+"""
+
+import itertools
+import mmap
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+
+import numpy as np
+
+from replaymem import Field, ReplayBuffer, set_threads
+
+WRITERS, SAMPLERS, DEPTH, WIDTH, EPISODE, CAPACITY = 2, 2, 3, 96, 7, 300
+EVERYONE = range(WRITERS + SAMPLERS)
+
+
+def stacks(step, env):
+    """Frames that say which step and environment they are of, and compress to varying sizes."""
+    frames = np.asarray(step)[..., None] + np.arange(DEPTH)
+    values = (frames * WRITERS + np.asarray(env)[..., None])[..., None] * np.arange(1, WIDTH + 1)
+    return values * (np.arange(WIDTH) <= frames[..., None] * 13 % WIDTH)
+
+
+def check(batch, n_step):
+    step, env = batch.action.T
+    taken = batch.reward.astype(int)
+    assert ((taken >= 1) & (taken <= np.minimum(n_step, EPISODE - step % EPISODE))).all()
+    assert (batch.obs == stacks(step, env)).all()
+    assert (batch.next_obs == stacks(step + taken, env)).all()
+    assert (batch.terminated == ((step + taken) % EPISODE == 0)).all()
+
+
+def write(buffer, env, done, rng):
+    """Goes on from the last add that returned, and so may repeat one that was cut off."""
+    while True:
+        first = int(done[env])
+        obs = stacks(np.arange(first, first + 500), env)
+        for n, step in enumerate(range(first, first + 499)):
+            ended = (step + 1) % EPISODE == 0
+            buffer.add(obs[n], np.array([step, env]), 1, obs[n + 1], ended, env=env)
+            done[env] = step + 1
+
+
+def sample(buffer, who, done, rng):
+    for turn in itertools.count():
+        batch = buffer.sample(100 if turn % 4 else 5, n_step=3, gamma=1)
+        check(batch, 3)
+        buffer.update_priorities(batch.ids, rng.random(len(batch.ids)) + 0.1)
+        if turn % 10 == 0:
+            buffer.relabel(lambda rows: rows.reward)  # pauses the writers
+        done[who] += 1
+
+
+def start(buffer, who, done, seed):
+    if pid := os.fork():
+        return pid
+    try:
+        signal.alarm(60)  # it must not outlive a parent that crashed
+        (write if who < WRITERS else sample)(buffer, who, done, np.random.default_rng(seed))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def audit(buffer, done):
+    """Every row is whole, and each writer's completed adds are there back to the oldest row."""
+    with buffer._storage.engine.paused():
+        completed, rows = done.copy(), buffer.get(buffer.ids())
+        windows = buffer.get(buffer.ids(), n_step=3, gamma=1)
+    check(rows, 1)
+    check(windows, 3)
+    assert len(rows.ids) >= min(CAPACITY - 1, completed[:WRITERS].sum())
+    assert buffer.stats()["added"] >= completed[:WRITERS].sum()
+    for env in range(WRITERS):
+        steps = rows.action[rows.action[:, 1] == env, 0]
+        assert set(np.diff(steps).tolist()) <= {0, 1}
+        assert not len(steps) or steps[-1] >= completed[env] - 1
+
+
+def wait_for_progress(done, pids):
+    before, deadline = done.copy(), time.monotonic() + 20
+    while not (done > before).all():
+        assert time.monotonic() < deadline, "a process hangs"
+        for pid in pids:
+            assert not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT), "one failed"
+        time.sleep(0.0005)
+
+
+def run(kills, buffer):
+    rng, done = np.random.default_rng(0), np.frombuffer(mmap.mmap(-1, 8 * len(EVERYONE)), np.int64)
+    buffer.add(stacks(0, 0), [0, 0], 1, stacks(1, 0), False)
+    done[0] = 1
+    pids = [start(buffer, who, done, who) for who in EVERYONE]
+    try:
+        for kill in range(kills):
+            wait_for_progress(done, pids)
+            time.sleep(rng.random() * 0.002)
+            who = rng.integers(len(pids))
+            os.kill(pids[who], signal.SIGKILL)
+            status = os.waitpid(pids[who], 0)[1]
+            pids[who] = start(buffer, who, done, kill)
+            assert status == signal.SIGKILL, "one failed"
+            audit(buffer, done)
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    audit(buffer, done)
+    used = buffer.nbytes
+    buffer._storage.engine.rebuild()
+    assert buffer.nbytes == used, "slots leaked"
+    print(f"{kills:,} kills during {done[:WRITERS].sum():,} adds: every row was right")
+
+
+def main(kills, *flags):
+    set_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        buffer = ReplayBuffer(
+            CAPACITY,
+            Field((DEPTH, WIDTH), "int64"),
+            Field((2,), "int64"),
+            num_envs=WRITERS,
+            frame_stack=DEPTH,
+            alpha=1,
+            compress="compress" in flags,
+            shared=True,
+            directory=folder if "directory" in flags else None,
+        )
+        with buffer:
+            buffer._storage.engine.repairs = "no-repair" not in flags
+            run(int(kills), buffer)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,218 @@
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tarfile
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from replaymem import Field, ReplayBuffer
+
+from .helpers import assert_identical, pairs, run_python, scalar_buffer, walk
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
+ROOT = Path(__file__).parent.parent
+
+
+def crash(*arguments):
+    command = [sys.executable, "-m", "tests.crashes", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("options", ["shared", "shared compress", "directory"])
+def test_kills_at_random_moments_harm_no_row(options):
+    result = crash("150", *options.split())
+    assert result.returncode == 0, result.stderr
+
+
+def test_without_recovery_the_same_kills_do_harm():
+    result = crash("1000", "compress", "no-repair")
+    assert "AssertionError" in result.stderr or result.returncode < 0
+
+
+def _add_and_sample(buffer, env):
+    buffer = ReplayBuffer.attach(buffer) if isinstance(buffer, str) else buffer
+    walk(buffer, range(100 * env, 100 * env + 4), env=env)
+    return tuple(buffer.sample(20).ids)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_other_processes_use_the_very_buffer(start):
+    buffer = scalar_buffer(num_envs=3, shared=True)
+    with multiprocessing.get_context(start).Pool(2) as pool:
+        drawn = pool.starmap(_add_and_sample, [(buffer, 0), (buffer.handle(), 1), (buffer, 2)])
+    assert len(set(drawn)) == 3
+    assert sorted(pairs(buffer)) == [(n, n + 1) for e in (0, 100, 200) for n in range(e, e + 3)]
+
+
+def test_each_attachment_has_its_own_stream_from_the_seed():
+    def streams():
+        buffer = scalar_buffer(shared=True)
+        walk(buffer, range(16))
+        all_three = [buffer, *map(ReplayBuffer.attach, [buffer.handle()] * 2)]
+        return [tuple(each.sample(20).ids) for each in all_three]
+
+    assert streams() == streams()
+    assert len(set(streams())) == 3
+
+
+def test_a_plain_pickle_is_a_private_copy():
+    buffer = scalar_buffer(shared=True)
+    walk(buffer, range(3))
+    copy = pickle.loads(pickle.dumps(buffer))
+    buffer.clear()
+    assert (copy.shared, len(copy)) == (False, 2)
+    with pytest.raises(ValueError, match="build it with shared=True"):
+        copy.handle()
+
+
+OWNER = """
+    import sys, numpy as np, replaymem as rm
+    fields = rm.Field((1 << 20,), "uint8"), rm.Field((), "int64")
+    buffer = rm.ReplayBuffer(300, *fields, shared=True, directory=sys.argv[1] or None)
+    for step in range(200):
+        buffer.add(np.full(1 << 20, step, "u1"), step, 0, np.full(1 << 20, step + 1, "u1"), False)
+    with buffer._storage.engine.paused():
+        print(buffer.handle(), flush=True)
+        input()
+"""
+
+
+def start_owner(directory=""):
+    command = [sys.executable, "-c", textwrap.dedent(OWNER), directory]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def shared_megabytes():
+    return int(Path("/proc/meminfo").read_text().split("Shmem:")[1].split()[0]) >> 10
+
+
+def test_the_memory_outlives_its_owner_and_goes_with_the_last_process():
+    before = shared_megabytes()
+    with start_owner() as owner:
+        handle = owner.stdout.readline().strip()
+        survivor = ReplayBuffer.attach(handle)
+        owner.kill()
+    with survivor, ReplayBuffer.attach(handle) as late:
+        assert (len(late), shared_megabytes() > before + 150) == (200, True)
+        late.clear()  # the owner died with writes paused
+    assert shared_megabytes() < before + 50
+    with pytest.raises(FileNotFoundError, match="is gone"):
+        ReplayBuffer.attach(handle)
+
+
+def test_a_directory_reopens_after_a_kill_but_not_after_a_power_cut(tmp_path):
+    with start_owner(tmp_path) as owner:
+        owner.stdout.readline()
+        owner.kill()
+    boot = (tmp_path / "in-use").read_bytes()
+    (tmp_path / "in-use").write_text("an earlier boot")
+    with pytest.raises(ValueError, match="went down"):
+        ReplayBuffer.open(tmp_path)
+    (tmp_path / "in-use").write_bytes(boot)
+    with ReplayBuffer.open(tmp_path) as buffer, ReplayBuffer.open(tmp_path) as other:
+        assert buffer.get(buffer.ids()).next_obs[:, -1].tolist() == list(range(1, 201))
+        other.close()
+        assert (tmp_path / "in-use").exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["ring"]
+
+
+def test_a_directorys_buffer_is_never_replaced(tmp_path):
+    with scalar_buffer(directory=tmp_path / "a") as buffer:
+        walk(buffer, range(3))
+        with pytest.raises(ValueError, match="lives in"):
+            buffer.save(tmp_path / "a/ring")
+        buffer.save(tmp_path / "saved")
+    with pytest.raises(FileExistsError, match=r"ReplayBuffer\.open"):
+        ReplayBuffer.load(tmp_path / "saved", directory=tmp_path / "a")
+    assert pairs(ReplayBuffer.open(tmp_path / "a")) == [(0, 1), (1, 2)]
+
+    (tmp_path / "saved").write_bytes((tmp_path / "saved").read_bytes()[:-1] + b"x")
+    with pytest.raises(ValueError, match="checksum"):
+        ReplayBuffer.load(tmp_path / "saved", directory=tmp_path / "b")
+    with pytest.raises(FileNotFoundError, match="holds no buffer"):
+        ReplayBuffer.open(tmp_path / "b")
+
+
+@pytest.fixture
+def format_1(data, tmp_path):
+    with tarfile.open(data / "directory_format_1.tar.xz") as archive:
+        (tmp_path / "ring").write_bytes(archive.extractfile("ring").read())
+    return tmp_path
+
+
+def test_format_1_opens(format_1, data):
+    """Both fixtures hold 13 steps in a ring of 8, compressed, stacked and prioritized."""
+    for buffer in [ReplayBuffer.open(format_1), ReplayBuffer.load(data / "compressed_format_1.npz")]:
+        rows, steps = buffer.get(buffer.ids(), n_step=2), np.arange(5, 13)
+        assert_identical(rows.action, steps)
+        assert (rows.obs["image"] == steps[:, None, None] + [[0], [1]]).all()
+        assert rows.next_obs["step"].tolist() == [7, 8, 9, 10, 11, 12, 13, 13]
+        assert set(buffer.sample(200).ids) == {5, 6, 7, 8, 9, 10, 11}
+
+
+def test_a_damaged_directory_is_refused_or_safe_to_use(format_1):
+    source = """
+        import sys, pathlib, numpy as np, replaymem as rm
+        ring = pathlib.Path(sys.argv[1], "ring")
+        whole, rng, refused = np.fromfile(ring, "u1"), np.random.default_rng(0), 0
+        places = np.flatnonzero(whole)
+        for turn in range(400):
+            damaged = whole.copy()
+            damaged[rng.choice(places) + rng.integers(4)] = rng.integers(256)
+            damaged[: None if turn % 50 else -1].tofile(ring)
+            try:
+                with rm.ReplayBuffer.open(ring.parent) as buffer:
+                    for step in range(12):
+                        obs = {"image": np.full((2, 300), step), "step": step}
+                        buffer.add(obs, 0, 0, obs, False)
+                        buffer.sample_sequences(9, 3, pad=True)
+            except ValueError:
+                refused += 1
+        print(refused)
+    """
+    assert 100 < int(run_python(source, format_1)) < 400
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_full_disk_is_an_error_and_the_buffer_stays_whole(program, tmp_path, compress):
+    source = f"""
+        import errno, subprocess, sys, numpy as np, replaymem as rm
+        subprocess.check_call(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", sys.argv[1]])
+        fields = rm.Field((20_000,), "uint8"), rm.Field((), "int64")
+        buffer = rm.ReplayBuffer(9999, *fields, compress={compress}, directory=sys.argv[1] + "/a")
+        frames = np.random.default_rng(0).integers(256, size=(999, 20_000), dtype="u1")
+        try:
+            for step in range(998):
+                buffer.add(frames[step], step, 0, frames[step + 1], False)
+        except OSError as error:
+            assert error.errno == errno.ENOSPC and len(buffer) == step > 100
+        assert (buffer.get(buffer.ids()).next_obs == frames[1 : step + 1]).all()
+        try:
+            rm.ReplayBuffer(10**6, *fields, directory=sys.argv[1] + "/b")
+        except OSError as error:
+            print(error.errno == errno.ENOSPC)
+    """
+    private_mounts = [program("unshare"), "--mount", *(["--map-root-user"] * (os.geteuid() != 0))]
+    if subprocess.run([*private_mounts, "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no private mounts")
+    command = [*private_mounts, sys.executable, "-c", textwrap.dedent(source), tmp_path]
+    assert subprocess.check_output(command, text=True) == "True\n"
+
+
+def test_rows_that_cannot_fit_in_ram_are_refused_before_they_are_allocated():
+    with pytest.raises(MemoryError, match="needs at least"):
+        ReplayBuffer(10**8, Field((), "int8"), Field((50_000,), "int8"), shared=True)
+
+
+def test_other_platforms_are_refused_by_name(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(NotImplementedError, match="shared=True needs Linux: on darwin"):
+        scalar_buffer(shared=True)
+    with pytest.raises(NotImplementedError, match="directory= needs Linux"):
+        scalar_buffer(directory=tmp_path)
