@@ -195,6 +195,10 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
         The new rewards take effect together at the end, so nothing changes if `fn` fails.
         """
+        self._set_rewards(*self._new_rewards(fn))
+
+    def _new_rewards(self, fn: Callable[[Transitions], ArrayLike]) -> tuple[int, NDArray[Any]]:
+        """The first live id, and the rewards from there on."""
         engine = self._storage.engine
         counters = engine.counters()
         first, stop = counters["tail"], counters["head"]
@@ -207,7 +211,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
                 batch = self.get(ids)
             if len(ids):
                 rewards[ids - first] = self._check_rewards(fn(batch), len(ids))
-        self._set_rewards(first, rewards)
+        return first, rewards
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. Whatever happens, `path` holds either the old file or the new.

@@ -42,15 +42,18 @@ def kernels(request):
 
 
 @pytest.fixture
-def program(request):
-    """Finds an installed program, or skips the test if that is allowed."""
+def unavailable(request):
+    """Skips the test for a reason, or fails it if no test may be skipped."""
+    return pytest.fail if request.config.option.no_missing_extras else pytest.skip
+
+
+@pytest.fixture
+def program(unavailable):
+    """Finds an installed program, by any of its names."""
 
     def find(*names):
         path = next(filter(None, map(shutil.which, names)), None)
-        if path is None:
-            give_up = pytest.fail if request.config.option.no_missing_extras else pytest.skip
-            give_up(f"{names[0]} is not installed")
-        return path
+        return path or unavailable(f"{names[0]} is not installed")
 
     return find
 

@@ -104,8 +104,14 @@ class BufferMachine(RuleBasedStateMachine):
         compress=st.booleans(),
         place=st.sampled_from(PLACES),
     )
-    def build(self, capacity, keys, action, extras, num_envs, alpha, padding, seed, compress, place):
-        self.place, self.folder, self.moves = place, tempfile.TemporaryDirectory(), itertools.count()
+    def build(
+        self, capacity, keys, action, extras, num_envs, alpha, padding, seed, compress, place
+    ):
+        self.place, self.folder, self.moves = (
+            place,
+            tempfile.TemporaryDirectory(),
+            itertools.count(),
+        )
         fields = {
             "obs": map_leaves(lambda key: key.field, keys),
             "action": action,

@@ -28,7 +28,9 @@ def test_noise_is_stored_whole_and_capacity_still_counts_transitions():
 def test_no_frame_is_torn_while_a_writer_laps_the_ring(threads):
     def frame(step):
         values = np.asarray(step)[..., None]
-        return ((np.arange(5000) ** 2 // 7 + values) * (np.arange(5000) < values * 331 % 5000)) % 251
+        return (
+            (np.arange(5000) ** 2 // 7 + values) * (np.arange(5000) < values * 331 % 5000)
+        ) % 251
 
     buffer, frames = frames_buffer(20, compress=True), frame(np.arange(501)).astype(np.uint8)
     previous, stop = set_threads(threads), threading.Event()
@@ -61,6 +63,8 @@ def test_real_frames_come_back_exactly_from_under_1000_bytes(extra, game, tmp_pa
         envs.step(envs.action_space.sample())
     small.save(tmp_path / "saved")
     assert max(small.nbytes, (tmp_path / "saved").stat().st_size) < 1000 * len(small)
-    got, expected = (b.get(b.ids(), n_step=2) for b in [ReplayBuffer.load(tmp_path / "saved"), plain])
+    got, expected = (
+        b.get(b.ids(), n_step=2) for b in [ReplayBuffer.load(tmp_path / "saved"), plain]
+    )
     assert_identical(got.obs, expected.obs)
     assert_identical(got.next_obs, expected.next_obs)

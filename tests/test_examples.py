@@ -1,6 +1,8 @@
+import sys
+
 import pytest
 
-from examples import cartpole_dqn, pendulum_preferences
+from examples import actor_learner, cartpole_dqn, pendulum_preferences
 
 
 def test_the_demo_learns(capsys):
@@ -27,3 +29,8 @@ def test_pendulums_reward_is_learned_from_simulated_votes(crowd, least, tmp_path
     plot = tmp_path / "plot.png"
     assert pendulum_preferences.run(tmp_path / "study", crowd, plot=plot) >= least
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
+def test_actors_feed_a_learner_through_shared_memory():
+    assert 7 < actor_learner.on_shared_memory(actors=2, steps=200) < 10

@@ -148,7 +148,10 @@ def format_1(data, tmp_path):
 
 def test_format_1_opens(format_1, data):
     """Both fixtures hold 13 steps in a ring of 8, compressed, stacked and prioritized."""
-    for buffer in [ReplayBuffer.open(format_1), ReplayBuffer.load(data / "compressed_format_1.npz")]:
+    for buffer in [
+        ReplayBuffer.open(format_1),
+        ReplayBuffer.load(data / "compressed_format_1.npz"),
+    ]:
         rows, steps = buffer.get(buffer.ids(), n_step=2), np.arange(5, 13)
         assert_identical(rows.action, steps)
         assert (rows.obs["image"] == steps[:, None, None] + [[0], [1]]).all()

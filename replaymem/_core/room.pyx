@@ -46,8 +46,7 @@ cdef bint _grow(Backing* backing, Slots* slots, uint64_t taken) noexcept nogil:
         backing.error = ENOMEM
         return False
     cdef uint64_t spare = min(needed // 4 + 16, MOST_GROWTH_BYTES // (slots.slot_bytes + 4))
-    return (commit_slots(backing, slots, min(needed + spare, <uint64_t>slots.reserved))
-            or commit_slots(backing, slots, needed))
+    return commit_slots(backing, slots, min(needed + spare, <uint64_t>slots.reserved))
 
 
 cdef bint make_room(Ring* ring, uint64_t states) noexcept nogil:

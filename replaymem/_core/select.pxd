@@ -24,3 +24,4 @@ cdef int draw_rows(const Ring* ring, Stream* stream, uint32_t* out, double* targ
 cdef int draw_windows(const Ring* ring, Stream* stream, Windows* windows) noexcept nogil
 cdef void weigh(const Ring* ring, const uint32_t* positions, double beta, float* out,
                 size_t count) noexcept nogil
+cdef int window_mass(const Ring* ring, size_t length, double* out) noexcept nogil

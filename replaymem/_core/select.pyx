@@ -170,3 +170,19 @@ cdef int draw_windows(const Ring* ring, Stream* stream, Windows* windows) noexce
         windows.starts[index] = windows.positions[index * windows.length]
     stream[0] = local
     return 0
+
+
+cdef int window_mass(const Ring* ring, size_t length, double* out) noexcept nogil:
+    """The total that windows are drawn from: of their masses, or else their number."""
+    if length <= 1:
+        out[0] = total_mass(&ring.tree) if ring.tree.height else row_count(ring)
+        return 0
+    cdef uint32_t* listed = <uint32_t*>malloc((row_count(ring) + <size_t>1) * sizeof(uint32_t))
+    if listed == NULL:
+        return NO_MEMORY
+    cdef uint32_t index
+    out[0] = 0
+    for index in range(_list_starts(ring, length, listed)):
+        out[0] += ring.tree.levels[0][listed[index]] if ring.tree.height else 1
+    free(listed)
+    return 0

@@ -1,0 +1,21 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from benchmarks import ray_sandbox
+
+
+def test_on_a_real_ray(extra, unavailable):
+    extra("ray")
+    if not ray_sandbox.is_available():
+        unavailable("Ray is started only in a network namespace, and this system allows none")
+    command = ray_sandbox.command("-m", "pytest", "-q", "--tb=short", "tests/ray_cases.py")
+    root = Path(__file__).parent.parent
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=500)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_ray_is_started_nowhere_else():
+    with pytest.raises(RuntimeError, match="only under"), ray_sandbox.local_ray():
+        pass
