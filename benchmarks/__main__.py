@@ -11,9 +11,12 @@ from . import (
     aggregation_workloads,
     buffer_races,
     checkpoint_races,
+    disk_races,
     memory_workloads,
     prefs_workloads,
+    ray_races,
     sb3_training,
+    scaling_races,
     stats_workloads,
 )
 from .timing import Row, keep_freed_memory
@@ -24,6 +27,10 @@ GROUPS = {
     "limits": buffer_races.against_limits,
     "size": buffer_races.resident_memory,
     "checkpoints": checkpoint_races.compare,
+    "compression": scaling_races.compression,
+    "sharing": scaling_races.sharing,
+    "disk": disk_races.compare,
+    "ray": ray_races.compare,
     "prefs": prefs_workloads.compare,
     "aggregation": aggregation_workloads.compare,
     "stats": stats_workloads.compare,

@@ -162,11 +162,12 @@ def test_running_out_of_memory_loses_nothing():
         memory.add_episode(state, [(0, 0, state)])
         status = open("/proc/self/status").read()
         used = int(status.split("VmData:")[1].split()[0]) << 10
-        resource.setrlimit(resource.RLIMIT_DATA, (used + (20 << 20),) * 2)
+        resource.setrlimit(resource.RLIMIT_DATA, (used + (20 << 20), resource.RLIM_INFINITY))
         try:
             for added in range(1, 400):
                 memory.add_episode(state, [(0, added, state)])
         except MemoryError as error:
+            resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
             print(error, memory.size() == added, memory.batch(idxs=added - 1).state_2.all())
     """)
     assert printed.strip().endswith("nothing was added True True")

@@ -75,7 +75,7 @@ class ShardedBuffer:
 
     def _prepare(self, stream: np.random.Generator) -> None:
         # A buffer of one row refuses here whatever a shard would, before any shard has changed.
-        arguments = _blueprint.arguments(self._blueprint) | {"capacity": 1, "compress": False}
+        arguments = _blueprint.arguments(self._blueprint | {"capacity": 1, "compress": False})
         self._checker, self._stream = ReplayBuffer(**arguments), stream
         self._episodes = int(stream.integers(_MAX_SHARDS))
 
@@ -223,7 +223,9 @@ class ShardedBuffer:
     def ids(self) -> NDArray[np.int64]:
         """The live ids: each shard's in turn, oldest first. They are not consecutive."""
         spans = self._cluster.call_all("span")
-        return np.concatenate([np.arange(*span, self.shards, dtype=np.int64) for span in spans])
+        return np.concatenate(
+            [np.arange(start, stop, self.shards, np.int64) for start, stop in spans]
+        )
 
     def get(self, ids: ArrayLike, n_step: int = 1, gamma: float = 0.99) -> Transitions:
         """As `ReplayBuffer.get`."""
