@@ -54,6 +54,11 @@ def oracle(setting: Setting, crowd: Crowd, votes: Votes) -> np.ndarray:
     return 1 - chances.argmax(axis=1) / 2
 
 
+def majority(setting: Setting, crowd: Crowd, votes: Votes) -> np.ndarray:
+    """Of equals it takes the first, which does better here than calling them a tie."""
+    return 1 - aggregate(*votes, "majority").probabilities.argmax(axis=1) / 2
+
+
 def _crowd_kit(name: str) -> Callable[[Setting, Crowd, Votes], Any]:
     import pandas as pd
     from crowdkit import aggregation
@@ -68,7 +73,7 @@ def _crowd_kit(name: str) -> Callable[[Setting, Crowd, Votes], Any]:
 METHODS: dict[str, Callable[[Setting, Crowd, Votes], Any]] = {
     "ours": lambda setting, crowd, votes: aggregate(*votes).labels,
     "the oracle": oracle,
-    "majority": lambda setting, crowd, votes: aggregate(*votes, "majority").labels,
+    "majority": majority,
 }
 
 

@@ -25,7 +25,7 @@ def _measure() -> Iterator[Row]:
         workload = WORKLOADS[name]._replace(capacity=50_000)
         fields = Field(workload.shape, workload.dtype), Field((workload.action_dim,), "float32")
         build = partial(ShardedBuffer, workload.capacity, *fields, frame_stack=workload.frame_stack)
-        sharded, steps = {f"{n} shards": build(shards=n) for n in SHARDS}, episode(workload)
+        sharded, steps = {f"shards={n}": build(shards=n) for n in SHARDS}, episode(workload)
         for buffer in sharded.values():
             for _ in episodes_to_wrap(workload):
                 buffer.add_episode(*steps)

@@ -169,6 +169,9 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def shared(self) -> bool:
         return self._storage.engine.file is not None
 
+    def _is_inherited_copy(self) -> bool:
+        return not self.shared and self._storage.engine.inherited
+
     def ids(self) -> NDArray[np.int64]:
         """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""
         counters = self._storage.engine.counters()

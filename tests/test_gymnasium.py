@@ -1,4 +1,5 @@
 import copy
+import os
 from functools import partial
 
 import gymnasium
@@ -212,3 +213,16 @@ def test_ale_stores_what_its_environments_give_alone(extra, mode, batch_size, li
     alone = [play_atari_alone(atari(extra, 1, **lives), 5 + n, taken[n]) for n in range(3)]
     assert sum(map(len, alone)) > 4
     assert stored_episodes(envs.buffer) == sorted(sum(alone, []))  # noqa: RUF017
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_copy_of_a_buffer_is_refused():
+    buffer = ReplayBuffer.for_env(Wanderer(), 9)
+    if (child := os.fork()) == 0:
+        try:
+            Record(Wanderer(), buffer)
+        except ValueError as error:
+            os._exit("shared=True" in str(error))
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

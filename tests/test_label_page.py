@@ -63,6 +63,7 @@ def visit(extra, program, server):
 def on_screen(page):
     """The numbers of the two clips, read from the pixels."""
     page.wait_for_selector("#pair[data-query]")
+    page.wait_for_timeout(300)  # the page ignores a vote that comes sooner
     return [red for red, *_ in page.evaluate(PIXELS)]
 
 
@@ -165,3 +166,35 @@ def test_two_labellers_agree_and_names_stay_text(visit):
     rows = [text.split("\t")[:4] for text in pages[0].locator("tbody tr").all_inner_texts()]
     assert rows == [[name, "6", "0", "100%"] for name in names]
     assert not pages[0].locator("img").count()
+
+
+def test_a_double_press_or_a_held_enter_votes_once(server, visit):
+    page = visit("ann")
+    on_screen(page)
+    page.evaluate(  # in the page, so that the second press comes at once on any machine
+        """() => new MutationObserver((_, observer) => {
+            if (!document.querySelector("#pair").dataset.query) return;
+            observer.disconnect();
+            dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowLeft"}));
+        }).observe(document.querySelector("#pair"), {attributeFilter: ["data-query"]})"""
+    )
+    page.keyboard.press("ArrowLeft")
+    reach(page, "1 of 6")
+    on_screen(page)
+    page.focus("[data-choice=tie]")
+    for _ in range(3):
+        page.keyboard.down("Enter")
+        reach(page, "2 of 6")
+        on_screen(page)
+    assert len(server.study.votes().query) == 2
+
+
+def test_an_open_tab_cannot_vote_into_another_study(server, visit, tmp_path):
+    page = visit("ann")
+    on_screen(page)
+    server.kill()
+    server.study = make_study(tmp_path / "other")
+    server.start()
+    choose_the_larger(page)
+    page.wait_for_selector("#alert:text('reload the page')")
+    assert not len(server.study.votes().query)

@@ -89,3 +89,9 @@ def test_a_study_with_nothing_to_show_is_refused(tmp_path):
     study.add_clips([clip(1)])
     with pytest.raises(ValueError, match="pass frames="):
         serve(study, port=0)
+
+
+def test_a_name_in_another_case_is_the_same_worker(study):
+    client = client_of(study)
+    client.post("/api/vote", json=VOTE)
+    assert client.post("/api/next", json={"worker": "ANN"}).json["done"] == 1

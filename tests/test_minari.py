@@ -96,7 +96,7 @@ def test_a_failed_export_leaves_nothing(ours, tmp_path):
     walk(buffer, range(3))
     with pytest.raises(TypeError):
         ours.export_dataset(buffer, "a-v0", root=tmp_path / "root", description=object())
-    assert not list((tmp_path / "root").iterdir())
+    assert not list(tmp_path.iterdir())
     ours.export_dataset(buffer, "a-v0")
     with pytest.raises(FileExistsError):
         ours.export_dataset(buffer, "a-v0")
@@ -123,3 +123,20 @@ def test_logs_convert_through_minari_to_a_checkpoint(data, tmp_path, capsys):
     assert main(["convert", str(tmp_path / "root/toy-v1"), str(target)]) == 0
     assert "wrote 33 transitions from a Minari dataset" in capsys.readouterr().out
     assert_same(episodes(ReplayBuffer.load(target)), episodes(load_dqn_replay(logs, frame_stack=4)))
+
+
+def test_dtypes_and_credits_carry_over(minari, ours):
+    def episode(rewards, cost):
+        flags = {"terminations": [False, True], "truncations": [False, False]}
+        steps = {"observations": [0, 1, 2], "actions": [0, 1], "rewards": rewards, **flags}
+        return minari.data_collector.EpisodeBuffer(**steps, infos={"cost": np.full(3, cost)})
+
+    space = gymnasium.spaces.Discrete(3)
+    spaces = {"observation_space": space, "action_space": space, "author": "a test"}
+    original = minari.create_dataset_from_buffers(
+        "a-v0", [episode([1, 2**40 + 1], 0), episode([0, 0], 0.5)], **spaces
+    )
+    copy = ours.export_dataset(ours.import_dataset(original), "a-v1", env=original)
+    assert_identical(copy[0].rewards, original[0].rewards)
+    assert [each.infos["cost"][0] for each in copy] == [0, 0.5]
+    assert copy.storage.metadata["author"] == {"a test"}

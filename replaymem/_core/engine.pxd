@@ -22,7 +22,7 @@ cdef class Engine:
     cdef Region region
     cdef readonly tuple keys, columns
     cdef readonly object alpha, file
-    cdef readonly bint compressed
+    cdef readonly bint compressed, inherited
     cdef public bint repairs  # only tests turn this off
     cdef size_t step_bytes
     cdef object _seed, _gate

@@ -150,6 +150,7 @@ cdef class Engine:
         self.start_stream(np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, *path)))
 
     def _become_child(self, ordinal):
+        self.inherited = True
         self._new_gate()
         if self.file is None:
             self.ring.header.pauses = 0

@@ -56,12 +56,13 @@ def create_folder_atomically(path: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `path` once the block ends without an error."""
     if os.path.lexists(path):
         raise FileExistsError(errno.EEXIST, "It exists, and will not be replaced", os.fspath(path))
-    temporary = path.parent / _temporary_name()
-    temporary.mkdir(parents=True)
+    temporary = next(filter(Path.exists, path.absolute().parents)) / _temporary_name()
+    temporary.mkdir()
     try:
         yield temporary
         for written in [*temporary.rglob("*"), temporary]:
             sync_path(written)
+        path.parent.mkdir(parents=True, exist_ok=True)
         temporary.rename(path)
         sync_path(path.parent)
     finally:

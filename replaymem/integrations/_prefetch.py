@@ -41,6 +41,9 @@ def prefetch(
         raise TypeError("out= cannot be prefetched: the next batch would overwrite the one in use")
     sample: Any = buffer.sample_sequences if "length" in options else buffer.sample
     to_count("batch_size", batch_size)
+    known = {"length", "pad", "beta"} if "length" in options else {"n_step", "gamma", "beta"}
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"{unknown[0]} is not one of the options {', '.join(sorted(known))}")
 
     def draw() -> Any:
         batch = sample(batch_size, **options)

@@ -47,6 +47,11 @@ class Record:
         super().__init__(env)  # type: ignore[call-arg]  # Gymnasium's wrapper comes next
         self.buffer, self._first = buffer, to_count("first_env", first_env)
         self._fields = buffer.fields
+        if isinstance(buffer, ReplayBuffer) and buffer._is_inherited_copy():
+            raise ValueError(
+                "this process has only a copy of the buffer, so its steps would be lost: build the "
+                "buffer with shared=True, or put Record outside the vector environment"
+            )
         needed = self._first + (env.num_envs if isinstance(env, VectorEnv) else 1)
         if needed > buffer.num_envs:
             raise ValueError(f"the buffer needs num_envs={needed}, and has {buffer.num_envs}")

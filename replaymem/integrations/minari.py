@@ -33,6 +33,10 @@ with needs("Minari datasets", "minari[hdf5]", "Pillow"):
 __all__ = ["export_dataset", "import_dataset"]
 
 _STACKS = "replaymem_frame_stacks"
+_CREDITS = {
+    "algorithm_name", "author", "author_email", "code_permalink", "description", "eval_env_spec",
+    "num_episodes_average_score", "ref_max_score", "ref_min_score", "requirements",
+}  # fmt: skip
 
 
 def import_dataset(
@@ -54,25 +58,60 @@ def import_dataset(
     **options
         Passed on to `ReplayBuffer`: `frame_stack` and `alpha`, say.
     """
-    dataset, buffer, read = _open(dataset), None, 0
+    dataset = _open(dataset)
     total = int(dataset.total_steps)
     for name in ["observation_space", "action_space"]:
         _spaces.fields_of(name, getattr(dataset, name))  # refuses text by name
-    with tqdm(total=total, desc="Importing", unit="step", disable=None) as progress:
-        for episode in filter(len, _episodes(dataset)):
-            try:
-                arrays = _arrays(episode, infos)
-                if buffer is None:
-                    size = total if capacity is None else capacity
-                    buffer = _build(size, arrays, dataset.storage.metadata, options)
-                _add(buffer, episode, arrays)
-            except ValueError as error:
-                raise ValueError(f"episode {episode.id} of {dataset.id}: {error}") from error
-            read += len(episode)
-            progress.update(len(episode))
-    if buffer is None or read != total:
+    fields = _common_fields(dataset, infos)
+    buffer = _build(
+        total if capacity is None else capacity, fields, dataset.storage.metadata, options
+    )
+    for episode, arrays in _read(dataset, infos, "Importing"):
+        with _naming(dataset, episode):
+            _add(buffer, episode, arrays)
+    if (read := buffer.stats()["added"]) != total:
         raise ValueError(f"{dataset.id} gave {read:,} steps, and declares {total:,}")
     return buffer
+
+
+def _read(dataset: Any, infos: bool, task: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    episodes = tqdm(_episodes(dataset), task, dataset.total_episodes, unit="episode", disable=None)
+    for episode in filter(len, episodes):
+        with _naming(dataset, episode):
+            arrays = _arrays(episode, infos)
+        yield episode, arrays
+
+
+@contextlib.contextmanager
+def _naming(dataset: Any, episode: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"episode {episode.id} of {dataset.id}: {error}") from error
+
+
+def _common_fields(dataset: Any, infos: bool) -> dict[str, Any]:
+    """Fields that hold every episode. A reward that is 0 throughout one is written as integers."""
+
+    def wider(one: Field, other: Field) -> Field:
+        return Field(one.shape, np.result_type(one.dtype, other.dtype))
+
+    fields: dict[str, Any] = {}
+    for episode, arrays in _read(dataset, infos, "Reading"):
+        own = _fields(arrays)
+        shapes = [map_arrays(lambda field: field.shape, part) for part in [own, fields or own]]
+        if different := [name for name in own if shapes[0][name] != shapes[1][name]]:
+            advice = "; pass infos=False" if different == ["extras"] else ""
+            raise ValueError(
+                f"episode {episode.id} of {dataset.id} has {different[0]} of shape "
+                f"{shapes[0][different[0]]}, and the first {shapes[1][different[0]]}{advice}"
+            )
+        fields = map_arrays(wider, fields or own, own)
+    if not fields:
+        raise ValueError(f"{dataset.id} holds no step")
+    if fields["extras"]["exact_reward"].dtype == np.float32:
+        del fields["extras"]["exact_reward"]
+    return fields
 
 
 def _open(dataset: Any) -> Any:
@@ -114,8 +153,7 @@ def _arrays(episode: Any, infos: bool) -> dict[str, Any]:
     if by_obs:
         extras["info"] = map_arrays(lambda array: array[:-1], by_obs)
         extras["next_info"] = map_arrays(lambda array: array[1:], by_obs)
-    if episode.rewards.dtype != np.float32:
-        extras["exact_reward"] = episode.rewards.astype(np.float64).reshape(steps)
+    extras["exact_reward"] = episode.rewards.reshape(steps)
     return {"obs": episode.observations, "action": episode.actions, "extras": extras}
 
 
@@ -130,9 +168,9 @@ def _fields(arrays: Any) -> Any:
 
 
 def _build(
-    capacity: int, arrays: dict[str, Any], metadata: dict[str, Any], options: dict[str, Any]
+    capacity: int, fields: dict[str, Any], metadata: dict[str, Any], options: dict[str, Any]
 ) -> ReplayBuffer:
-    fields, options = _fields(arrays), dict(options)
+    options = dict(options)
     if "frame_stack" not in options and _STACKS in metadata:
         _, options["frame_stack"], options["stack_axis"] = _layout.unpack(metadata[_STACKS])
     options.setdefault("stack_axis", _spaces.stack_axes(fields["obs"], options.get("frame_stack")))
@@ -140,8 +178,7 @@ def _build(
 
 
 def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any]) -> None:
-    if (came := _fields(arrays)) != buffer.fields:
-        raise ValueError(f"it holds {came}, and the first episode {buffer.fields}")
+    extras = {key: arrays["extras"][key] for key in buffer.fields["extras"]}
     rewards, terminated, truncated = (
         np.reshape(part, len(episode))
         for part in [episode.rewards, episode.terminations, episode.truncations]
@@ -154,7 +191,7 @@ def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any]) -> None:
             map_arrays(states, arrays["obs"]),
             map_arrays(steps, arrays["action"]),
             steps(rewards),
-            extras=map_arrays(steps, arrays["extras"]),
+            extras=map_arrays(steps, extras),
         )
         flags = bool(terminated[stop - 1]), bool(truncated[stop - 1])
         _links.set_last_flags(buffer._storage.engine, *flags)
@@ -178,7 +215,8 @@ def export_dataset(
     dataset_id : str
         Such as ``"cartpole/random-v0"``.
     env : gymnasium.Env or MinariDataset, optional
-        Gives the spaces and the environment's spec. Without it, spaces are unbounded boxes.
+        Gives the spaces, a single environment's spec, and a dataset's credits.
+        Without it, spaces are unbounded boxes.
     root : path, optional
         The folder of datasets. The default is Minari's own.
     **metadata
@@ -195,16 +233,24 @@ def export_dataset(
         metadata[key] = {metadata[key]} if isinstance(metadata[key], str) else set(metadata[key])
     metadata |= {"dataset_id": dataset_id, "minari_version": minari.__version__}
     metadata[_STACKS] = buffer._storage.layout["obs"]
-    spec = env.env_spec if isinstance(env, minari.MinariDataset) else getattr(env, "spec", None)
+    spec = getattr(env, "spec", None)
+    if isinstance(env, minari.MinariDataset):
+        inherited = env.storage.metadata
+        spec, metadata = (
+            env.env_spec,
+            {k: inherited[k] for k in _CREDITS & inherited.keys()} | metadata,
+        )
+    elif hasattr(getattr(env, "unwrapped", None), "single_action_space"):
+        spec = None  # a vector's spec cannot make one environment
 
     target = get_dataset_path(dataset_id) if root is None else Path(root) / dataset_id
-    if root is None and parsed["namespace"] and parsed["namespace"] not in list_local_namespaces():
-        create_namespace(parsed["namespace"])
     with create_folder_atomically(target) as folder, engine.paused():
         storage = MinariStorage.new(folder / "data", *spaces, spec, jpeg_encoding=False)
         storage.update_metadata(metadata)
         chains = tqdm(_links.chains(engine), desc="Exporting", unit="episode", disable=None)
         storage.update_episodes(_episode(buffer.get(ids)) for ids in chains)
+    if root is None and parsed["namespace"] and parsed["namespace"] not in list_local_namespaces():
+        create_namespace(parsed["namespace"])
     return minari.MinariDataset(target / "data")
 
 
@@ -243,7 +289,8 @@ def _episode(steps: Transitions) -> Any:
     infos, rewards = dict(steps.extras), steps.reward
     if "exact_reward" in infos:  # it stands wherever `relabel` has not replaced it
         exact = infos.pop("exact_reward")
-        rewards = np.where(exact.astype(np.float32) == rewards, exact, rewards)
+        kept = exact.astype(np.float32) == rewards
+        rewards = exact if kept.all() else np.where(kept, exact, rewards)
     if isinstance(infos.get("info"), dict) and "next_info" in infos:
         infos |= _joined(infos.pop("info"), infos.pop("next_info"))
     return EpisodeBuffer(

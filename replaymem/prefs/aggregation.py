@@ -11,7 +11,7 @@ from .._core.coerce import to_reals
 
 METHODS = ("dawid-skene", "majority")
 
-_LEFT, _TIE = 0, 1
+_LEFT, _TIE, _RIGHT = range(3)
 _SMOOTHING = 4.0  # each worker starts with so many imagined votes, as good as the crowd's
 _ROUNDS, _TOLERANCE = 60, 1e-5
 
@@ -41,8 +41,9 @@ class Consensus(NamedTuple):
 
     @property
     def labels(self) -> NDArray[np.float64]:
-        """The likeliest label of each query: 1, 0.5 or 0. Of equals, the first."""
-        return np.asarray(1 - self.probabilities.argmax(axis=1) / 2)
+        """The likeliest label of each query: 1, 0.5 or 0. A tie if the sides are level."""
+        level = np.isclose(self.probabilities[:, _LEFT], self.probabilities[:, _RIGHT], 0, 1e-12)
+        return np.where(level, 0.5, 1 - self.probabilities.argmax(axis=1) / 2)
 
 
 def aggregate(

@@ -38,6 +38,7 @@ class Cluster:
         if not ray.is_initialized():  # a remote call would start one, with Ray's own defaults
             raise RuntimeError("call ray.init before building a ShardedBuffer")
         self.name, self.count = secrets.token_hex(16), count
+        self._methods: dict[tuple[int, str, int], Any] = {}
         if checkpoint is not None:
             self.restore_from(checkpoint)
         options = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
@@ -61,11 +62,19 @@ class Cluster:
         if not self._actors:
             raise ValueError("the buffer is closed")
         return {
-            number: getattr(self._actors[number], method)
-            .options(max_task_retries=retries)
-            .remote(*arguments)
+            number: self._method(number, method, retries).remote(*arguments)
             for number, arguments in calls.items()
         }
+
+    def _method(self, number: int, method: str, retries: int) -> Any:
+        """Kept, since setting its options takes as long as sending a call."""
+        if (key := (number, method, retries)) not in self._methods:
+            plain = getattr(self._actors[number], method)
+            self._methods[key] = plain.options(max_task_retries=retries) if retries else plain
+        return self._methods[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_methods": {}}
 
     def call(self, method: str, calls: Calls) -> dict[int, Any]:
         """Each shard's reply. It waits for one that is restarting."""

@@ -223,9 +223,7 @@ class ShardedBuffer:
     def ids(self) -> NDArray[np.int64]:
         """The live ids: each shard's in turn, oldest first. They are not consecutive."""
         spans = self._cluster.call_all("span")
-        return np.concatenate(
-            [np.arange(start, stop, self.shards, np.int64) for start, stop in spans]
-        )
+        return np.concatenate([np.arange(start, stop, self.shards) for start, stop in spans])
 
     def get(self, ids: ArrayLike, n_step: int = 1, gamma: float = 0.99) -> Transitions:
         """As `ReplayBuffer.get`."""

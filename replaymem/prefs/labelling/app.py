@@ -8,6 +8,7 @@ import flask
 from werkzeug.exceptions import HTTPException
 
 from ..._core.coerce import to_count
+from ...formats.values import content_key
 from ..reports import worker_report
 from ..study import Study, pictures, records
 from .desk import Desk
@@ -23,6 +24,16 @@ def create_app(
     app = flask.Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = _MAX_REQUEST_BYTES
     protect(app, token)
+    # Another study may later be served at the same address, with the same clip ids.
+    identity = f"{content_key(str(study.path.resolve())):x}-{study.path.stat().st_ino}"
+
+    def asked() -> tuple[str, dict[str, Any]]:
+        body = flask.request.get_json()  # refuses the content types that a form can send
+        if not isinstance(body, dict):
+            raise ValueError("the request must be a JSON object")
+        if body.get("study", identity) != identity:
+            flask.abort(409, "another study is now served here; reload the page")
+        return desk.known_as(records.worker_name(body.get("worker"))), body
 
     @app.get("/")
     def page() -> flask.Response:
@@ -37,22 +48,22 @@ def create_app(
 
     @app.get("/api/settings")
     def describe() -> dict[str, Any]:
-        return settings
+        return settings | {"study": identity}
 
     @app.post("/api/next")
     def offer() -> dict[str, Any]:
-        worker, body = _request()
+        worker, body = asked()
         held = [_query(number) for number in body.get("held", [])][:_HELD_PAIRS]
         return desk.offer(worker, held, _HELD_PAIRS - len(held))
 
     @app.post("/api/vote")
     def vote() -> dict[str, Any]:
-        worker, body = _request()
+        worker, body = asked()
         return desk.vote(worker, body.get("left"), body.get("right"), body.get("choice"))
 
     @app.post("/api/undo")
     def undo() -> dict[str, Any]:
-        worker, body = _request()
+        worker, body = asked()
         return desk.undo(worker, _query(body.get("query")))
 
     @app.get("/api/workers")
@@ -68,13 +79,6 @@ def create_app(
     for kind in [HTTPException, OSError, RecursionError, TypeError, ValueError]:
         app.register_error_handler(kind, _explain)
     return app
-
-
-def _request() -> tuple[str, dict[str, Any]]:
-    body = flask.request.get_json()  # refuses the content types that another site's form can send
-    if not isinstance(body, dict):
-        raise ValueError("the request must be a JSON object")
-    return records.worker_name(body.get("worker")), body
 
 
 def _query(number: Any) -> int:

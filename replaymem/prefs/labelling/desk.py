@@ -34,6 +34,13 @@ class Desk:
     def __init__(self, study: Study, votes_per_pair: int | None) -> None:
         self._path, self._wanted = study.path, votes_per_pair or 2**62
 
+    def known_as(self, name: str) -> str:
+        """The spelling that this worker's earlier votes have, in whatever letter case."""
+        with transaction(self._path) as db:
+            if db.execute("SELECT 1 FROM votes WHERE worker = ?", [name]).fetchone():
+                return name
+            return records.spellings(db).get(name.casefold(), name)
+
     def offer(self, worker: str, held: Sequence[int], count: int) -> dict[str, Any]:
         """Up to `count` pairs other than those `held`, and the worker's progress."""
         values = {"worker": worker, "wanted": self._wanted, "most": len(held) + count}

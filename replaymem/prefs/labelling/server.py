@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import secrets
 import socket
@@ -21,7 +22,7 @@ with needs("The labelling page", "flask", "waitress", "Pillow"):
 
 
 def serve(
-    study: Study,
+    study: Study | str | os.PathLike[str],
     *,
     host: str = "127.0.0.1",
     port: int = 8765,
@@ -43,6 +44,7 @@ def serve(
     """
     if not 0.1 <= to_real("fps", fps) <= 240:
         raise ValueError(f"fps must be from 0.1 to 240, got {fps}")
+    study = study if isinstance(study, Study) else Study(study, create=False)
     token = choose_token(host, token)
     wanted = (
         None if votes_per_pair is None else to_count("votes_per_pair", votes_per_pair, 1, 2**31)

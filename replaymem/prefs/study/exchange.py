@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
-import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,32 +13,42 @@ from numpy.typing import NDArray
 from ..._core.coerce import to_real
 from ...formats.atomic import create_folder_atomically
 from ...formats.spreadsheet import write_table
+from ...formats.study_file import transaction
 from ...formats.vote_table import VoteTable
 from . import pictures, records
 
 
-def import_table(db: sqlite3.Connection, table: VoteTable, name: str, case_sensitive: bool) -> int:
-    """A vote is new if the table has it more times than the study does."""
-    held = collections.Counter(db.execute("SELECT query, worker, choice FROM votes"))
-    known = {worker: worker for _, worker, _ in held}
-    if not case_sensitive:
-        known |= {
-            worker.casefold(): worker for worker in sorted(known) if worker.casefold() not in known
-        }
-    query_of = functools.cache(functools.partial(records.find_query, db, add=True))
-    votes = []
-    for left, right, label, worker, line in zip(*table[:5], strict=True):
-        spelled = known.get(worker) or known.get(worker if case_sensitive else worker.casefold())
-        try:
-            vote = records.vote_on(
-                query_of(left, right), spelled or worker, records.choice_of(label)
-            )
-        except ValueError as error:
-            raise ValueError(f"{name}, line {line}: {error}") from None
-        held[vote[:3]] -= 1
-        if held[vote[:3]] < 0:
-            votes.append(vote)
-    records.insert_votes(db, votes, "table")
+def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) -> int:
+    """A vote is new if the table has it more times than the study does.
+
+    All that can be is worked out before writing, so that labellers wait as little as possible.
+    """
+    with transaction(path) as db:
+        clips = {records.clip_id(number) for (number,) in db.execute("SELECT number FROM clips")}
+        known = {} if case_sensitive else records.spellings(db)
+    for left, right, line in zip(table.left, table.right, table.line, strict=True):
+        for clip in (left, right):
+            if clip.lower() not in clips:
+                raise ValueError(f"{name}, line {line}: the study has no clip {clip!r}")
+    workers = {w: records.worker_name(known.get(w.casefold(), w)) for w in set(table.worker)}
+    pairs = list(zip(table.left, table.right, strict=True))
+    choices = list(map(records.choice_of, table.label))
+    fold = str if case_sensitive else str.casefold
+
+    with transaction(path, write=True) as db:
+        queries = {pair: records.find_query(db, *pair, add=True) for pair in dict.fromkeys(pairs)}
+        earlier = db.execute("SELECT query, worker, choice FROM votes")
+        held = collections.Counter(
+            (query, fold(worker), choice) for query, worker, choice in earlier
+        )
+        votes = []
+        for pair, worker, choice in zip(pairs, table.worker, choices, strict=True):
+            vote = records.oriented(queries[pair], workers[worker], choice)
+            if held.get(key := (vote.query, fold(vote.worker), vote.choice)):
+                held[key] -= 1
+            else:
+                votes.append(vote)
+        records.insert_votes(db, votes, "table")
     return len(votes)
 
 

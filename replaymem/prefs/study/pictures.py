@@ -39,15 +39,16 @@ def observed_frames(clip: Any) -> Frames | None:
     """A clip's own observations, if they are images. Of a stack, the newest frame."""
     if isinstance(clip, Mapping):
         seen = clip.get("obs", clip.get("observation", clip))
-        parts = seen.values() if isinstance(seen, Mapping) else [seen]
-        return next((found for found in map(observed_frames, parts) if found is not None), None)
+        parts = seen.values() if isinstance(seen, Mapping) else seen
+        found = map(observed_frames, parts if isinstance(seen, Mapping | tuple) else [seen])
+        return next((frames for frames in found if frames is not None), None)
     try:
         array = np.asarray(clip)
-        if array.ndim == 5:  # stacks of colour frames
-            array = array[:, -1]
-        elif array.ndim == 4:
+        array = array[:, -1] if array.ndim == 5 else array  # stacks of colour frames
+        if array.ndim == 4:
             array = np.moveaxis(array, 1, -1) if array.shape[1] < array.shape[3] else array
-            array = array[..., -3:] if array.shape[3] % 3 == 0 else array[..., -1]
+            if not (array.shape[3] == 4 and (array[..., 3] == 255).all()):  # opaque RGBA
+                array = array[..., -3:] if array.shape[3] % 3 == 0 else array[..., -1]
         frames = checked_frames(array)
     except (IndexError, ValueError):
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import sqlite3
 import time
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from ...formats.vote_table import LABELS, MAX_CELL
 
+_CHOICES = {label: choice for choice, label in LABELS.items()}
 _MIRRORED = {"left": "right", "right": "left"}
 
 
@@ -95,13 +95,16 @@ def vote_on(query: tuple[int, bool], worker: object, choice: object) -> Vote:
     """The row for a choice that was made with the sides as `find_query` was given them."""
     if not isinstance(choice, str) or choice not in LABELS:
         raise ValueError(f"choice must be one of {', '.join(LABELS)}, got {choice!r}")
+    return oriented(query, worker_name(worker), choice)
+
+
+def oriented(query: tuple[int, bool], worker: str, choice: str) -> Vote:
     number, swapped = query
-    choice = _MIRRORED.get(choice, choice) if swapped else choice
-    return Vote(number, worker_name(worker), choice, swapped)
+    return Vote(number, worker, _MIRRORED.get(choice, choice) if swapped else choice, swapped)
 
 
 def choice_of(label: float) -> str:
-    return "skip" if math.isnan(label) else {1: "left", 0.5: "tie", 0: "right"}[label]
+    return _CHOICES.get(label, "skip")
 
 
 def worker_name(name: object) -> str:
@@ -109,6 +112,11 @@ def worker_name(name: object) -> str:
     if not 0 < len(cleaned) <= MAX_CELL or re.search(r"[\0\ud800-\udfff]", cleaned):
         raise ValueError(f"a worker's name must be text of 1 to {MAX_CELL:,} characters")
     return cleaned
+
+
+def spellings(db: sqlite3.Connection) -> dict[str, str]:
+    """Each worker's name, by its case-folded form."""
+    return {name.casefold(): name for (name,) in db.execute("SELECT DISTINCT worker FROM votes")}
 
 
 def insert_votes(db: sqlite3.Connection, votes: list[Vote], source: str) -> None:

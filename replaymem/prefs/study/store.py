@@ -223,8 +223,7 @@ class Study:
             With the line of the first bad row. Nothing is imported.
         """
         table = vote_table.read_votes(path, columns, choices, case_sensitive)
-        with self._transaction(write=True) as db:
-            return exchange.import_table(db, table, os.fspath(path), case_sensitive)
+        return exchange.import_table(self.path, table, os.fspath(path), case_sensitive)
 
     def export_pairs(
         self, folder: str | os.PathLike[str], *, unvoted: bool = False, fps: float = 15

@@ -3,6 +3,7 @@
 import { Player, loadSheet } from "./player.js";
 
 const RETRY_MILLISECONDS = 1500;
+const GLANCE_MILLISECONDS = 250; // a vote sooner than this is a double press, not a judgement
 const SAVED = { left: "left is better", right: "right is better", tie: "equally good", skip: "can’t tell" };
 
 const $ = (selector) => document.querySelector(selector);
@@ -12,6 +13,8 @@ const sleep = () => new Promise((resolve) => setTimeout(resolve, RETRY_MILLISECO
 let worker = sessionStorage.getItem("worker");
 let pairs = []; // the first is on screen, or loading
 let shown = null;
+let shownAt = 0;
+let study;
 let lastVoted = null;
 let saving = false;
 let refreshes = 0;
@@ -25,7 +28,7 @@ async function call(route, body) {
     ...(body && {
       method: "POST",
       headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({ worker, ...body }),
+      body: JSON.stringify({ study, worker, ...body }),
     }),
   });
   const reply = await response.json();
@@ -73,6 +76,7 @@ async function showFirst() {
   const sheets = (await pair.sheets) ?? (await persist("The clips did not load", pair.load));
   if (pair !== pairs[0] || pair === shown) return;
   shown = pair;
+  shownAt = performance.now();
   $("#pair").hidden = false;
   $("#pair").dataset.query = pair.query;
   player.show(sheets);
@@ -114,7 +118,7 @@ async function save(failure, route, body, onSaved) {
 }
 
 async function vote(choice) {
-  if (saving || !shown) return;
+  if (saving || !shown || performance.now() - shownAt < GLANCE_MILLISECONDS) return;
   const { query, left, right } = shown;
   const button = $(`[data-choice=${choice}]`);
   button.classList.add("chosen");
@@ -201,12 +205,15 @@ const REPEATING = {
 function onKey(event) {
   const key = event.key?.toLowerCase();
   const action = ONCE[key] ?? REPEATING[key];
+  if (key === "enter" && event.repeat) event.preventDefault(); // it would click a button again
+  if (event.target === $("#position") && key.startsWith("arrow")) return;
   if (!action || event.ctrlKey || event.metaKey || event.altKey || $("dialog[open]")) return;
   event.preventDefault();
   if (!event.repeat || key in REPEATING) action(); // a held key must not vote on pairs unseen
 }
 
 const settings = await persist("The page did not load", () => call("settings"));
+study = settings.study;
 $("#instructions").textContent = settings.instructions;
 player = new Player([$("#left"), $("#right")], settings.fps, updatePlayerControls);
 
@@ -215,11 +222,12 @@ addEventListener("beforeunload", (event) => saving && event.preventDefault());
 for (const button of choiceButtons) {
   button.onclick = (event) => event.detail < 2 && vote(button.dataset.choice); // nor a double click
 }
-$("#undo").onclick = undo;
+$("#undo").onclick = (event) => event.detail < 2 && undo();
 $("#pause").onclick = ONCE[" "];
 $("#slower").onclick = ONCE["-"];
 $("#faster").onclick = ONCE["+"];
 $("#position").oninput = (event) => player.seek(event.target.valueAsNumber);
+$("#position").onpointerup = (event) => event.target.blur(); // gives the arrows back to voting
 $("#show-agreement").onclick = showAgreement;
 $("#rename").onclick = askName;
 $("#welcome form").onsubmit = () => start($("#name").value.trim());

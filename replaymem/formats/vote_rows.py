@@ -1,0 +1,183 @@
+"""Finds the rows in a table of votes, however it was saved: encoding, delimiter and header."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+import itertools
+import json
+import os
+import re
+import reprlib
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from .spreadsheet import unguarded
+
+__all__: list[str] = []
+
+COLUMNS = ("left", "right", "choice", "worker")
+MAX_BYTES = 1 << 30
+_HEADER_LINES = 100
+_DELIMITERS = ",;\t|"
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+# What Western text in UTF-8 has beyond ASCII. Windows-1252 seldom spells these by accident.
+_WESTERN_UTF_8 = re.compile(rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
+
+Rows = Iterator[tuple[int, Sequence[str]]]
+IsVote = Callable[[Sequence[str]], bool]
+
+
+class LineError(ValueError):
+    def __init__(self, line: int, problem: object) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+def clean(cell: str) -> str:
+    return unguarded(unicodedata.normalize("NFC", cell.translate(_INVISIBLE)).strip())
+
+
+def word(cell: str) -> str:
+    return " ".join(clean(cell).casefold().split())
+
+
+def read_rows(path: Path, names: list[str], is_vote: IsVote) -> Rows:
+    """Each row's line, and its cells under `names`. Nothing that `is_vote` is passed over."""
+    stream = io.StringIO(_decode(path), newline="")
+    opening = list(itertools.islice(stream, _HEADER_LINES))
+    index, delimiter, header = _find_header(opening, names)
+    first_object = next((n for n, line in enumerate(opening) if _JSON_START.match(line)), None)
+    if first_object is not None and not {*names} <= {*header}:
+        return _json_rows(itertools.chain(opening, stream), first_object, names)
+    table = _Delimited(delimiter, header, _places(index + 1, header, names), is_vote)
+    for above, line in enumerate(opening[:index], 1):
+        if table.holds_vote(line):
+            raise LineError(above, "a vote stands above the header")
+    return table.rows(itertools.chain(opening[index + 1 :], stream), index + 1)
+
+
+def _decode(path: Path) -> str:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        data = b"" if size > MAX_BYTES else file.read((size or MAX_BYTES) + 1)
+    if max(size, len(data)) > MAX_BYTES:
+        raise ValueError(f"it passes the limit of {MAX_BYTES:,} bytes")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError("it is a workbook or an archive; save it as CSV")
+    encoding = json.detect_encoding(data)  # tells the Unicode encodings apart, marked or not
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        start = error.start
+    # UTF-8 with some damage would be garbled as Windows-1252.
+    valid = len(data.decode(errors="ignore").encode())
+    damaged = valid - len(data.decode("ascii", "ignore")) > 8 * (len(data) - valid)
+    if encoding == "utf-8" and not (damaged or _WESTERN_UTF_8.search(data)):
+        try:
+            return data.decode("cp1252")
+        except UnicodeDecodeError as error:
+            start = error.start
+    line = data.count(b"\n", 0, start) + 1
+    raise LineError(line, "its encoding is unknown or mixed; save the file as UTF-8")
+
+
+def _json_rows(lines: Iterator[str], title_lines: int, names: list[str]) -> Rows:
+    decode = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str).decode
+    key_word = functools.lru_cache(1000)(word)
+    for number, line in enumerate(lines, 1):
+        is_title = number <= title_lines and not re.search(r'"\s*:|[{}]', line)
+        if is_title or not (line := line.strip().lstrip("\ufeff")):
+            continue
+        try:
+            pairs = decode(line)
+        except (RecursionError, ValueError):
+            pairs = None
+        if not isinstance(pairs, tuple):
+            raise LineError(number, "JSON Lines needs one whole object on each line")
+        cells = [pairs[n][1] for n in _places(number, [key_word(key) for key, _ in pairs], names)]
+        for name, cell in zip(names, cells, strict=True):
+            if isinstance(cell, tuple | list):
+                raise LineError(number, f"{name} must be text or a number")
+        yield number, ["" if cell is None or cell != cell else str(cell) for cell in cells]
+
+
+def _places(line: int, header: list[str], names: list[str]) -> list[int]:
+    for column, name in zip(COLUMNS, names, strict=True):
+        if header.count(name) > 1:
+            raise LineError(line, f"there are two columns named {name!r}")
+        if name not in header:
+            raise LineError(
+                line,
+                f"there is no column {name!r} among {reprlib.repr(header)}; if it has another "
+                f"name, map it with --column {column}=NAME, or columns= in Python",
+            )
+    return [header.index(name) for name in names]
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _find_header(lines: list[str], names: list[str]) -> tuple[int, str, list[str]]:
+    """The first line that names the most columns: its index, its delimiter and its cells."""
+
+    def merit(header: list[str]) -> tuple[int, bool]:
+        named = len({*header} & {*names})
+        return named if named > 1 else 0, sum(map(bool, header)) >= 4  # a vote may say "left"
+
+    candidates = [
+        (index, delimiter, header)
+        for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS)
+        if any(header := [word(cell) for cell in _split(line, delimiter)])
+        or _JSON_START.match(line)
+    ]
+    if not candidates:
+        raise ValueError(f"it has no header with the columns {', '.join(names)}")
+    return max(candidates, key=lambda found: merit(found[2]))
+
+
+class _Delimited:
+    def __init__(
+        self, delimiter: str, header: list[str], places: list[int], is_vote: IsVote
+    ) -> None:
+        self._delimiter, self._width, self._is_vote = delimiter, len(header), is_vote
+        self._places, self._names = places, [header[place] for place in places]
+
+    def _cells(self, row: list[str]) -> list[str]:
+        return [row[place] if place < len(row) else "" for place in self._places]
+
+    def holds_vote(self, line: str) -> bool:
+        return self._is_vote(self._cells(_split(line, self._delimiter)))
+
+    def rows(self, lines: Iterator[str], header_line: int) -> Rows:
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
+        line, width = header_line + 1, self._width
+        try:
+            for row in reader:
+                # A comment may span lines, but a stray quote would swallow the votes below it.
+                if header_line + reader.line_num > line and any(
+                    self.holds_vote(part) for cell in row for part in cell.splitlines()[1:]
+                ):
+                    raise LineError(line, "a quote is left open, and takes in the rows below")
+                if len(row) > width and any(map(clean, row[width:])):
+                    raise LineError(line, f"it has {len(row)} cells, and the header {width}")
+                cells = self._cells(row)
+                if any(map(_is_filled, row)) and not self._is_header(cells):
+                    yield line, cells
+                line = header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise LineError(line, f"{error}; is a quote left open?") from None
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """Files that were joined repeat theirs."""
+        return self._names[2] in cells[2].casefold() and list(map(word, cells)) == self._names
+
+
+def _is_filled(cell: str) -> bool:
+    return bool(cell.strip(" \t\r\n\x1a\xa0\ufeff"))
