@@ -54,9 +54,9 @@ def oracle(setting: Setting, crowd: Crowd, votes: Votes) -> np.ndarray:
     return 1 - chances.argmax(axis=1) / 2
 
 
-def majority(setting: Setting, crowd: Crowd, votes: Votes) -> np.ndarray:
-    """Of equals it takes the first, which does better here than calling them a tie."""
-    return 1 - aggregate(*votes, "majority").probabilities.argmax(axis=1) / 2
+def _likeliest(method: str) -> Callable[[Setting, Crowd, Votes], Any]:
+    """Of equals it takes the first, as the oracle does."""
+    return lambda setting, crowd, votes: 1 - aggregate(*votes, method).probabilities.argmax(1) / 2
 
 
 def _crowd_kit(name: str) -> Callable[[Setting, Crowd, Votes], Any]:
@@ -71,9 +71,9 @@ def _crowd_kit(name: str) -> Callable[[Setting, Crowd, Votes], Any]:
 
 
 METHODS: dict[str, Callable[[Setting, Crowd, Votes], Any]] = {
-    "ours": lambda setting, crowd, votes: aggregate(*votes).labels,
+    "ours": _likeliest("dawid-skene"),
     "the oracle": oracle,
-    "majority": majority,
+    "majority": _likeliest("majority"),
 }
 
 

@@ -50,6 +50,10 @@ def test_majority_gives_the_shares_in_sorted_order():
     assert found.soft_labels.tolist() == [0, 0.625]
 
 
+def test_an_even_split_is_a_tie():
+    assert aggregate([0, 0], [0, 1], [1, 0]).labels.tolist() == [0.5]
+
+
 def test_lone_votes_stand_as_given():
     labels = [1, 0] * 45 + [0.5] * 10
     assert aggregate(range(100), [0] * 100, labels).soft_labels.tolist() == labels

@@ -41,6 +41,8 @@ def test_sequences_and_errors_come_through():
     assert next(prefetch(filled(), 4, length=5)).obs.shape == (4, 6)
     with pytest.raises(ValueError, match="empty buffer"):
         next(prefetch(scalar_buffer(), 4))
+    with pytest.raises(TypeError, match="n_steps is not one of"):
+        prefetch(filled(), 4, n_steps=3)
     with pytest.raises(TypeError, match="out="):
         prefetch(filled(), 4, out=None)
 

@@ -47,6 +47,10 @@ def test_image_observations_stand_in_for_frames(study):
     for name in images:
         assert_identical(study.frames(name), stacks[:, -1])
     assert study.frames(plain) is None
+    colour = stacks[:, :3].transpose(0, 2, 3, 1)
+    opaque = np.concatenate([colour, np.full((3, 20, 20, 1), 255, np.uint8)], axis=3)
+    for name in study.add_clips([{"obs": (np.zeros(3), opaque)}, stacks[:, None, :3]]):
+        assert_identical(study.frames(name), colour)
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,15 @@ VARIANTS = {
     "quotes": text([[f'"{cell}"' for cell in row] for row in ROWS], delimiter=", "),
     "blank rows": "\n,,,\n" + text(end="\n\n , ,,\n"),
     "title": 'sep=;\nVotes, "first round;;;\n\n' + text(delimiter=";"),
+    "a title of choices": "Choice: left, right, tie, skip\n" + text(),
+    "quotes in 1252": text([[*r, "„groß“"] for r in ROWS], [*HEADER, "note"]).encode("cp1252"),
     "swapped": text([[b, a, MIRRORED.get(c, c), w] for a, b, c, w in reversed(ROWS)]),
     "winners": text([[a, b, {"left": a, "right": b}.get(c, c), w] for a, b, c, w in ROWS]),
-    "other columns": text([['"so,\nso"', *row[::-1], ""] for row in ROWS], ["note", *HEADER[::-1]]),
+    "other columns": text(
+        [['"so\na, b, c, d, e, f"', *row[::-1], ""] for row in ROWS], ["note", *HEADER[::-1]]
+    ),
     "joined": text(ROWS[:2]) + "\ufeff" + text(ROWS[2:]),
-    "json lines": "# Votes\n"
+    "json lines": "Votes, batch 1\n"
     + "\n\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
 }
 
@@ -107,6 +111,11 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
         (text(header=[*HEADER, "Choice"]), "line 1: there are two columns named 'choice'"),
         ("a,b,left,w\n" + text(), "line 1: a vote stands above the header"),
         (text().encode() + b"a,b,left,\xe9\n", "line 8: its encoding is unknown or mixed"),
+        ("a,b,a,w\n" + text(), "line 1: a vote stands above the header"),
+        (text([["a", "b", "a", "w", '"hm'], *ROWS], [*HEADER, "note"]), "line 2: a quote is left"),
+        (text([["1", "2", "1", "w"], ["1", "2", "2", "v"]]), "could be a clip's id or a code"),
+        (text(header=["A", "B", "answer", "WorkerId"]), "line 1: there is no column 'left'"),
+        ('left": "a"}\n{"left": "a"}', "line 1: JSON Lines needs one whole object"),
         (b"PK\x03\x04", "save it as CSV"),
         ('{"left": 1, "right": 2, "choice": 2, "worker": null}', "line 1: worker is empty"),
         ('{"left": [], "right": 2, "choice": 2, "worker": 1}', "line 1: left must be text"),
