@@ -1,31 +1,60 @@
-# Each target makes its own virtual environment in .venvs/, and builds the core in place.
+# Each target makes its own virtual environment in .venvs/. They share one core, built in place.
 
 PYTHON ?= python3
 MINUTES ?= 10
+RUNS ?= 200000
 # Further requirements for a new environment, such as a CPU build of PyTorch.
 PINS ?=
-SOURCES := setup.py pyproject.toml $(wildcard $(addprefix replaymem/_core/*.,pyx pxd h))
+SOURCES := setup.py $(wildcard $(addprefix replaymem/_core/*.,pyx pxd h))
+CORE := .venvs/build/core
+CORE_TESTS := $(wildcard $(addprefix tests/test_,buffer*.py memory*.py)) \
+	$(addprefix tests/test_,$(addsuffix .py,checkpoint compression float16 running_stats runtime shared))
 
-.PHONY: demo test test-all soak bench lint asv wheel clean
+.PHONY: demo test test-all soak endurance sanitize fuzz cross bench lint api asv wheel clean
 .PRECIOUS: .venvs/%/ready
 
-demo: .venvs/demo/ready
+demo: $(CORE) .venvs/demo/ready
 	OPENBLAS_NUM_THREADS=1 .venvs/demo/bin/python -m examples.cartpole_dqn
 
-test: .venvs/test/ready
-	.venvs/test/bin/python -m pytest
+test: $(CORE) .venvs/test/ready
+	OPENBLAS_NUM_THREADS=1 .venvs/test/bin/python -m pytest
 
 # With the heavy extras, and no test may be skipped for a missing one.
-test-all: .venvs/test-all/ready
-	.venvs/test-all/bin/python -m pytest --no-missing-extras
+test-all: $(CORE) .venvs/test-all/ready
+	OPENBLAS_NUM_THREADS=1 .venvs/test-all/bin/python -m pytest --no-missing-extras
 
-soak: .venvs/test/ready
+soak: $(CORE) .venvs/test/ready
 	.venvs/test/bin/python -m tests.soak $(MINUTES)
 
-bench: .venvs/bench/ready
+endurance: $(CORE) .venvs/test/ready
+	.venvs/test/bin/python -m tests.endurance 100000000
+	for place in shared "shared compress" directory; do \
+		.venvs/test/bin/python -m tests.crashes 1000 $$place || exit; done
+
+# On a copy of the tree, so that the usual core stays in place. It needs GCC.
+sanitize: .venvs/build/ready .venvs/test/ready
+	mkdir -p build/checked
+	tar -c --exclude='*.so' setup.py pyproject.toml README.md replaymem benchmarks tests \
+		| tar -x -C build/checked
+	cd build/checked && REPLAYMEM_BUILD=checked ../../.venvs/build/bin/python setup.py -q build_ext -i
+	cd build/checked && LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
+		../../.venvs/test/bin/python -m pytest -q --capture=sys -m "not unsanitized" $(CORE_TESTS)
+
+fuzz: $(CORE) .venvs/fuzz/ready
+	.venvs/fuzz/bin/python -m tests.fuzz $(RUNS) $(ONLY)
+
+CROSS_FLAGS := -O3 -Wall -Werror -Wno-unused-function -pthread -I replaymem/_core tests/kernels.c -lm
+cross:
+	mkdir -p build
+	$(CC) $(CROSS_FLAGS) -o build/kernels && build/kernels
+	aarch64-linux-gnu-gcc $(CROSS_FLAGS) -static -o build/kernels-arm && qemu-aarch64 build/kernels-arm
+	x86_64-w64-mingw32-gcc-posix $(CROSS_FLAGS) -o build/kernels.exe
+
+bench: $(CORE) .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(ONLY)
 
-lint: .venvs/lint/ready
+lint: $(CORE) .venvs/lint/ready
 	.venvs/lint/bin/ruff check .
 	.venvs/lint/bin/ruff format --check .
 	PATH="$$PWD/.venvs/lint/bin:$$PATH" cython-lint replaymem/_core/*.pyx replaymem/_core/*.pxd
@@ -33,27 +62,37 @@ lint: .venvs/lint/ready
 	.venvs/lint/bin/python -m mypy.stubtest --mypy-config-file pyproject.toml \
 		--allowlist .ci/stubtest-allowlist.txt replaymem._core
 
+api: $(CORE) .venvs/test-all/ready
+	.venvs/test-all/bin/python -m docs.write_api
+
 # asv builds and measures the last commit, not the working tree.
 asv: .venvs/asv/ready
 	test -f ~/.asv-machine.json || .venvs/asv/bin/asv machine --yes
 	.venvs/asv/bin/asv run --show-stderr $(ASV_FLAGS) 'HEAD^!'
 
-wheel:
-	$(PYTHON) -m venv .venvs/wheel
-	.venvs/wheel/bin/python -m pip install --quiet build
+wheel: .venvs/build/ready
 	rm -rf dist
-	.venvs/wheel/bin/python -m build
+	.venvs/build/bin/python -m build
 
 clean:
 	rm -rf .venvs .asv/env build dist *.egg-info replaymem/_core/*.so
+
+$(CORE): $(SOURCES) .venvs/build/ready
+	@echo "Compiling the core; the first time, this takes a minute or two."
+	.venvs/build/bin/python setup.py --quiet build_ext --inplace
+	touch $@
+
+.venvs/build/ready:
+	$(PYTHON) -m venv .venvs/build
+	.venvs/build/bin/python -m pip install --quiet build 'setuptools>=77' 'Cython>=3.1' 'numpy>=2'
+	touch $@
 
 .venvs/asv/ready:
 	$(PYTHON) -m venv .venvs/asv
 	.venvs/asv/bin/python -m pip install --quiet 'asv>=0.6.4' virtualenv
 	touch $@
 
-.venvs/%/ready: $(SOURCES)
+.venvs/%/ready: pyproject.toml
 	$(PYTHON) -m venv .venvs/$*
-	@echo "Compiling the core and installing the '$*' extra; this takes a minute or two."
-	.venvs/$*/bin/python -m pip install --quiet --editable '.[$*]' $(PINS)
+	REPLAYMEM_BUILD=none .venvs/$*/bin/python -m pip install --quiet --editable '.[$*]' $(PINS)
 	touch $@

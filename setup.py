@@ -1,4 +1,8 @@
-"""Builds the Cython core. Everything else about the package is in pyproject.toml."""
+"""Builds the Cython core. Everything else about the package is in pyproject.toml.
+
+REPLAYMEM_BUILD=checked adds bounds checks, AddressSanitizer and UBSan. REPLAYMEM_BUILD=none
+compiles nothing, for an editable install beside a core that is already built.
+"""
 
 import os
 from pathlib import Path
@@ -8,7 +12,9 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 CORE = Path("replaymem/_core")
-JOBS = os.cpu_count() or 1
+MODE = os.environ.get("REPLAYMEM_BUILD", "release")
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+FLAGS = {"release": ["-O3", "-g0"], "checked": ["-O1", "-g1", "-DRM_CHECKED", *SANITIZERS]}
 
 extensions = [
     Extension(
@@ -21,16 +27,15 @@ extensions = [
             ("NPY_TARGET_VERSION", "NPY_1_25_API_VERSION"),  # NumPy 1.26 has 1.25's C API
         ],
         extra_compile_args=[
-            "-O3",
-            "-g0",
+            *FLAGS[MODE],
             "-ffp-contract=off",  # the same sums on every processor
             "-fno-strict-aliasing",
             "-fvisibility=hidden",
             "-pthread",
         ],
-        extra_link_args=["-pthread"],
+        extra_link_args=["-pthread", *(SANITIZERS if MODE == "checked" else [])],
     )
-    for source in sorted(CORE.glob("*.pyx"))
+    for source in ([] if MODE == "none" else sorted(CORE.glob("*.pyx")))
 ]
 
 setup(
@@ -39,5 +44,5 @@ setup(
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "cdivision": True, "autotestdict": False},
     ),
-    options={"build_ext": {"parallel": JOBS}},
+    options={"build_ext": {"parallel": os.cpu_count() or 1}},
 )

@@ -11,6 +11,7 @@ from replaymem.compat import replay_memory
 package = Path(replaymem.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
+assert (package / "prefs/labelling/static/page.js").exists()
 assert (package / "_core/memory.pyi").exists()
 
 memory = replay_memory.ReplayMemory(4, (9,), 1)

@@ -25,8 +25,6 @@ from .fields import Field
 from .formats.atomic import replace_atomically
 from .formats.checkpoint import CheckpointReader
 
-__all__ = ["ReplayBuffer"]
-
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 

@@ -12,8 +12,6 @@ from numpy.typing import DTypeLike
 from ._core.coerce import to_dtype, to_shape
 from ._core.convert import can_widen
 
-__all__ = ["Field"]
-
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Field:

@@ -24,8 +24,6 @@ from ._limits import warn_if_larger_than_ram
 from ._pickling import PickledByContents
 from .buffer import ReplayBuffer
 
-__all__ = ["ReplayMemory"]
-
 _MAX_SLOTS = 2**31 - 1  # slot numbers are int32
 
 

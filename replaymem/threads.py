@@ -8,8 +8,6 @@ import warnings
 from ._core.coerce import to_count
 from ._core.gather import MAX_THREADS, resize_pool
 
-__all__ = ["set_threads"]
-
 _DEFAULT_MOST = 4  # a few cores already fill the memory bus
 
 

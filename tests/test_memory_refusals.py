@@ -150,6 +150,7 @@ def test_an_input_that_rebuilds_the_memory_does_no_harm():
     assert (memory.size(), memory.state_shape) == (0, (1,))
 
 
+@pytest.mark.unsanitized
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA to count mappings")
 def test_running_out_of_memory_loses_nothing():
     printed = run_python("""

@@ -118,6 +118,7 @@ def test_ctrl_c_never_leaves_writes_paused():
     assert printed == "300\n"
 
 
+@pytest.mark.unsanitized
 def test_a_thread_with_the_smallest_stack():
     printed = run_python("""
         import platform, threading

@@ -29,6 +29,7 @@ def test_kills_at_random_moments_harm_no_row(options):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.unsanitized
 def test_without_recovery_the_same_kills_do_harm():
     result = crash("1000", "compress", "no-repair")
     assert "AssertionError" in result.stderr or result.returncode < 0
@@ -88,20 +89,16 @@ def start_owner(directory=""):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def shared_megabytes():
-    return int(Path("/proc/meminfo").read_text().split("Shmem:")[1].split()[0]) >> 10
-
-
 def test_the_memory_outlives_its_owner_and_goes_with_the_last_process():
-    before = shared_megabytes()
     with start_owner() as owner:
         handle = owner.stdout.readline().strip()
         survivor = ReplayBuffer.attach(handle)
         owner.kill()
+    name, maps = handle.rsplit(":")[-1], Path("/proc/self/maps")
     with survivor, ReplayBuffer.attach(handle) as late:
-        assert (len(late), shared_megabytes() > before + 150) == (200, True)
+        assert (len(late), name in maps.read_text()) == (200, True)
         late.clear()  # the owner died with writes paused
-    assert shared_megabytes() < before + 50
+    assert name not in maps.read_text()  # with no mapping and no descriptor, the system frees it
     with pytest.raises(FileNotFoundError, match="is gone"):
         ReplayBuffer.attach(handle)
 

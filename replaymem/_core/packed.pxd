@@ -16,7 +16,7 @@ cdef struct Packed:
 
 
 cdef inline Packed* packed_at(const Slots* slots, uint32_t slot) noexcept nogil:
-    return <Packed*>slots.contents + slot
+    return <Packed*>slot_at(slots, slot)
 
 
 cdef inline size_t chunks_for(const Slots* slots, size_t size) noexcept nogil:

@@ -35,9 +35,9 @@ static void *rm_block_malloc(void *context, size_t size) {
         size_t spare = rm_block_size(rm_spare[i]);
         if (size <= spare && spare - size <= size / 4) return rm_take_spare(i) + RM_BLOCK_HEADER;
     }
-    void *block;
     int huge = size >= RM_HUGE_PAGE;
-    if (posix_memalign(&block, huge ? RM_HUGE_PAGE : 64, size + RM_BLOCK_HEADER)) return NULL;
+    void *block = rm_aligned_allocate(huge ? RM_HUGE_PAGE : 64, size + RM_BLOCK_HEADER);
+    if (!block) return NULL;
     if (huge) rm_advise_huge_pages((char *)block, size);
     *(size_t *)block = size;
     return (char *)block + RM_BLOCK_HEADER;
@@ -48,11 +48,11 @@ static void rm_block_free(void *context, void *data, size_t unused) {
     char *block = (char *)data - RM_BLOCK_HEADER;
     size_t size = rm_block_size(block);
     if (size > RM_SPARE_BYTES / 2) {
-        free(block);
+        rm_aligned_free(block);
         return;
     }
     while (rm_spare_count == RM_SPARE_BLOCKS || rm_spare_bytes + size > RM_SPARE_BYTES)
-        free(rm_take_spare(0));
+        rm_aligned_free(rm_take_spare(0));
     rm_spare[rm_spare_count++] = block;
     rm_spare_bytes += size;
 }

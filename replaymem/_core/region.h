@@ -23,7 +23,11 @@ typedef struct {
 } rm_backing;
 
 #ifdef _WIN32
+#include <malloc.h>
 #include <windows.h>
+
+#define rm_aligned_allocate(alignment, size) _aligned_malloc(size, alignment)
+#define rm_aligned_free _aligned_free
 
 static inline char *rm_region_reserve(size_t size) {
     return (char *)VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_NOACCESS);
@@ -33,7 +37,14 @@ static inline int rm_commit_private(char *start, size_t size) {
     return VirtualAlloc(start, size, MEM_COMMIT, PAGE_READWRITE) ? 0 : ENOMEM;
 }
 #else
+#include <stdlib.h>
 #include <sys/mman.h>
+
+static inline void *rm_aligned_allocate(size_t alignment, size_t size) {
+    void *block;
+    return posix_memalign(&block, alignment, size) ? NULL : block;
+}
+#define rm_aligned_free free
 
 static inline char *rm_region_reserve(size_t size) {
     void *base = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);

@@ -6,6 +6,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from .bounds cimport bounded
 from .lock cimport Lock
 from .prefetch cimport prefetch
 from .region cimport Backing
@@ -87,7 +88,7 @@ cdef inline uint32_t rows_between(const Ring* ring, uint32_t earlier,
 
 
 cdef inline Row* row_at(const Ring* ring, uint32_t position) noexcept nogil:
-    return <Row*>(ring.rows + position * ring.stride)
+    return <Row*>(ring.rows + bounded(position, ring.capacity) * ring.stride)
 
 
 cdef inline void prefetch_row(const Ring* ring, uint32_t position) noexcept nogil:

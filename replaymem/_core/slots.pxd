@@ -6,6 +6,8 @@
 
 from libc.stdint cimport uint32_t
 
+from .bounds cimport bounded
+
 ctypedef int (*Transcode)(const char* source, char* out, int size, int room) noexcept nogil
 
 cdef struct FreeList:
@@ -30,7 +32,7 @@ cdef struct Slots:
 
 
 cdef inline char* slot_at(const Slots* slots, uint32_t slot) noexcept nogil:
-    return slots.contents + slot * slots.slot_bytes
+    return slots.contents + bounded(slot, slots.free.committed) * slots.slot_bytes
 
 
 cdef inline uint32_t slots_in_use(const Slots* slots) noexcept nogil:
@@ -42,8 +44,8 @@ cdef inline uint32_t take_slot(Slots* slots) noexcept nogil:
     cdef uint32_t slot = free.first
     if free.count == 0 or free.high_water < slots.eager:
         free.high_water += 1
-        return free.high_water - 1
-    free.first = slots.links[slot]
+        return bounded(free.high_water - 1, free.committed)
+    free.first = slots.links[bounded(slot, free.high_water)]
     free.count -= 1
     return slot
 
@@ -54,5 +56,5 @@ cdef inline void release_slot(Slots* slots, uint32_t slot) noexcept nogil:
         slots.links[free.last] = slot
     else:
         free.first = slot
-    free.last = slot
-    free.count += 1
+    free.last = bounded(slot, free.high_water)
+    free.count = bounded(free.count, free.high_water) + 1

@@ -4,6 +4,7 @@
 from libc.stdint cimport uint32_t
 from libc.string cimport memcmp, memcpy
 
+from .bounds cimport bounded
 from .packed cimport pack_frame, release_chunks, unpack_frame
 from .slots cimport Slots, release_slot, slot_at, take_slot
 
@@ -32,11 +33,11 @@ cdef inline void release_frame(Slots* slots, uint32_t slot) noexcept nogil:
 cdef inline void trace_state(const Slots* slots, uint32_t state, uint32_t* out) noexcept nogil:
     """Write the slots of a state's frames, oldest first."""
     cdef uint32_t index = slots.depth - 1
-    out[index] = state
+    out[index] = bounded(state, slots.free.high_water)
     while index:
         state = slots.links[state]
         index -= 1
-        out[index] = state
+        out[index] = bounded(state, slots.free.high_water)
 
 
 cdef inline const char* _frame(const Slots* slots, uint32_t slot) noexcept nogil:

@@ -1,0 +1,158 @@
+"""Coverage-guided fuzzing of the file readers: python -m tests.fuzz RUNS [TARGET ...].
+
+A reader may refuse with a `ValueError`. Any other error, a crash, 10 seconds or 2 GB is a finding,
+whose input is left in build/. Checksums and compression are redone, so that changes get past them.
+"""
+
+import bz2
+import contextlib
+import gzip
+import io
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+import warnings
+import zipfile
+from pathlib import Path
+
+import xxhash
+
+DATA = Path(__file__).parent / "data"
+LOGS = DATA / "dqn_replay/Toy/1/replay_logs"
+COLUMNS = [*sorted(LOGS.glob("$store$*.1.gz")), LOGS / "add_count_ckpt.1.gz"]
+
+
+def sealed(data):
+    data = bytearray(data)
+    with contextlib.suppress(Exception), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        entry = archive.getinfo("manifest.json")
+        start = data.index(b"manifest.json", entry.header_offset) + len("manifest.json")
+        crc = zipfile.crc32(data[start : start + entry.file_size])
+        struct.pack_into("<I", data, data.rindex(b"PK\x01\x02") + 16, crc)
+    return data[:-32] + xxhash.xxh3_128_hexdigest(bytes(data[:-32]) + b"0" * 32).encode()
+
+
+def checkpoint(data, path):
+    import replaymem
+
+    path.write_bytes(sealed(data))
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        replaymem.cli.main(["inspect", str(path)])
+    buffer = replaymem.ReplayBuffer.load(path)
+    buffer.get(buffer.ids(), n_step=3)
+    buffer.sample_sequences(2, 2, pad=True)
+
+
+def event_log(data, path):
+    from replaymem.formats.event_log import read_episodes
+
+    path.write_bytes(data)
+    list(read_episodes(path))
+
+
+def dqn_replay(data, path):
+    from replaymem import prefs
+
+    if not path.exists():
+        shutil.copytree(LOGS, path)
+    column = COLUMNS[sum(data[:1]) % len(COLUMNS)]
+    (path / column.name).write_bytes(gzip.compress(data[1:], 1))
+    try:
+        prefs.load_dqn_replay(path, frame_stack=2)
+        prefs.sample_dqn_replay_clips(path, 3, 2, seed=0)
+    finally:
+        shutil.copy(column, path)
+
+
+def old_pickle(data, path):
+    import replaymem
+    from replaymem.formats import srs
+
+    readers = [
+        (gzip.compress(data, 1), lambda: replaymem.PrefDB.load(path)),
+        (data, lambda: srs.read(path, False)),
+        (data, replaymem.training.Storage(path, 9, 1).load),
+    ]
+    for contents, read in readers:
+        path.write_bytes(contents)
+        with contextlib.suppress(ValueError):
+            read()
+
+
+def vote_table(data, path):
+    from replaymem.formats.vote_table import read_votes
+    from replaymem.prefs import reports
+
+    path.write_bytes(data)
+    table = read_votes(path)
+    votes = reports.by_pair(table.left, table.right, table.worker, table.label)
+    reports.pair_report(votes, "majority")
+    reports.worker_report(*votes[1:], "majority")
+
+
+def seeds():
+    table = 'Votes\nleft;right;choice;worker;note\nc1;c2;c2;Zoë;"a\nb"\n\nc2;c1;Tie;\'=b;\n'
+    return {
+        checkpoint: [path.read_bytes() for path in sorted(DATA.glob("*_format_1.npz"))],
+        event_log: [path.read_bytes() for path in sorted(DATA.glob("event_log/*.log*"))],
+        dqn_replay: [bytes([n]) + gzip.decompress(c.read_bytes()) for n, c in enumerate(COLUMNS)],
+        old_pickle: [
+            gzip.decompress((DATA / "pref_db/train.pkl.gz").read_bytes()),
+            bz2.decompress((DATA / "crowd/clips.pbz2").read_bytes()),
+            *(
+                p.read_bytes()
+                for name in ["running_stats", "storage"]
+                for p in (DATA / name).iterdir()
+            ),
+        ],
+        vote_table: [
+            *(table.encode(encoding) for encoding in ["utf-8-sig", "utf-16", "cp1252"]),
+            b'{"left": 11, "right": "b", "choice": 11, "worker": 1.5}\n' * 2,
+        ],
+    }
+
+
+def fuzz(target, runs, folder):
+    import atheris
+
+    with atheris.instrument_imports(include=["replaymem"]):
+        import replaymem.cli
+        import replaymem.formats.event_log
+        import replaymem.training  # noqa: F401
+
+    def attempt(data):
+        with contextlib.suppress(ValueError):
+            target(data, folder / "input")
+
+    (folder / "corpus").mkdir()
+    for number, seed in enumerate(seeds()[target]):
+        (folder / "corpus" / str(number)).write_bytes(seed)
+    warnings.simplefilter("ignore")
+    limits = [f"-runs={runs}", "-seed=1", "-timeout=10", "-rss_limit_mb=2048", "-verbosity=0"]
+    prefix = f"-artifact_prefix=build/{target.__name__}-"
+    atheris.Setup([sys.argv[0], str(folder / "corpus"), prefix, *limits], attempt)
+    atheris.Fuzz()
+
+
+def main(runs, *names):
+    targets = {target.__name__: target for target in seeds()}
+    if names[:1] == ("--in",):
+        return fuzz(targets[names[2]], runs, Path(names[1]))
+    Path("build").mkdir(exist_ok=True)
+    failed = False
+    for name in names or targets:
+        with tempfile.TemporaryDirectory() as folder:  # libFuzzer ends its own process
+            command = [sys.executable, "-m", "tests.fuzz", runs, "--in", folder, name]
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        failed |= result.returncode != 0
+        report = result.stdout[-3000:] + result.stderr[-1000:]
+        print(
+            f"{name}: {report if result.returncode else f'no finding in {runs} runs'}", flush=True
+        )
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,111 @@
+/* Runs the platform headers with no Python, so that they can be cross-compiled and emulated.
+ * The portable kernels, which the Python tests compare with NumPy, are the reference. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "casts.h"
+#include "copy.h"
+#include "half.h"
+#include "interleave.h"
+#include "lock.h"
+#include "moments.h"
+#include "pool.h"
+#include "region.h"
+
+#define CHECK(condition) \
+    if (!(condition)) printf("line %d failed: %s\n", __LINE__, #condition), exit(1)
+
+enum { FINITE = 0x7c00, COUNT = 6 * FINITE + 3 };
+static char expected[8 * COUNT], got[8 * COUNT];
+
+static void compare(rm_kernel kernel, const void *in, size_t count, size_t width) {
+    rm_use_vector = 0;
+    int overflow = kernel(expected, in, count);
+    rm_use_vector = rm_vector_available();
+    CHECK(kernel(got + 1, in, count) == overflow);
+    CHECK(!memcmp(got + 1, expected, count * width));
+}
+
+/* Every half, every midpoint between two, and the nearest values on either side of that. */
+static void check_halves(void) {
+    static uint16_t halves[2 * FINITE + 2];
+    static float floats[COUNT];
+    static double doubles[COUNT];
+    for (int i = 0; i < 2 * FINITE + 2; i++) halves[i] = (uint16_t)(i / 2 | (i % 2) << 15);
+    compare(rm_f16_to_f32, halves, 2 * FINITE + 2, 4);
+    compare(rm_f16_to_f64, halves, 2 * FINITE + 2, 8);
+    for (int i = 0; i < 6 * FINITE; i++) {
+        uint16_t half = (uint16_t)(i / 6);
+        double above = half + 1 == FINITE ? 65536 : rm_half_value(half + 1);
+        double middle = (rm_half_value(half) + above) / (i % 2 ? -2 : 2);
+        double toward = i % 3 == 0 ? middle : i % 3 == 1 ? 0 : 2 * middle;
+        floats[i] = nextafterf((float)middle, (float)toward);
+        doubles[i] = nextafter(middle, toward);
+    }
+    for (size_t count = COUNT - 9; count <= COUNT; count += 9) { /* the longer overflows */
+        compare(rm_f32_to_f16, floats, count, 2);
+        compare(rm_f64_to_f16, doubles, count, 2);
+    }
+}
+
+static void check_copies(void) {
+    static char stack[4 * 600], frames[sizeof stack];
+    const uint32_t order[] = {0, 1, 2, 3};
+    for (size_t i = 0; i < sizeof stack; i++) stack[i] = (char)(i * 31 / 7);
+    for (size_t unit = 1; unit <= 5; unit++) {
+        rm_deinterleave(frames, stack, 4, unit, 600 / unit);
+        CHECK(frames[600] == stack[unit]);
+        rm_interleave(got, frames, order, 4, unit, 600 / unit);
+        CHECK(!memcmp(got, stack, sizeof stack));
+    }
+    for (size_t size = 64; size < 300; size++) {
+        memset(got, 0, size + 1);
+        rm_copy_prefetching(got, stack + 1, size, frames);
+        CHECK(!memcmp(got, stack + 1, size) && !got[size]);
+    }
+}
+
+static void check_sums(void) {
+    const float block[] = {1, 2, 3, 4, 5, 6};
+    double shift, sum, squares;
+    rm_find_summer('f', 4, rm_vector_available())((const char *)block, 6, 1, 1, &shift, &sum, &squares);
+    CHECK(shift == 1 && sum == 15 && squares == 55);
+}
+
+typedef struct {
+    rm_lock lock;
+    size_t total;
+} tally;
+
+static void count_under_lock(void *context, size_t index, int worker) {
+    tally *shared = context;
+    while (rm_lock_wait(&shared->lock) == RM_BUSY) {}
+    shared->total += index;
+    rm_lock_release(&shared->lock);
+}
+
+static void check_threads_and_memory(void) {
+    rm_backing backing = {rm_region_reserve(RM_HUGE_PAGE), -1};
+    CHECK(backing.base && rm_region_commit(&backing, backing.base, 1 << 16));
+    tally *shared = (tally *)backing.base;
+    rm_lock_init(&shared->lock, 0, 0);
+    rm_guard_forks();
+    rm_pool_init();
+    rm_pool_resize(3);
+    rm_pool_run(count_under_lock, shared, 50001);
+    CHECK(shared->total == (size_t)50001 * 25000);
+    rm_pool_resize(0);
+    rm_region_release(backing.base, RM_HUGE_PAGE);
+    void *block = rm_aligned_allocate(64, 100);
+    CHECK(block && (size_t)block % 64 == 0);
+    rm_aligned_free(block);
+}
+
+int main(void) {
+    check_halves();
+    check_copies();
+    check_sums();
+    check_threads_and_memory();
+    printf("the kernels agree (vector conversion: %s)\n", rm_vector_available() ? "on" : "off");
+    return 0;
+}
