@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from replaymem import Field, ReplayBuffer
+from replaymem.cli import main
 from replaymem.formats.checkpoint import CheckpointWriter
 
 from .helpers import pairs, run_python, scalar_buffer, walk
@@ -162,6 +163,12 @@ def test_a_well_formed_file_with_impossible_contents_is_refused(path, change, me
     forge(path, change)
     with pytest.raises(ValueError, match=message):
         ReplayBuffer.load(path)
+
+
+def test_inspect_checks_the_fields_as_loading_does(path, capsys):
+    forge(path, lambda manifest, arrays: manifest["fields"]["action"].pop("frame_stack"))
+    assert main(["inspect", str(path)]) == 1
+    assert "manifest lacks 'frame_stack'" in capsys.readouterr().err
 
 
 def test_other_files_are_not_checkpoints(path):

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from docs import write_api
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -15,5 +17,18 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, extr
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
-    for target in re.findall(r"\]\(([\w/.]+)[#)]", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", text):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), anchor
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_follows_the_docstrings(extra):
+    for library in ["stable_baselines3", "minari", "ray"]:
+        extra(library)
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == write_api.page(), "run `make api`"

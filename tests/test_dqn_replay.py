@@ -113,7 +113,10 @@ def test_damage_names_the_file(toy, column):
     path = toy / f"$store$_{column}_ckpt.1.gz"
     whole = path.read_bytes()
     huge = gzip.decompress(whole).replace(b"(20,", b"(2000000000000,").replace(b" " * 11, b"", 1)
-    for damaged in [whole[:-9], whole[:-6] + b"xx" + whole[-4:], b"text", gzip.compress(huge)]:
+    unclosed = gzip.decompress(whole).replace(b"{", b"\xff", 1)
+    wide = gzip.decompress(whole).replace(b"(20,", b"(90000000,99999,").replace(b" " * 12, b"", 1)
+    headers = map(gzip.compress, [huge, unclosed, wide])
+    for damaged in [whole[:-9], whole[:-6] + b"xx" + whole[-4:], b"text", *headers]:
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=f"{column}_ckpt.1.gz is damaged"):
             load_dqn_replay(toy)

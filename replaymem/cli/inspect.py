@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _layout
+from .. import _blueprint, _checkpoint, _layout
 from ..formats.checkpoint import CheckpointReader
 from . import inspect_prefs
 from .crowd import add_trusted_flag
@@ -63,6 +63,8 @@ def _run(options: argparse.Namespace) -> None:
 def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
     with path.open("rb") as file, CheckpointReader(file, str(path)) as reader:
         manifest, rows, size = reader.manifest, reader.rows, path.stat().st_size
+        blueprint, _ = _blueprint.from_manifest(manifest)
+        _checkpoint.check_sizes(reader)
         episodes = find_episodes(
             reader.array("reward", np.float32, (rows,)),
             reader.array("next", np.uint32, (rows,)),
@@ -76,12 +78,12 @@ def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
             "format": manifest["version"],
             "integrity": "ok",
             "rows": rows,
-            **{name: manifest[name] for name in ["capacity", "num_envs", "alpha"]},
+            **{name: blueprint[name] for name in ["capacity", "num_envs", "alpha", "compress"]},
             "bytes": size,
             "bytes_per_transition": round(size / rows, 1) if rows else None,
             "fields": {
                 name: leaf
-                for root, description in manifest["fields"].items()
+                for root, description in blueprint["fields"].items()
                 for name, leaf in _layout.leaves(root, description)
             },
             "episodes": len(ended),
@@ -107,7 +109,9 @@ def _checkpoint_lines(report: dict[str, Any]) -> dict[str, Any]:
         "file": f"{report['file']} (checkpoint format {report['format']})",
         "integrity": "ok, the checksum matches",
         "rows": f"{report['rows']:,} of {report['capacity']:,}",
-        "size": f"{report['bytes']:,} bytes" + (f", {each:,} a transition" if each else ""),
+        "size": f"{report['bytes']:,} bytes"
+        + (f", {each:,} a transition" if each else "")
+        + (", compressed" if report["compress"] else ""),
         "envs": report["num_envs"],
         "sampling": "uniform" if report["alpha"] is None else f"alpha {report['alpha']}",
         **{name: _describe_field(leaf) for name, leaf in report["fields"].items()},

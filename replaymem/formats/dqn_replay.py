@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 import re
+import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +34,14 @@ def list_suffixes(folder: str | os.PathLike[str]) -> list[int]:
     return sorted(int(match[1]) for match in matches if match and int(match[1]) <= _MAX_SUFFIX)
 
 
+_BEST_RATIO = 1032  # of gzip
+# NumPy parses a header as Python, and lets the parser's errors through.
+_SYMPTOMS = (
+    EOFError, OSError, RecursionError, SyntaxError, TypeError, ValueError, tokenize.TokenError,
+    zlib_ng.error,
+)  # fmt: skip
+
+
 class _Column:
     """One gzipped `.npy` file, read a chunk of rows at a time."""
 
@@ -48,7 +57,7 @@ class _Column:
                 file = gzip_ng.GzipFile(fileobj=raw)
                 self._read_header(file)
                 yield file
-            except (EOFError, OSError, SyntaxError, TypeError, ValueError, zlib_ng.error) as error:
+            except _SYMPTOMS as error:
                 raise ValueError(f"{self.path} is damaged: {error}") from error
 
     def _read_header(self, file: Any) -> None:
@@ -59,6 +68,8 @@ class _Column:
         self.row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
         if self.dtype.kind not in "biuf" or (fortran and len(self.shape) > 1):
             raise ValueError("it does not hold rows of numbers")
+        if self.rows * self.row_bytes > _BEST_RATIO * self.path.stat().st_size:
+            raise ValueError(f"it is too small for its shape {self.shape}")
         if not (0 < self.rows <= _MAX_ROWS and 0 < self.row_bytes <= _MAX_ROW_BYTES):
             raise ValueError(
                 f"its shape {self.shape} is empty, or passes the limits of {_MAX_ROWS:,} rows "

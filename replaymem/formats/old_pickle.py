@@ -14,6 +14,7 @@ import pickle
 import re
 import struct
 import sys
+import tokenize
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -35,6 +36,7 @@ _DTYPE_CODE = re.compile(r"[biufcOSU]\d{1,7}")
 _SYMPTOMS = (
     ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError, TypeError,
     ValueError, pickle.UnpicklingError, struct.error, zlib.error,
+    SyntaxError, tokenize.TokenError,  # from the header of an .npy file
 )  # fmt: skip
 
 
