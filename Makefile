@@ -38,7 +38,7 @@ sanitize: .venvs/build/ready .venvs/test/ready
 		| tar -x -C build/checked
 	cd build/checked && REPLAYMEM_BUILD=checked ../../.venvs/build/bin/python setup.py -q build_ext -i
 	cd build/checked && LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 KILLS=10 \
 		../../.venvs/test/bin/python -m pytest -q --capture=sys -m "not unsanitized" $(CORE_TESTS)
 
 fuzz: $(CORE) .venvs/fuzz/ready

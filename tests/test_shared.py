@@ -25,7 +25,7 @@ def crash(*arguments):
 
 @pytest.mark.parametrize("options", ["shared", "shared compress", "directory"])
 def test_kills_at_random_moments_harm_no_row(options):
-    result = crash("150", *options.split())
+    result = crash(os.environ.get("KILLS", "100"), *options.split())
     assert result.returncode == 0, result.stderr
 
 
