@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _backing, _blueprint, _checkpoint, _layout, _spaces
 from ._core.batches import Transitions
-from ._core.coerce import to_count, to_flag
+from ._core.coerce import to_count
 from ._core.engine import Engine
 from ._core.sampling import BufferCore
 from ._core.schema import Schema
@@ -196,15 +196,10 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
         The new rewards take effect together at the end, so nothing changes if `fn` fails.
         """
-        self._set_rewards(*self._new_rewards(fn))
-
-    def _new_rewards(self, fn: Callable[[Transitions], ArrayLike]) -> tuple[int, NDArray[Any]]:
-        """The first live id, and the rewards from there on."""
         engine = self._storage.engine
         counters = engine.counters()
         first, stop = counters["tail"], counters["head"]
-        row_bytes = engine.bytes_for(1, [2 * key.depth for key in engine.keys])
-        chunk = min(max(_RELABEL_BYTES // row_bytes, 1), _RELABEL_ROWS)
+        chunk = self._rows_a_chunk()
         rewards = np.zeros(stop - first, np.float32)
         for start in range(first, stop, chunk):
             with engine.paused():  # so that no row goes between choosing and reading it
@@ -212,7 +207,12 @@ class ReplayBuffer(PickledByContents, BufferCore):
                 batch = self.get(ids)
             if len(ids):
                 rewards[ids - first] = self._check_rewards(fn(batch), len(ids))
-        return first, rewards
+        self._set_rewards(first, rewards)
+
+    def _rows_a_chunk(self) -> int:
+        engine = self._storage.engine
+        row_bytes = engine.bytes_for(1, [2 * key.depth for key in engine.keys])
+        return min(max(_RELABEL_BYTES // row_bytes, 1), _RELABEL_ROWS)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. Whatever happens, `path` holds either the old file or the new.
@@ -288,11 +288,14 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
 
 def _read(file: BinaryIO, name: str, shared: bool, directory: _backing.Folder | None) -> Storage:
-    to_flag("shared", shared)
+    _backing.check_place(shared, directory)
     # The checksum is compared first, and only then does a directory get its buffer.
     with contextlib.ExitStack() as created, CheckpointReader(file, name) as reader:
         _checkpoint.check_sizes(reader)
         blueprint, seed = _blueprint.from_manifest(reader.manifest)
+        # So that processes which attach do not draw what those of the saved run drew.
+        path = (*seed.spawn_key, reader.manifest["counters"]["head"])
+        seed = np.random.SeedSequence(seed.entropy, spawn_key=path)
         storage = created.enter_context(_backing.create(blueprint, seed, shared, directory))
         _checkpoint.fill(storage, reader)
     return storage
@@ -302,7 +305,12 @@ def _send(buffer: ReplayBuffer) -> tuple[Any, ...]:
     """Through multiprocessing a shared buffer goes as itself. Adds to a copy would be lost."""
     if not buffer.shared:
         return buffer.__reduce_ex__(None)
-    return type(buffer).attach, (buffer.handle(),), buffer._attributes(), None, None, set_attributes
+    arguments = type(buffer), *_backing.parcel_of(buffer._storage)
+    return _receive, arguments, buffer._attributes(), None, None, set_attributes
+
+
+def _receive(kind: type[ReplayBuffer], handle: str, descriptor: Any) -> ReplayBuffer:
+    return kind.__new__(kind)._hold(_backing.unwrap(handle, descriptor))
 
 
 ReplayBuffer.__module__ = "replaymem"  # so that pickles name the public path

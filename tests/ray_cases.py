@@ -15,6 +15,7 @@ from replaymem.integrations.ray import ShardedBuffer
 
 from .buffer_model import as_bytes
 from .helpers import assert_frequencies, pairs, walk
+from .redis_server import wait_until
 
 pytestmark = pytest.mark.filterwarnings("default")  # Ray has warnings of its own
 SCALARS = Field((), "float32"), Field((), "int64")
@@ -115,6 +116,32 @@ def test_a_lost_shard_comes_back_while_the_other_serves(ray, buffer, tmp_path):
     buffer.update_priorities(old_ids[-3:], [0, 0, 0])
     assert (buffer.stats()["restarts"], buffer.stats()["stale_updates"]) == (1, 3)
     assert len(set(buffer.sample(500).obs)) == 11
+
+
+def test_a_shard_that_is_slow_to_return_is_not_asked(ray, buffer, tmp_path):
+    buffer.save(tmp_path)
+    manifest = tmp_path / "manifest.json"
+    contents = manifest.read_bytes()
+    manifest.unlink()
+    os.mkfifo(manifest)  # the restart waits here
+    kill(ray, buffer, 1)
+    buffer.sample(1)
+    send, asked = buffer._cluster._send, set()
+    buffer._cluster._send = lambda *call: (asked.update(call[1]), send(*call))[1]
+    buffer.update_priorities(buffer.sample(9).ids, np.ones(9))
+    assert asked == {0}
+    manifest.write_bytes(contents)
+    wait_until(lambda: buffer.sample(50).obs.max() >= 100)
+
+
+def test_a_shard_takes_no_other_buffers_rows(ray, buffer, tmp_path):
+    buffer.save(tmp_path)
+    with ShardedBuffer.load(tmp_path) as other:
+        walk(other, [500, 501], env=1)
+        other.save(tmp_path)
+    kill(ray, buffer, 1)
+    assert pairs(buffer) == [(n, n + 1) for n in range(6)]
+    assert buffer.sample(0).obs.shape == (0,)
 
 
 def test_a_retried_add_is_stored_once_even_across_a_restart(ray, buffer, tmp_path, monkeypatch):

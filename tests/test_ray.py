@@ -5,6 +5,8 @@ import pytest
 
 from benchmarks import ray_sandbox
 
+from .helpers import run_python
+
 
 def test_on_a_real_ray(extra, unavailable):
     extra("ray")
@@ -19,3 +21,16 @@ def test_on_a_real_ray(extra, unavailable):
 def test_ray_is_started_nowhere_else():
     with pytest.raises(RuntimeError, match="only under"), ray_sandbox.local_ray():
         pass
+
+
+def test_a_forked_writer_numbers_its_adds_apart(extra):
+    extra("ray")
+    source = """
+        import os
+        from replaymem.integrations.ray.sharded import _writer
+        name = _writer.name
+        if os.fork() == 0:
+            os._exit(_writer.name != name)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(source) == "1\n"

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tarfile
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +109,7 @@ def test_a_directory_reopens_after_a_kill_but_not_after_a_power_cut(tmp_path):
         owner.stdout.readline()
         owner.kill()
     boot = (tmp_path / "in-use").read_bytes()
-    (tmp_path / "in-use").write_text("an earlier boot")
+    (tmp_path / "in-use").write_text("earlier boot")
     with pytest.raises(ValueError, match="went down"):
         ReplayBuffer.open(tmp_path)
     (tmp_path / "in-use").write_bytes(boot)
@@ -117,6 +118,65 @@ def test_a_directory_reopens_after_a_kill_but_not_after_a_power_cut(tmp_path):
         other.close()
         assert (tmp_path / "in-use").exists()
     assert [path.name for path in tmp_path.iterdir()] == ["ring"]
+
+
+def test_a_directory_is_not_shared_between_containers(tmp_path):
+    with scalar_buffer(directory=tmp_path):
+        marker = tmp_path / "in-use"
+        marker.write_text(marker.read_text().replace("pid:[", "pid:[9"))
+        with pytest.raises(ValueError, match="PID namespace"):
+            ReplayBuffer.open(tmp_path)
+
+
+def test_a_handle_does_not_lead_to_a_later_buffer(tmp_path):
+    handle = scalar_buffer(directory=tmp_path).handle()
+    (tmp_path / "ring").unlink()
+    with scalar_buffer(directory=tmp_path), pytest.raises(FileNotFoundError, match="holds another"):
+        ReplayBuffer.attach(handle)
+
+
+def _filled():
+    buffer = scalar_buffer(shared=True)
+    walk(buffer, range(3))
+    return buffer
+
+
+def test_a_buffer_survives_being_dropped_by_its_sender():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert [len(pool.apply_async(_filled).get(60)) for _ in range(8)] == [2] * 8
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_repair_does_not_disturb_readers_outside_the_lock(compress):
+    frames = np.random.default_rng(0).integers(4, size=(20_002, 300), dtype=np.uint8)
+    obs, stop = np.stack([frames[:-1], frames[1:]], axis=1), threading.Event()
+    fields = Field((2, 300), "uint8"), Field((), "int64")
+    buffer = ReplayBuffer(20_000, *fields, frame_stack=2, compress=compress, shared=True)
+    buffer.add_episode(obs, range(20_000), np.zeros(20_000))
+
+    def repair():
+        while not stop.wait(0.0005):
+            buffer._storage.engine.rebuild()
+
+    repairer = threading.Thread(target=repair)
+    repairer.start()
+    try:
+        for _ in range(6):
+            for each in [buffer, pickle.loads(pickle.dumps(buffer))]:
+                batch = each.sample(20_000)
+                assert np.array_equal(batch.obs, obs[batch.action])
+    finally:
+        stop.set()
+        repairer.join()
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_long_episode_allocates_about_what_it_takes(compress):
+    fields = Field((4, 84, 84), "uint8"), Field((), "int64")
+    buffer = ReplayBuffer(50_000, *fields, frame_stack=4, compress=compress, shared=True)
+    buffer.add_episode(np.zeros((4001, 4, 84, 84), np.uint8), range(4000), np.zeros(4000))
+    allocated = 512 * os.fstat(buffer._storage.engine.file.descriptor).st_blocks
+    assert allocated < 1.3 * buffer.nbytes + (8 << 20)
 
 
 def test_a_directorys_buffer_is_never_replaced(tmp_path):

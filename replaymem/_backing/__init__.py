@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +31,8 @@ def create(
     folder: Folder | None,
 ) -> Iterator[Storage]:
     """New storage. A directory gets its buffer only once the block ends without an error."""
-    if not to_flag("shared", shared) and folder is None:
+    check_place(shared, folder)
+    if not shared and folder is None:
         yield _blueprint.build(blueprint, seed)
         return
     _require_linux("shared=True" if folder is None else "directory=")
@@ -37,8 +40,14 @@ def create(
         check_rows_fit_in_ram(_blueprint.build(blueprint, seed).engine)
     with shared_memory.create() if folder is None else directory.create(Path(folder)) as file:
         state = {"entropy": seed.entropy, "spawn_key": list(seed.spawn_key)}
-        file.write_preface(blueprint | {"random_state": state})
+        file.write_preface(blueprint | {"random_state": state, "token": secrets.token_hex(16)})
         yield _blueprint.build(blueprint, seed, file)
+
+
+def check_place(shared: Any, folder: Any) -> None:
+    to_flag("shared", shared)
+    if not isinstance(folder, str | os.PathLike | None) or folder == "":
+        raise TypeError(f"directory must be the path of a folder, got {folder!r}")
 
 
 def reopen(folder: Folder, force: bool = False) -> Storage:
@@ -51,9 +60,24 @@ def handle_of(storage: Storage) -> str:
     file = storage.engine.file
     if file is None:
         raise ValueError("this buffer is private to its process; build it with shared=True")
-    return (
-        shared_memory.handle_of(file) if file.path is None else f"{_IN_DIRECTORY}{file.path.parent}"
-    )
+    if file.path is None:
+        return shared_memory.handle_of(file)
+    return f"{_IN_DIRECTORY}{file.manifest.get('token', '')}:{file.path.parent}"
+
+
+def parcel_of(storage: Storage) -> tuple[str, Any]:
+    """For multiprocessing: the handle, and a descriptor that keeps the memory alive."""
+    from multiprocessing.reduction import DupFd
+
+    file = storage.engine.file
+    return handle_of(storage), DupFd(file.descriptor) if file.path is None else None
+
+
+def unwrap(handle: str, descriptor: Any) -> Storage:
+    if descriptor is not None:
+        with contextlib.suppress(EOFError, OSError):  # its sender may have ended
+            return _adopt(shared_memory.received(descriptor.detach()))
+    return attach(handle)
 
 
 def attach(handle: str) -> Storage:
@@ -61,7 +85,11 @@ def attach(handle: str) -> Storage:
     if not isinstance(handle, str):
         raise TypeError(f"handle must be the string from handle(), got {type(handle).__name__}")
     if handle.startswith(_IN_DIRECTORY):
-        return reopen(handle.removeprefix(_IN_DIRECTORY))
+        token, _, folder = handle.removeprefix(_IN_DIRECTORY).partition(":")
+        storage = reopen(folder)
+        if storage.engine.file.manifest.get("token", "") != token:
+            raise FileNotFoundError(f"the buffer is gone: {folder} now holds another")
+        return storage
     return _adopt(shared_memory.find(handle))
 
 

@@ -10,12 +10,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats.atomic import replace_atomically, sync_path
+from ..formats.file_locks import locked, share
 from ..formats.mapped_file import MappedFile
+from .shared_memory import pid_namespace
 
 _RING, _UNFINISHED, _IN_USE = "ring", "ring.unfinished", "in-use"
 
@@ -24,7 +27,7 @@ _RING, _UNFINISHED, _IN_USE = "ring", "ring.unfinished", "in-use"
 def create(folder: Path) -> Iterator[MappedFile]:
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with locked(folder):
         if (folder / _RING).exists():
             advice = "It already holds a buffer; ReplayBuffer.open resumes that"
             raise FileExistsError(errno.EEXIST, advice, str(folder))
@@ -45,43 +48,35 @@ def reopen(folder: Path, force: bool) -> Iterator[MappedFile]:
     folder = folder.resolve()
     if not (folder / _RING).is_file():
         raise FileNotFoundError(errno.ENOENT, "It holds no buffer", str(folder))
-    with _locked(folder):
+    with locked(folder):
         file = MappedFile(os.open(folder / _RING, os.O_RDWR), folder / _RING)
         file.in_use, marker = _is_in_use(folder), folder / _IN_USE
-        if marker.exists() and marker.read_bytes() != _boot() and (file.in_use or not force):
+        if marker.exists() and _marked(marker)[0] != _boot() and (file.in_use or not force):
             raise ValueError(
                 f"{folder} is open on another machine, or was when this one went down, so some of "
                 "its rows may be torn; load a checkpoint, or take that risk with force=True"
+            )
+        if file.in_use and _marked(marker)[1] != pid_namespace():
+            raise ValueError(
+                f"{folder} is open in another container; locks name their holders by process id, "
+                "so those who share a buffer must share a PID namespace"
             )
         yield file
         _arrive(folder, file)
 
 
-def _boot() -> bytes:
-    return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def _flock(descriptor: int, operation: str) -> None:
-    import fcntl  # not on every platform
-
-    flags = {"shared": fcntl.LOCK_SH, "wait": fcntl.LOCK_EX, "release": fcntl.LOCK_UN}
-    fcntl.flock(descriptor, flags.get(operation, fcntl.LOCK_EX | fcntl.LOCK_NB))
-
-
-@contextlib.contextmanager
-def _locked(path: Path, operation: str = "wait") -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        _flock(descriptor, operation)
-        yield
-    finally:
-        _flock(descriptor, "release")  # a child forked meanwhile has the descriptor too
-        os.close(descriptor)
+def _marked(marker: Path) -> tuple[str, str]:
+    boot, _, namespace = marker.read_text(errors="replace").partition(" ")
+    return boot, namespace
 
 
 def _is_in_use(folder: Path) -> bool:
     try:
-        with contextlib.suppress(FileNotFoundError), _locked(folder / _IN_USE, "try"):
+        with contextlib.suppress(FileNotFoundError), locked(folder / _IN_USE, wait=False):
             pass
     except BlockingIOError:
         return True
@@ -91,17 +86,22 @@ def _is_in_use(folder: Path) -> bool:
 def _arrive(folder: Path, file: MappedFile) -> None:
     if not file.in_use:
         with replace_atomically(folder / _IN_USE) as marker:
-            marker.write(_boot())
-    presence = os.open(folder / _IN_USE, os.O_RDONLY)
-    _flock(presence, "shared")
-    weakref.finalize(file, _leave, folder, presence)
+            marker.write(f"{_boot()} {pid_namespace()}".encode())
+    weakref.finalize(file, _leave, folder, share(folder / _IN_USE))
 
 
 def _leave(folder: Path, presence: int) -> None:
     os.close(presence)
-    # It never waits: the garbage collector may run this while this very thread is arriving.
-    with contextlib.suppress(OSError), _locked(folder, "try"):
-        if not _is_in_use(folder):
-            sync_path(folder / _RING)
-            (folder / _IN_USE).unlink()
-            sync_path(folder)
+    # It cannot wait for good: the garbage collector may run this while this thread is arriving.
+    for _ in range(20):
+        try:
+            with locked(folder, wait=False):
+                if not _is_in_use(folder):
+                    sync_path(folder / _RING)
+                    (folder / _IN_USE).unlink()
+                    sync_path(folder)
+            return
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:  # the directory has been removed, or another process was the last
+            return

@@ -21,6 +21,18 @@ def create() -> Iterator[MappedFile]:
     yield MappedFile(os.memfd_create(f"replaymem-{secrets.token_hex(16)}"), None)
 
 
+def pid_namespace(process: str = "self") -> str | None:
+    with contextlib.suppress(OSError):
+        return str(Path(f"/proc/{process}/ns/pid").readlink())
+    return None
+
+
+def received(descriptor: int) -> MappedFile:
+    file = MappedFile(descriptor, None)
+    file.in_use = True
+    return file
+
+
 def _token_at(link: Path) -> str | None:
     with contextlib.suppress(OSError):
         if found := _LINK.match(str(link.readlink())):
@@ -44,14 +56,13 @@ def find(handle: str) -> MappedFile:
         raise ValueError(f"{handle[:80]!r} is not a handle of a buffer")
     process, descriptor, token = parts.groups()
     for link in itertools.chain([Path(f"/proc/{process}/fd/{descriptor}")], _open_files()):
-        if _token_at(link) == token:
+        if _token_at(link) == token and pid_namespace(link.parts[2]) == pid_namespace():
             with contextlib.suppress(OSError):
-                file = MappedFile(os.open(link, os.O_RDWR), None)
+                file = received(os.open(link, os.O_RDWR))
                 if _token_at(_own_link(file.descriptor)) == token:  # it may have just been closed
-                    file.in_use = True
                     return file
     raise FileNotFoundError(
-        "the shared buffer is gone: no process of this user on this machine has it open"
+        "the shared buffer is gone: no process of this user in this PID namespace has it open"
     )
 
 

@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from .arrays cimport Shape, data, set_length
 from .column cimport DETACH_BYTES, Column
-from .engine cimport NO_MEMORY, Operation
+from .engine cimport NO_MEMORY, REFUSED, Operation
 from .ring cimport (
     TERMINATED,
     TRUNCATED,
@@ -20,7 +20,7 @@ from .ring cimport (
     position_of,
     row_at,
 )
-from .room cimport make_room
+from .room cimport make_room, make_room_for_episode
 from .scalars cimport is_false, is_true, read_number
 from .schema cimport stored_bytes
 from .storage cimport BufferBase, Storage
@@ -65,10 +65,10 @@ cdef int64_t _add_to_lanes(Ring* ring, void* request) noexcept nogil:
 
 cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
     cdef Addition* addition = <Addition*>request
-    if not make_room(ring, addition.steps.count + 1):
+    cdef uint32_t flags = TERMINATED if addition.terminated[0] else TRUNCATED
+    if not make_room_for_episode(ring, &addition.steps):
         return NO_MEMORY
-    append_episode(ring, &addition.steps, TERMINATED if addition.terminated[0] else TRUNCATED)
-    return 0
+    return REFUSED if append_episode(ring, &addition.steps, flags) < 0 else 0
 
 
 cdef int64_t _clear(Ring* ring, void* unused) noexcept nogil:
@@ -110,9 +110,10 @@ cdef int _point_at(Steps* steps, Storage storage, list leaves, size_t state_rows
 
 
 cdef inline int _write(Storage storage, Operation operation, Addition* addition) except -1:
-    storage.engine.write(operation, addition,
-                         addition.steps.count * storage.engine.step_bytes >= DETACH_BYTES
-                         or storage.engine.ring.backing.on_disk)
+    cdef bint slow = (addition.steps.count * storage.engine.step_bytes >= DETACH_BYTES
+                      or storage.engine.ring.backing.on_disk)
+    if storage.engine.write(operation, addition, slow) == REFUSED:
+        raise RuntimeError("obs changed while it was being added, so only some steps were")
     return 0
 
 

@@ -138,7 +138,7 @@ cdef class Engine:
 
     def rebuild(self):
         """Recompute the free lists, the lanes and the tree from the live rows."""
-        if not self.write(_rebuild, NULL, True):
+        if not self.inspect(_rebuild, NULL, True):
             raise ValueError("its rows do not fit together")
 
     def start_stream(self, seed):

@@ -7,7 +7,7 @@
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
-from .slots cimport Slots, release_slot, slot_at, take_slot
+from .slots cimport Slots, link_at, release_slot, slot_at, take_slot
 
 
 cdef struct Packed:
@@ -47,7 +47,7 @@ cdef inline void pack_frame(Slots* slots, uint32_t slot, const char* frame) noex
 cdef inline void release_chunks(Slots* slots, uint32_t slot) noexcept nogil:
     cdef uint32_t following, chunk = packed_at(slots, slot).first_chunk
     for _ in range(chunks_for(slots, packed_at(slots, slot).size)):
-        following = slots.chunks.links[chunk]
+        following = link_at(slots.chunks, chunk)
         release_slot(slots.chunks, chunk)
         chunk = following
 
@@ -59,7 +59,7 @@ cdef inline void join_chunks(const Slots* slots, Packed packed, char* out) noexc
     cdef size_t done = 0
     while done < packed.size and chunk < committed:
         memcpy(out + done, slot_at(chunks, chunk), min(packed.size - done, chunks.slot_bytes))
-        chunk = chunks.links[chunk]
+        chunk = link_at(chunks, chunk)
         done += chunks.slot_bytes
 
 

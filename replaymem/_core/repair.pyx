@@ -19,14 +19,10 @@ from .ring cimport (
     rows_between,
     states_of,
 )
-from .slots cimport Slots, release_slot
+from .slots cimport Slots, link_at, release_slot
 from .tree cimport MAX_MASS, refresh_range
 
 cdef uint32_t USED = <uint32_t>1 << 31  # marks a slot, in its link; no slot number is this large
-
-
-cdef inline uint32_t _link(const Slots* slots, uint32_t slot) noexcept nogil:
-    return slots.links[slot] & ~USED
 
 
 cdef inline bint _claim(Slots* slots, uint32_t slot) noexcept nogil:
@@ -45,7 +41,7 @@ cdef bint _claim_frame(Slots* slots, uint32_t slot) noexcept nogil:
     for _ in range(chunks_for(slots, packed.size)):
         if not _claim(slots.chunks, packed.first_chunk):
             return False
-        packed.first_chunk = _link(slots.chunks, packed.first_chunk)
+        packed.first_chunk = link_at(slots.chunks, packed.first_chunk)
     return 0 < packed.size <= slots.frame_bytes
 
 
@@ -55,7 +51,7 @@ cdef bint _claim_state(Slots* slots, uint32_t state, bint oldest_only) noexcept 
         if state >= slots.free.high_water or not (
                 (oldest_only and younger) or _claim_frame(slots, state)):
             return False
-        state = _link(slots, state)
+        state = link_at(slots, state)
     return True
 
 
@@ -65,7 +61,7 @@ cdef bint _claim_row(Ring* ring, uint32_t position, int key) noexcept nogil:
     cdef const Row* row = row_at(ring, position)
     cdef const uint32_t* states = states_of(row, key)
     if states[1] >= slots.free.high_water or not _claim_state(
-            slots, states[0], slots.depth > 1 and _link(slots, states[1]) == states[0]):
+            slots, states[0], slots.depth > 1 and link_at(slots, states[1]) == states[0]):
         return False
     if link_of(row) == 0:
         return _claim_state(slots, states[1], False)

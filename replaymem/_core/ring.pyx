@@ -9,7 +9,15 @@ from libc.string cimport memcpy, memset
 
 from .lock cimport rm_order_stores
 from .slots cimport FreeList, Slots
-from .states cimport is_shift, release_frame, shares_frames, state_equals, store_frames, trace_state
+from .states cimport (
+    has_room,
+    is_shift,
+    release_frame,
+    shares_frames,
+    state_equals,
+    store_frames,
+    trace_state,
+)
 from .tree cimport refresh_range, set_mass
 
 
@@ -127,13 +135,17 @@ cdef void append_to_lane(Ring* ring, const Steps* steps, Py_ssize_t index, uint3
 cdef Py_ssize_t append_episode(Ring* ring, Steps* steps, uint32_t last_flags) noexcept nogil:
     """Append a closed chain whose `states` have one row more than it has steps.
 
-    Returns how many of the evicted rows ended a chain.
+    Returns how many of the evicted rows ended a chain. In a file, room was made for the states as
+    they then were; if another thread has since changed them to need more, it stops and returns -1.
     """
     cdef Py_ssize_t index, evicted_ends = 0
     cdef int key
     for key in range(ring.key_count):
         steps.next_states[key] = steps.states[key] + _offset(ring.keys + key, 1)
     for index in range(steps.count):
+        for key in range(ring.key_count if ring.backing.file >= 0 else 0):
+            if not has_room(ring.keys + key, 2 * ring.keys[key].depth):
+                return -1
         evicted_ends += _append(ring, steps, index, ring.header.head - 1 if index else NO_ROW,
                                 last_flags if index == steps.count - 1 else 0)
     return evicted_ends

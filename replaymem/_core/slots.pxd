@@ -4,7 +4,7 @@
 # `links` serves both kinds of slot: a free one links to the next free one, a used frame to the
 # frame before it, and a used chunk to the chunk after it. Needs the ring's lock.
 
-from libc.stdint cimport uint32_t
+from libc.stdint cimport INT32_MAX, uint32_t, uint64_t
 
 from .bounds cimport bounded
 
@@ -33,6 +33,19 @@ cdef struct Slots:
 
 cdef inline char* slot_at(const Slots* slots, uint32_t slot) noexcept nogil:
     return slots.contents + bounded(slot, slots.free.committed) * slots.slot_bytes
+
+
+cdef inline uint32_t link_at(const Slots* slots, uint32_t slot) noexcept nogil:
+    """A used slot's link. A repair borrows the top bit, while readers outside the lock go on."""
+    return slots.links[slot] & INT32_MAX
+
+
+cdef inline uint64_t high_water_after(const Slots* slots, uint64_t taken) noexcept nogil:
+    """The most that it can be once so many more slots are taken."""
+    if slots.free.high_water >= slots.eager:
+        taken -= min(taken, <uint64_t>slots.free.count)
+    taken += slots.free.high_water
+    return taken if slots.capped else min(taken, <uint64_t>slots.reserved)
 
 
 cdef inline uint32_t slots_in_use(const Slots* slots) noexcept nogil:

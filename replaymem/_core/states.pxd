@@ -1,12 +1,20 @@
 # A state is `depth` frames, named by the slot of its newest, and states share frames.
 # Everything here is O(depth) and needs the ring's lock.
 
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from .bounds cimport bounded
-from .packed cimport pack_frame, release_chunks, unpack_frame
-from .slots cimport Slots, release_slot, slot_at, take_slot
+from .packed cimport chunks_for, pack_frame, release_chunks, unpack_frame
+from .slots cimport Slots, high_water_after, link_at, release_slot, slot_at, take_slot
+
+
+cdef inline bint has_room(const Slots* slots, uint64_t frames) noexcept nogil:
+    """Whether so many more frames would lie in committed memory, even if none compresses."""
+    return high_water_after(slots, frames) <= slots.free.committed and (
+        slots.chunks == NULL
+        or high_water_after(slots.chunks, frames * chunks_for(slots, slots.frame_bytes))
+        <= slots.chunks.free.committed)
 
 
 cdef inline uint32_t store_frames(Slots* slots, uint32_t previous, const char* frames,
@@ -35,7 +43,7 @@ cdef inline void trace_state(const Slots* slots, uint32_t state, uint32_t* out) 
     cdef uint32_t index = slots.depth - 1
     out[index] = bounded(state, slots.free.high_water)
     while index:
-        state = slots.links[state]
+        state = link_at(slots, state)
         index -= 1
         out[index] = bounded(state, slots.free.high_water)
 
@@ -54,7 +62,7 @@ cdef inline bint state_equals(const Slots* slots, uint32_t state,
     while memcmp(_frame(slots, state), frames + index * size, size) == 0:
         if index == 0:
             return True
-        state = slots.links[state]
+        state = link_at(slots, state)
         index -= 1
     return False
 
@@ -68,4 +76,4 @@ cdef inline bint is_shift(const Slots* slots, const char* frames,
 cdef inline bint shares_frames(const Slots* slots, uint32_t state,
                                uint32_t next_state) noexcept nogil:
     """Whether `next_state` is `state` shifted by one frame, and was stored as such."""
-    return slots.depth > 1 and slots.links[next_state] == state
+    return slots.depth > 1 and link_at(slots, next_state) == state

@@ -68,6 +68,10 @@ class MappedFile:
     def fit(self, size: int) -> None:
         """Give a new file its sparse length, or check an old one's: a read past it is SIGBUS."""
         if self.is_new:
-            os.ftruncate(self.descriptor, self.offset + size)
+            try:
+                os.ftruncate(self.descriptor, self.offset + size)
+            except OSError as error:
+                cause = f"{error.strerror}: this capacity needs a sparse file of {size:,} bytes"
+                raise OSError(error.errno, cause, str(self.path or "shared memory")) from None
         elif os.fstat(self.descriptor).st_size != self.offset + size:
             raise ValueError(f"it should be {self.offset + size:,} bytes long")

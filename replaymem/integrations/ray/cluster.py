@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from ... import _blueprint
 from ..._core.optional import needs
-from . import shard
+from . import checkpoints, shard
 
 with needs("ShardedBuffer", "ray"):
     import ray
@@ -39,6 +40,7 @@ class Cluster:
             raise RuntimeError("call ray.init before building a ShardedBuffer")
         self.name, self.count = secrets.token_hex(16), count
         self._methods: dict[tuple[int, str, int], Any] = {}
+        self._probes: dict[int, Any] = {}  # a call that waits for each shard that is down
         if checkpoint is not None:
             self.restore_from(checkpoint)
         options = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
@@ -50,13 +52,14 @@ class Cluster:
             }
             self._actors.append(kind.remote(self.name, number, count, blueprint | own, word))
         try:
-            self.call_all("span")
+            ray.get(list(self._send("span", dict.fromkeys(range(count), ()), -1).values()))
         except RayActorError as error:
             self.stop()
             raise ValueError(f"a shard could not start: {error}") from error
 
     def restore_from(self, folder: Path) -> None:
-        shard.remember(f"{self.name}/checkpoint", folder)
+        files = checkpoints.read_manifest(folder)["files"]
+        shard.remember(f"{self.name}/checkpoint", json.dumps([str(folder), files]))
 
     def _send(self, method: str, calls: Calls, retries: int) -> dict[int, Any]:
         if not self._actors:
@@ -74,23 +77,35 @@ class Cluster:
         return self._methods[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_methods": {}}
+        return vars(self) | {"_methods": {}, "_probes": {}}
 
     def call(self, method: str, calls: Calls) -> dict[int, Any]:
         """Each shard's reply. It waits for one that is restarting."""
-        return {number: _reply(sent) for number, sent in self._send(method, calls, -1).items()}
+        try:
+            replies = {n: _reply(sent) for n, sent in self._send(method, calls, -1).items()}
+        except RayActorError as error:
+            raise ValueError(
+                "the buffer is closed, or the process that built it has ended"
+            ) from error
+        for number in replies:
+            self._probes.pop(number, None)
+        return replies
 
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
         return list(self.call(method, dict.fromkeys(range(self.count), arguments)).values())
 
     def call_living(self, method: str, calls: Calls) -> dict[int, Any]:
         """The replies of the shards that are up."""
-        replies = {}
-        for number, sent in self._send(method, calls, 0).items():
+        for number, probe in list(self._probes.items()):
+            if ray.wait([probe], timeout=0)[0]:
+                self._probes.pop(number, None)
+        # Ray takes seconds to refuse each call to an actor that is restarting.
+        replies, living = {}, {n: call for n, call in calls.items() if n not in self._probes}
+        for number, sent in self._send(method, living, 0).items():
             try:
                 replies[number] = _reply(sent)
             except RayActorError:
-                continue
+                self._probes |= self._send("span", {number: ()}, -1)
         return replies
 
     def stop(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from ... import _blueprint
 from ..._core import views
+from ..._core.batches import Transitions
 from ..._core.optional import needs
 from ..._core.shares import drawable_mass, raise_ceiling
 from ...buffer import ReplayBuffer
@@ -17,6 +20,8 @@ from . import checkpoints
 
 with needs("ShardedBuffer", "ray"):
     from ray.experimental import internal_kv
+
+_log = logging.getLogger("replaymem.ray")
 
 # An id is (life << LIFE_SHIFT | row) * shards + shard. A shard that comes back from a checkpoint
 # numbers new rows as it did the lost ones, so each of its lives has ids of its own.
@@ -46,16 +51,28 @@ class Shard:
         self._life = 0 if last_life is None else int(last_life) + 1
         self._applied: dict[str, int] = {}  # each writer's last add
         self._stale = 0
-        if (folder := recall(f"{name}/checkpoint")) is None:
-            self._buffer = ReplayBuffer(**_blueprint.arguments(blueprint), seed=seed)
-        else:
-            self._restore(Path(folder), resuming=last_life is None)
+        self._restarts = (
+            0 if last_life is None else int(recall(f"{name}/restarts/{number}") or 0) + 1
+        )
+        self._buffer = ReplayBuffer(**_blueprint.arguments(blueprint), seed=seed)
+        if (noted := recall(f"{name}/checkpoint")) is not None:
+            try:
+                folder, files = json.loads(noted)
+                self._restore(name, folder, files, resuming=last_life is None)
+            except (OSError, ValueError):
+                if last_life is None:
+                    raise
+                # A shard that could not start would stop the others from being saved.
+                _log.exception("shard %d cannot read its checkpoint, and starts empty", number)
         remember(f"{name}/life/{number}", self._life)
+        remember(f"{name}/restarts/{number}", self._restarts)
         self._engine = self._buffer._storage.engine
 
-    def _restore(self, folder: Path, resuming: bool) -> None:
-        manifest = checkpoints.read_manifest(folder)
-        self._buffer = ReplayBuffer.load(folder / manifest["files"][self._number])
+    def _restore(self, name: str, folder: str, files: list[str], resuming: bool) -> None:
+        manifest = checkpoints.read_manifest(Path(folder))
+        if manifest["files"] != files and manifest.get("saved_by") != name:
+            raise ValueError(f"another buffer has since been saved to {folder}")
+        self._buffer = ReplayBuffer.load(Path(folder, manifest["files"][self._number]))
         saved = manifest["shards"][self._number]
         self._applied, self._stale = saved["applied"], saved["stale"]
         if resuming:
@@ -93,7 +110,7 @@ class Shard:
         counters = self._engine.counters()
         return self._named(counters["tail"]), self._named(counters["head"])
 
-    def get(self, ids: NDArray[np.int64], n_step: int, gamma: float) -> Any:
+    def get(self, ids: NDArray[np.int64], n_step: int, gamma: float) -> Transitions:
         oldest, stop = self.span()
         if len(absent := ids[(ids < oldest) | (ids >= stop)]):
             raise ValueError(f"ids holds {absent[0]}, which is gone or was never issued")
@@ -112,13 +129,11 @@ class Shard:
     def raise_ceiling(self, priority: float, mass: float) -> None:
         raise_ceiling(self._engine, priority, mass)
 
-    def new_rewards(self, fn: Any) -> tuple[int, NDArray[np.float32]]:
-        def on_named(batch: Any) -> Any:
-            batch.ids = self._named(batch.ids)
-            return fn(batch)
-
-        first, rewards = self._buffer._new_rewards(on_named)
-        return self._named(first), rewards
+    def live_between(self, start: int, stop: int) -> Transitions:
+        """The rows that are still here, of those from one id up to another."""
+        return self.get(
+            np.arange(min(max(start, self.span()[0]), stop), stop, self._count), 1, 0.99
+        )
 
     def set_rewards(self, first: int, rewards: NDArray[np.float32]) -> None:
         if (row := int(self._rows(np.array(first)))) < 0:
@@ -129,7 +144,7 @@ class Shard:
         stats = self._buffer.stats()
         return stats | {
             "stale_updates": stats["stale_updates"] + self._stale,
-            "restarts": self._life,
+            "restarts": self._restarts,
         }
 
     def clear(self) -> None:

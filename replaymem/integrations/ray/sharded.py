@@ -29,10 +29,14 @@ class _Writer(threading.local):
     """Numbers one thread's adds, so that a shard knows one that Ray sends again."""
 
     def __init__(self) -> None:
+        self.rename()
+
+    def rename(self) -> None:
         self.name, self.serial = secrets.token_hex(8), 0
 
 
 _writer = _Writer()
+os.register_at_fork(after_in_child=_writer.rename)
 
 
 class ShardedBuffer:
@@ -194,7 +198,7 @@ class ShardedBuffer:
 
     def _draw(self, method: str, size: int, whole: int, beta: float, **options: Any) -> Any:
         """Each row's shard is drawn by the shards' masses, and then the row within it."""
-        size, beta = to_count("batch_size", size, 1, 2**31 - 1), to_real("beta", beta)
+        size, beta = to_count("batch_size", size, 0, 2**31 - 1), to_real("beta", beta)
         everyone = dict.fromkeys(range(self.shards), (whole,))
         while True:
             found = self._cluster.call_living("mass", everyone)
@@ -206,12 +210,13 @@ class ShardedBuffer:
             shards = self._stream.choice(list(found), size, p=masses / masses.sum())
             counts = enumerate(np.bincount(shards).tolist())
             calls = {shard: (method, count, options) for shard, count in counts if count}
+            calls = calls or {max(found, key=found.__getitem__): (method, 0, options)}
             parts = self._cluster.call_living("draw", calls)
             if all(parts.get(shard) for shard in calls):
                 break
         batch = _merged([batch for batch, _ in parts.values()], shards)
         drawn = _in_order(shards, *(masses for _, masses in parts.values()))
-        batch.weight = ((drawn.min() / drawn) ** beta).astype(np.float32)
+        batch.weight = ((drawn.min(initial=np.inf) / drawn) ** beta).astype(np.float32)
         return batch
 
     def _split(self, ids: NDArray[np.int64], *others: NDArray[Any]) -> dict[int, tuple[Any, ...]]:
@@ -239,7 +244,7 @@ class ShardedBuffer:
         """As `ReplayBuffer.update_priorities`. Those for a shard that is down are dropped."""
         named = to_indexes("ids", ids)
         values = to_stored("priorities", priorities, named.shape, np.dtype(np.float64))
-        self._check_priorities(values)
+        self._check_priorities(named, values)
         calls = self._split(named, values)
         spans = self._cluster.call_living("span", dict.fromkeys(calls, ()))
         for shard, (_, stop) in spans.items():
@@ -250,7 +255,12 @@ class ShardedBuffer:
         lower = {shard: top for shard, ceiling in ceilings.items() if top and ceiling < top}
         self._cluster.call_living("raise_ceiling", lower)
 
-    def _check_priorities(self, values: NDArray[Any]) -> None:
+    def _check_priorities(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
+        if (bad := ~(np.isfinite(values) & (values >= 0))).any():
+            raise ValueError(
+                f"priorities must be finite and not negative, got {values[bad][0]} "
+                f"for id {ids[bad][0]}"
+            )
         if not len(self._checker):
             zeros = map_arrays(lambda field: np.zeros(field.shape, field.dtype), self.fields)
             self._checker.add(
@@ -259,10 +269,17 @@ class ShardedBuffer:
         self._checker.update_priorities(np.zeros(values.shape, np.int64), values)
 
     def relabel(self, fn: Callable[[Transitions], ArrayLike]) -> None:
-        """As `ReplayBuffer.relabel`. The shards run `fn`, so it must pickle."""
-        self._cluster.call(
-            "set_rewards", dict(enumerate(self._cluster.call_all("new_rewards", fn)))
-        )
+        """As `ReplayBuffer.relabel`. The rows come here for `fn` to see."""
+        changes, reach = {}, self._checker._rows_a_chunk() * self.shards
+        for shard, (first, stop) in enumerate(self._cluster.call_all("span")):
+            rewards = np.zeros((stop - first) // self.shards, np.float32)
+            for start in range(first, stop, reach):
+                chunk = {shard: (start, min(start + reach, stop))}
+                batch = self._cluster.call("live_between", chunk)[shard]
+                if len(places := (batch.ids - first) // self.shards):
+                    rewards[places] = self._checker._check_rewards(fn(batch), len(places))
+            changes[shard] = first, rewards
+        self._cluster.call("set_rewards", changes)
 
     def stats(self) -> dict[str, Any]:
         """As `ReplayBuffer.stats`, over all shards, and with how many `restarts` they have had."""
@@ -288,7 +305,12 @@ class ShardedBuffer:
         def save_shards(files: list[Path]) -> dict[str, Any]:
             saved = self._cluster.call("save", {shard: (file,) for shard, file in enumerate(files)})
             stream = self._stream.bit_generator.state
-            return {"shards": list(saved.values()), "blueprint": self._blueprint, "stream": stream}
+            return {
+                "shards": list(saved.values()),
+                "blueprint": self._blueprint,
+                "stream": stream,
+                "saved_by": self._cluster.name,
+            }
 
         folder = Path(path).absolute()
         checkpoints.write(folder, self.shards, save_shards)
