@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 MINUTES ?= 10
-RUNS ?= 200000
+RUNS ?= 20000
 # Further requirements for a new environment, such as a CPU build of PyTorch.
 PINS ?=
 SOURCES := setup.py $(wildcard $(addprefix replaymem/_core/*.,pyx pxd h))

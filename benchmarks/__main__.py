@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import platform
+from pathlib import Path
 
 import numpy as np
 
 from . import (
     aggregation_workloads,
     buffer_races,
+    chart,
     checkpoint_races,
     disk_races,
     memory_workloads,
@@ -47,13 +49,15 @@ def _line(row: Row) -> str:
         f"{value:,.0f} {row.unit}" if value >= 100 else f"{value:.3g} {row.unit}"
         for value in (row.ours, row.rival)
     )
-    return f"| {row.workload} | {ours} | {row.rival_name} | {rival} | {ratio:.2f}x | {verdict} |"
+    return f"| {row.workload} | {ours} | {row.rival_name} | {rival} | {ratio:.3g}x | {verdict} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all)")
-    groups = parser.parse_args().groups or list(GROUPS)
+    parser.add_argument("--chart", type=Path, help="also draw the ratios to this image")
+    options = parser.parse_args()
+    groups, rows = options.groups or list(GROUPS), []
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(sorted(unknown))}")
     keep_freed_memory()
@@ -63,6 +67,9 @@ def main() -> None:
     for group in groups:
         for row in GROUPS[group]():
             print(_line(row), flush=True)
+            rows.append(row)
+    if options.chart:
+        chart.draw(rows, options.chart)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 from replaymem import ReplayBuffer
 
 from .buffer_races import ATARI, LARGE, SMALL, calls
-from .buffer_workloads import WORKLOADS, full_buffer, resident_bytes_per_transition
+from .buffer_workloads import WORKLOADS, episode, full_buffer, resident_bytes_per_transition
 from .checkpoint_races import TITLES, extra_bytes
 from .peers import ALPHA
 
@@ -97,3 +97,34 @@ class Checkpoints:
         return extra_bytes(lambda: self.buffer.save(self.path))
 
     track_extra_bytes_to_save.unit = "bytes"
+
+
+class Placed:
+    """Frames that are half flat and half noise, in each kind of storage."""
+
+    params = ("private", "shared", "compressed", "directory")
+    param_names = ("storage",)
+
+    def setup(self, storage):
+        workload, self.folder = WORKLOADS["atari"], tempfile.TemporaryDirectory()
+        obs, actions, rewards = episode(workload)
+        obs[..., 42:, :] = 0
+        self.episode = obs, actions, rewards
+        self.buffer = full_buffer(
+            workload._replace(capacity=5000),
+            shared=storage == "shared",
+            compress=storage == "compressed",
+            directory=self.folder.name if storage == "directory" else None,
+        )
+        for _ in range(10):
+            self.buffer.add_episode(*self.episode)
+
+    def teardown(self, storage):
+        self.buffer.close()
+        self.folder.cleanup()
+
+    def time_sample(self, storage):
+        self.buffer.sample(32)
+
+    def time_add_episode(self, storage):
+        self.buffer.add_episode(*self.episode)

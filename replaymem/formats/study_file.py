@@ -75,7 +75,7 @@ def transaction(path: Path, write: bool = False) -> Iterator[sqlite3.Connection]
     """A connection of its own, so that any thread or process may ask. It syncs before it ends."""
     try:
         connection = sqlite3.connect(
-            f"{path.as_uri()}?mode=rw", _PATIENCE_SECONDS, isolation_level=None, uri=True
+            f"{path.as_uri()}?mode=rw", timeout=_PATIENCE_SECONDS, isolation_level=None, uri=True
         )
         with contextlib.closing(connection) as db:
             db.execute("PRAGMA synchronous = EXTRA")
