@@ -1,12 +1,16 @@
-# Into the second-level cache, which keeps several times more misses in flight than the first.
+# A prefetch goes to the second-level cache, which keeps several times more misses in flight than
+# the first. But some processors drop those that also miss the TLB. So where it matters a tight
+# loop of real loads follows, which costs little if the prefetches did arrive.
 cdef extern from * nogil:
     """
     static inline void rm_prefetch(const void *address) {
         __builtin_prefetch(address, 0, 2);
         __asm__ volatile("");  /* GCC deletes a function that only prefetches */
     }
+    static inline void rm_touch(const void *address) { (void)*(const volatile char *)address; }
     """
     void prefetch "rm_prefetch"(const void* address) noexcept
+    void touch "rm_touch"(const void* address) noexcept
 
 
 cdef inline void prefetch_span(const char* start, size_t size) noexcept nogil:

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from .engine cimport REFUSED
 from .gather cimport PADDING
-from .prefetch cimport prefetch, prefetch_span
+from .prefetch cimport prefetch, prefetch_span, touch
 from .ring cimport (
     Ring,
     Row,
@@ -16,6 +16,7 @@ from .ring cimport (
     row_at,
     rows_between,
     states_of,
+    touch_rows,
     window_link,
 )
 from .select cimport draw_rows, draw_windows, weigh
@@ -26,6 +27,7 @@ cdef enum:
     STATE, NEXT_STATE
 
 cdef enum:
+    TOUCHED_BYTES = 256
     WARMED_BYTES = 128  # of each frame; the gather prefetches longer ones as it goes
 
 
@@ -45,6 +47,15 @@ cdef inline void _warm_frame(const char* frame, size_t last) noexcept nogil:
     prefetch(frame + last)
 
 
+cdef inline void _touch_frames(const char* base, size_t size, const uint32_t* frames,
+                               const uint32_t* next_frames, size_t count) noexcept nogil:
+    cdef size_t index
+    for index in range(count):
+        touch(base + frames[index] * size)
+        touch(base + next_frames[index] * size)
+        touch(base + next_frames[index] * size + size - 1)
+
+
 cdef void _warm(const Ring* ring, const Indexes* frames, const Indexes* next_frames,
                 size_t count) noexcept nogil:
     """Start loading the listed frames. The tighter this loop, the more page walks overlap."""
@@ -57,6 +68,9 @@ cdef void _warm(const Ring* ring, const Indexes* frames, const Indexes* next_fra
         for index in range(count * ring.keys[key].depth):
             _warm_frame(base + frames[key][index] * size, last)
             _warm_frame(base + next_frames[key][index] * size, last)
+        # The gather streams long frames by itself, and the disk must not be awaited in the lock.
+        if 0 < size <= TOUCHED_BYTES and not ring.backing.on_disk:
+            _touch_frames(base, size, frames[key], next_frames[key], count * ring.keys[key].depth)
 
 
 cdef inline void _pad(const Ring* ring, const Indexes* frames, size_t entry) noexcept nogil:
@@ -93,6 +107,7 @@ cdef int _locate(const Ring* ring, TransitionRequest* request) noexcept nogil:
             return REFUSED
         request.first[index] = advance(ring, start, id - tail)
         prefetch_row(ring, request.first[index])
+    touch_rows(ring, request.first, request.count)
     return 0
 
 
@@ -135,6 +150,7 @@ cdef void _walk_windows(const Ring* ring, TransitionRequest* request) noexcept n
             else:
                 _finish(ring, request, index, row, reward, scale * request.gamma)
         going = still_going
+        touch_rows(ring, request.last, going)
         scale *= request.gamma
 
 
@@ -143,9 +159,11 @@ cdef void _walk_adjacent(const Ring* ring, const TransitionRequest* request) noe
     cdef size_t index, step, span = min((request.n_step - 1) * ring.stride + 16, <size_t>256)
     cdef double reward, scale
     cdef const Row* row
-    cdef uint32_t position
+    cdef uint32_t position, reach = min(span // ring.stride, <size_t>ring.capacity)
     for index in range(request.count):
         prefetch_span(<const char*>row_at(ring, request.first[index]), span)
+    for index in range(request.count):
+        touch(row_at(ring, advance(ring, request.first[index], reach)))
     for index in range(request.count):
         position = request.first[index]
         row = row_at(ring, position)

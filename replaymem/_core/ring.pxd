@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from .bounds cimport bounded
 from .lock cimport Lock
-from .prefetch cimport prefetch
+from .prefetch cimport prefetch, touch
 from .region cimport Backing
 from .slots cimport Slots
 from .tree cimport Tree
@@ -95,6 +95,15 @@ cdef inline void prefetch_row(const Ring* ring, uint32_t position) noexcept nogi
     cdef const char* record = <const char*>row_at(ring, position)
     prefetch(record)
     prefetch(record + min(ring.stride, <size_t>64) - 1)
+
+
+cdef inline void touch_rows(const Ring* ring, const uint32_t* positions,
+                            size_t count) noexcept nogil:
+    cdef const char* rows = ring.rows
+    cdef size_t index, stride = ring.stride, last = min(stride, <size_t>64) - 1
+    for index in range(count):
+        touch(rows + positions[index] * stride)
+        touch(rows + positions[index] * stride + last)
 
 
 cdef inline uint32_t* states_of(const Row* row, int key) noexcept nogil:

@@ -11,15 +11,20 @@ from .states cimport has_room, is_shift
 
 cdef enum:
     MOST_GROWTH_BYTES = 1 << 24
+    HUGE_BYTES = 1 << 22
+
+
+cdef bint _commit_array(Backing* backing, const Slots* slots, char* start, size_t width,
+                        uint64_t count) noexcept nogil:
+    # Private memory is free until touched, and a small first piece would not get huge pages.
+    cdef size_t least = min(slots.reserved * width, <size_t>HUGE_BYTES) if backing.file < 0 else 0
+    return commit(backing, start, slots.free.committed * width, max(<size_t>count * width, least))
 
 
 cdef bint commit_slots(Backing* backing, Slots* slots, uint64_t count) noexcept nogil:
-    cdef size_t held = slots.free.committed
-    if count > held:
-        if not (commit(backing, <char*>slots.links, held * sizeof(uint32_t),
-                       count * sizeof(uint32_t))
-                and commit(backing, slots.contents, held * slots.slot_bytes,
-                           count * slots.slot_bytes)):
+    if count > slots.free.committed:
+        if not (_commit_array(backing, slots, <char*>slots.links, sizeof(uint32_t), count)
+                and _commit_array(backing, slots, slots.contents, slots.slot_bytes, count)):
             return False
         slots.free.committed = count
     return True

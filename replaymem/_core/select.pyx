@@ -9,7 +9,16 @@ from .draw cimport Stream, next_below, next_fraction
 from .engine cimport NO_MEMORY
 from .gather cimport PADDING
 from .prefetch cimport prefetch
-from .ring cimport Ring, advance, position_of, prefetch_row, row_at, row_count, window_link
+from .ring cimport (
+    Ring,
+    advance,
+    position_of,
+    prefetch_row,
+    row_at,
+    row_count,
+    touch_rows,
+    window_link,
+)
 from .tree cimport find_leaves, total_mass
 
 
@@ -32,6 +41,7 @@ cdef int draw_rows(const Ring* ring, Stream* stream, uint32_t* out, double* targ
         find_leaves(&ring.tree, targets, out, count)
     for index in range(count):
         prefetch_row(ring, out[index])
+    touch_rows(ring, out, count)
     stream[0] = local
     return 0
 

@@ -2,10 +2,11 @@
 
 from libc.stdint cimport uint32_t
 
-from .prefetch cimport prefetch
+from .prefetch cimport prefetch, touch
 
 cdef enum:
     FAN = 8
+    COLD_LEVELS = 2  # those above stay in cache
 
 
 cdef size_t lay_out_tree(Tree* tree, double* nodes, size_t leaves) noexcept nogil:
@@ -91,6 +92,8 @@ cdef void find_leaves(const Tree* tree, double* targets, uint32_t* out,
     for index in range(count):
         out[index] = 0
     for level in reversed(range(tree.height - 1)):
+        for index in range(count if level < COLD_LEVELS else 0):
+            touch(tree.levels[level] + <size_t>out[index] * FAN)
         _halve(tree.levels[level], NULL, targets, out, count, 4)
         _halve(tree.levels[level], NULL, targets, out, count, 2)
         _halve(tree.levels[level], tree.levels[level - 1] if level else NULL, targets, out,
