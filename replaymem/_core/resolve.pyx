@@ -27,7 +27,7 @@ cdef enum:
     STATE, NEXT_STATE
 
 cdef enum:
-    TOUCHED_BYTES = 256
+    TOUCHED_BYTES = 4096
     WARMED_BYTES = 128  # of each frame; the gather prefetches longer ones as it goes
 
 
@@ -52,6 +52,7 @@ cdef inline void _touch_frames(const char* base, size_t size, const uint32_t* fr
     cdef size_t index
     for index in range(count):
         touch(base + frames[index] * size)
+        touch(base + frames[index] * size + size - 1)
         touch(base + next_frames[index] * size)
         touch(base + next_frames[index] * size + size - 1)
 
@@ -163,7 +164,8 @@ cdef void _walk_adjacent(const Ring* ring, const TransitionRequest* request) noe
     for index in range(request.count):
         prefetch_span(<const char*>row_at(ring, request.first[index]), span)
     for index in range(request.count):
-        touch(row_at(ring, advance(ring, request.first[index], reach)))
+        touch(row_at(ring, advance(ring, request.first[index], reach // 2)))
+        touch(states_of(row_at(ring, advance(ring, request.first[index], reach)), 0) + 1)
     for index in range(request.count):
         position = request.first[index]
         row = row_at(ring, position)

@@ -6,7 +6,7 @@ from .prefetch cimport prefetch, touch
 
 cdef enum:
     FAN = 8
-    COLD_LEVELS = 2  # those above stay in cache
+    COLD_LEVELS = 3  # those above stay in cache
 
 
 cdef size_t lay_out_tree(Tree* tree, double* nodes, size_t leaves) noexcept nogil:
@@ -56,27 +56,29 @@ cdef void refresh_range(Tree* tree, size_t start, size_t stop) noexcept nogil:
             tree.levels[level][parent] = _sum(tree.levels[level - 1] + parent * FAN)
 
 
-cdef inline double _run_sum(const double* first, int width) noexcept nogil:
-    if width == 4:
-        return (first[0] + first[1]) + (first[2] + first[3])
-    return first[0] + first[1] if width == 2 else first[0]
+cdef inline uint32_t _turn(double* target, double left, double right) noexcept nogil:
+    """1 to go right. Never into a side with no mass, even if rounding put the target past it."""
+    cdef uint32_t side = (target[0] >= left) & (right > 0)  # no branch: it could not be predicted
+    cdef double[2] passed = [0, left]
+    target[0] -= passed[side]
+    return side
 
 
-cdef inline void _halve(const double* level, const double* below, double* targets, uint32_t* out,
-                        size_t count, int width) noexcept nogil:
-    """Move each search into one of the two runs of `width` nodes that start where it stands.
-
-    It never enters a run with no mass, even if rounding has put its target past the top.
-    """
-    cdef double left, right
-    cdef uint32_t node, side
+cdef inline void _descend(const double* level, const double* below, double* targets, uint32_t* out,
+                          size_t count) noexcept nogil:
+    cdef const double* node
     cdef size_t index
     for index in range(count):
-        node = out[index] * FAN if width == 4 else out[index]
-        left, right = _run_sum(level + node, width), _run_sum(level + node + width, width)
-        side = (targets[index] >= left) & (right > 0)  # no branch: it could not be predicted
-        targets[index] -= left * side
-        out[index] = node + side * width
+        node = level + <size_t>out[index] * FAN
+        out[index] = out[index] * FAN + 4 * _turn(
+            targets + index, (node[0] + node[1]) + (node[2] + node[3]),
+            (node[4] + node[5]) + (node[6] + node[7]))
+    for index in range(count):
+        node = level + out[index]
+        out[index] += 2 * _turn(targets + index, node[0] + node[1], node[2] + node[3])
+    for index in range(count):
+        node = level + out[index]
+        out[index] += _turn(targets + index, node[0], node[1])
         if below != NULL:
             prefetch(below + <size_t>out[index] * FAN)
 
@@ -94,7 +96,4 @@ cdef void find_leaves(const Tree* tree, double* targets, uint32_t* out,
     for level in reversed(range(tree.height - 1)):
         for index in range(count if level < COLD_LEVELS else 0):
             touch(tree.levels[level] + <size_t>out[index] * FAN)
-        _halve(tree.levels[level], NULL, targets, out, count, 4)
-        _halve(tree.levels[level], NULL, targets, out, count, 2)
-        _halve(tree.levels[level], tree.levels[level - 1] if level else NULL, targets, out,
-               count, 1)
+        _descend(tree.levels[level], tree.levels[level - 1] if level else NULL, targets, out, count)
