@@ -21,7 +21,7 @@ test: $(CORE) .venvs/test/ready
 
 # With the heavy extras, and no test may be skipped for a missing one.
 test-all: $(CORE) .venvs/test-all/ready
-	OPENBLAS_NUM_THREADS=1 .venvs/test-all/bin/python -m pytest --no-missing-extras
+	OPENBLAS_NUM_THREADS=1 .venvs/test-all/bin/python -m pytest --no-missing-extras $(TEST_FLAGS)
 
 soak: $(CORE) .venvs/test/ready
 	.venvs/test/bin/python -m tests.soak $(MINUTES)

@@ -18,6 +18,12 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_addoption(parser):
     parser.addoption("--no-missing-extras", action="store_true", help="fail instead of skipping")
+    parser.addoption("--only-extras", action="store_true", help="run just what could be skipped")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.only_extras:
+        items[:] = [item for item in items if {"extra", "unavailable"} & set(item.fixturenames)]
 
 
 @pytest.fixture
