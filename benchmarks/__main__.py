@@ -8,36 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from . import (
-    aggregation_workloads,
-    buffer_races,
-    chart,
-    checkpoint_races,
-    disk_races,
-    memory_workloads,
-    prefs_workloads,
-    ray_races,
-    sb3_training,
-    scaling_races,
-    stats_workloads,
-)
-from .timing import Row, keep_freed_memory
-
-GROUPS = {
-    "memory": memory_workloads.compare,
-    "peers": buffer_races.against_peers,
-    "limits": buffer_races.against_limits,
-    "size": buffer_races.resident_memory,
-    "checkpoints": checkpoint_races.compare,
-    "compression": scaling_races.compression,
-    "sharing": scaling_races.sharing,
-    "disk": disk_races.compare,
-    "ray": ray_races.compare,
-    "prefs": prefs_workloads.compare,
-    "aggregation": aggregation_workloads.compare,
-    "stats": stats_workloads.compare,
-    "sb3": sb3_training.compare,
-}
+from . import chart
+from .groups import GROUPS, measure
+from .timing import Row
 
 
 def _line(row: Row) -> str:
@@ -60,12 +33,11 @@ def main() -> None:
     groups, rows = options.groups or list(GROUPS), []
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(sorted(unknown))}")
-    keep_freed_memory()
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}\n")
     print("| Workload | replaymem | Against | Its figure | Ratio | Target |")
     print("| --- | --- | --- | --- | --- | --- |")
     for group in groups:
-        for row in GROUPS[group]():
+        for row in measure(group):
             print(_line(row), flush=True)
             rows.append(row)
     if options.chart:
