@@ -26,7 +26,7 @@ cdef extern from "pool.h" nogil:
 cdef enum:
     SHORT_FRAME = 256  # up to here a call to memcpy costs more than the copy
     BLOCK_BYTES = 1 << 16  # samples are copied in blocks, so that shared frames stay in cache
-    PARALLEL_BYTES = 1 << 20  # below this, waking a helper takes as long as the copy
+    PARALLEL_BYTES = 1 << 19  # below this, waking a helper takes as long as the copy
     UNPACKING_COST = 4  # a byte that is decompressed, in bytes that are copied
     AHEAD_BYTES = 2048  # how far ahead of the copy its sources are prefetched
 
