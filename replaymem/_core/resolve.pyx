@@ -122,6 +122,34 @@ cdef inline void _finish(const Ring* ring, const TransitionRequest* request, siz
     _trace(ring, last, NEXT_STATE, request.next_frames, index)
 
 
+cdef void _read_single_steps(const Ring* shared, const TransitionRequest* request) noexcept nogil:
+    """The usual case. It works on local copies, which no write to the batch can alias."""
+    cdef Ring ring = shared[0]
+    cdef Scalars out = request.out
+    cdef Slots slots
+    cdef const uint32_t* positions = request.first
+    cdef const uint32_t* states
+    cdef uint32_t* frames
+    cdef uint32_t* next_frames
+    cdef const Row* row
+    cdef float* discount = request.discount
+    cdef float[2] discounts = [<float>request.gamma, 0]
+    cdef size_t index, count = request.count
+    cdef uint8_t terminated
+    cdef int key
+    for key in range(ring.key_count):
+        slots, frames, next_frames = ring.keys[key], request.frames[key], request.next_frames[key]
+        for index in range(count):
+            states = states_of(row_at(&ring, positions[index]), key)
+            trace_state(&slots, states[STATE], frames + index * slots.depth)
+            trace_state(&slots, states[NEXT_STATE], next_frames + index * slots.depth)
+    for index in range(count):
+        row = row_at(&ring, positions[index])
+        terminated = is_terminated(&ring, row)
+        out.reward[index], discount[index] = row.reward, discounts[terminated]
+        out.terminated[index], out.truncated[index] = terminated, is_truncated(row)
+
+
 cdef void _walk_windows(const Ring* ring, TransitionRequest* request) noexcept nogil:
     """Advance all windows a step at a time, so that their cache misses overlap."""
     cdef size_t index, entry, going = request.count, still_going, step = 0
@@ -189,7 +217,9 @@ cdef int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogil:
         status = draw_rows(ring, request.stream, request.first, request.sums, request.count)
     if status:
         return status
-    if request.n_step > 1 and ring.lane_count <= 1 and ring.stride <= 128:
+    if request.n_step == 1:
+        _read_single_steps(ring, request)
+    elif ring.lane_count <= 1 and ring.stride <= 128:
         _walk_adjacent(ring, request)
     else:
         _walk_windows(ring, request)
