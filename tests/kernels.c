@@ -5,6 +5,7 @@
 
 #include "casts.h"
 #include "copy.h"
+#include "descend.h"
 #include "half.h"
 #include "interleave.h"
 #include "lock.h"
@@ -72,6 +73,15 @@ static void check_sums(void) {
     CHECK(shift == 1 && sum == 15 && squares == 55);
 }
 
+static void check_searches(void) {
+    const double level[] = {1, 0, 2, 0, 0, 3, 1, 0};
+    const uint32_t found[] = {0, 2, 5, 6};
+    double targets[] = {0, 1, 5.5, 99};
+    uint32_t out[4] = {0};
+    size_t done = rm_descend(level, level, targets, out, 4);
+    for (size_t i = 0; i < done; i++) CHECK(out[i] == found[i]);
+}
+
 typedef struct {
     rm_lock lock;
     size_t total;
@@ -105,6 +115,7 @@ int main(void) {
     check_halves();
     check_copies();
     check_sums();
+    check_searches();
     check_threads_and_memory();
     printf("the kernels agree (vector conversion: %s)\n", rm_vector_available() ? "on" : "off");
     return 0;

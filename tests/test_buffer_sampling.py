@@ -79,7 +79,19 @@ def test_a_late_priority_is_ignored_and_counted():
     assert_frequencies(buffer.sample(DRAWS).ids, dict.fromkeys(range(4, 8), 1))
 
 
-def test_a_draw_at_the_very_top_of_the_tree_is_a_live_row_with_priority():
+@pytest.mark.parametrize("capacity", [1, 7, 65, 5000])
+def test_searching_the_tree_by_fours_finds_what_single_searches_do(capacity):
+    rng = np.random.default_rng(capacity)
+    priorities = rng.lognormal(0, 3, capacity) * (np.arange(capacity) % 3 == 0)
+    together, singly = buffers = [scalar_buffer(capacity, alpha=1) for _ in range(2)]
+    for buffer in buffers:
+        buffer.add_episode(np.zeros(capacity + 1), np.zeros(capacity), np.zeros(capacity))
+        buffer.update_priorities(range(capacity), priorities)
+    assert together.sample(2003).ids.tolist() == [singly.sample(1).ids[0] for _ in range(2003)]
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_draw_at_the_very_top_of_the_tree_is_a_live_row_with_priority(size):
     # From this state the generator's next output is all ones, the largest fraction there is.
     words = [0, 1, 1, 2**64 - 1]
     for seed in range(300):
@@ -88,7 +100,7 @@ def test_a_draw_at_the_very_top_of_the_tree_is_a_live_row_with_priority():
         buffer.update_priorities(range(100), [*np.random.default_rng(seed).random(99), 0])
         engine = buffer._storage.engine
         restore_random_state(engine, {**engine.random_state, "words": words})
-        assert buffer.sample(1).ids == 98
+        assert buffer.sample(size).ids[0] == 98
 
 
 def test_a_new_row_gets_the_largest_priority_unrounded():

@@ -4,6 +4,10 @@ from libc.stdint cimport uint32_t
 
 from .prefetch cimport prefetch, touch
 
+
+cdef extern from "descend.h" nogil:
+    size_t rm_descend(const double*, const double* below, double* targets, uint32_t* out, size_t)
+
 cdef enum:
     FAN = 8
     COLD_LEVELS = 3  # those above stay in cache
@@ -90,10 +94,13 @@ cdef void find_leaves(const Tree* tree, double* targets, uint32_t* out,
     Short passes over the whole batch let the processor overlap the searches.
     """
     cdef int level
-    cdef size_t index
+    cdef size_t index, done
+    cdef const double* below
     for index in range(count):
         out[index] = 0
     for level in reversed(range(tree.height - 1)):
         for index in range(count if level < COLD_LEVELS else 0):
             touch(tree.levels[level] + <size_t>out[index] * FAN)
-        _descend(tree.levels[level], tree.levels[level - 1] if level else NULL, targets, out, count)
+        below = tree.levels[level - 1] if 0 < level <= COLD_LEVELS else NULL
+        done = rm_descend(tree.levels[level], below, targets, out, count)
+        _descend(tree.levels[level], below, targets + done, out + done, count - done)
