@@ -1,6 +1,6 @@
 # A prefetch goes to the second-level cache, which keeps several times more misses in flight than
 # the first. But some processors drop those that also miss the TLB. So where it matters a tight
-# loop of real loads follows, which costs little if the prefetches did arrive.
+# loop of real loads follows, except on Intel's, where it was measured to be only a delay.
 cdef extern from * nogil:
     """
     static inline void rm_prefetch(const void *address) {
@@ -8,8 +8,14 @@ cdef extern from * nogil:
         __asm__ volatile("");  /* GCC deletes a function that only prefetches */
     }
     static inline void rm_touch(const void *address) { (void)*(const volatile char *)address; }
+    #ifdef __x86_64__
+    #define rm_drops_prefetches() (!__builtin_cpu_is("intel"))
+    #else
+    #define rm_drops_prefetches() 1
+    #endif
     """
     void prefetch "rm_prefetch"(const void* address) noexcept
+    bint drops_prefetches "rm_drops_prefetches"() noexcept
     void touch "rm_touch"(const void* address) noexcept
 
 

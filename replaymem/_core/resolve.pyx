@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from .engine cimport REFUSED
 from .gather cimport PADDING
-from .prefetch cimport prefetch, prefetch_span, touch
+from .prefetch cimport drops_prefetches, prefetch, prefetch_span, touch
 from .ring cimport (
     Ring,
     Row,
@@ -70,7 +70,7 @@ cdef void _warm(const Ring* ring, const Indexes* frames, const Indexes* next_fra
             _warm_frame(base + frames[key][index] * size, last)
             _warm_frame(base + next_frames[key][index] * size, last)
         # The gather streams long frames by itself, and the disk must not be awaited in the lock.
-        if 0 < size <= TOUCHED_BYTES and not ring.backing.on_disk:
+        if drops_prefetches() and 0 < size <= TOUCHED_BYTES and not ring.backing.on_disk:
             _touch_frames(base, size, frames[key], next_frames[key], count * ring.keys[key].depth)
 
 
@@ -191,7 +191,7 @@ cdef void _walk_adjacent(const Ring* ring, const TransitionRequest* request) noe
     cdef uint32_t position, reach = min(span // ring.stride, <size_t>ring.capacity)
     for index in range(request.count):
         prefetch_span(<const char*>row_at(ring, request.first[index]), span)
-    for index in range(request.count):
+    for index in range(request.count if drops_prefetches() else 0):
         touch(row_at(ring, advance(ring, request.first[index], reach // 2)))
         touch(states_of(row_at(ring, advance(ring, request.first[index], reach)), 0) + 1)
     for index in range(request.count):

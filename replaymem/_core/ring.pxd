@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from .bounds cimport bounded
 from .lock cimport Lock
-from .prefetch cimport prefetch, touch
+from .prefetch cimport drops_prefetches, prefetch, touch
 from .region cimport Backing
 from .slots cimport Slots
 from .tree cimport Tree
@@ -101,7 +101,7 @@ cdef inline void touch_rows(const Ring* ring, const uint32_t* positions,
                             size_t count) noexcept nogil:
     cdef const char* rows = ring.rows
     cdef size_t index, stride = ring.stride, last = min(stride, <size_t>64) - 1
-    for index in range(count):
+    for index in range(count if drops_prefetches() else 0):
         touch(rows + positions[index] * stride)
         touch(rows + positions[index] * stride + last)
 

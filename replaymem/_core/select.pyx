@@ -33,14 +33,15 @@ cdef int draw_rows(const Ring* ring, Stream* stream, uint32_t* out, double* targ
     if ring.tree.height == 0:
         for index in range(count):
             out[index] = advance(ring, tail, next_below(&local, size))
+            prefetch_row(ring, out[index])
     elif total_mass(&ring.tree) == 0:
         return NO_MASS
     else:
         for index in range(count):
             targets[index] = next_fraction(&local) * total_mass(&ring.tree)
         find_leaves(&ring.tree, targets, out, count)
-    for index in range(count):
-        prefetch_row(ring, out[index])
+        for index in range(count):
+            prefetch_row(ring, out[index])
     touch_rows(ring, out, count)
     stream[0] = local
     return 0

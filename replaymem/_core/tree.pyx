@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint32_t
 
-from .prefetch cimport prefetch, touch
+from .prefetch cimport drops_prefetches, prefetch, touch
 
 
 cdef extern from "descend.h" nogil:
@@ -99,7 +99,7 @@ cdef void find_leaves(const Tree* tree, double* targets, uint32_t* out,
     for index in range(count):
         out[index] = 0
     for level in reversed(range(tree.height - 1)):
-        for index in range(count if level < COLD_LEVELS else 0):
+        for index in range(count if level < COLD_LEVELS and drops_prefetches() else 0):
             touch(tree.levels[level] + <size_t>out[index] * FAN)
         below = tree.levels[level - 1] if 0 < level <= COLD_LEVELS else NULL
         done = rm_descend(tree.levels[level], below, targets, out, count)
