@@ -112,42 +112,30 @@ cdef int _locate(const Ring* ring, TransitionRequest* request) noexcept nogil:
     return 0
 
 
-cdef inline void _finish(const Ring* ring, const TransitionRequest* request, size_t index,
-                         const Row* last, double reward, double discount) noexcept nogil:
+cdef inline void _finish(const Ring* ring, const Scalars* out, float* discount, size_t index,
+                         const Row* last, double reward, double scale) noexcept nogil:
     cdef uint8_t terminated = is_terminated(ring, last)
-    request.out.reward[index] = <float>reward
-    request.out.terminated[index] = terminated
-    request.out.truncated[index] = is_truncated(last)
-    request.discount[index] = 0 if terminated else <float>discount
-    _trace(ring, last, NEXT_STATE, request.next_frames, index)
+    out.terminated[index], out.truncated[index] = terminated, is_truncated(last)
+    out.reward[index], discount[index] = <float>reward, 0 if terminated else <float>scale
 
 
-cdef void _read_single_steps(const Ring* shared, const TransitionRequest* request) noexcept nogil:
-    """The usual case. It works on local copies, which no write to the batch can alias."""
+cdef void _trace_ends(const Ring* shared, const TransitionRequest* request) noexcept nogil:
+    """List the frames at both ends of each window. No write can alias the local copies."""
     cdef Ring ring = shared[0]
-    cdef Scalars out = request.out
     cdef Slots slots
-    cdef const uint32_t* positions = request.first
-    cdef const uint32_t* states
+    cdef const uint32_t* firsts = request.first
+    cdef const uint32_t* lasts = request.last
     cdef uint32_t* frames
     cdef uint32_t* next_frames
-    cdef const Row* row
-    cdef float* discount = request.discount
-    cdef float[2] discounts = [<float>request.gamma, 0]
     cdef size_t index, count = request.count
-    cdef uint8_t terminated
     cdef int key
     for key in range(ring.key_count):
         slots, frames, next_frames = ring.keys[key], request.frames[key], request.next_frames[key]
         for index in range(count):
-            states = states_of(row_at(&ring, positions[index]), key)
-            trace_state(&slots, states[STATE], frames + index * slots.depth)
-            trace_state(&slots, states[NEXT_STATE], next_frames + index * slots.depth)
-    for index in range(count):
-        row = row_at(&ring, positions[index])
-        terminated = is_terminated(&ring, row)
-        out.reward[index], discount[index] = row.reward, discounts[terminated]
-        out.terminated[index], out.truncated[index] = terminated, is_truncated(row)
+            trace_state(&slots, states_of(row_at(&ring, firsts[index]), key)[STATE],
+                        frames + index * slots.depth)
+            trace_state(&slots, states_of(row_at(&ring, lasts[index]), key)[NEXT_STATE],
+                        next_frames + index * slots.depth)
 
 
 cdef void _walk_windows(const Ring* ring, TransitionRequest* request) noexcept nogil:
@@ -177,35 +165,49 @@ cdef void _walk_windows(const Ring* ring, TransitionRequest* request) noexcept n
                 request.sums[still_going] = reward
                 still_going += 1
             else:
-                _finish(ring, request, index, row, reward, scale * request.gamma)
+                _finish(ring, &request.out, request.discount, index, row, reward,
+                        scale * request.gamma)
+                _trace(ring, row, NEXT_STATE, request.next_frames, index)
         going = still_going
         touch_rows(ring, request.last, going)
         scale *= request.gamma
 
 
-cdef void _walk_adjacent(const Ring* ring, const TransitionRequest* request) noexcept nogil:
+cdef void _warm_adjacent(const Ring* ring, const TransitionRequest* request) noexcept nogil:
     """With one lane a window's rows are neighbours, so they can be loaded before it is walked."""
-    cdef size_t index, step, span = min((request.n_step - 1) * ring.stride + 16, <size_t>256)
-    cdef double reward, scale
-    cdef const Row* row
-    cdef uint32_t position, reach = min(span // ring.stride, <size_t>ring.capacity)
+    cdef size_t index, span = min((request.n_step - 1) * ring.stride + 16, <size_t>256)
+    cdef uint32_t reach = min(span // ring.stride, <size_t>ring.capacity)
     for index in range(request.count):
         prefetch_span(<const char*>row_at(ring, request.first[index]), span)
     for index in range(request.count if drops_prefetches() else 0):
         touch(row_at(ring, advance(ring, request.first[index], reach // 2)))
         touch(states_of(row_at(ring, advance(ring, request.first[index], reach)), 0) + 1)
+
+
+cdef inline void _walk_each(const Ring* shared, const TransitionRequest* request,
+                            size_t n_step) noexcept nogil:
+    """Walk one window after another, for rows that are already on their way."""
+    cdef Ring ring = shared[0]
+    cdef Scalars out = request.out
+    cdef float* discount = request.discount
+    cdef const uint32_t* firsts = request.first
+    cdef uint32_t* lasts = request.last
+    cdef size_t index, step
+    cdef double reward, scale, gamma = request.gamma
+    cdef const Row* row
+    cdef uint32_t position
     for index in range(request.count):
-        position = request.first[index]
-        row = row_at(ring, position)
-        _trace(ring, row, STATE, request.frames, index)
-        reward, scale, step = row.reward, request.gamma, 1
-        while step < request.n_step and window_link(ring, row):
-            position = advance(ring, position, window_link(ring, row))
-            row = row_at(ring, position)
+        position = firsts[index]
+        row = row_at(&ring, position)
+        reward, scale, step = row.reward, gamma, 1
+        while step < n_step and window_link(&ring, row):
+            position = advance(&ring, position, window_link(&ring, row))
+            row = row_at(&ring, position)
             reward += scale * row.reward
-            scale *= request.gamma
+            scale *= gamma
             step += 1
-        _finish(ring, request, index, row, reward, scale)
+        lasts[index] = position
+        _finish(&ring, &out, discount, index, row, reward, scale)
 
 
 cdef int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogil:
@@ -218,9 +220,12 @@ cdef int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogil:
     if status:
         return status
     if request.n_step == 1:
-        _read_single_steps(ring, request)
+        _walk_each(ring, request, 1)
+        _trace_ends(ring, request)
     elif ring.lane_count <= 1 and ring.stride <= 128:
-        _walk_adjacent(ring, request)
+        _warm_adjacent(ring, request)
+        _walk_each(ring, request, request.n_step)
+        _trace_ends(ring, request)
     else:
         _walk_windows(ring, request)
     _warm(ring, request.frames, request.next_frames, request.count)
