@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -118,6 +118,9 @@ plain_data = st.recursive(
 
 
 @given(plain_data)
+@example(-np.nan)
+@example(complex(np.nan, -np.nan))
+@example({"rewards": [1.0, -np.nan], "\ud83d\ude00": 0})
 def test_plain_data_comes_back_exactly_with_its_key(value):
     stored = CompressedDict()
     stored["key"] = value

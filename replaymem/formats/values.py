@@ -9,6 +9,8 @@ from __future__ import annotations
 import json
 import math
 import pickle
+import re
+import struct
 import threading
 from typing import Any
 
@@ -26,6 +28,7 @@ _MAX_NESTING = 64
 _ALIGNMENT = 16
 _PICKLED = b"\0\0\0\0"  # no structure is empty, so this length marks a compressed pickle
 _JSON_SCALARS = (type(None), bool, int, float, str)
+_SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -58,16 +61,25 @@ def _are_frames(values: Any) -> bool:
     return all(type(v) is np.ndarray and v.shape == shape and v.dtype == dtype for v in values)
 
 
+def _describe_scalar(value: Any) -> Any:
+    """JSON would drop the sign and payload of a NaN, and join two surrogates into one letter."""
+    if type(value) is float and math.isnan(value):
+        return ["float", struct.pack("<d", value).hex()]
+    if type(value) is str and _SURROGATE_PAIR.search(value):
+        return ["str", value.encode(errors="surrogatepass").hex()]
+    return value
+
+
 def _describe(value: Any, pieces: list[NDArray[np.uint8]], depth: int) -> Any:
     kind = type(value)
     if kind in _JSON_SCALARS:
-        return value
+        return _describe_scalar(value)
     if depth == _MAX_NESTING:
         raise NotPlainError(f"a value nested more than {_MAX_NESTING} deep")
     if kind is dict:
         return ["dict", [_describe(part, pieces, depth + 1) for p in value.items() for part in p]]
     if kind is complex:
-        return ["complex", value.real, value.imag]
+        return ["complex", _describe_scalar(value.real), _describe_scalar(value.imag)]
     if kind is list and _are_frames(value):
         tag, arrays, shape = "frames", value, (len(value), *value[0].shape)
     elif kind in _COLLECTIONS.values():
@@ -142,7 +154,11 @@ def _build(structure: Any, remaining: list[NDArray[np.uint8]], stacked: bool) ->
         return structure
     tag = structure[0]
     if tag == "complex":
-        return complex(*structure[1:])
+        return complex(*(_build(part, remaining, stacked) for part in structure[1:]))
+    if tag == "float":
+        return np.frombuffer(bytes.fromhex(structure[1]), "<f8").item()
+    if tag == "str":
+        return bytes.fromhex(structure[1]).decode(errors="surrogatepass")
     if tag == "dict" or tag in _COLLECTIONS:
         parts = [_build(part, remaining, stacked) for part in structure[1]]
         if tag == "dict":
