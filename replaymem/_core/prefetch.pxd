@@ -8,7 +8,7 @@ cdef extern from * nogil:
         __asm__ volatile("");  /* GCC deletes a function that only prefetches */
     }
     static inline void rm_touch(const void *address) { (void)*(const volatile char *)address; }
-    #ifdef __x86_64__
+    #if defined(__x86_64__) && !defined(RM_CHECKED)  /* a checked build tests the loads anywhere */
     #define rm_drops_prefetches() (!__builtin_cpu_is("intel"))
     #else
     #define rm_drops_prefetches() 1
