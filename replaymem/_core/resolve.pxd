@@ -26,7 +26,8 @@ cdef struct TransitionRequest:
     float* discount
     uint32_t* first  # from here on scratch, `count` entries each
     uint32_t* last
-    uint32_t* active
+    uint32_t* active  # the windows still being walked, and where each has got to
+    uint32_t* reached
     double* sums
     Indexes[MAX_FIELDS] frames, next_frames  # by key, `count` states each
 

@@ -152,24 +152,23 @@ cdef void _walk_windows(const Ring* ring, TransitionRequest* request) noexcept n
                 index, position = entry, request.first[entry]
                 row = row_at(ring, position)
                 reward = row.reward
-                _trace(ring, row, STATE, request.frames, index)
             else:
-                index, position = request.active[entry], request.last[entry]
+                index, position = request.active[entry], request.reached[entry]
                 row = row_at(ring, position)
                 reward = request.sums[entry] + scale * row.reward
             link = window_link(ring, row) if step < request.n_step else 0
             if link:
                 position = advance(ring, position, link)
                 prefetch(row_at(ring, position))
-                request.active[still_going], request.last[still_going] = index, position
+                request.active[still_going], request.reached[still_going] = index, position
                 request.sums[still_going] = reward
                 still_going += 1
             else:
                 _finish(ring, &request.out, request.discount, index, row, reward,
                         scale * request.gamma)
-                _trace(ring, row, NEXT_STATE, request.next_frames, index)
+                request.last[index] = position
         going = still_going
-        touch_rows(ring, request.last, going)
+        touch_rows(ring, request.reached, going)
         scale *= request.gamma
 
 
@@ -221,13 +220,12 @@ cdef int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogil:
         return status
     if request.n_step == 1:
         _walk_each(ring, request, 1)
-        _trace_ends(ring, request)
     elif ring.lane_count <= 1 and ring.stride <= 128:
         _warm_adjacent(ring, request)
         _walk_each(ring, request, request.n_step)
-        _trace_ends(ring, request)
     else:
         _walk_windows(ring, request)
+    _trace_ends(ring, request)
     _warm(ring, request.frames, request.next_frames, request.count)
     weigh(ring, request.first, request.beta, request.out.weight, request.count)
     return _name_rows(ring, request.first, request.out.ids, request.count)

@@ -131,9 +131,10 @@ cdef object _read_transitions(Storage storage, TransitionRequest* request, objec
 
     cdef Gather gather = Gather.create(request.count, 2 * len(states) + len(columns))
     request.stream, request.discount = &engine.stream, <float*>data(discount)
-    request.sums = <double*>gather.scratch(sizeof(double) + 3 * sizeof(uint32_t))
+    request.sums = <double*>gather.scratch(sizeof(double) + 4 * sizeof(uint32_t))
     request.first = <uint32_t*>(request.sums + request.count)
     request.last, request.active = request.first + request.count, request.first + 2 * request.count
+    request.reached = request.first + 3 * request.count
     _plan_columns(engine, gather, columns, request.first, 1)
     _plan_states(engine, gather, states, request.frames, 1)
     _plan_states(engine, gather, next_states, request.next_frames, 1)
