@@ -75,6 +75,9 @@ class ListBuffer:
         self.steps = [*self.steps, step][-self.capacity :]
         self.next_id += 1
 
+    def end_episode(self, env):
+        self.open_chains = {e: step for e, step in self.open_chains.items() if env not in (e, None)}
+
     def clear(self):
         self.steps, self.open_chains, self.max_priority = [], {}, 1.0
 

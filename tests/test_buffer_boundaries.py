@@ -135,3 +135,20 @@ def test_a_stalled_env_outlives_its_evicted_rows():
     walk(buffer, range(9))
     walk(buffer, [51, 52, 53], env=1)
     assert pairs(buffer, **THREE_STEPS) == [(7, 8), (51, 53), (52, 53)]
+
+
+@pytest.mark.parametrize(("env", "reached"), [(0, [1, 2]), (1, [2, 1]), (None, [1, 1])])
+def test_an_ended_episode_bootstraps_and_is_not_continued(env, reached):
+    buffer = scalar_buffer(num_envs=2)
+    buffer.end_episode(env)
+    for state in range(2):
+        buffer.add_vector([state] * 2, [0, 0], [0, 0], [state + 1] * 2, [False] * 2, [False] * 2)
+        with pytest.raises(ValueError, match="env must be at most 1"):
+            buffer.end_episode(2)
+        buffer.end_episode(env)
+    batch = buffer.get([0, 1], n_step=3, gamma=0.5)
+    assert (batch.next_obs.tolist(), batch.discount.tolist()) == (
+        reached,
+        [0.5**n for n in reached],
+    )
+    assert (batch.truncated.any(), buffer.stats()["silent_resets"]) == (False, 0)

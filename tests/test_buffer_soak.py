@@ -197,6 +197,21 @@ class BufferMachine(RuleBasedStateMachine):
         for step in steps:
             self.model.add(**step, env="episode")
 
+    @rule(env=st.none() | st.integers(0, 2))
+    def end_episode(self, env):
+        env = None if env is None else env % self.buffer.num_envs
+        self.buffer.end_episode(env)
+        self.model.end_episode(env)
+
+    @precondition(lambda self: self.drawable())
+    @rule(seed=st.integers(0, 2**70))
+    def seed(self, seed):
+        drawn = []
+        for _ in range(2):
+            self.buffer.seed(seed)
+            drawn.append(self.buffer.sample(9).ids.tolist())
+        assert drawn[0] == drawn[1]
+
     @rule(
         name=st.sampled_from(["obs", "action", "reward", "next_obs", "terminated", "extras"]),
         bad=st.sampled_from([np.zeros((9, 9, 9, 9)), "text", {"wrong": 1}]),
@@ -293,7 +308,7 @@ class BufferMachine(RuleBasedStateMachine):
         if self.drawable():
             assert loaded.sample(30).ids.tolist() == self.buffer.sample(30).ids.tolist()
         self.buffer = loaded
-        self.model.open_chains.clear()
+        self.model.end_episode(None)
 
     @precondition(lambda self: self.buffer.shared)
     @rule(leave_first=st.booleans())

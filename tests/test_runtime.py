@@ -119,21 +119,31 @@ def test_ctrl_c_never_leaves_writes_paused():
 
 
 @pytest.mark.unsanitized
-def test_a_thread_with_the_smallest_stack():
-    printed = run_python("""
-        import platform, threading
-        from replaymem import Field, ReplayBuffer
+@pytest.mark.parametrize("options", ["", "compress=True", "compress=True, directory=sys.argv[1]"])
+def test_a_thread_with_the_smallest_stack(options, tmp_path):
+    source = f"""
+        import contextlib, sys, threading, numpy as np, replaymem as rm
 
         def use():
             for _ in range(3):
-                buffer.add([0, 1], 0, 0, [1, 2], False)
-            print(buffer.sample(1).next_obs, buffer.sample_sequences(1, 1).obs.shape)
+                buffer.add(obs[0], 0, 0, obs[1], False)
+            buffer.add_episode(obs, [0], [0])
+            print(buffer.sample(1).next_obs[0, :, 0], buffer.sample_sequences(1, 1).obs.shape)
+            stats.update(obs)
 
-        buffer = ReplayBuffer(2, Field(2, "int64"), Field((), "int64"), frame_stack=2)
-        threading.stack_size(32768 if platform.python_version() < "3.12" else 1 << 17)
-        threading.Thread(target=use).start()
-    """)
-    assert printed == "[[1 2]] (1, 2, 2)\n"
+        obs = np.array([[0, 1], [1, 2]]).repeat(999).reshape(2, 2, -1)
+        stats = rm.RunningStats((2, 999))
+        fields = rm.Field((2, 999), "int64"), rm.Field((), "int64")
+        buffer = rm.ReplayBuffer(2, *fields, frame_stack=2, {options})
+        for kibibytes in [128, 64, 32]:
+            with contextlib.suppress(ValueError):  # newer Pythons ask for more
+                threading.stack_size(kibibytes << 10)
+        thread = threading.Thread(target=use)
+        thread.start()
+        thread.join()
+        print(stats.count)
+    """
+    assert run_python(source, tmp_path) == "[1 2] (1, 2, 2, 999)\n2\n"
 
 
 def test_importing_loads_no_optional_package():

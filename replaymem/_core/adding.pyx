@@ -5,6 +5,7 @@ cimport numpy as cnp
 from libc.float cimport FLT_MAX
 from libc.math cimport fabs, isfinite
 from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.string cimport memset
 
 from .arrays cimport Shape, data, set_length
 from .column cimport DETACH_BYTES, Column
@@ -44,6 +45,9 @@ cdef struct Addition:
     const int64_t* lanes  # NULL: step i goes to lane i
     Steps steps
 
+cdef struct Lanes:
+    size_t first, count
+
 cdef struct Relabelling:
     int64_t first, count
     const float* rewards
@@ -69,6 +73,11 @@ cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
     if not make_room_for_episode(ring, &addition.steps):
         return NO_MEMORY
     return REFUSED if append_episode(ring, &addition.steps, flags) < 0 else 0
+
+
+cdef int64_t _end_episodes(Ring* ring, void* request) noexcept nogil:
+    memset(ring.lanes + (<Lanes*>request).first, 0, (<Lanes*>request).count * sizeof(int64_t))
+    return 0
 
 
 cdef int64_t _clear(Ring* ring, void* unused) noexcept nogil:
@@ -189,7 +198,8 @@ cdef class BufferAdding(BufferBase):
         """Add one step of the environment numbered `env`.
 
         It continues that environment's episode only if the last step did not end and `obs`
-        equals that step's `next_obs`, so resetting without a flag is safe. Values are copied.
+        equals that step's `next_obs`. After a reset with no flag, call `end_episode`, since the
+        new episode may start from that very state. Values are copied.
 
         Raises
         ------
@@ -275,6 +285,20 @@ cdef class BufferAdding(BufferBase):
         addition.steps.rewards, addition.terminated = <const float*>data(rewards), &is_terminated
         _point_at(&addition.steps, storage, leaves, addition.steps.count + 1)
         _write(storage, _add_episode, &addition)
+
+    def end_episode(self, env=None):
+        """End the open episode of the environment numbered `env`, or of every one.
+
+        Call it when an environment is reset in mid-episode. The last step keeps its flags, so it
+        still bootstraps. If no episode is open, nothing happens.
+        """
+        cdef Storage storage = self._open()
+        cdef Lanes lanes = Lanes(0, storage.engine.ring.lane_count)
+        if env is not None:  # a ReplayMemory has no lane, and answers as one environment
+            lanes.first = to_count("env", env, 0, max(<int64_t>lanes.count - 1, 0))
+            lanes.count = lanes.count != 0
+        if lanes.count:
+            storage.engine.write(_end_episodes, &lanes, False)
 
     def clear(self):
         """Drop every row, and forget the largest priority. Ids are still never reused."""

@@ -23,6 +23,10 @@ class Batch(NamedTuple):
     terminal_mask: NDArray[np.float32]
     state_2: NDArray[Any]
 
+    def pin_memory(self) -> Batch:
+        """The same batch as PyTorch tensors in pinned memory."""
+        return Batch(*pinned(self))
+
 
 _Self = TypeVar("_Self", bound="Arrays")
 
@@ -38,16 +42,37 @@ def map_arrays(function: Callable[..., Any], nested: Any, *others: Any) -> Any:
     return parts if isinstance(nested, dict) else tuple(parts.values())
 
 
+def pinned(nested: Any) -> Any:
+    """Each array or tensor as a tensor in pinned memory. One on another device stays there."""
+    with needs("batch.pin_memory()", "torch"):
+        import torch
+
+    def pin(array: Any) -> Any:
+        tensor = torch.as_tensor(array, device=array.device if torch.is_tensor(array) else "cpu")
+        return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
+
+    return map_arrays(pin, nested)
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Arrays:
+    def _parts(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
     def torch(self: _Self, device: Any = "cpu") -> _Self:
         """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
         with needs("batch.torch()", "torch"):
             import torch
 
         convert = functools.partial(torch.as_tensor, device=device)
-        parts = (getattr(self, field.name) for field in dataclasses.fields(self))
-        return type(self)(*[map_arrays(convert, part) for part in parts])
+        return type(self)(*map_arrays(convert, self._parts()))
+
+    def pin_memory(self: _Self) -> _Self:
+        """The same batch as PyTorch tensors in pinned memory, from which a GPU copies faster.
+
+        A ``DataLoader(..., pin_memory=True)`` calls this. It needs an accelerator.
+        """
+        return type(self)(*pinned(self._parts()))
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -28,6 +28,11 @@ def to_count(name: str, value: Any, least: int = 0, most: int | None = None) -> 
     return count
 
 
+def to_seed(seed: Any) -> np.random.SeedSequence:
+    """None takes fresh entropy from the system."""
+    return np.random.SeedSequence(None if seed is None else to_count("seed", seed))
+
+
 def to_real(name: str, value: Any, most: float = math.inf) -> float:
     """A finite number from 0 to `most`."""
     if isinstance(value, np.ndarray) and value.ndim == 0:

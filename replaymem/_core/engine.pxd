@@ -22,7 +22,8 @@ cdef class Engine:
     cdef Region region
     cdef readonly tuple keys, columns
     cdef readonly object alpha, file
-    cdef readonly bint compressed, inherited
+    cdef readonly bint compressed
+    cdef public bint stray  # a copy, whose rows would be looked for in the original
     cdef public bint repairs  # only tests turn this off
     cdef size_t step_bytes
     cdef object _seed, _gate
@@ -30,11 +31,12 @@ cdef class Engine:
     cdef int _cold_reads
     cdef object __weakref__
 
-    cdef int64_t inspect(self, Operation operation, void* request, bint slow) noexcept
+    cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED
-    cdef int64_t read(self, Operation select, void* request, Gather gather, bint slow) noexcept
+    cdef int64_t read(self, Operation select, void* request, Gather gather,
+                      bint slow) except? PAUSED
     cdef int64_t _locked(self, Operation operation, void* request, bint writes,
-                         bint slow) noexcept
+                         bint slow) except? PAUSED
     cdef bint _took(self, int outcome) noexcept nogil
-    cdef void _acquire(self) noexcept nogil
+    cdef bint _wait(self) noexcept nogil
     cdef void _gather_from_disk(self, Gather gather) noexcept nogil

@@ -2,7 +2,9 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memset
 
 from .column cimport DETACH_BYTES, Column
 from .draw cimport Stream
@@ -30,10 +32,12 @@ from .slots cimport slots_in_use
 import os
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 
 from .codec import lz4_functions
+from .interrupts import Cleanup
 
 cnp.import_array()
 
@@ -42,20 +46,22 @@ cdef enum:
 
 MAX_CAPACITY = 1_000_000_000  # a link has 30 bits
 
-cdef object engines = weakref.WeakSet()
+# Weak references. A WeakSet would forget them in Python, and swallow a Ctrl-C that came meanwhile.
+cdef set engines = set()
 cdef object forking = threading.local()  # two threads may fork at once
 
 
 def _before_fork():
-    forking.ordinals = weakref.WeakKeyDictionary()
-    for engine in list(engines):
-        (<Engine>engine)._forks += 1
-        forking.ordinals[engine] = (<Engine>engine)._forks
+    forking.ordinals = {}
+    for reference in list(engines):
+        if (engine := reference()) is not None:
+            forking.ordinals[reference] = engine.count_child()
 
 
 def _in_child():
-    for engine in list(engines):
-        engine._become_child(forking.ordinals.get(engine, 0))
+    for reference in list(engines):
+        if (engine := reference()) is not None:
+            engine._become_child(forking.ordinals.get(reference, 0))
 
 
 rm_guard_forks()
@@ -110,12 +116,12 @@ cdef class Engine:
                               masked, lz4_functions() if compress else None, file)
         self.step_bytes = self.ring.stride + sum([key.size for key in self.keys])
         self._new_gate()
-        self.start_stream(seed)
+        self._seed, self.stream.words = seed, seed.generate_state(4, np.uint64).tolist()
         if file is None or not file.in_use:
             self._take_over(file is None or file.is_new)
         if not (file is None or file.is_new):  # two numbers, where a forked child has one
-            self._branch(seed, 0, self.inspect(_step, &self.ring.header.attachments, False))
-        engines.add(self)
+            self.branch(0, self.inspect(_step, &self.ring.header.attachments, False))
+        engines.add(weakref.ref(self, engines.discard))
 
     def __dealloc__(self):
         free_layout(&self.ring)
@@ -143,18 +149,28 @@ cdef class Engine:
 
     def start_stream(self, seed):
         """Start this process's random stream from a SeedSequence."""
+        cdef Stream stream
+        cdef (Stream*)[2] copy = [&self.stream, &stream]
+        stream.words = seed.generate_state(4, np.uint64).tolist()
+        self.inspect(_copy_stream, copy, False)  # another thread may be drawing
+        self._seed, self._forks = seed, 0
+
+    def count_child(self):
+        """A number for a process that gets this engine, which no other such process has."""
+        self._forks += 1
+        return self._forks
+
+    def branch(self, *path):
+        """Move to a stream that the seed and `path` decide. No other thread may be drawing."""
+        seed = np.random.SeedSequence(self._seed.entropy, spawn_key=(*self._seed.spawn_key, *path))
         self._seed, self._forks = seed, 0
         self.stream.words = seed.generate_state(4, np.uint64).tolist()
 
-    def _branch(self, seed, *path):
-        self.start_stream(np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, *path)))
-
     def _become_child(self, ordinal):
-        self.inherited = True
         self._new_gate()
         if self.file is None:
-            self.ring.header.pauses = 0
-        self._branch(self._seed, ordinal)
+            self.ring.header.pauses, self.stray = 0, True
+        self.branch(ordinal)
 
     cdef bint _took(self, int outcome) noexcept nogil:
         if outcome == RM_INHERITED:
@@ -163,27 +179,32 @@ cdef class Engine:
             rm_lock_repaired(&self.ring.header.lock)
         return outcome != RM_BUSY
 
-    cdef void _acquire(self) noexcept nogil:
-        while not self._took(rm_lock_wait(&self.ring.header.lock)):
-            pass
+    cdef bint _wait(self) noexcept nogil:
+        """Take the lock, or give up soon. Its holder may be a process that has been stopped."""
+        return self._took(rm_lock_wait(&self.ring.header.lock))
 
     cdef int64_t _locked(self, Operation operation, void* request, bint writes,
-                         bint slow) noexcept:
+                         bint slow) except? PAUSED:
         cdef Header* header = self.ring.header
-        cdef int64_t result
+        cdef int64_t result = 0
+        cdef bint held
         if not slow and self._took(rm_lock_try(&header.lock)):
             result = PAUSED if writes and header.pauses else operation(&self.ring, request)
             rm_lock_release(&header.lock)
             return result
-        rm_detached_begin()
-        with nogil:
-            self._acquire()
-            result = PAUSED if writes and header.pauses else operation(&self.ring, request)
-            rm_lock_release(&header.lock)
-            rm_detached_end()
-        return result
+        while True:
+            rm_detached_begin()
+            with nogil:
+                held = self._wait()
+                if held:
+                    result = PAUSED if writes and header.pauses else operation(&self.ring, request)
+                    rm_lock_release(&header.lock)
+                rm_detached_end()
+            if held:
+                return result
+            PyErr_CheckSignals()
 
-    cdef int64_t inspect(self, Operation operation, void* request, bint slow) noexcept:
+    cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED:
         """Run an operation that changes no row. A `slow` one releases the GIL."""
         return self._locked(operation, request, False, slow)
 
@@ -193,47 +214,55 @@ cdef class Engine:
         if result == PAUSED:
             gate = self._gate
             gate.acquire()
-            result = self._locked(operation, request, True, slow)
-            gate.release()
+            try:
+                result = self._locked(operation, request, True, slow)
+            finally:
+                gate.release()
         if result == PAUSED:
             raise RuntimeError("cannot change a buffer from inside the call that is saving it")
         if result == NO_MEMORY:
             raise self.region.shortage("nothing was added")
         return result
 
-    cdef int64_t read(self, Operation select, void* request, Gather gather, bint slow) noexcept:
+    cdef int64_t read(self, Operation select, void* request, Gather gather,
+                      bint slow) except? PAUSED:
         """Fill a batch. `select` writes the gather's indexes, and returns the oldest id used.
 
         A large batch is copied outside the lock. If a writer evicted one of its rows meanwhile
         it is selected again and copied inside, so no row is torn and no reader starves.
         """
         cdef Lock* lock = &self.ring.header.lock
-        cdef int64_t oldest
-        cdef bint on_disk = self.ring.backing.on_disk
+        cdef int64_t oldest = 0
+        cdef bint held, copied = False, on_disk = self.ring.backing.on_disk
         if not (slow or on_disk) and gather.nbytes < DETACH_BYTES and self._took(rm_lock_try(lock)):
             oldest = select(&self.ring, request)
             if oldest >= 0:
                 gather.run()
             rm_lock_release(lock)
             return oldest
-        rm_detached_begin()
-        with nogil:
-            self._acquire()
-            oldest = select(&self.ring, request)
-            if oldest >= 0:
-                rm_lock_release(lock)
-                if on_disk:
-                    self._gather_from_disk(gather)
-                else:
-                    gather.run()
-                self._acquire()
-                if oldest < self.ring.header.tail:
+        while True:
+            rm_detached_begin()
+            with nogil:
+                held = self._wait()
+                if held and not copied:
                     oldest = select(&self.ring, request)
                     if oldest >= 0:
-                        gather.run()
-            rm_lock_release(lock)
-            rm_detached_end()
-        return oldest
+                        rm_lock_release(lock)
+                        if on_disk:
+                            self._gather_from_disk(gather)
+                        else:
+                            gather.run()
+                        copied, held = True, self._wait()
+                if held:
+                    if copied and oldest < self.ring.header.tail:
+                        oldest = select(&self.ring, request)
+                        if oldest >= 0:
+                            gather.run()
+                    rm_lock_release(lock)
+                rm_detached_end()
+            if held:
+                return oldest
+            PyErr_CheckSignals()
 
     cdef void _gather_from_disk(self, Gather gather) noexcept nogil:
         """Requests are system calls, so they are made only while batches meet the disk."""
@@ -245,8 +274,21 @@ cdef class Engine:
         self._cold_reads = COLD_READS if disk_reads() != before else max(cold - 1, 0)
 
     def paused(self):
-        """Hold others' writes back, so that the ring can be read at leisure."""
-        return _Pause(self)
+        """For a `with` block that holds others' writes back, to read the ring at leisure."""
+        gate = self._gate
+        resume = partial(self._resume, gate)
+        gate.acquire()
+        try:
+            self.inspect(_step, &self.ring.header.pauses, False)
+        except BaseException:
+            gate.release()
+            raise
+        return Cleanup(resume)
+
+    def _resume(self, gate):
+        if gate is self._gate:  # a forked child starts with no pause
+            self.ring.header.pauses -= 1
+        gate.release()
 
     @property
     def capacity(self):
@@ -267,6 +309,7 @@ cdef class Engine:
     def counters(self):
         """The header's values, as of one moment."""
         cdef Header header
+        memset(&header, 0, sizeof(header))
         self.inspect(_copy_header, &header, False)
         return {"head": header.head, "tail": header.tail, "stale_updates": header.stale_updates,
                 "silent_resets": header.silent_resets,
@@ -300,29 +343,8 @@ cdef class Engine:
     @property
     def random_state(self):
         """The seed and the place in the stream, as plain integers."""
-        cdef Stream stream
+        cdef Stream stream = Stream([0, 0, 0, 0])
         cdef (Stream*)[2] copy = [&stream, &self.stream]
         self.inspect(_copy_stream, copy, False)
         return {"entropy": self._seed.entropy, "spawn_key": list(self._seed.spawn_key),
                 "forks": self._forks, "words": list(stream.words)}
-
-
-@cython.final
-@cython.auto_pickle(False)
-cdef class _Pause:
-    """Compiled, so that Ctrl-C cannot land between taking the gate and the `with` block."""
-
-    cdef Engine _engine
-    cdef object _gate
-
-    def __cinit__(self, Engine engine not None):
-        self._engine, self._gate = engine, engine._gate
-
-    def __enter__(self):
-        self._gate.acquire()
-        self._engine.inspect(_step, &self._engine.ring.header.pauses, False)
-
-    def __exit__(self, *exception):
-        if self._gate is self._engine._gate:  # a forked child starts with no pause
-            self._engine.ring.header.pauses -= 1
-        self._gate.release()

@@ -9,7 +9,7 @@ from .packed cimport Packed, chunks_for
 from .region cimport Region, commit
 from .ring cimport MAX_FIELDS, Header, Ring, Row, Span
 from .room cimport commit_slots
-from .slots cimport FreeList, Slots, Transcode
+from .slots cimport Compress, Decompress, FreeList, Slots
 from .tree cimport lay_out_tree
 
 cnp.import_array()
@@ -44,9 +44,10 @@ cdef int _size_slots(Ring* ring, Slots* slots, Column key, size_t eager, codec) 
     slots.depth, slots.eager, slots.reserved = key.format.depth, eager, reserved
     if codec is None or key.frame_bytes not in PACKED_SIZES:
         return 0
-    slots.compress, slots.decompress = <Transcode><size_t>codec[0], <Transcode><size_t>codec[1]
+    slots.compress, slots.decompress = <Compress><size_t>codec[0], <Decompress><size_t>codec[1]
     slots.scratch = <char*>PyMem_Malloc(2 * slots.frame_bytes)
-    if slots.scratch == NULL:
+    slots.codec_state = PyMem_Malloc(codec[2])
+    if slots.scratch == NULL or slots.codec_state == NULL:
         raise MemoryError()
     slots.slot_bytes, slots.chunks = sizeof(Packed), ring.keys + ring.pool_count
     ring.pool_count += 1
@@ -121,5 +122,6 @@ cdef int commit_rows(Ring* ring, Region region) except -1:
 cdef void free_layout(Ring* ring) noexcept:
     for key in range(ring.key_count):
         PyMem_Free(ring.keys[key].scratch)
+        PyMem_Free(ring.keys[key].codec_state)
     PyMem_Free(ring.keys)
     PyMem_Free(ring.columns)

@@ -48,7 +48,8 @@ static inline int rm_lock_try(rm_lock *lock) {
 static inline void rm_lock_release(rm_lock *lock) { pthread_mutex_unlock(&lock->mutex); }
 
 #ifdef __linux__
-/* Gives up after 20 ms, so that a wake-up that died with its process costs no more. */
+/* Gives up after 20 ms. Signals and forks then get their turn, and a wake-up that died with its
+ * process costs no more. */
 static inline int rm_lock_sleep(rm_lock *lock) {
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);

@@ -36,8 +36,14 @@ cdef inline void store_packed(Slots* slots, uint32_t slot, const char* data,
         done += chunks.slot_bytes
 
 
+cdef inline int compress_to_scratch(Slots* slots, const char* frame) noexcept nogil:
+    """The compressed size, or 0 if that would be no smaller."""
+    return slots.compress(slots.codec_state, frame, slots.scratch, slots.frame_bytes,
+                          slots.frame_bytes - 1, 1)
+
+
 cdef inline void pack_frame(Slots* slots, uint32_t slot, const char* frame) noexcept nogil:
-    cdef int size = slots.compress(frame, slots.scratch, slots.frame_bytes, slots.frame_bytes - 1)
+    cdef int size = compress_to_scratch(slots, frame)
     if size > 0:
         store_packed(slots, slot, slots.scratch, size)
     else:

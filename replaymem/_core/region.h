@@ -59,9 +59,15 @@ static inline int rm_commit_private(char *start, size_t size) {
 #ifdef __linux__
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define RM_MADV_COLLAPSE 25 /* Linux 6.1; older kernels refuse it */
+
+/* By its number: a Python built against an old C library, as conda's is, has no memfd_create. */
+static inline int rm_create_memory_file(const char *name) {
+    return (int)syscall(SYS_memfd_create, name, 1 /* MFD_CLOEXEC */);
+}
 
 /* Random reads of a large array mostly wait for the TLB without huge pages. */
 static inline void rm_advise_huge_pages(char *start, size_t size) {
@@ -106,6 +112,7 @@ static inline long rm_disk_reads(void) {
     return getrusage(RUSAGE_SELF, &usage) ? 0 : usage.ru_inblock + usage.ru_majflt;
 }
 #else
+static inline int rm_create_memory_file(const char *name) { return errno = ENOSYS, -1; }
 static inline void rm_advise_huge_pages(char *start, size_t size) {}
 static inline int rm_region_map(const rm_backing *backing, size_t size) { return ENOSYS; }
 static inline int rm_commit_file(const rm_backing *backing, char *start, size_t size) { return ENOSYS; }

@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.exc cimport PyErr_SetFromErrno
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 
 import os
@@ -10,6 +11,7 @@ cnp.import_array()
 
 
 cdef extern from "region.h" nogil:
+    int rm_create_memory_file(const char* name)
     char* rm_region_reserve(size_t size)
     int rm_region_map(const Backing* backing, size_t size)
     bint rm_region_commit(Backing* backing, char* start, size_t size)
@@ -23,6 +25,14 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     PAGE = 1 << 16  # a multiple of every platform's page size
     HUGE_PAGE = 1 << 21
+
+
+def create_memory_file(bytes name not None):
+    """The descriptor of a new file that lies in memory, and in no file system."""
+    cdef int descriptor = rm_create_memory_file(name)
+    if descriptor < 0:
+        PyErr_SetFromErrno(OSError)
+    return descriptor
 
 
 cdef inline size_t _rounded(size_t size) noexcept nogil:

@@ -3,7 +3,7 @@
 from libc.errno cimport ENOMEM
 from libc.stdint cimport uint32_t, uint64_t
 
-from .packed cimport chunks_for
+from .packed cimport chunks_for, compress_to_scratch
 from .region cimport Backing, commit
 from .ring cimport Ring, Steps
 from .slots cimport Slots, high_water_after
@@ -70,7 +70,7 @@ cdef bint _grow_for_episode(Backing* backing, Slots* slots, const char* states,
         first = depth - 1 if state and is_shift(slots, states - depth * size, states) else 0
         frames += depth - first
         for frame in range(first, depth if slots.chunks != NULL else 0):
-            packed = slots.compress(states + frame * size, slots.scratch, size, size - 1)
+            packed = compress_to_scratch(slots, states + frame * size)
             chunks += chunks_for(slots, <size_t>packed if packed > 0 else size)
         states += depth * size
     return _grow_key(backing, slots, frames, 2 * depth, chunks)

@@ -8,7 +8,9 @@ from libc.stdint cimport INT32_MAX, uint32_t, uint64_t
 
 from .bounds cimport bounded
 
-ctypedef int (*Transcode)(const char* source, char* out, int size, int room) noexcept nogil
+ctypedef int (*Compress)(void* state, const char* source, char* out, int size, int room,
+                         int acceleration) noexcept nogil
+ctypedef int (*Decompress)(const char* source, char* out, int size, int room) noexcept nogil
 
 cdef struct FreeList:
     uint32_t high_water  # slots from here up have never been used
@@ -27,8 +29,10 @@ cdef struct Slots:
     size_t frame_bytes
     uint32_t depth
     Slots* chunks  # NULL unless frames are compressed; then a slot holds a Packed
-    Transcode compress, decompress
+    Compress compress
+    Decompress decompress
     char* scratch  # two frames, for the lock's holder
+    void* codec_state  # likewise
 
 
 cdef inline char* slot_at(const Slots* slots, uint32_t slot) noexcept nogil:

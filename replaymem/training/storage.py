@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._core.batches import pinned
 from .._core.coerce import to_count, to_finite, to_numbers, to_reals
 from .._core.indexes import Draws
 from .._core.returns import discounted_returns
@@ -30,6 +31,10 @@ class Examples(NamedTuple):
     state: Any
     policy: NDArray[Any]
     returns: NDArray[np.float64]
+
+    def pin_memory(self) -> Examples:
+        """The same batch as PyTorch tensors in pinned memory."""
+        return Examples(*pinned(self))
 
 
 class Storage(Callback):

@@ -1,0 +1,46 @@
+"""Steps that Ctrl-C must not separate. Python can be interrupted between any two calls."""
+
+cimport cython
+
+
+@cython.final
+@cython.no_gc  # or the collector could take the function apart before it is called
+@cython.auto_pickle(False)
+cdef class Cleanup:
+    """Calls a function once: as its `with` block ends, or else when it is dropped.
+
+    Python 3.14 may raise `KeyboardInterrupt` after `__enter__` and before the block, and then
+    never calls `__exit__`. It does drop the object, provided that the caller gave it no name.
+    """
+
+    cdef object _function
+
+    def __cinit__(self, function):
+        self._function = function
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *exception):
+        function, self._function = self._function, None
+        if function is not None:
+            function()
+
+    def __dealloc__(self):
+        if self._function is not None:
+            self._function()
+
+
+def holding(lock):
+    """`with holding(lock):` is `with lock:`, but no interrupt can leave the lock held."""
+    cdef Cleanup cleanup = Cleanup(None)
+    release = lock.release
+    lock.acquire()
+    cleanup._function = release
+    return cleanup
+
+
+def run_together(*calls):
+    """Make each `(function, *arguments)` call. If all are built-in, no interrupt comes between."""
+    for function, *arguments in calls:
+        function(*arguments)
