@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import shutil
 
 import numpy as np
@@ -14,27 +15,36 @@ def toy(data, tmp_path):
     return shutil.copytree(data / "dqn_replay/Toy/1/replay_logs", tmp_path / "logs")
 
 
-def write_logs(folder, lengths, capacity):
-    """Logs as the dataset's ring wrote them: whenever one row short of a lap, and at the end."""
+def write_logs(folder, lengths, capacity, skips_laps=False):
+    """Logs as the dataset's ring wrote them: whenever one row short of a lap, and at the end.
+
+    With `skips_laps` it is as the real writer, which looks only after a step and not after
+    padding, and gives the last file's count modulo the capacity. Returns the steps logged.
+    """
     rows, number = [], 0
     for length in lengths:
         rows += [(0, 0)] * 3 + [(number + n + 1, n == length - 1) for n in range(length)]
         number += length
-    ring = np.zeros((capacity, 2), np.uint8)
+    ring, suffixes, logged = np.zeros((capacity, 2), np.uint8), itertools.count(), set()
+
+    def log(count, stated):
+        frames, terminal = ring.T
+        columns = {"observation": frames[:, None, None], "action": frames % 2, "terminal": terminal}
+        files = {f"$store$_{name}": values for name, values in columns.items()}
+        files |= {"$store$_reward": np.zeros(capacity, np.float32), "add_count": stated}
+        suffix = next(suffixes)
+        for name, values in files.items():
+            with gzip.open(folder / f"{name}_ckpt.{suffix}.gz", "wb") as file:
+                np.save(file, values)
+        logged.update(step for step, _ in rows[max(count - count % capacity - 1, 0) : count])
+
     for count, row in enumerate(rows, 1):
         ring[(count - 1) % capacity] = row
-        if count % capacity == capacity - 1 or count == len(rows):
-            frames, terminal = ring.T
-            columns = {
-                "observation": frames[:, None, None],
-                "action": frames % 2,
-                "terminal": terminal,
-            }
-            files = {f"$store$_{name}": values for name, values in columns.items()}
-            files |= {"$store$_reward": np.zeros(capacity, np.float32), "add_count": count}
-            for name, values in files.items():
-                with gzip.open(folder / f"{name}_ckpt.{count // capacity}.gz", "wb") as file:
-                    np.save(file, values)
+        if count % capacity == capacity - 1 and (row[0] or not skips_laps):
+            log(count, count)
+    if skips_laps or count % capacity != capacity - 1:
+        log(count, count % capacity if skips_laps else count)
+    return logged - {0}
 
 
 def steps(buffer):
@@ -80,6 +90,20 @@ def test_padding_may_straddle_files_in_any_way(tmp_path, capacity):
             path.unlink()
         numbers, _ = steps(load_dqn_replay(tmp_path))
         assert numbers == list(range(max(numbers[0], 1), 43))
+
+
+@pytest.mark.parametrize("capacity", range(7, 64))
+def test_an_episode_ends_where_a_lap_was_not_logged(tmp_path, capacity):
+    lengths = [14, 9, 21, 6, 13, 8, 17, 5]
+    logged, ends = write_logs(tmp_path, lengths, capacity, True), set(np.cumsum(lengths))
+    numbers, batch = steps(load_dqn_replay(tmp_path))
+    assert numbers == [n for n in sorted(logged) if n + 1 in logged or n in ends]
+    assert batch.next_obs.reshape(-1).tolist() == [0 if n in ends else n + 1 for n in numbers]
+    cut_off = [n not in ends and n + 1 not in numbers for n in numbers]
+    assert (batch.terminated.tolist(), batch.truncated.tolist()) == (
+        [n in ends for n in numbers],
+        cut_off,
+    )
 
 
 def test_clips_hold_no_padding_and_no_leftovers(toy):

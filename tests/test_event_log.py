@@ -10,7 +10,7 @@ from PIL import Image
 from replaymem import ReplayMemory
 from replaymem.formats.event_log import read_episodes
 
-from .helpers import assert_identical
+from .helpers import assert_identical, run_python
 
 POSES, PIXELS = (2, 2, 7), (4, 5, 3, 2, 3)
 
@@ -170,3 +170,15 @@ def test_a_missing_extra_gives_the_install_command(data, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.PngImagePlugin", None)
     with pytest.raises(ImportError, match="pip install protobuf Pillow"):
         load(data / "event_log/lowdim.log")
+
+
+def test_a_protobuf_that_would_crash_is_refused():
+    source = """
+        import google.protobuf
+        google.protobuf.__version__ = "4.24.4"
+        try:
+            import replaymem.formats.event_log
+        except ImportError as error:
+            print(error)
+    """
+    assert "pip install 'protobuf>=4.25'" in run_python(source)

@@ -9,6 +9,7 @@ from typing import Any
 from .. import integrations
 from ..buffer import ReplayBuffer
 from ..fields import Field
+from ..formats import identify
 from ..prefs import load_dqn_replay
 
 _MINARI = "minari:"
@@ -72,12 +73,16 @@ def _run(options: argparse.Namespace) -> None:
 
 def _kind_of(source: str) -> str:
     path = Path(source)
-    if source.startswith(_MINARI) or any(
-        (folder / "metadata.json").is_file() for folder in [path, path / "data"]
-    ):
-        return "minari"
-    if path.is_dir():
-        return "dqn-replay"
+    found = identify.MINARI if source.startswith(_MINARI) else identify.identify(path)
+    readable = {
+        identify.MINARI: "minari",
+        identify.DQN_REPLAY: "dqn-replay",
+        identify.EVENT_LOG: "event-log",
+    }
+    if found in readable:
+        return readable[found]
+    if found is not None:
+        raise identify.foreign(source, found, f"one of: {', '.join(_KINDS.values())}")
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
     return "checkpoint" if is_zip else "event-log"

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _blueprint, _checkpoint, _layout
+from ..formats import identify
 from ..formats.checkpoint import CheckpointReader
 from . import inspect_prefs
 from .crowd import add_trusted_flag
@@ -39,8 +40,9 @@ def _run(options: argparse.Namespace) -> None:
         report, episodes = _examine(options.file) if found is None else (found, None)
     except ValueError as error:
         if options.json:
+            verdict = "unchecked" if isinstance(error, identify.ForeignFileError) else "failed"
             print(
-                json.dumps({"file": str(options.file), "integrity": "failed", "error": str(error)})
+                json.dumps({"file": str(options.file), "integrity": verdict, "error": str(error)})
             )
         raise
     if options.plot is not None:
@@ -61,6 +63,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
+    identify.refuse_foreign(path, "a checkpoint or a preference file", surely=False)
     with path.open("rb") as file, CheckpointReader(file, str(path)) as reader:
         manifest, rows, size = reader.manifest, reader.rows, path.stat().st_size
         blueprint, _ = _blueprint.from_manifest(manifest)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import old_pickle, study_file
+from ..formats import identify, old_pickle, study_file
 from ..formats.checkpoint import STATISTICS, format_of
 from ..prefs import PrefDB, Study, database_files, pipeline
 from ..prefs.batches import as_label
@@ -17,6 +17,8 @@ from ..stats import RunningStats
 
 def examine(path: Path, trusted: bool) -> dict[str, Any] | None:
     """A report, or None if the file is of no such kind."""
+    if path.is_dir() or identify.identify(path) is identify.EVENT_LOG:
+        return None
     with path.open("rb") as file:
         magic = file.read(3)
         if study_file.is_sqlite(path):
@@ -69,9 +71,23 @@ def _of_database(database: PrefDB) -> dict[str, Any]:
     }
 
 
+def _is_of_the_pipeline(contents: Any) -> bool:
+    if isinstance(contents, dict):
+        return all(isinstance(clips, list) and _are_dicts(clips) for clips in contents.values())
+    return isinstance(contents, list | np.ndarray) and _are_dicts(contents)
+
+
+def _are_dicts(values: Any) -> bool:
+    return all(isinstance(value, dict) for value in values)
+
+
 def _of_pipeline_file(path: Path, trusted: bool) -> dict[str, Any]:
     contents = pipeline.read_pbz2(path, trusted)
     with old_pickle.reading(path):
+        if not _is_of_the_pipeline(contents):
+            raise identify.ForeignFileError(
+                f"it holds a pickled {type(contents).__name__}, and neither clips nor votes"
+            )
         if isinstance(contents, dict):
             lengths = [len(clip["reward"]) for clips in contents.values() for clip in clips]
             return {"kind": "clips", "clips": len(lengths), "steps": sum(lengths)}

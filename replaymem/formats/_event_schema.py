@@ -1,4 +1,4 @@
-"""The event log's proto2 messages, declared at run time so that any protobuf release works."""
+"""The event log's proto2 messages, declared at run time to suit many protobuf releases."""
 
 from __future__ import annotations
 

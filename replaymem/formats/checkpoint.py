@@ -7,6 +7,7 @@ and read in one pass, in pieces, so neither direction needs much memory.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import operator
@@ -20,6 +21,8 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 from zlib_ng import zlib_ng
+
+from .identify import ForeignFileError, foreign, identify_file
 
 __all__: list[str] = []
 
@@ -37,7 +40,6 @@ _BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked o
 _PIECE_BYTES = 1 << 19  # hashed while it is still in cache
 _WRITEBACK_BYTES = 8 << 20
 _SIZES_FOLLOW = 0x08  # the zip flag that announces a data descriptor
-_DATA_DESCRIPTOR = struct.Struct("<4sLQQ")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 # What parsing arbitrary bytes as a zip, JSON, an array header and a manifest can raise.
@@ -56,6 +58,12 @@ def _npy_header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
+
+
+class _Zip(zipfile.ZipFile):
+    """Without a finalizer in Python, which would swallow Ctrl-C or write to an abandoned file."""
+
+    __del__ = tuple  # type: ignore[assignment]
 
 
 class _HashingSink:
@@ -97,20 +105,22 @@ class CheckpointWriter:
     def add(
         self, name: str, dtype: DTypeLike, shape: tuple[int, ...], chunks: Iterable[NDArray[Any]]
     ) -> None:
-        """Write an array that arrives as consecutive chunks of its rows.
+        """Write an array that arrives as consecutive chunks of its rows."""
+        values = (_bytes_of(np.ascontiguousarray(chunk, dtype)) for chunk in chunks)
+        pieces = itertools.chain([_npy_header(dtype, shape)], values)
+        self._add_member(f"{name}.npy", pieces, zip64=True)
 
-        The values bypass ZipFile, whose CRC-32 alone would take longer than the disk.
-        """
-        member = zipfile.ZipInfo(f"{name}.npy")
+    def _add_member(self, name: str, pieces: Iterable[Any], zip64: bool) -> None:
+        """The bytes bypass ZipFile, whose CRC-32 alone would take longer than the disk."""
+        member, crc, size = zipfile.ZipInfo(name), 0, 0
         member.flag_bits, member.header_offset = _SIZES_FOLLOW, self._sink.tell()
-        self._sink.write(member.FileHeader(zip64=True))
-        header = _npy_header(dtype, shape)
-        crc, size = zlib_ng.crc32(header), self._sink.write(header)
-        for chunk in chunks:
-            values = _bytes_of(np.ascontiguousarray(chunk, dtype))
-            crc = zlib_ng.crc32(values, crc)
-            size += self._sink.write(values)
-        self._sink.write(_DATA_DESCRIPTOR.pack(b"PK\x07\x08", crc, size, size))
+        self._sink.write(member.FileHeader(zip64))
+        for piece in pieces:
+            crc = zlib_ng.crc32(piece, crc)
+            size += self._sink.write(piece)
+        self._sink.write(
+            struct.pack("<4sLQQ" if zip64 else "<4sLLL", b"PK\x07\x08", crc, size, size)
+        )
         member.CRC, member.file_size, member.compress_size = crc, size, size
         self._members.append(member)
 
@@ -118,10 +128,11 @@ class CheckpointWriter:
         text = json.dumps({"format": self._kind, "version": VERSION, **manifest})
         if len(text) > _MAX_MANIFEST_BYTES:
             raise ValueError(f"the fields' names pass the limit of {_MAX_MANIFEST_BYTES:,} bytes")
-        with zipfile.ZipFile(self._sink, "w") as archive:  # type: ignore[call-overload]
-            archive.comment = _BLANK_CHECKSUM
-            archive.filelist += self._members
-            archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
+        self._add_member(_MANIFEST, [text.encode()], zip64=False)
+        archive = _Zip(self._sink, "w")  # type: ignore[call-overload]
+        archive.comment = _BLANK_CHECKSUM
+        archive.filelist += self._members
+        archive.close()  # writes the directory; after an error it must not
         self._sink.file.seek(-len(_BLANK_CHECKSUM), os.SEEK_END)
         self._sink.file.write(self._sink.hash.hexdigest().encode())
 
@@ -145,9 +156,13 @@ class CheckpointReader:
         try:
             manifest = self._read_directory()
         except (*_SYMPTOMS, OSError) as error:
+            if (kind := identify_file(self._file)) is not None and kind.is_certain:
+                raise foreign(self._name, kind, f"a {_NOUNS[self._kind]}") from None
             raise self._damage(error) from error
-        if not isinstance(manifest, dict) or manifest.get("format") != self._kind:
-            raise ValueError(f"{self._name} is not a replaymem {_NOUNS[self._kind]}")
+        found = str(manifest.get("format")) if isinstance(manifest, dict) else ""
+        if found != self._kind:
+            but = f", but a {_NOUNS[found]}" if found in _NOUNS else ""
+            raise ForeignFileError(f"{self._name} is not a replaymem {_NOUNS[self._kind]}{but}")
         if manifest.get("version") != VERSION:
             raise ValueError(
                 f"{self._name} is a file of format {manifest.get('version')!r}, and this "
@@ -166,7 +181,7 @@ class CheckpointReader:
         return rows
 
     def _read_directory(self) -> Any:
-        with zipfile.ZipFile(self._file) as archive:
+        with _Zip(self._file) as archive:
             self._members = {member.filename: member for member in archive.infolist()}
             member = self._members.get(_MANIFEST)
             if member is None:

@@ -18,6 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import gzip_ng, zlib_ng
 
+from .identify import foreign, of_head
+
 __all__: list[str] = []
 
 PADDING_ROWS = 3  # all zeros, before every episode
@@ -58,6 +60,8 @@ class _Column:
                 self._read_header(file)
                 yield file
             except _SYMPTOMS as error:
+                if (kind := of_head(os.pread(raw.fileno(), 512, 0))) and kind.is_certain:
+                    raise foreign(self.path, kind, "a gzipped .npy array") from None
                 raise ValueError(f"{self.path} is damaged: {error}") from error
 
     def _read_header(self, file: Any) -> None:
@@ -116,9 +120,8 @@ def read_whole(folder: str | os.PathLike[str], suffix: object) -> dict[str, NDAr
     return {name: _stored(Path(folder), name, suffix).whole() for name in names}
 
 
-def _cursor(folder: Path, suffix: int, capacity: int) -> int:
-    count = int(_Column(folder / f"add_count_ckpt.{suffix}.gz").whole().flat[0])
-    return capacity if (suffix, count) == (0, capacity) else count % capacity
+def _add_count(folder: Path, suffix: int) -> int:
+    return int(_Column(folder / f"add_count_ckpt.{suffix}.gz").whole().flat[0])
 
 
 class Step(NamedTuple):
@@ -135,9 +138,10 @@ class LogFile:
     ----------
     rows : array of int
         The rows that hold steps, in order of time: without padding, or leftovers of the ring's
-        previous lap. In a file after the first that starts with its very last row.
+        previous lap. After the ring's first lap, that starts with the file's very last row.
     follows_previous : bool
-        Whether the file before it is there, and stops just where this one starts.
+        Whether the file before it is there, and stops just where this one starts. The writer
+        logs a lap as a step fills its last row but one, so it skips a lap that has padding there.
     """
 
     def __init__(self, folder: str | os.PathLike[str], suffix: int) -> None:
@@ -152,32 +156,69 @@ class LogFile:
         self.action, self.reward, terminal = (column.whole() for column in columns)
         self.terminal = terminal != 0
 
-        cursor = _cursor(folder, suffix, capacity)
-        rows = np.arange(-1 if suffix else 0, cursor) % capacity
-        self.follows_previous = suffix - 1 in list_suffixes(folder) and (
-            _cursor(folder, suffix - 1, capacity) == capacity - 1
-        )
+        self._folder, self._suffix, self._capacity = folder, suffix, capacity
+        count = _add_count(folder, suffix)
+        cursor = capacity if (suffix, count) == (0, capacity) else count % capacity
+        has_wrapped = suffix > 0 or count > capacity or self._has_lost_its_first_lap(cursor)
+        rows = np.arange(-1 if has_wrapped else 0, cursor) % capacity
+        self.follows_previous = suffix - 1 in list_suffixes(folder) and self._follows(count, cursor)
+        if self.follows_previous and self._repeats_previous(count):
+            rows = rows[:0]
         is_step = np.ones(len(rows) + PADDING_ROWS + 1, bool)
-        is_step[: self._leading_padding(folder, suffix, rows)] = False
+        is_step[: self._leading_padding(rows) if has_wrapped else PADDING_ROWS] = False
         ends = np.flatnonzero(self.terminal[rows])
         is_step[ends[:, None] + 1 + np.arange(PADDING_ROWS)] = False
         is_step[ends] = True
         self.rows = rows[is_step[: len(rows)]]
 
-    def _leading_padding(self, folder: Path, suffix: int, rows: NDArray[Any]) -> int:
-        if suffix == 0:
-            return PADDING_ROWS
-        if self.follows_previous:
-            tail = _stored(folder, "terminal", suffix - 1).whole()[-1 - PADDING_ROWS : -1]
-            return int(np.flatnonzero(tail)[-1]) + 1 + PADDING_ROWS - len(tail) if tail.any() else 0
-        # With no earlier file to say, padding shows only by being all zeros.
-        first = rows[:PADDING_ROWS]
-        quiet = [not (self.action[r].any() or self.reward[r] or self.terminal[r]) for r in first]
-        if not quiet[0] or self.observations.take(first[:1]).any():
-            return 0
-        frames = next(self.observations.chunks())[1]
-        blank = [q and not frames[r].any() for q, r in zip(quiet[1:], first[1:], strict=True)]
-        return 1 + [*blank, False].index(False)
+    def _follows(self, count: int, cursor: int) -> bool:
+        before, capacity = _add_count(self._folder, self._suffix - 1), self._capacity
+        if before % capacity != capacity - 1:
+            return False
+        if count >= capacity and before >= self._suffix * capacity - 1:
+            return count - before <= capacity
+        # The last file's count is modulo the capacity, so its leftovers tell which lap came before.
+        return self._shares_with_previous(np.arange(cursor, capacity - 1))
+
+    def _repeats_previous(self, count: int) -> bool:
+        """A run that ends on a lap's last logged step writes that lap twice."""
+        return count == self._capacity - 1 and self._shares_with_previous(
+            np.arange(self._capacity), frames=True
+        )
+
+    def _shares_with_previous(self, rows: NDArray[Any], frames: bool = False) -> bool:
+        def previous(name: str) -> _Column:
+            return _stored(self._folder, name, self._suffix - 1)
+
+        if previous("observation").shape != self.observations.shape:
+            return False
+        columns = {"action": self.action, "reward": self.reward, "terminal": self.terminal}
+        for name, values in columns.items():
+            if not np.array_equal(previous(name).whole()[rows].astype(values.dtype), values[rows]):
+                return False
+        # Frames take long to read. Among enough rows, a skipped lap's terminal gives it away.
+        if not (frames or 0 < len(rows) <= PADDING_ROWS):
+            return True
+        last = rows[-1 - PADDING_ROWS :]
+        return np.array_equal(previous("observation").take(last), self.observations.take(last))
+
+    def _has_lost_its_first_lap(self, cursor: int) -> bool:
+        """For a run's only file, whose count would not show it."""
+        skipped = self.terminal[max(cursor, self._capacity - 2 - PADDING_ROWS) : -2].any()
+        return bool(skipped) and self._blank_rows(np.arange(PADDING_ROWS)) < PADDING_ROWS
+
+    def _leading_padding(self, rows: NDArray[Any]) -> int:
+        if not self.follows_previous:  # with no earlier file to say, padding shows by being zeros
+            return self._blank_rows(rows[:PADDING_ROWS])
+        tail = _stored(self._folder, "terminal", self._suffix - 1).whole()[-1 - PADDING_ROWS : -1]
+        return int(np.flatnonzero(tail)[-1]) + 1 + PADDING_ROWS - len(tail) if tail.any() else 0
+
+    def _blank_rows(self, rows: NDArray[Any]) -> int:
+        """How many of these rows, from the first on, are all zeros."""
+        quiet = [not (self.action[r].any() or self.reward[r] or self.terminal[r]) for r in rows]
+        candidates = rows[: [*quiet, False].index(False)]
+        frames: Iterable[Any] = self.observations.take(candidates) if len(candidates) else []
+        return [*(not frame.any() for frame in frames), False].index(False)
 
     def episodes(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The first and past-the-last rows of the episodes that end in consecutive rows."""

@@ -16,12 +16,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.optional import needs
+from .identify import refuse_foreign
 
 with needs("reading an event log", "protobuf", "Pillow"):
+    import google.protobuf
     from google.protobuf.message import DecodeError
     from PIL.PngImagePlugin import PngImageFile
 
     from ._event_schema import EpisodeMessage
+
+if tuple(map(int, google.protobuf.__version__.split(".")[:2])) < (4, 25):
+    raise ImportError(
+        f"protobuf {google.protobuf.__version__} can crash on a valid event log: "
+        "pip install 'protobuf>=4.25'"
+    )
 
 __all__ = ["LoggedEpisode", "read_episodes"]
 
@@ -65,15 +73,21 @@ def read_episodes(
                 if record is None:
                     return
                 episode = _decode(record, origin, state_shape, raw_pixels)
-            except EOFError as error:
-                raise ValueError(f"{origin}: the log is cut short") from error
-            except (DecodeError, gzip.BadGzipFile, zlib.error) as error:
-                raise ValueError(f"{origin}: damaged, or not an event log ({error})") from error
-            except ValueError as error:
-                raise ValueError(f"{origin}: {error}") from error
+            except (DecodeError, EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
+                if offset == 0:
+                    refuse_foreign(Path(path), "an event log")
+                raise ValueError(f"{origin}: {_cause(error)}") from error
             if episode is not None:
                 yield episode
             offset += 4 + len(record)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, EOFError):
+        return "the log is cut short"
+    return (
+        str(error) if isinstance(error, ValueError) else f"damaged, or not an event log ({error})"
+    )
 
 
 def _is_gzipped(file: io.BufferedReader) -> bool:

@@ -18,9 +18,12 @@ import tokenize
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+
+from . import identify
 
 __all__: list[str] = []
 
@@ -58,9 +61,20 @@ def reading(name: object) -> Iterator[None]:
             f"{name} names {error}, which is not allowed; pass trusted=True or --trusted only if "
             "you would run a program from the same source"
         ) from None
+    except identify.ForeignFileError as error:
+        raise identify.ForeignFileError(f"{name} is not the file expected: {error}") from None
     except _SYMPTOMS as error:
+        if isinstance(name, Path) and (kind := _foreign_kind(name)):
+            raise identify.foreign(name, kind, "the file expected") from None
         cause = "it is cut short" if isinstance(error, EOFError) else error
         raise ValueError(f"{name} is damaged, or is not the file expected: {cause}") from error
+
+
+def _foreign_kind(path: Path) -> identify.Kind | None:
+    """What the file is, if that is surely neither a pickle nor an array."""
+    kind = identify.identify(path)
+    is_foreign = kind and kind.is_certain and kind not in (identify.PICKLE, identify.NPY)
+    return kind if is_foreign else None
 
 
 def load(file: Any, classes: Mapping[str, type], trusted: bool) -> Any:
@@ -73,6 +87,16 @@ def load(file: Any, classes: Mapping[str, type], trusted: bool) -> Any:
         _check_expansion(value, set(classes.values()), unpickler.source.instructions)
     file.read(1)  # a compressed stream checks its checksum only on reaching its end
     return value
+
+
+def is_deflated(blob: bytes) -> bool:
+    """Whether it is one whole zlib stream. Its checksum rules out any other bytes."""
+    try:
+        return blob[:1] == b"x" and bool(inflate(blob, False))
+    except (EOFError, zlib.error):
+        return False
+    except ValueError:  # it is, and a large one
+        return True
 
 
 def inflate(blob: bytes, trusted: bool) -> io.BytesIO:

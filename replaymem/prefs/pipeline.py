@@ -85,7 +85,7 @@ def write_preferences(
     each = to_count("the number of labels a query", votes_per_query, 1)
     queries = to_count("the number of preferences", count) // each
     clips, returns = _read_clips(Path(folder, _CLIPS), trusted)
-    with Path(folder, _WORKERS).open("rb") as file, old_pickle.reading(file.name):
+    with Path(folder, _WORKERS).open("rb") as file, old_pickle.reading(Path(file.name)):
         reliability = Crowd(np.array(np.load(file.name, mmap_mode="r"))).reliability
     generator = Draws(seed).generator
     pairs = draw_pairs(len(clips), queries, replace=True, seed=generator)

@@ -1,0 +1,180 @@
+"""Says what a file or a folder is, so that a sound one of another kind is not called damaged."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import gzip
+import io
+import os
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, NamedTuple
+
+__all__: list[str] = []
+
+SQLITE_MAGIC = b"SQLite format 3\0"
+
+_HEAD_BYTES = 4096
+_MOST_NAMES = 6
+
+
+class Kind(NamedTuple):
+    noun: str
+    advice: str = ""
+    is_certain: bool = True
+    """False where the damage of a file of ours could look the same."""
+
+
+class ForeignFileError(ValueError):
+    """The file is of another kind than the one that was asked for, and may well be sound."""
+
+
+PICKLE = Kind("a Python pickle")
+EVENT_LOG = Kind("an event log", "`replaymem convert` turns it into a checkpoint", False)
+MINARI = Kind("a Minari dataset", "`replaymem convert` turns it into a checkpoint")
+DQN_REPLAY = Kind("a folder of DQN Replay logs", "`replaymem convert` turns it into a checkpoint")
+NPY = Kind("a NumPy .npy array")
+_TEXT = Kind("a text file", "`replaymem aggregate` reads tables of votes", False)
+_OUR_SB3_BUFFER = Kind(
+    "a pickle from Stable-Baselines3's save_replay_buffer",
+    "load it with model.load_replay_buffer, and write a checkpoint with "
+    "model.replay_buffer.buffer.save",
+)
+
+_BY_START = {
+    b"version https://git-lfs": Kind("a Git LFS pointer", "fetch the file with `git lfs pull`"),
+    b"/annex/objects/": Kind("a git-annex pointer", "fetch the file with `git annex get`"),
+    b"\x89HDF\r\n\x1a\n": Kind("an HDF5 file"),
+    b"\x93NUMPY": NPY,
+    SQLITE_MAGIC: Kind("an SQLite database"),
+    b"replaymem ring\n": Kind("a buffer's live file", "pass its folder to ReplayBuffer.open"),
+    b"PAR1\x15": Kind("a Parquet table"),
+    b"ARROW1\0": Kind("an Arrow table"),
+    b"MATLAB 5.0 MAT-file": Kind("a MATLAB file"),
+    b"MATLAB 7.3 MAT-file": Kind("a MATLAB file"),
+    b"\xd0\xcf\x11\xe0": Kind("an old Office document"),
+    b"\x89PNG": Kind("a PNG image"),
+    b"\xff\xd8\xff": Kind("a JPEG image"),
+    b"GIF89a": Kind("a GIF image"),
+    b"%PDF-": Kind("a PDF document"),
+    b"\xfd7zXZ\0": Kind("an xz archive", "unpack it first"),
+    b"\x28\xb5\x2f\xfd": Kind("a zstd archive", "unpack it first"),
+    b"7z\xbc\xaf": Kind("a 7-Zip archive", "unpack it first"),
+}
+_PICKLES = {
+    b"replaymem.integrations.sb3": _OUR_SB3_BUFFER,
+    b"stable_baselines3": Kind("a pickle of one of Stable-Baselines3's own objects"),
+    b"replaymem": Kind("a pickle of a replaymem object", "pickle.load reads it"),
+}
+_ZIPS = {
+    "policy.pth": Kind("a Stable-Baselines3 model"),
+    "data.pkl": Kind("a PyTorch file"),
+    "workbook.xml": Kind("an Excel workbook"),
+}
+
+
+def refuse_foreign(path: Path, wanted: str, *, surely: bool = True) -> None:
+    """Raise if the path is known to be something else. `surely` lets doubtful cases pass."""
+    kind = identify(path)
+    if kind is not None and (kind.is_certain or not surely):
+        raise foreign(path, kind, wanted)
+
+
+def foreign(name: object, kind: Kind, wanted: str) -> ForeignFileError:
+    advice = f"; {kind.advice}" if kind.advice else ""
+    return ForeignFileError(f"{name} is {kind.noun}, and is not {wanted}{advice}")
+
+
+def open_file(path: str | os.PathLike[str], wanted: str) -> io.BufferedReader:
+    """Open it for reading. For a folder, the error says what that holds."""
+    try:
+        return Path(path).open("rb")
+    except IsADirectoryError as error:
+        cause = foreign("This", _of_folder(Path(path)), wanted)
+        raise IsADirectoryError(error.errno, str(cause), os.fspath(path)) from None
+
+
+def identify(path: Path) -> Kind | None:
+    """None if it is in replaymem's own container, or of no known kind."""
+    if path.is_dir():
+        return _of_folder(path)
+    if not path.is_file():  # reading a pipe would use it up
+        return None
+    with path.open("rb") as file:
+        return identify_file(file)
+
+
+def identify_file(file: IO[bytes]) -> Kind | None:
+    with contextlib.suppress(
+        EOFError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error
+    ):
+        file.seek(0)
+        head = file.read(_HEAD_BYTES)
+        file.seek(0)
+        if head.startswith(b"PK\x03\x04"):
+            return _of_zip(file)
+        if head.startswith(b"\x1f\x8b"):
+            return _of_packed("gzip", gzip.GzipFile(fileobj=file).read(_HEAD_BYTES))
+        if head.startswith(b"BZh"):
+            return _of_packed("bzip2", bz2.BZ2File(file).read(_HEAD_BYTES))
+        return of_head(head)
+    return None
+
+
+def of_head(head: bytes) -> Kind | None:
+    """By a file's first bytes."""
+    for start, kind in _BY_START.items():
+        if head.startswith(start):
+            return kind
+    if re.match(rb"\x80[\x02-\x05]", head) and not _starts_an_event_log(head):
+        return next((kind for name, kind in _PICKLES.items() if name in head[:200]), PICKLE)
+    if head.startswith((b"ustar\0", b"ustar  \0"), 257):
+        return Kind("a tar archive", "unpack it first")
+    if _starts_an_event_log(head):
+        return EVENT_LOG
+    if re.match(rb"\s*<(!doctype html|html)", head, re.IGNORECASE):
+        return Kind("a web page", "a download may have failed")
+    if not head:
+        return Kind("an empty file", "", False)
+    return None if re.search(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]", head) else _TEXT
+
+
+def _starts_an_event_log(head: bytes) -> bool:
+    """A length below 256 MiB, the tag and length of an event, and the tag of its state."""
+    return bool(re.match(rb"(?s)...[\x00-\x0f]\n[\x80-\xff]{0,4}[\x00-\x7f]\x12", head))
+
+
+def _of_packed(packing: str, head: bytes) -> Kind | None:
+    inner = of_head(head)
+    if inner is None or inner is EVENT_LOG:
+        return inner
+    return Kind(f"{inner.noun}, packed with {packing}", "", inner is not PICKLE)
+
+
+def _of_zip(file: IO[bytes]) -> Kind | None:
+    with zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        if "manifest.json" in names or re.fullmatch(rb"[0-9a-f]{32}", archive.comment):
+            return None
+    if known := next(filter(None, (_ZIPS.get(name.rpartition("/")[2]) for name in names)), None):
+        return known
+    if not all(name.endswith(".npy") for name in names):
+        return Kind("a zip archive")
+    arrays = ", ".join(ascii(name.removesuffix(".npy")[:40]) for name in names[:_MOST_NAMES])
+    return Kind(f"a NumPy .npz archive of {arrays}{' and more' * (len(names) > _MOST_NAMES)}")
+
+
+def _of_folder(folder: Path) -> Kind:
+    names = set(os.listdir(folder))  # noqa: PTH208
+    if "metadata.json" in names or (folder / "data/metadata.json").is_file():
+        return MINARI
+    if any(name.startswith("$store$_") for name in names):
+        return DQN_REPLAY
+    if "ring" in names:
+        return Kind("a buffer's directory", "ReplayBuffer.open resumes it, and can then save it")
+    if "manifest.json" in names and any(name.startswith("shard-") for name in names):
+        return Kind("a sharded checkpoint", "each of its shard files is a checkpoint")
+    return Kind("a folder")
