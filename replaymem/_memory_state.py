@@ -14,6 +14,10 @@ from ._core.memory import MemoryCore
 from ._core.restore import restore_ids, restore_random_state, restore_slots
 
 _VERSION = 1
+_OLD_ATTRIBUTES = (
+    "buffer_size", "state_shape", "state_buffer_size", "insert", "full", "stats", "state", "action",
+    "reward", "terminal_mask", "state_1_idx", "state_2_idx", "state_free_slots",
+)  # fmt: skip
 
 
 def capture(memory: MemoryCore) -> dict[str, Any]:
@@ -36,6 +40,32 @@ def capture(memory: MemoryCore) -> dict[str, Any]:
             "reward": views.rewards(engine)[:size].copy(),
             "terminal_mask": views.masks(engine)[:size].copy(),
         }
+
+
+def take_from_old_module(attributes: dict[str, Any], seed: Any) -> dict[str, Any]:
+    """Remove what the replaced module's own pickle holds, and return it as `capture` would."""
+    old = {name: attributes.pop(name, None) for name in _OLD_ATTRIBUTES}
+    try:
+        size = old["buffer_size"] if old["full"] else old["insert"]
+        masks = old["terminal_mask"][:size, 0]
+        words = seed.generate_state(4, np.uint64).tolist()
+        return {
+            "version": _VERSION,
+            "buffer_size": old["buffer_size"],
+            "state_buffer_size": len(old["state"]),
+            "steps_added": old["insert"] + (size if old["full"] else 0),
+            "stats": old["stats"],
+            "random_state": {"entropy": seed.entropy, "spawn_key": [], "forks": 0, "words": words},
+            "state": old["state"],
+            "freed_slots": list(old["state_free_slots"]),
+            "slots": np.stack([old["state_1_idx"], old["state_2_idx"]], axis=1)[:size],
+            "continues": masks != 0,
+            "action": old["action"][:size],
+            "reward": old["reward"][:size, 0],
+            "terminal_mask": masks,
+        }
+    except (IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"the pickled ReplayMemory is damaged: {error}") from error
 
 
 def restore(memory: MemoryCore, state: Any) -> None:

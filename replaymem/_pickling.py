@@ -5,7 +5,7 @@ from __future__ import annotations
 import copyreg
 from typing import Any
 
-_CONTENTS = "_replaymem_state"
+CONTENTS = "_replaymem_state"
 
 
 class PickledByContents:
@@ -20,7 +20,13 @@ class PickledByContents:
         raise NotImplementedError
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
+        return self._reduced({})
+
+    def _reduced(self, notes: dict[str, Any]) -> tuple[Any, ...]:
+        state = self.__getstate__()
+        if isinstance(state, dict) and CONTENTS in state:  # a subclass may keep its own way
+            state = state | notes
+        return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
 
     def _attributes(self) -> dict[str, Any]:
         attributes = dict(vars(self))
@@ -30,11 +36,11 @@ class PickledByContents:
         return attributes
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self._attributes(), _CONTENTS: self._capture()}
+        return {**self._attributes(), CONTENTS: self._capture()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes = dict(state)
-        self._restore(attributes.pop(_CONTENTS, None))
+        self._restore(attributes.pop(CONTENTS, None))
         set_attributes(self, attributes)
 
 

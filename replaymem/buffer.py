@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -12,18 +13,19 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _backing, _blueprint, _checkpoint, _layout, _spaces
+from . import _backing, _blueprint, _checkpoint, _layout, _spaces, _travel
 from ._core.batches import Transitions
-from ._core.coerce import to_count
+from ._core.coerce import to_seed
 from ._core.engine import Engine
 from ._core.sampling import BufferCore
 from ._core.schema import Schema
 from ._core.storage import Storage
 from ._limits import warn_if_larger_than_ram
-from ._pickling import PickledByContents, set_attributes
+from ._pickling import CONTENTS, PickledByContents, set_attributes
 from .fields import Field
 from .formats.atomic import replace_atomically
 from .formats.checkpoint import CheckpointReader
+from .formats.identify import open_file
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
@@ -90,18 +92,13 @@ class ReplayBuffer(PickledByContents, BufferCore):
         blueprint = _blueprint.draw_up(
             capacity, obs, action, extras, num_envs, frame_stack, stack_axis, alpha, compress
         )
-        sequence = np.random.SeedSequence(None if seed is None else to_count("seed", seed))
-        with _backing.create(blueprint, sequence, shared, directory) as storage:
+        with _backing.create(blueprint, to_seed(seed), shared, directory) as storage:
             if directory is None:
                 warn_if_larger_than_ram(storage.engine, storage.engine.capacity)
         self._hold(storage)
 
     def _hold(self: _Self, storage: Storage) -> _Self:
         self._attach(storage)
-        if storage.engine.file is not None:
-            from multiprocessing.reduction import ForkingPickler
-
-            ForkingPickler.register(type(self), _send)
         return self
 
     @classmethod
@@ -167,8 +164,13 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def shared(self) -> bool:
         return self._storage.engine.file is not None
 
-    def _is_inherited_copy(self) -> bool:
-        return not self.shared and self._storage.engine.inherited
+    def _is_stray(self) -> bool:
+        """Whether this is a private copy of a buffer that is still in use."""
+        return self._storage.engine.stray
+
+    def seed(self, seed: int | None) -> None:
+        """Restart this process's random stream, as if the buffer had been built with `seed`."""
+        self._storage.engine.start_stream(to_seed(seed))
 
     def ids(self) -> NDArray[np.int64]:
         """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""
@@ -241,7 +243,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
         ValueError
             If the file is damaged, or from a newer release.
         """
-        with Path(path).open("rb") as file:
+        with open_file(path, "a checkpoint") as file:
             return cls.__new__(cls)._hold(_read(file, os.fspath(path), shared, directory))
 
     @classmethod
@@ -269,6 +271,29 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
     def _restore(self, contents: Any) -> None:
         self._attach(_read(io.BytesIO(contents), "the pickled buffer", False, None))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        storage, route = self._storage, _travel.route_from(sys._getframe().f_back)
+        if self.shared and route.is_sent:  # it goes as itself, since adds to a copy would be lost
+            directly = route is _travel.Route.SENT_DIRECTLY
+            descriptor = _backing.sendable_descriptor(storage) if directly else None
+            arguments = type(self), self.handle(), descriptor
+            return _receive, arguments, self._attributes(), None, None, set_attributes
+        note = _travel.depart(storage.engine, route)
+        if self.shared and route is _travel.Route.CLOUDPICKLE:
+            note["handle"] = self.handle()
+        return self._reduced({_travel.NOTE: note})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        note = state.pop(_travel.NOTE, {})
+        if "handle" in note and note["pid"] != os.getpid() and _travel.original_is_open(note):
+            del state[CONTENTS]
+            set_attributes(self._hold(_backing.attach(note["handle"])), state)
+            return
+        super().__setstate__(state)
+        if note:
+            _travel.arrive(self._storage.engine, note)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -299,14 +324,6 @@ def _read(file: BinaryIO, name: str, shared: bool, directory: _backing.Folder | 
         storage = created.enter_context(_backing.create(blueprint, seed, shared, directory))
         _checkpoint.fill(storage, reader)
     return storage
-
-
-def _send(buffer: ReplayBuffer) -> tuple[Any, ...]:
-    """Through multiprocessing a shared buffer goes as itself. Adds to a copy would be lost."""
-    if not buffer.shared:
-        return buffer.__reduce_ex__(None)
-    arguments = type(buffer), *_backing.parcel_of(buffer._storage)
-    return _receive, arguments, buffer._attributes(), None, None, set_attributes
 
 
 def _receive(kind: type[ReplayBuffer], handle: str, descriptor: Any) -> ReplayBuffer:

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _memory_state
+from . import _memory_state, _travel
 from ._core import views
 from ._core.coerce import to_count, to_dtype, to_numbers, to_shape
 from ._core.engine import MAX_CAPACITY
 from ._core.errors import ContractError
 from ._core.memory import MemoryCore
 from ._limits import warn_if_larger_than_ram
-from ._pickling import PickledByContents
+from ._pickling import CONTENTS, PickledByContents
 from .buffer import ReplayBuffer
 
 _MAX_SLOTS = 2**31 - 1  # slot numbers are int32
@@ -213,6 +213,20 @@ class ReplayMemory(PickledByContents, MemoryCore):
 
     def _restore(self, contents: Any) -> None:
         _memory_state.restore(self, contents)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        route = _travel.route_from(sys._getframe().f_back)
+        plain = route is _travel.Route.PLAIN
+        return self._reduced({} if plain else {_travel.NOTE: _travel.depart(self._engine, route)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        note = state.pop(_travel.NOTE, None)
+        if CONTENTS not in state and "state_free_slots" in state:
+            state[CONTENTS] = _memory_state.take_from_old_module(state, _seed_from_global_stream())
+        super().__setstate__(state)
+        if note is not None:
+            _travel.arrive(self._engine, note)
 
     def __repr__(self) -> str:
         state = self._engine.keys[0]

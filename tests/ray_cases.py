@@ -1,6 +1,7 @@
 """`ShardedBuffer` on a real Ray. `test_ray.py` runs these in a network namespace."""
 
 import os
+import pickle
 import re
 import signal
 from pathlib import Path
@@ -183,3 +184,25 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (source,) = re.findall(r"```py\n(.*?)```", text, re.DOTALL)
     exec(source, {})
+
+
+@pytest.mark.parametrize(("env", "reached"), [(1, [7, 103]), (None, [6, 103])])
+def test_an_ended_episode_is_not_continued(buffer, env, reached):
+    buffer.end_episode(env)
+    walk(buffer, [6, 7])
+    walk(buffer, [103, 104], env=1)
+    windows = dict(pairs(buffer, n_step=2))
+    assert [windows[5], windows[102]] == reached
+
+
+def test_seed_restarts_this_copys_stream_alone(buffer, tmp_path):
+    def draws(source):
+        return [source.sample(30).ids.tolist() for _ in range(2)]
+
+    other, first = pickle.loads(pickle.dumps(buffer)), draws(buffer)
+    buffer.seed(0)
+    draws(other)
+    assert draws(buffer) == first != draws(buffer)
+    buffer.save(tmp_path / "saved")
+    with ShardedBuffer.load(tmp_path / "saved") as loaded:
+        assert draws(loaded) == draws(buffer)

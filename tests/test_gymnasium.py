@@ -226,3 +226,44 @@ def test_a_forked_copy_of_a_buffer_is_refused():
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def lake():
+    return gymnasium.make("FrozenLake-v1", is_slippery=False)
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_reset_onto_an_equal_state_ends_the_episode(vector):
+    inner = SyncVectorEnv([lake]) if vector else lake()
+    env = Record(inner, ReplayBuffer.for_env(inner, 9))
+    for actions in [[0], [2, 2]]:
+        env.reset()
+        for action in actions:
+            env.step([action] if vector else action)
+    batch = env.buffer.get([0, 1], n_step=3, gamma=0.5)
+    assert (batch.next_obs.tolist(), batch.discount.tolist()) == ([0, 2], [0.5, 0.25])
+    assert not batch.truncated.any()
+
+
+def test_a_masked_reset_ends_only_its_own_episodes():
+    inner = SyncVectorEnv([lake] * 2)
+    envs = Record(inner, ReplayBuffer.for_env(inner, 9, num_envs=3), first_env=1)
+    envs.reset()
+    envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    envs.step([2, 2])
+    assert envs.buffer.get([0, 1], n_step=3).next_obs.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_no_window_passes_over_a_refused_step(vector):
+    rewards = iter([1, np.nan, 100])
+    inner = wrappers.TransformReward(lake(), lambda _: next(rewards))
+    inner = SyncVectorEnv([lambda alone=inner: alone]) if vector else inner
+    env, action = Record(inner, ReplayBuffer.for_env(inner, 9)), [0] if vector else 0
+    env.reset()
+    env.step(action)
+    with pytest.raises(ValueError, match="reward must be finite"):
+        env.step(action)
+    env.step(action)
+    assert env.buffer.get([0, 1], n_step=3).reward.tolist() == [1, 100]

@@ -193,3 +193,13 @@ def test_a_subclass_can_choose_the_rows():
     memory = Newest(8, (2,), 1)
     memory.add_episode(*numbered_episode(0, 4))
     assert memory.batch(2).reward.tolist() == [[3], [3]]
+
+
+def test_its_buffer_can_be_seeded_and_has_no_episode_to_end():
+    memory, drawn = ReplayMemory(99, (2,), 1), []
+    memory.add_episode(*numbered_episode(0, 99))
+    for env in [None, 0]:
+        memory.buffer.end_episode(env)
+        memory.buffer.seed(3)
+        drawn.append(memory.buffer.sample(9, n_step=2).next_obs.tolist())
+    assert drawn[0] == drawn[1]

@@ -1,6 +1,9 @@
+import errno
+import fcntl
 import multiprocessing
 import os
 import pickle
+import stat
 import subprocess
 import sys
 import tarfile
@@ -276,3 +279,51 @@ def test_other_platforms_are_refused_by_name(monkeypatch, tmp_path):
         scalar_buffer(shared=True)
     with pytest.raises(NotImplementedError, match="directory= needs Linux"):
         scalar_buffer(directory=tmp_path)
+
+
+def test_sharing_needs_no_memfd_create_in_python(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    buffer = _filled()
+    assert len(ReplayBuffer.attach(buffer.handle())) == 2
+
+
+def test_a_directory_opens_again_under_the_lock_rule_of_nfs(monkeypatch, tmp_path):
+    def flock(descriptor, how, real=fcntl.flock):
+        is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+        if how & fcntl.LOCK_EX and is_file and read_only:
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        real(descriptor, how)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with scalar_buffer(directory=tmp_path) as buffer, ReplayBuffer.open(tmp_path):
+        walk(buffer, range(3))
+    assert [path.name for path in tmp_path.iterdir()] == ["ring"]
+    assert pairs(ReplayBuffer.open(tmp_path)) == [(0, 1), (1, 2)]
+
+
+def test_a_directory_that_cannot_be_synced_says_so_as_it_closes(monkeypatch, tmp_path):
+    def fail(descriptor):
+        raise OSError(errno.EIO, "Input/output error")
+
+    buffer = scalar_buffer(directory=tmp_path)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.warns(RuntimeWarning, match="not closed cleanly.*Input/output error"):
+        buffer.close()
+    assert (tmp_path / "in-use").exists()
+
+
+def test_a_buffer_that_is_out_of_reach_is_not_called_gone():
+    if os.geteuid() != 0:
+        pytest.skip("only root can take another group")
+    source = """
+        import os, sys, replaymem as rm
+        os.setgid(54321)
+        os.setuid(54321)
+        try:
+            rm.ReplayBuffer.attach(sys.argv[1])
+        except PermissionError as error:
+            print(error)
+    """
+    with _filled() as buffer:
+        assert "needs the same user and group" in run_python(source, buffer.handle())

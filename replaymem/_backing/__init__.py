@@ -65,12 +65,12 @@ def handle_of(storage: Storage) -> str:
     return f"{_IN_DIRECTORY}{file.manifest.get('token', '')}:{file.path.parent}"
 
 
-def parcel_of(storage: Storage) -> tuple[str, Any]:
-    """For multiprocessing: the handle, and a descriptor that keeps the memory alive."""
+def sendable_descriptor(storage: Storage) -> Any:
+    """For multiprocessing: what keeps shared memory alive on the way. A directory needs none."""
     from multiprocessing.reduction import DupFd
 
     file = storage.engine.file
-    return handle_of(storage), DupFd(file.descriptor) if file.path is None else None
+    return DupFd(file.descriptor) if file.path is None else None
 
 
 def unwrap(handle: str, descriptor: Any) -> Storage:

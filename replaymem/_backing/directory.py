@@ -11,6 +11,7 @@ import contextlib
 import errno
 import os
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -103,5 +104,13 @@ def _leave(folder: Path, presence: int) -> None:
             return
         except BlockingIOError:
             time.sleep(0.01)
-        except OSError:  # the directory has been removed, or another process was the last
+        except FileNotFoundError:  # the directory has been removed, or another process was last
+            return
+        except OSError as error:  # this runs as a finalizer, where nobody could catch it
+            warnings.warn(
+                f"{folder} was not closed cleanly, so its newest rows may not be on the disk, and "
+                f"after a restart it opens only with force=True: {error}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
 import re
@@ -10,6 +11,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._core.region import create_memory_file
 from ..formats.mapped_file import MappedFile
 
 _HANDLE = re.compile(r"replaymem:memory:([0-9]+):([0-9]+):([0-9a-f]{32})")
@@ -18,7 +20,7 @@ _LINK = re.compile(r"/memfd:replaymem-([0-9a-f]{32})")
 
 @contextlib.contextmanager
 def create() -> Iterator[MappedFile]:
-    yield MappedFile(os.memfd_create(f"replaymem-{secrets.token_hex(16)}"), None)
+    yield MappedFile(create_memory_file(f"replaymem-{secrets.token_hex(16)}".encode()), None)
 
 
 def pid_namespace(process: str = "self") -> str | None:
@@ -33,10 +35,14 @@ def received(descriptor: int) -> MappedFile:
     return file
 
 
+def _token_in(target: Path) -> str | None:
+    found = _LINK.match(str(target))
+    return found[1] if found else None
+
+
 def _token_at(link: Path) -> str | None:
     with contextlib.suppress(OSError):
-        if found := _LINK.match(str(link.readlink())):
-            return found[1]
+        return _token_in(link.readlink())
     return None
 
 
@@ -55,12 +61,25 @@ def find(handle: str) -> MappedFile:
     if parts is None:
         raise ValueError(f"{handle[:80]!r} is not a handle of a buffer")
     process, descriptor, token = parts.groups()
-    for link in itertools.chain([Path(f"/proc/{process}/fd/{descriptor}")], _open_files()):
-        if _token_at(link) == token and pid_namespace(link.parts[2]) == pid_namespace():
-            with contextlib.suppress(OSError):
-                file = received(os.open(link, os.O_RDWR))
-                if _token_at(_own_link(file.descriptor)) == token:  # it may have just been closed
-                    return file
+    given, obstacle = Path(f"/proc/{process}/fd/{descriptor}"), None
+    for link in itertools.chain([given], _open_files()):
+        try:
+            if _token_in(link.readlink()) != token:
+                continue
+            if pid_namespace(link.parts[2]) != pid_namespace():
+                continue
+            file = received(os.open(link, os.O_RDWR))
+        except OSError as error:
+            if link is given and error.errno not in (errno.ENOENT, errno.ESRCH):
+                obstacle = error
+            continue
+        if _token_at(_own_link(file.descriptor)) == token:  # it may have just been closed
+            return file
+    if obstacle is not None:
+        cause = f"{obstacle.strerror}: cannot reach the shared buffer of process {process}"
+        if isinstance(obstacle, PermissionError):
+            cause += "; attaching needs the same user and group. Others can share a directory="
+        raise OSError(obstacle.errno, cause)
     raise FileNotFoundError(
         "the shared buffer is gone: no process of this user in this PID namespace has it open"
     )

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import struct
 import sys
-import weakref
 from pathlib import Path
 from typing import Any
 
 import xxhash
+
+from .._core.interrupts import Cleanup
 
 __all__: list[str] = []
 
@@ -38,7 +40,7 @@ class MappedFile:
     def __init__(self, descriptor: int, path: Path | None) -> None:
         self.descriptor, self.path = descriptor, path
         self.is_new = self.in_use = False
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._closer = Cleanup(functools.partial(os.close, descriptor))
 
     def write_preface(self, manifest: dict[str, Any]) -> None:
         text = json.dumps(manifest).encode()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -47,11 +47,7 @@ class Record:
         super().__init__(env)  # type: ignore[call-arg]  # Gymnasium's wrapper comes next
         self.buffer, self._first = buffer, to_count("first_env", first_env)
         self._fields = buffer.fields
-        if isinstance(buffer, ReplayBuffer) and buffer._is_inherited_copy():
-            raise ValueError(
-                "this process has only a copy of the buffer, so its steps would be lost: build the "
-                "buffer with shared=True, or put Record outside the vector environment"
-            )
+        self._refuse_a_copy()
         needed = self._first + (env.num_envs if isinstance(env, VectorEnv) else 1)
         if needed > buffer.num_envs:
             raise ValueError(f"the buffer needs num_envs={needed}, and has {buffer.num_envs}")
@@ -63,6 +59,20 @@ class Record:
 
     def _start(self) -> None:
         raise NotImplementedError
+
+    def _refuse_a_copy(self) -> None:
+        """Asked at every call, since a wrapper can be forked or pickled after it is built."""
+        if isinstance(self.buffer, ReplayBuffer) and self.buffer._is_stray():
+            raise ValueError(
+                "this is only a private copy of the buffer, so its steps would never reach the "
+                "original: build the buffer with shared=True and pass it as it is, or put Record "
+                "outside the vector environment. To fill a copy on purpose, pass copy.copy(buffer)"
+            )
+
+    def _end_episodes(self, envs: Iterable[int]) -> None:
+        """A new episode may start from the very state where the last one stopped."""
+        for env in envs:
+            self.buffer.end_episode(self._first + env)
 
     def _each(self, name: str, function: Callable[..., Any], *values: Any) -> Any:
         """Apply a function to the corresponding arrays of observations, or of actions."""
@@ -87,6 +97,8 @@ class _RecordSingle(Record, gymnasium.Wrapper):
         return self.env.spec  # a buffer is no part of how to make the environment again
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self._refuse_a_copy()
+        self._end_episodes([0])
         obs, info = self.env.reset(seed=seed, options=options)
         self._obs, self._ended = self._each("obs", _copied, obs), False
         return obs, info
@@ -94,12 +106,17 @@ class _RecordSingle(Record, gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         if self._obs is None:
             raise gymnasium.error.ResetNeeded(_NOT_RESET)
+        self._refuse_a_copy()
         taken = self._each("action", _copied, action)
         next_obs, reward, terminated, truncated, _ = result = self.env.step(action)
         obs, real = self._obs, not (self._autoresets and self._ended)
         self._obs, self._ended = self._each("obs", _copied, next_obs), terminated or truncated
-        if real:
-            self.buffer.add(obs, taken, reward, self._obs, terminated, truncated, self._first)
+        try:
+            if real:
+                self.buffer.add(obs, taken, reward, self._obs, terminated, truncated, self._first)
+        except (MemoryError, OSError, ValueError):
+            self._end_episodes([0])  # no window may pass over the missing step
+            raise
         return result
 
 
@@ -122,8 +139,10 @@ class _RecordVector(Record, VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         mask = (options or {}).get("reset_mask")  # read first: the environment pops it
+        self._refuse_a_copy()
         obs, info = self.env.reset(seed=seed, options=options)
         fresh = np.ones(self.num_envs, bool) if mask is None else mask
+        self._end_episodes(np.flatnonzero(fresh))
         self._acted[fresh] = self._ended[fresh] = False
         if self._obs is None:
             self._obs = self._each("obs", self._room_for, obs)
@@ -151,6 +170,7 @@ class _RecordVector(Record, VectorWrapper):
     def _note(self, actions: Any) -> None:
         if self._obs is None:
             raise gymnasium.error.ResetNeeded(_NOT_RESET)
+        self._refuse_a_copy()
         self._action = self._each("action", self._placed, self._action, actions)
         self._acted[self._envs] = True
 
@@ -199,9 +219,13 @@ class _RecordVector(Record, VectorWrapper):
             self._each("obs", lambda a, b, n=place: a.__setitem__(n, b), next_obs, final)
         action = self._each("action", lambda kept: kept[envs[rows]], self._action)
         reward, *flags = (np.asarray(part)[rows] for part in [reward, terminated, truncated])
-        self.buffer.add_vector(
-            obs, action, reward, next_obs, flags[0], flags[1], envs=self._first + envs[rows]
-        )
+        try:
+            self.buffer.add_vector(
+                obs, action, reward, next_obs, flags[0], flags[1], envs=self._first + envs[rows]
+            )
+        except (MemoryError, OSError, ValueError):
+            self._end_episodes(envs[rows])  # no window may pass over the missing steps
+            raise
         return result
 
 

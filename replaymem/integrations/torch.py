@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from .._core.optional import needs
 from ..buffer import ReplayBuffer
 from ._prefetch import prefetch
@@ -43,8 +41,7 @@ class ReplayDataset(IterableDataset):
             if count is not None:
                 count = len(range(worker.id, count, worker.num_workers))
             if not getattr(self, "_in_worker", False):
-                # Spawned workers get pickled copies, whose streams would all be alike.
-                self.buffer._storage.engine.start_stream(np.random.SeedSequence(worker.seed))
+                self.buffer.seed(worker.seed)  # so that `torch.manual_seed` decides
                 self._in_worker = True
         return prefetch(self.buffer, self.batch_size, count=count, **self._options)
 

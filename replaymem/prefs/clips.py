@@ -78,7 +78,7 @@ def clips_from_buffer(
 ) -> list[Clip]:
     """Clips whose `start_ind` is their first step's id. A `seed` restarts the buffer's stream."""
     if seed is not None:
-        buffer._storage.engine.start_stream(np.random.SeedSequence(to_count("seed", seed)))
+        buffer.seed(seed)
     sequences = buffer.sample_sequences(count, length)
     return [
         {

@@ -27,6 +27,10 @@ def portion(total: int, shards: int, number: int) -> int:
     return len(range(number, total, shards))
 
 
+def shard_seeds(seed: np.random.SeedSequence, shards: int) -> list[int]:
+    return [int(word) for word in seed.generate_state(shards, np.uint64)]
+
+
 class Cluster:
     def __init__(
         self,
@@ -45,7 +49,7 @@ class Cluster:
             self.restore_from(checkpoint)
         options = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
         kind, self._actors = ray.remote(shard.Shard).options(**options), []
-        for number, word in enumerate(seed.generate_state(count, np.uint64).tolist()):
+        for number, word in enumerate(shard_seeds(seed, count)):
             own = {
                 key: max(portion(blueprint[key], count, number), 1)
                 for key in ["capacity", "num_envs"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from ... import _blueprint
 from ..._core import views
 from ..._core.batches import Transitions
 from ..._core.optional import needs
+from ..._core.restore import restore_random_state
 from ..._core.shares import drawable_mass, raise_ceiling
 from ...buffer import ReplayBuffer
 from . import checkpoints
@@ -40,6 +41,13 @@ def recall(key: str) -> str | None:
 
 def forget(prefix: str) -> None:
     internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace="replaymem")
+
+
+class Drawn(NamedTuple):
+    batch: Any
+    masses: NDArray[np.float64]
+    stream: dict[str, Any] | None
+    """Where the caller's own stream now stands, if it brought one."""
 
 
 class Shard:
@@ -93,17 +101,29 @@ class Shard:
     def mass(self, length: int) -> tuple[float, int]:
         return drawable_mass(self._engine, length), len(self._buffer)
 
-    def draw(self, method: str, count: int, options: dict[str, Any]) -> tuple[Any, Any] | None:
-        """A batch and its rows' masses, or None if there is no longer anything to draw."""
+    def end_episode(self, lane: int | None) -> None:
+        self._buffer.end_episode(lane)
+
+    def draw(self, method: str, count: int, options: dict[str, Any], stream: Any) -> Drawn | None:
+        """None if there is no longer anything to draw. `stream` is a seed, a state or None."""
+        usual = None if stream is None else self._engine.random_state
+        if isinstance(stream, int):
+            self._buffer.seed(stream)
+        elif stream is not None:
+            restore_random_state(self._engine, stream)
         try:
             batch = getattr(self._buffer, method)(count, **options)
         except ValueError:  # the caller has checked the options
             return None
+        finally:
+            if usual is not None:
+                stream = self._engine.random_state
+                restore_random_state(self._engine, usual)
         masses = np.ones(count)
         if self._buffer.alpha is not None:
             masses = views.masses(self._engine)[batch.ids % self._buffer.capacity]
         batch.ids = self._named(batch.ids)
-        return batch, masses
+        return Drawn(batch, masses, stream)
 
     def span(self) -> tuple[int, int]:
         """The oldest live id, and the next."""

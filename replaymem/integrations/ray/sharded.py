@@ -17,10 +17,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from ... import _blueprint
 from ..._core.batches import Sequences, Transitions, map_arrays
-from ..._core.coerce import to_count, to_indexes, to_real, to_stored
+from ..._core.coerce import to_count, to_indexes, to_real, to_seed, to_stored
 from ...buffer import Fields, ReplayBuffer
 from . import checkpoints
-from .cluster import Cluster
+from .cluster import Cluster, shard_seeds
 
 _MAX_SHARDS = 1024
 
@@ -73,7 +73,7 @@ class ShardedBuffer:
         shards = to_count("shards", shards, 1, _MAX_SHARDS)
         self._blueprint = _blueprint.of_storage(ReplayBuffer(1, obs, action, **options)._storage)
         self._blueprint["capacity"] = to_count("capacity", capacity, shards)
-        sequence = np.random.SeedSequence(None if seed is None else to_count("seed", seed))
+        sequence = to_seed(seed)
         self._prepare(np.random.default_rng(sequence.spawn(1)[0]))
         self._cluster = Cluster(self._blueprint, shards, sequence, actor_options)
 
@@ -82,6 +82,14 @@ class ShardedBuffer:
         arguments = _blueprint.arguments(self._blueprint | {"capacity": 1, "compress": False})
         self._checker, self._stream = ReplayBuffer(**arguments), stream
         self._episodes = int(stream.integers(_MAX_SHARDS))
+        self._own_streams: dict[int, Any] = {}  # by shard; empty while the shards' own are used
+
+    def seed(self, seed: int | None) -> None:
+        """As `ReplayBuffer.seed`. Other copies of this object keep their streams."""
+        sequence = to_seed(seed)
+        self._stream = np.random.default_rng(sequence.spawn(1)[0])
+        self._stream.integers(_MAX_SHARDS)  # as `_prepare` draws, so that a seed means one thing
+        self._own_streams = dict(enumerate(shard_seeds(sequence, self.shards)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_blueprint": self._blueprint, "_cluster": self._cluster}
@@ -177,6 +185,15 @@ class ShardedBuffer:
         episode = obs, action, reward, terminated, extras
         self._add("add_episode", {self._episodes % self.shards: episode})
 
+    def end_episode(self, env: int | None = None) -> None:
+        """As `ReplayBuffer.end_episode`."""
+        self._checker.end_episode(env)
+        if env is None:
+            self._cluster.call_all("end_episode", None)
+        else:
+            lane, shard = divmod(operator.index(env), self.shards)
+            self._cluster.call("end_episode", {shard: (lane,)})
+
     def sample(
         self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
     ) -> Transitions:
@@ -209,13 +226,17 @@ class ShardedBuffer:
                 raise ValueError(_nothing_to_draw(sum(rows for _, rows in found.values()), whole))
             shards = self._stream.choice(list(found), size, p=masses / masses.sum())
             counts = enumerate(np.bincount(shards).tolist())
-            calls = {shard: (method, count, options) for shard, count in counts if count}
-            calls = calls or {max(found, key=found.__getitem__): (method, 0, options)}
+            wanted = {shard: count for shard, count in counts if count}
+            calls = {
+                shard: (method, count, options, self._own_streams.get(shard))
+                for shard, count in (wanted or {max(found, key=found.__getitem__): 0}).items()
+            }
             parts = self._cluster.call_living("draw", calls)
             if all(parts.get(shard) for shard in calls):
                 break
-        batch = _merged([batch for batch, _ in parts.values()], shards)
-        drawn = _in_order(shards, *(masses for _, masses in parts.values()))
+        self._own_streams |= {shard: part.stream for shard, part in parts.items() if part.stream}
+        batch = _merged([part.batch for part in parts.values()], shards)
+        drawn = _in_order(shards, *(part.masses for part in parts.values()))
         batch.weight = ((drawn.min(initial=np.inf) / drawn) ** beta).astype(np.float32)
         return batch
 
@@ -309,6 +330,7 @@ class ShardedBuffer:
                 "shards": list(saved.values()),
                 "blueprint": self._blueprint,
                 "stream": stream,
+                "own_streams": list(self._own_streams.values()),
                 "saved_by": self._cluster.name,
             }
 
@@ -327,6 +349,7 @@ class ShardedBuffer:
             buffer._blueprint = manifest["blueprint"]
             buffer._prepare(np.random.default_rng())
             buffer._stream.bit_generator.state = manifest["stream"]
+            buffer._own_streams = dict(enumerate(manifest.get("own_streams", [])))
         except (LookupError, OverflowError, TypeError) as error:
             raise ValueError(f"the manifest in {folder} is damaged: {error!r}") from error
         shards, seed = len(manifest["files"]), np.random.SeedSequence()
