@@ -8,7 +8,7 @@ from gymnasium import spaces, wrappers
 import replaymem
 
 from .environments import Wanderer
-from .helpers import assert_identical
+from .helpers import assert_frequencies, assert_identical
 
 BOX = spaces.Box(-9, 9, (2,))
 
@@ -171,3 +171,86 @@ def test_real_atari_frames_come_back_exactly_in_a_seventh_of_the_bytes(
 def test_what_is_unsupported_is_refused_by_name(ours, space, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ours(9, space, spaces.Discrete(2), **options)
+
+
+def dqn(sb3, ours, env="CartPole-v1", buffer_options=None, **options):
+    options |= {"replay_buffer_class": ours, "replay_buffer_kwargs": buffer_options or {}}
+    return sb3.DQN("MlpPolicy", env, buffer_size=40, device="cpu", **options)
+
+
+class Constant(gymnasium.Env):
+    observation_space, action_space = BOX, spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(2, np.float32), 1.0, False, False, {}
+
+
+def test_each_reset_by_the_model_ends_the_episode(sb3, ours):
+    model = dqn(sb3, ours, Constant(), train_freq=1).learn(2).learn(2)
+    model.learn(1, reset_num_timesteps=False)
+    model.set_env(Constant())
+    buffer = model.learn(1, reset_num_timesteps=False).replay_buffer.buffer
+    assert buffer.get(buffer.ids(), n_step=9, gamma=1).reward.tolist() == [2, 1, 3, 2, 1, 1]
+
+
+def test_n_step_returns_take_the_models_gamma(sb3, ours, tmp_path):
+    model = dqn(sb3, ours, Constant(), {"n_steps": 3}, gamma=0.9).learn(20)
+    assert model.replay_buffer.sample(99).discounts.min().item() == pytest.approx(0.729)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model = dqn(sb3, ours, Constant(), {"n_steps": 3}, gamma=0.5)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.learn(4).replay_buffer.sample(99).discounts.min().item() == 0.125
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_settings_that_the_model_and_the_buffer_disagree_on_are_named(sb3, ours):
+    with pytest.warns(UserWarning, match=r"gamma=0\.5, and the model has gamma=0\.9"):
+        dqn(sb3, ours, buffer_options={"n_steps": 3, "gamma": 0.5}, gamma=0.9)
+    with pytest.warns(UserWarning, match="the model's n_steps=3 is ignored"):
+        dqn(sb3, ours, n_steps=3)
+
+
+@pytest.mark.parametrize("steps", [1, 7, 8, 43])
+def test_every_preloaded_step_is_drawn_evenly(ours, steps):
+    buffer = ours(40, BOX, spaces.Discrete(2), "cpu", n_envs=4)
+    obs = np.arange(steps + 1).repeat(2).reshape(-1, 2)
+    buffer.buffer.add_episode(obs, np.zeros((steps, 1)), np.zeros(steps))
+    np.random.seed(0)
+    drawn = buffer.sample(4000).observations[:, 0].numpy()
+    assert_frequencies(drawn, dict.fromkeys(range(max(steps - 40, 0), steps), 1))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_buffer_built_for_the_same_spaces_can_take_its_place(sb3, ours, case):
+    name, policy, make = CASES[case]
+    options = {"buffer_size": 41, "learning_starts": 9, "batch_size": 8, "seed": 0, "device": "cpu"}
+    options |= {"policy_kwargs": {"net_arch": [8]}, "replay_buffer_class": ours}
+    models = []
+    for replaced in [False, True]:
+        env = sb3.common.vec_env.DummyVecEnv([make] * 2)
+        model = getattr(sb3, name)(policy, env, **options)
+        if replaced:
+            model.replay_buffer.buffer = replaymem.ReplayBuffer.for_env(env, 40, num_envs=3)
+        models.append(model.learn(60))
+    assert_same_weights(*models)
+
+
+def test_preloaded_actions_that_are_not_scaled_are_named(sb3, ours):
+    model = sb3.TD3("MlpPolicy", "Pendulum-v1", buffer_size=9, replay_buffer_class=ours)
+    model.replay_buffer.buffer.add_episode(np.zeros((2, 3)), [[2.0]], [0])
+    model.set_logger(sb3.common.logger.Logger(None, []))
+    with pytest.warns(UserWarning, match="scale_action"):
+        model.train(1)
+
+
+@pytest.mark.parametrize("infos", [{}, {"episode": np.ones(2), "_episode": np.ones(2)}, None])
+def test_gymnasiums_infos_are_ignored_unless_time_outs_must_be_read(ours, infos):
+    step = np.zeros((2, 2)), np.ones((2, 2)), np.zeros(2), np.ones(2), np.zeros(2, bool), infos
+    buffer = ours(8, BOX, spaces.Discrete(2), "cpu", 2, handle_timeout_termination=False)
+    buffer.add(*step)
+    assert len(buffer.buffer) == 2
+    with pytest.raises(ValueError, match="pass handle_timeout_termination=False"):
+        ours(8, BOX, spaces.Discrete(2), "cpu", 2).add(*step)
