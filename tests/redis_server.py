@@ -21,14 +21,14 @@ def wait_until(condition, seconds=30):
 
 
 class RedisServer:
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, *options):
+        self.folder, self.port, self.options = folder, free_port(), options
         self.url = f"redis://127.0.0.1:{self.port}"
         self.params = SimpleNamespace(redis_address="127.0.0.1", redis_port=self.port)
         self.start()
 
     def start(self):
-        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *self.options]
         self.process = subprocess.Popen(
             ["redis-server", *options], cwd=self.folder, stdout=subprocess.DEVNULL
         )

@@ -165,3 +165,20 @@ def test_damage_is_reported(data, tmp_path):
                 RunningStats.load(path)
     with pytest.raises(ValueError, match="not a replaymem statistics file"):
         RunningStats.load(data / "checkpoint_format_1.npz")
+
+
+@pytest.mark.parametrize("scale", [1, -1e-30, 1e30])
+@pytest.mark.parametrize("twins", [[0.3, 0.1 + 0.2], [1, sum([0.01] * 100)]])
+def test_rounding_noise_is_no_variance(twins, scale):
+    stats = RunningStats()
+    stats.update(np.multiply(twins, scale))
+    assert stats.normalize((twins[0] + 0.01) * scale) == pytest.approx(0.01 * scale, 1e-9, 0)
+
+
+def test_a_small_true_spread_is_scaled_unless_epsilon_outweighs_it():
+    stats = RunningStats(2)
+    stats.update([[1e12 - 1, 0], [1e12 + 1, 2e-20]])
+    assert stats.normalize([1e12 + 1, 2e-20]).tolist() == [1, 1]
+    assert stats.normalize([1e12 + 1, 3], epsilon=3).tolist() == [0.5, 3 / np.sqrt(3)]
+    with pytest.raises(ValueError, match="epsilon must be finite and not negative"):
+        stats.normalize([0, 0], epsilon=-1)

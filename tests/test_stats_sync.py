@@ -10,7 +10,7 @@ import redis
 from replaymem import RunningStats
 
 from .helpers import assert_identical, assert_moments, run_python
-from .redis_server import free_port, wait_until
+from .redis_server import RedisServer, free_port, wait_until
 
 VALUES = np.random.default_rng(0).normal(1000, size=(3, 40, 5, 2))
 
@@ -160,3 +160,25 @@ def test_an_empty_worker_does_not_claim_the_shape(redis_server):
     stats.update(VALUES[0, 0])
     stats.sync(redis_server.url)
     assert stats.count == 5
+
+
+def test_a_cluster_serves_as_one_server_does(program, tmp_path):
+    program("redis-server")
+    options = ["--cluster-enabled", "yes", "--cluster-announce-ip", "127.0.0.1"]
+    server = RedisServer(tmp_path, *options, "--cluster-port", str(free_port()))
+    try:
+        with redis.Redis("127.0.0.1", server.port) as node:
+            node.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+            wait_until(lambda: b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO"))
+        workers = RunningStats(), RunningStats()
+        workers[0].update([1, 2])
+        workers[1].update([6])
+        with redis.RedisCluster("127.0.0.1", server.port) as cluster:
+            for stats in workers * 2:
+                stats.sync(cluster)
+            assert [(stats.count, stats.mean) for stats in workers] == [(3, 3)] * 2
+            server.kill()
+            with pytest.raises(ConnectionError, match="could not use Redis"):
+                workers[0].sync(cluster)
+    finally:
+        server.kill()

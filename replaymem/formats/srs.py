@@ -17,32 +17,36 @@ from .atomic import replace_atomically
 __all__: list[str] = []
 
 
-def write(path: Path, moments: Moments, std: NDArray[Any]) -> None:
+NAMES = ("_mean", "_std", "_count", "_sum", "_sum_squares")
+
+
+def state_of(moments: Moments, std: NDArray[Any]) -> dict[str, Any]:
     count, mean = moments.count, moments.mean
-    state = {
-        "_mean": mean,
-        "_std": std,
-        "_count": count,
-        "_sum": count * mean,
-        "_sum_squares": moments.m2 + count * mean**2,
-    }
+    values = mean, std, count, count * mean, moments.m2 + count * mean**2
+    return dict(zip(NAMES, values, strict=True))
+
+
+def moments_of(state: dict[str, Any]) -> Moments:
+    count, mean, std, squares = (
+        to_finite(name, state[name]) for name in ["_count", "_mean", "_std", "_sum_squares"]
+    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        # The sums lose digits when the mean is large, and the deviation has a floor. So the
+        # deviation is used wherever the sums cannot tell it from the truth.
+        by_sums, by_std = squares - count * mean**2, std**2 * max(count.item() - 1, 1)
+        m2 = np.where(abs(by_std - by_sums) <= 1e-14 * squares, by_std, np.maximum(by_sums, 0))
+    return Moments(mean.shape, count.item(), mean, m2)
+
+
+def write(path: Path, moments: Moments, std: NDArray[Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replace_atomically(path) as file:
-        old_pickle.dump(state, file, {})
+        old_pickle.dump(state_of(moments, std), file, {})
 
 
 def read(path: Path, trusted: bool) -> Moments:
     with path.open("rb") as file, old_pickle.reading(path):
-        state = old_pickle.load(file, {}, trusted)
-        count, mean, std, squares = (
-            to_finite(name, state[name]) for name in ["_count", "_mean", "_std", "_sum_squares"]
-        )
-        with np.errstate(over="ignore", invalid="ignore"):
-            # The sums lose digits when the mean is large, and the deviation has a floor. So the
-            # deviation is used wherever the sums cannot tell it from the truth.
-            by_sums, by_std = squares - count * mean**2, std**2 * max(count.item() - 1, 1)
-            m2 = np.where(abs(by_std - by_sums) <= 1e-14 * squares, by_std, np.maximum(by_sums, 0))
-        return Moments(mean.shape, count.item(), mean, m2)
+        return moments_of(old_pickle.load(file, {}, trusted))
 
 
 def find(folder: Path, prefix: str, extension: str) -> Path:

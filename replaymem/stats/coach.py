@@ -12,11 +12,28 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.coerce import to_real, to_reals, to_shape
+from .._core.interrupts import holding
 from .._core.moments import Moments
+from .._pickling import set_attributes
 from ..formats import srs
 from . import process
 from .arithmetic import Bounds, standardize, summarize, to_bounds
 from .channel import BURST_BYTES, SharedRunningStats
+
+
+class _OldAttribute:
+    """Reads what the replaced class kept under this name. A subclass may keep its own there."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, stats: NumpySharedRunningStats | None, owner: type) -> Any:
+        if stats is None:
+            return self
+        if self._name in ("_count", "_shape"):
+            return stats.n if self._name == "_count" else stats.shape
+        moments = stats._current()
+        return srs.state_of(moments, np.sqrt(stats._variance(moments)))[self._name]
 
 
 class NumpySharedRunningStats(SharedRunningStats):
@@ -24,6 +41,8 @@ class NumpySharedRunningStats(SharedRunningStats):
 
     The variance divides by ``max(n - 1, 1)``. Models trained with Coach depend on these numbers.
     """
+
+    _count, _mean, _std, _sum, _sum_squares, _shape = (_OldAttribute() for _ in range(6))
 
     def __init__(
         self,
@@ -48,8 +67,19 @@ class NumpySharedRunningStats(SharedRunningStats):
             raise ValueError(f"clip_values must be a pair (low, high), got {clip_values!r}")
         to_bounds("clip_values", clip_values)
         start = Moments(lengths, self.epsilon, np.zeros(lengths), np.full(lengths, self.epsilon))
-        with process.lock:
+        with holding(process.lock):
             self._moments, self.clip_values = start, clip_values
+
+    def __setstate__(self, state: Any) -> None:
+        """Takes the replaced class's pickles too."""
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        attributes = dict(attributes)
+        if "_moments" not in attributes:
+            old = {name: attributes.pop(name, None) for name in [*srs.NAMES, "_shape"]}
+            moments = None if old["_mean"] is None else srs.moments_of(old)
+            missing = {"subscriber": None, "clip_values": None, "checkpoint_file_extension": "srs"}
+            attributes = missing | attributes | {"_moments": moments}
+        set_attributes(self, attributes | slots)
 
     def _current(self) -> Moments:
         if self._moments is None:
@@ -67,7 +97,7 @@ class NumpySharedRunningStats(SharedRunningStats):
 
     def push_val(self, samples: ArrayLike) -> None:
         added = summarize(samples, self.shape)
-        with process.lock:
+        with holding(process.lock):
             self._moments = self._current().merged(added)
 
     @property
@@ -118,7 +148,7 @@ class NumpySharedRunningStats(SharedRunningStats):
         """Read the newest file whose name has the prefix among its dot-separated parts."""
         folder, extension = Path(checkpoint_dir), self.checkpoint_file_extension
         moments = srs.read(srs.find(folder, str(checkpoint_prefix), extension), trusted)
-        with process.lock:
+        with holding(process.lock):
             self._moments = moments
 
 

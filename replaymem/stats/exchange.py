@@ -15,7 +15,10 @@ import numpy as np
 from .._core.moments import Moments
 from .server import address_of, library, patience, reaching
 
-# Atomic, as every script is. ARGV: the shape, how many ids are wanted, those ids, and then an id,
+# Scripts are atomic, and unlike a transaction they run alike on one server and on a cluster.
+_LIST = "return {redis.call('HGETALL', KEYS[1]), redis.call('HKEYS', KEYS[2])}"
+
+# ARGV: the shape, how many ids are wanted, those ids, and then an id,
 # a count and values for each share offered.
 _TRADE = """
 local offers = 3 + tonumber(ARGV[2])
@@ -46,8 +49,12 @@ def trade(
     if isinstance(server, str):
         with redis.Redis.from_url(server, **patience(timeout)) as client:
             return trade(client, name, shape, shares, timeout)
-    if not isinstance(server, redis.Redis):
-        raise TypeError(f"server must be a redis:// URL or a redis.Redis, got {server!r}")
+    if not isinstance(server, redis.Redis | redis.RedisCluster):
+        raise TypeError(
+            f"server must be a redis:// URL, a redis.Redis or a redis.RedisCluster, got {server!r}"
+        )
+    if isinstance(server, redis.RedisCluster) and name[:1] in ("", "}"):
+        raise ValueError(f"on a cluster, name cannot be empty or start with '}}', got {name!r}")
     if server.get_encoder().decode_responses:
         raise ValueError("the Redis client must not have decode_responses=True: values are binary")
     try:
@@ -61,8 +68,8 @@ def _trade(
     client: Any, name: str, shape: tuple[int, ...], shares: Mapping[str, Moments]
 ) -> dict[str, Moments]:
     keys = [f"replaymem:stats:1:{{{name}}}:{part}" for part in ["counts", "values"]]
-    with client.pipeline() as both:
-        counts, present = both.hgetall(keys[0]).hkeys(keys[1]).execute()
+    listed, present = client.eval(_LIST, 2, *keys)
+    counts = dict(zip(listed[::2], listed[1::2], strict=True))
     # A server that evicts keys may have dropped either hash.
     there = {key.decode(): float(counts[key]) for key in present if key in counts}
     wanted = [key for key, n in there.items() if key not in shares or n > shares[key].count]

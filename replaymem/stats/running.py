@@ -7,13 +7,15 @@ import io
 import os
 import secrets
 from collections.abc import Sequence
+from operator import setitem
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_reals, to_shape
+from .._core.coerce import to_real, to_reals, to_shape
+from .._core.interrupts import holding, run_together
 from .._core.moments import Moments
 from .._pickling import PickledByContents
 from ..formats.atomic import replace_atomically
@@ -22,6 +24,8 @@ from . import exchange, process
 from .arithmetic import Bounds, standardize, summarize, to_bounds
 
 _Self = TypeVar("_Self", bound="RunningStats")
+
+_ROUNDING = 32 * np.finfo(np.float64).eps  # of the mean: a deviation this small is arithmetic's
 
 
 class _Tally:
@@ -40,8 +44,8 @@ class _Tally:
             self._own, self._process = secrets.token_hex(16), process.token
         total, own = self.total.merged(moments), self.shares.get(self._own)
         if moments.count:
-            self.shares[self._own] = moments if own is None else own.merged(moments)
-            self.total = total
+            own = moments if own is None else own.merged(moments)
+            run_together((setitem, self.shares, self._own, own), (setattr, self, "total", total))
 
     def learn(self, news: dict[str, Moments]) -> None:
         shares = dict(self.shares)
@@ -101,27 +105,32 @@ class RunningStats(PickledByContents):
     def update(self, batch: ArrayLike) -> None:
         """Count an array of shape ``(n, *shape)``, of any real dtype. NaN is refused."""
         moments = summarize(batch, self.shape)
-        with process.lock:
+        with holding(process.lock):
             self._tally.add(moments)
 
     def merge(self, other: RunningStats) -> None:
         """Count all the samples that `other` has counted, as if they were new."""
         if not isinstance(other, RunningStats):
             raise TypeError(f"other must be a RunningStats, got {type(other).__name__}")
-        with process.lock:
+        with holding(process.lock):
             self._tally.add(other._tally.total)
 
-    def normalize(self, x: ArrayLike, clip: float | Bounds | None = None) -> NDArray[np.float64]:
-        """``(x - mean) / std`` for a sample, or for any array of them.
+    def normalize(
+        self, x: ArrayLike, clip: float | Bounds | None = None, *, epsilon: float = 0.0
+    ) -> NDArray[np.float64]:
+        """``(x - mean) / sqrt(var + epsilon)`` for a sample, or for any array of them.
 
-        An element that has never varied is only shifted. `clip` is a limit on the magnitude, or
-        a pair ``(low, high)`` of which either may be None.
+        Without `epsilon`, an element that has never varied by more than float64's rounding is
+        only shifted. `clip` is a limit on the magnitude, or a pair ``(low, high)`` of which
+        either may be None.
         """
         values, total = to_reals("x", x), self._tally.total
         if values.shape[max(values.ndim - len(total.shape), 0) :] != total.shape:
             raise ValueError(f"x has shape {values.shape}, which does not end with {total.shape}")
-        std = np.sqrt(_variance(total))
-        return standardize(values, total.mean, np.where(std > 0, std, 1), to_bounds("clip", clip))
+        mean, variance = total.mean, _variance(total)
+        varied = np.sqrt(variance) > _ROUNDING * abs(mean)
+        scale = np.sqrt(np.where(varied, variance, 0) + to_real("epsilon", epsilon))
+        return standardize(values, mean, np.where(scale > 0, scale, 1), to_bounds("clip", clip))
 
     def sync(self, server: Any, name: str = "default", *, timeout: float = 5.0) -> None:
         """Send what is new here to Redis, and take in what every other worker has sent.
@@ -131,7 +140,7 @@ class RunningStats(PickledByContents):
 
         Parameters
         ----------
-        server : str or redis.Redis
+        server : str, redis.Redis or redis.RedisCluster
             A URL such as ``"redis://127.0.0.1:6379"``, or a client, which keeps its connection
             and its own time-outs.
         name : str
@@ -144,10 +153,10 @@ class RunningStats(PickledByContents):
         ConnectionError
             If the server cannot be reached. The next sync makes up for it.
         """
-        with process.lock:
+        with holding(process.lock):
             shares = dict(self._tally.shares)
         news = exchange.trade(server, name, self.shape, shares, timeout)
-        with process.lock:
+        with holding(process.lock):
             self._tally.learn(news)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -164,7 +173,7 @@ class RunningStats(PickledByContents):
         return stats
 
     def _write(self, file: BinaryIO) -> None:
-        with process.lock:
+        with holding(process.lock):
             keys, rows = list(self._tally.shares), [self._tally.total, *self._tally.shares.values()]
         writer = CheckpointWriter(file, STATISTICS)
         for name, shape in [("count", ()), ("mean", self.shape), ("m2", self.shape)]:

@@ -32,6 +32,8 @@ def patience(timeout: float) -> dict[str, Any]:
 
 def address_of(client: Any) -> str:
     """Where a client connects, without its password."""
+    if isinstance(client, library().RedisCluster):
+        return ", ".join(node.name for node in client.get_nodes()) or "a cluster with no node"
     options = getattr(getattr(client, "connection_pool", None), "connection_kwargs", {})
     return str(options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}")
 
@@ -40,5 +42,5 @@ def address_of(client: Any) -> str:
 def reaching(client: Any) -> Iterator[None]:
     try:
         yield
-    except library().RedisError as error:
+    except (library().RedisError, library().exceptions.RedisClusterException) as error:
         raise ConnectionError(f"could not use Redis at {address_of(client)}: {error}") from error
