@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from replaymem import Field, ReplayBuffer
 from replaymem.compat.pref_db import CompressedDict, PrefDB, Segment
-from replaymem.formats.values import content_key
+from replaymem.formats.values import content_key, pair_key
 
 from .helpers import assert_frequencies, assert_identical, run_python
 
@@ -340,3 +340,9 @@ def test_a_reused_preference_array_is_copied():
     db.append([1], [2], pref)
     pref[:] = 0, 1
     assert db.sample(1).label.tolist() == [1]
+
+
+def test_a_pairs_key_is_the_content_key_of_its_two_keys():
+    """Which side of a split a pair is on depends on it."""
+    for keys in [(3, 2**62 + 1), (9, 0)]:
+        assert pair_key(*keys) == content_key(sorted(keys))

@@ -27,6 +27,7 @@ MAX_BYTES = 4 << 30
 _MAX_NESTING = 64
 _ALIGNMENT = 16
 _PICKLED = b"\0\0\0\0"  # no structure is empty, so this length marks a compressed pickle
+_PAIR = ascii(("array", "<i8", (2,))).encode()
 _JSON_SCALARS = (type(None), bool, int, float, str)
 _SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -182,6 +183,11 @@ def content_key(value: Any) -> int:
     digest = xxhash.xxh3_64()
     _feed(digest, value, 0)
     return digest.intdigest() >> 1
+
+
+def pair_key(one: int, other: int) -> int:
+    """`content_key` of two keys in sorted order, without its search for what they are."""
+    return xxhash.xxh3_64_intdigest(_PAIR + struct.pack("<2q", *sorted([one, other]))) >> 1
 
 
 def _as_stack(value: Any, depth: int) -> tuple[Any, tuple[int, ...], list[Any]] | None:

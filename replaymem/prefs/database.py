@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import numbers
 import operator
 import os
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._core.coerce import to_count
 from .._core.indexes import Draws
+from .._core.interrupts import holding, run_together
+from .._pickling import set_attributes
 from ..formats.values import content_key, pack_anything
-from . import database_files
+from . import changes, database_files
 from .batches import PrefBatch, stack_preferences
-from .segments import CompressedDict
+from .segments import CONTENT_KEYS, CompressedDict
 
 Seed = int | np.random.Generator | None
-
-# One of each for all databases, which so stay plain objects that pickle and copy.
-changed = threading.Condition()
-"""Held while any database changes, and notified after each append."""
-os.register_at_fork(
-    before=changed.acquire, after_in_parent=changed.release, after_in_child=changed.release
-)
 
 _IMMUTABLE = frozenset([int, float, bool, str, type(None)])
 
@@ -69,17 +64,37 @@ class PrefDB:
             key: store.get(key) or pack_anything(segment)
             for key, segment in {keys[1]: s2, keys[0]: s1}.items()
         }
-        with changed:
-            self._record(*keys, pref, blobs)
-            while len(self.prefs) > maxlen:
-                self.del_first()
-            changed.notify_all()
+        with holding(changes.lock):
+            try:
+                self._apply((self.prefs.append, (*keys, pref)), keys, 1, blobs)
+                self._trim(maxlen)
+            except KeyboardInterrupt:
+                self._trim(maxlen)
+                raise
+        changes.announce()
 
-    def _record(self, key1: int, key2: int, pref: Any, blobs: dict[int, bytes]) -> None:
-        for key in (key1, key2):
-            self.segments.store.setdefault(key, blobs[key])
-            self.seg_refs[key] = self.seg_refs.get(key, 0) + 1
-        self.prefs.append((key1, key2, pref))
+    def _trim(self, maxlen: float) -> None:
+        while len(self.prefs) > maxlen:
+            self.del_first()
+
+    def _apply(
+        self, change: tuple[Any, ...], keys: Iterable[int], uses: int, blobs: dict[int, bytes]
+    ) -> None:
+        """Change `prefs`, and the counts and segments with it, so that no Ctrl-C comes between."""
+        counts: dict[int, int] = {}
+        for key in keys:
+            counts[key] = counts.get(key, self.seg_refs.get(key, 0)) + uses
+        store, steps = self.segments.store, [change, (self.seg_refs.update, counts)]
+        steps += [(store.setdefault, key, blob) for key, blob in blobs.items()]
+        for key in [key for key, count in counts.items() if count <= 0]:
+            steps += [(self.seg_refs.pop, key), (store.pop, key, None)]
+        run_together(*steps)
+
+    def _fill(self, prefs: list[tuple[int, int, Any]], blobs: Mapping[int, bytes]) -> None:
+        """Set the contents of a database that no other thread has seen."""
+        self.prefs = prefs
+        self.seg_refs = dict(collections.Counter(key for pref in prefs for key in pref[:2]))
+        self.segments.store = {key: blobs[key] for key in self.seg_refs}
 
     def del_first(self) -> None:
         """Drop the oldest preference."""
@@ -87,22 +102,19 @@ class PrefDB:
 
     def del_pref(self, n: int) -> None:
         """Drop the preference at index `n`, and any segment that is no longer used."""
-        with changed:
+        with holding(changes.lock):
             if not -len(self.prefs) <= operator.index(n) < len(self.prefs):
                 raise IndexError(
                     f"there is no preference {n}: the database holds {len(self.prefs)}"
                 )
-            for key in self.prefs.pop(n)[:2]:
-                self.seg_refs[key] -= 1
-                if not self.seg_refs[key]:
-                    del self.seg_refs[key], self.segments[key]
+            self._apply((self.prefs.pop, operator.index(n)), self.prefs[n][:2], -1, {})
 
     def __len__(self) -> int:
         return len(self.prefs)
 
     def copy(self) -> PrefDB:
         """An independent snapshot. It is quick, since the compressed segments are shared."""
-        with changed:
+        with holding(changes.lock):
             clone = copy.copy(self)
             clone.segments = CompressedDict()
             clone.segments.store, clone.seg_refs = self.segments.store.copy(), self.seg_refs.copy()
@@ -121,7 +133,7 @@ class PrefDB:
         Without a `seed` (an integer or a NumPy generator) it follows `np.random.seed`.
         """
         batch_size = to_count("batch_size", batch_size, 1)
-        with changed:
+        with holding(changes.lock):
             if not self.prefs:
                 raise ValueError("cannot sample from an empty PrefDB")
             prefs = [self.prefs[n] for n in Draws(seed).below(len(self.prefs), batch_size).tolist()]
@@ -152,9 +164,16 @@ class PrefDB:
         contents = database_files.read(path, trusted)
         database = cls.__new__(cls)
         PrefDB.__init__(database, contents.maxlen)
-        for entry in contents.prefs:
-            database._record(*entry, contents.blobs)
+        database._fill(contents.prefs, contents.blobs)
         return database
+
+    def __setstate__(self, state: Any) -> None:
+        """The replaced module's pickle gets new keys, as in `load`."""
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        set_attributes(self, attributes | slots)
+        if keys := vars(self.segments).pop(CONTENT_KEYS, None):
+            blobs = {keys[key]: blob for key, blob in self.segments.store.items()}
+            self._fill([(keys[one], keys[other], pref) for one, other, pref in self.prefs], blobs)
 
     def __repr__(self) -> str:
         return (

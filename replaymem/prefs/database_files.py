@@ -16,7 +16,8 @@ import numpy as np
 from ..formats import old_pickle, values
 from ..formats.atomic import replace_atomically
 from ..formats.checkpoint import CheckpointReader, CheckpointWriter
-from .segments import Segment
+from ..formats.identify import ForeignFileError, open_file
+from .segments import OLD_CLASSES, OLD_NAMES, OldCompressedDict, OldPrefDB, read_old
 
 FORMAT = "replaymem.prefs"
 
@@ -27,36 +28,23 @@ class Contents(NamedTuple):
     blobs: dict[int, bytes]
 
 
-class _OldPrefDB(old_pickle.Record):
-    pass
-
-
-class _OldCompressedDict(old_pickle.Record):
-    pass
-
-
-_OLD_NAMES: dict[type, str] = {
-    _OldPrefDB: "pref_db.PrefDB",
-    _OldCompressedDict: "pref_db.CompressedDict",
-    Segment: "pref_db.Segment",
-}
-_OLD_CLASSES = {
-    package + name: kind for kind, name in _OLD_NAMES.items() for package in ["", "drlhp."]
-}
-
-
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     with replace_atomically(path) as file:
         (_write_old if os.fspath(path).endswith(".pkl.gz") else _write_new)(file, contents)
 
 
 def read(path: str | os.PathLike[str], trusted: bool) -> Contents:
-    with Path(path).open("rb") as file:
+    with open_file(path, "a preference database") as file:
         if file.peek(2).startswith(b"\x1f\x8b"):
-            with old_pickle.reading(path):
+            with old_pickle.reading(Path(path)):
                 return _read_old(gzip.GzipFile(fileobj=file), trusted)
         with CheckpointReader(file, os.fspath(path), FORMAT) as reader:
-            return _read_new(reader)
+            contents = _read_new(reader)
+    if not any(map(old_pickle.is_deflated, contents.blobs.values())):
+        return contents
+    # Format 1 can hold the replaced module's segments, if it was saved from that module's pickle.
+    with old_pickle.reading(path):
+        return _rekeyed(contents, trusted)
 
 
 def _write_new(file: BinaryIO, contents: Contents) -> None:
@@ -110,11 +98,11 @@ def _checked(maxlen: Any, prefs: list[Any], blobs: dict[int, bytes]) -> Contents
 def _write_old(file: BinaryIO, contents: Contents) -> None:
     def old_blob(blob: bytes) -> bytes:
         pickled = io.BytesIO()
-        names = _OLD_NAMES if values.is_pickled(blob) else {}  # plain data needs no old module
+        names = OLD_NAMES if values.is_pickled(blob) else {}  # plain data needs no old module
         old_pickle.dump(values.unpack_anything(blob), pickled, names)
         return zlib.compress(pickled.getbuffer())
 
-    database, segments = _OldPrefDB(), _OldCompressedDict()
+    database, segments = OldPrefDB(), OldCompressedDict()
     vars(segments)["store"] = {key: old_blob(blob) for key, blob in contents.blobs.items()}
     vars(database).update(
         segments=segments,
@@ -123,20 +111,26 @@ def _write_old(file: BinaryIO, contents: Contents) -> None:
         maxlen=contents.maxlen,
     )
     with gzip.GzipFile("", "wb", 1, file, mtime=0) as zipped:  # the segments are already small
-        old_pickle.dump(database, zipped, _OLD_NAMES)
+        old_pickle.dump(database, zipped, OLD_NAMES)
 
 
 def _read_old(file: gzip.GzipFile, trusted: bool) -> Contents:
-    """The old keys came from a hash that differs by process, so every segment gets a new one."""
-    database = old_pickle.load(file, _OLD_CLASSES, trusted)
-    if type(database) is not _OldPrefDB:
-        raise ValueError(f"it holds a {type(database).__name__}, and no PrefDB")
+    database = old_pickle.load(file, OLD_CLASSES, trusted)
+    if type(database) is not OldPrefDB:
+        raise ForeignFileError(f"it holds a pickled {type(database).__name__}, and no PrefDB")
     attributes = vars(database)
+    contents = Contents(attributes["maxlen"], attributes["prefs"], attributes["segments"].store)
+    return _rekeyed(contents, trusted, all_old=True)
+
+
+def _rekeyed(old: Contents, trusted: bool, all_old: bool = False) -> Contents:
+    """The old keys came from a hash that differs by process, so every segment gets a new one."""
     keys: dict[Any, int] = {}
     blobs: dict[int, bytes] = {}
-    for old_key, blob in attributes["segments"].store.items():
-        segment = old_pickle.load(old_pickle.inflate(blob, trusted), _OLD_CLASSES, trusted)
+    for old_key, blob in old.blobs.items():
+        is_old = all_old or old_pickle.is_deflated(blob)
+        segment = read_old(blob, trusted) if is_old else values.unpack(blob)
         keys[old_key] = values.content_key(segment)
         blobs.setdefault(keys[old_key], values.pack_anything(segment))
-    prefs = [(keys.get(key1), keys.get(key2), pref) for key1, key2, pref in attributes["prefs"]]
-    return _checked(attributes["maxlen"], prefs, blobs)
+    prefs = [(keys.get(key1), keys.get(key2), pref) for key1, key2, pref in old.prefs]
+    return _checked(old.maxlen, prefs, blobs)

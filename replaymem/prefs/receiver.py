@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.values import content_key
-from .database import PrefDB, changed
+from .._core.interrupts import holding
+from ..formats.values import content_key, pair_key
+from . import changes
+from .database import PrefDB
 
 _logger = logging.getLogger("replaymem.prefs")
 _POLL_SECONDS = 0.05  # how soon the receiver sees `stop_recv`
@@ -58,7 +60,7 @@ class PrefBuffer:
         self.received = self.rejected = 0
         self._log, self._split_by = log, split_by
         self._thread: threading.Thread | None = None
-        self._locked_out = False
+        self._waiting_since = math.inf  # for `lock`
 
     def start_recv_thread(self, pref_pipe: Any) -> None:
         """Run `recv_prefs` on a thread that never blocks exit, in place of any earlier one."""
@@ -76,7 +78,7 @@ class PrefBuffer:
         thread = self._thread
         # If the caller holds `lock`, the thread can finish only after this returns.
         if thread is not None and thread is not threading.current_thread():
-            while thread.is_alive() and not self._locked_out:
+            while thread.is_alive() and time.monotonic() - self._waiting_since < 1:
                 thread.join(_POLL_SECONDS)
 
     def recv_prefs(self, pref_pipe: Any) -> None:
@@ -106,18 +108,15 @@ class PrefBuffer:
 
     def _store(self, s1: Any, s2: Any, pref: Any) -> None:
         if self._split_by == "pair":
-            draw = content_key(sorted([content_key(s1), content_key(s2)])) / 2**63
+            draw = pair_key(content_key(s1), content_key(s2)) / 2**63
         else:
             draw = np.random.rand()
         to_validation = draw * (self.train_db.maxlen + self.val_db.maxlen) < self.val_db.maxlen
-        while not self.lock.acquire(timeout=1):
-            self._locked_out = True
-        try:
-            self._locked_out = False
+        self._waiting_since = time.monotonic()
+        with holding(self.lock):
+            self._waiting_since = math.inf
             (self.val_db if to_validation else self.train_db).append(s1, s2, pref)
             self.received += 1
-        finally:
-            self.lock.release()
 
     def _reject(self) -> None:
         _logger.exception("skipped an item that is not a preference (s1, s2, pref)")
@@ -142,7 +141,7 @@ class PrefBuffer:
 
     def get_dbs(self) -> tuple[PrefDB, PrefDB]:
         """Independent snapshots of the training and the validation database."""
-        with self.lock:
+        with holding(self.lock):
             return self.train_db.copy(), self.val_db.copy()
 
     def wait_until_len(self, min_len: int, timeout: float | None = None) -> None:
@@ -167,11 +166,9 @@ class PrefBuffer:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         with tqdm(total=min_len, desc="Waiting for preferences", unit="pref") as progress:
             while True:
-                with changed:
-                    left = deadline - time.monotonic()
-                    if state() != (min_len, True):
-                        changed.wait(min(left, 1))
-                    held, validated = state()
+                left = deadline - time.monotonic()
+                changes.wait_for(lambda: state() == (min_len, True), min(left, 1))
+                held, validated = state()
                 progress.update(held - progress.n)
                 if held == min_len and validated:
                     return

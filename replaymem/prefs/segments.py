@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
+from .._pickling import set_attributes
+from ..formats import old_pickle
 from ..formats.values import content_key, pack_anything, unpack_anything
+
+CONTENT_KEYS = "_content_keys"
+"""An attribute that unpickling leaves for a `PrefDB`: for each old key, its segment's new one."""
 
 
 class Segment:
@@ -51,6 +56,41 @@ class CompressedDict(MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self.store)
+
+    def __setstate__(self, state: Any) -> None:
+        """The replaced module's values are converted. Whoever unpickles this trusts them too."""
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        set_attributes(self, attributes | slots)
+        if not any(map(old_pickle.is_deflated, self.store.values())):
+            return
+        keys, store = {}, {}
+        for key, blob in self.store.items():
+            value = read_old(blob, True) if old_pickle.is_deflated(blob) else unpack_anything(blob)
+            keys[key], store[key] = content_key(value), pack_anything(value)
+        vars(self).update({"store": store, CONTENT_KEYS: keys})
+
+
+class OldPrefDB(old_pickle.Record):
+    pass
+
+
+class OldCompressedDict(old_pickle.Record):
+    pass
+
+
+OLD_NAMES: dict[type, str] = {
+    OldPrefDB: "pref_db.PrefDB",
+    OldCompressedDict: "pref_db.CompressedDict",
+    Segment: "pref_db.Segment",
+}
+OLD_CLASSES = {
+    package + name: kind for kind, name in OLD_NAMES.items() for package in ["", "drlhp."]
+}
+
+
+def read_old(blob: bytes, trusted: bool) -> Any:
+    """A value as the replaced module stored it."""
+    return old_pickle.load(old_pickle.inflate(blob, trusted), OLD_CLASSES, trusted)
 
 
 Segment.__module__ = CompressedDict.__module__ = "replaymem.prefs"  # for pickles
