@@ -71,7 +71,8 @@ def _crowd_kit(name: str) -> Callable[[Setting, Crowd, Votes], Any]:
 
 
 METHODS: dict[str, Callable[[Setting, Crowd, Votes], Any]] = {
-    "ours": _likeliest("dawid-skene"),
+    "ours": _likeliest("mace"),
+    "dawid-skene": _likeliest("dawid-skene"),
     "the oracle": oracle,
     "majority": _likeliest("majority"),
 }

@@ -16,6 +16,7 @@ from . import (
     sb3_training,
     scaling_races,
     stats_workloads,
+    study_races,
 )
 from .timing import Row, keep_freed_memory
 
@@ -31,6 +32,7 @@ GROUPS = {
     "ray": ray_races.compare,
     "prefs": prefs_workloads.compare,
     "aggregation": aggregation_workloads.compare,
+    "study": study_races.compare,
     "stats": stats_workloads.compare,
     "sb3": sb3_training.compare,
 }

@@ -81,7 +81,7 @@ def test_other_files_are_refused_and_left_alone(study, tmp_path):
     with closing(sqlite3.connect(tmp_path / "other")) as db:
         db.execute("CREATE TABLE t (x)")
     with closing(sqlite3.connect(study.path)) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     for path in tmp_path.iterdir():
         before = path.read_bytes()
         with pytest.raises(ValueError, match=r"not a study|newer replaymem"):
@@ -171,3 +171,13 @@ def test_format_1_opens(data, tmp_path, capsys):
     assert main(["inspect", str(study.path), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [report[name] for name in ["clips", "queries", "votes", "simulated"]] == [3, 3, 4, 3]
+
+
+def test_a_worker_respelled_by_a_spreadsheet_is_the_same_worker(study, tmp_path):
+    study.add_vote("c1", "c2", "left", "Ann Lee")
+    study.add_vote("c1", "c2", "left", "7")
+    study.add_vote("c1", "c3", "left", "Ann\xa0Lee")
+    rows = "c1,c2,left,Ann\xa0Lee\nc1,c2,left,7.0\nc1,c3,left,7.0"
+    (tmp_path / "votes").write_text(f"left,right,choice,worker\n{rows}", encoding="utf-8")
+    assert study.import_votes(tmp_path / "votes") == 1
+    assert study.votes().worker.tolist() == ["Ann Lee", "7"] * 2

@@ -18,6 +18,7 @@ ROWS = [
     ["c1", "café", "skip", "w2"],
     ["c1", "c9", "skip", "w3"],
 ]
+OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 MIRRORED = {"left": "right", "right": "left"}
 
 
@@ -70,8 +71,11 @@ VARIANTS = {
         [['"so\na, b, c, d, e, f"', *row[::-1], ""] for row in ROWS], ["note", *HEADER[::-1]]
     ),
     "joined": text(ROWS[:2]) + "\ufeff" + text(ROWS[2:]),
-    "json lines": "Votes, batch 1\n"
-    + "\n\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
+    "some swapped": text([["c10", "c9", "right", "Zoë"], *ROWS[1:]]),
+    "invisible marks": text().replace("w2", "w\xad2\u2060", 1),
+    "json array": json.dumps(OBJECTS),
+    "indented json array": json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
+    "json lines": "Votes, batch 1\n" + "\n\n".join(map(json.dumps, OBJECTS)),
 }
 
 
@@ -100,6 +104,23 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
     ("contents", "message"),
     [
         ("", "no header"),
+        (text([["a", "b", "", "w"]]), "pass --choice =skip"),
+        (json.dumps(OBJECTS, indent=1)[:-2], "line 32: the JSON array is cut short"),
+        (json.dumps([OBJECTS[0], 3], indent=1), "line 8: a JSON array of votes needs one whole"),
+        (json.dumps(ROWS), "line 1: a JSON array of votes needs one whole object"),
+        (json.dumps({"votes": OBJECTS}, indent=1), "it is one JSON object"),
+        *(
+            (text([ROWS[0], row]), f"line 3: {column} is {cell!r}, which")
+            for cell in ["#N/A", "NaN", "nan", "#REF!", "#DIV/0!", "NULL", "<NA>", "1.23457E+11"]
+            for column, row in [
+                ("right", ["a", cell, "tie", "w"]),
+                ("worker", [*"ab", "tie", cell]),
+            ]
+        ),
+        *(
+            (text([[one, "b", "tie", "w"], ["c", other, "tie", "w"]]), f"number '{one}' on line 2")
+            for one, other in [("007", "7"), ("1.10", "1.1"), ("1000", "1.000"), ("1", "1.000")]
+        ),
         (text([["0", "1", "1", "w"]]), "line 2: the choice '1' could be a clip's id or a code"),
         (text([["right", "left", "left", "w"]]), "line 2: the choice 'left' could be"),
         ("A title\n\n" + text([*ROWS, ["a", "b", "c", "w"]]), "line 10: the choice 'c' is not"),
@@ -127,6 +148,28 @@ def test_a_bad_table_is_refused_with_its_line(run, contents, message):
     status, printed, error = run(contents)
     assert (status, printed) == (1, "")
     assert message in error
+
+
+@pytest.mark.parametrize(
+    ("clean", "other"),
+    [("7", "7.0"), ("Ann Lee", "Ann\xa0Lee"), ("Ann Lee", "Ann  Lee"), ("O'Neil", "O\u2019Neil")],
+)
+def test_what_a_spreadsheet_respells_is_the_same_id(run, clean, other):
+    def table(third):
+        return text([[name, "x", name, name] for name in [clean, clean, third]])
+
+    for options in [[], ["--workers"], ["--case-sensitive"]]:
+        assert run(table(other), *options)[:2] == (0, run(table(clean), *options)[1])
+
+
+def test_ids_that_only_resemble_debris_are_kept(run):
+    rows = [["#12", "007", "left", "Nan"], ["7", "1e5", "left", "Na"]]
+    assert run(text(rows), "--case-sensitive")[1].count("\n") == 3
+
+
+def test_a_lone_tie_is_a_tie(run):
+    rows = [[f"c{n}", "x", "left", worker] for n in range(9) for worker in "uvw"]
+    assert "a,b,tie," in run(text([*rows, ["a", "b", "tie", "w"]]))[1]
 
 
 def test_no_printed_text_is_a_formula(run):

@@ -14,6 +14,8 @@ from ..formats import study_file, vote_table
 from ..formats.spreadsheet import write_table
 from ..prefs import Study, reports
 from ..prefs.aggregation import METHODS
+from ..prefs.names import number_names
+from ..prefs.study import listing
 
 
 def register(commands: Any) -> None:
@@ -24,7 +26,7 @@ def register(commands: Any) -> None:
         parser.set_defaults(run=run)
         return parser
 
-    table = "CSV, TSV or JSON Lines, with the columns left, right, choice and worker"
+    table = "CSV, TSV or JSON, with the columns left, right, choice and worker"
     aggregate = command("aggregate", "combine votes, and print a CSV row a pair", _aggregate, False)
     aggregate.add_argument("file", metavar="FILE", type=Path, help=f"{table}; or a study")
     aggregate.add_argument("--method", choices=METHODS, default=METHODS[0])
@@ -58,7 +60,9 @@ def _add_table_options(parser: argparse.ArgumentParser) -> None:
         "--choice", metavar="VALUE=MEANING", help="such as 0=left; repeatable", **repeated
     )
     parser.add_argument(
-        "--case-sensitive", action="store_true", help="keep apart ids that differ only in case"
+        "--case-sensitive",
+        action="store_true",
+        help="keep apart ids that differ only in case, or as 007 and 7 do",
     )
 
 
@@ -74,36 +78,40 @@ def _table_options(options: argparse.Namespace) -> dict[str, Any]:
 
 def _aggregate(options: argparse.Namespace) -> None:
     if study_file.is_sqlite(options.file):
-        votes = _of_study(Study(options.file, create=False))
+        pairs, votes = _of_study(Study(options.file, create=False))
     else:
         table = vote_table.read_votes(options.file, **_table_options(options))
         if table.merged:
             _note(
-                f"{len(table.merged):,} ids differ only in letter case, such as "
+                f"{len(table.merged):,} ids are spelled in several ways, such as "
                 f"{' and '.join(map(repr, table.merged[0]))}, and were merged; "
-                "--case-sensitive keeps them apart"
+                "--case-sensitive keeps apart those that differ in letter case"
             )
-        votes = reports.by_pair(table.left, table.right, table.worker, table.label)
+        (names, worker), count = number_names(table.worker), len(table.label)
+        listed = reports.CastVotes(
+            np.arange(count), worker, np.array(table.label), np.zeros(count, bool), names
+        )
+        pairs, votes = reports.by_pair(table.left, table.right, listed)
     again = (votes.query[1:] == votes.query[:-1]) & (votes.worker[1:] == votes.worker[:-1])
     if again.any():
         _note(f"a worker voted again on a pair {again.sum():,} times; every vote counts")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it is a file's text
     if options.workers:
-        rows = reports.worker_report(*votes[1:], options.method)
+        rows = reports.worker_report(votes, options.method)
         write_table(sys.stdout, reports.WorkerRow._fields, rows)
     else:
-        write_table(sys.stdout, reports.PairRow._fields, reports.pair_report(votes, options.method))
+        report = reports.pair_report(pairs, votes, options.method)
+        write_table(sys.stdout, reports.PairRow._fields, report)
 
 
-def _of_study(study: Study) -> reports.PairedVotes:
-    votes = study.votes()
+def _of_study(study: Study) -> tuple[list[tuple[str, str]], reports.CastVotes]:
+    votes, _, simulated = listing.votes(study.path)
     queries = study.queries()
-    if votes.simulated.any():
-        _note(f"{votes.simulated.sum():,} of the {len(votes.label):,} votes are simulated")
-    rows = np.searchsorted(queries.query, votes.query)
-    left, right = queries.left[rows].tolist(), queries.right[rows].tolist()
-    return reports.by_pair(left, right, votes.worker.tolist(), votes.label)
+    if simulated.any():
+        _note(f"{simulated.sum():,} of the {len(simulated):,} votes are simulated")
+    listed = votes._replace(query=np.searchsorted(queries.query, votes.query))
+    return reports.by_pair(queries.left.tolist(), queries.right.tolist(), listed)
 
 
 def _note(text: str) -> None:

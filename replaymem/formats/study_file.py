@@ -1,50 +1,35 @@
-"""The SQLite file of a study: its schema, and transactions on it.
+"""Transactions on the SQLite file of a study.
 
 It uses a rollback journal, so the one file holds every committed vote even after a crash.
 """
 
 from __future__ import annotations
 
-import contextlib
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
+
+from .._core.interrupts import Cleanup
+from . import study_schema
+from .fork_guard import no_fork
+from .identify import SQLITE_MAGIC, ForeignFileError, refuse_foreign
 
 __all__: list[str] = []
 
-_MAGIC = b"SQLite format 3\0"
-_APPLICATION_ID = int.from_bytes(b"RMst", "big")
-_VERSION = 1
-_PATIENCE_SECONDS = 60
+_Result = TypeVar("_Result")
 
-_SCHEMA = """
-CREATE TABLE clips (
-    number INTEGER PRIMARY KEY, content_key INTEGER NOT NULL,
-    frames INTEGER, height INTEGER, width INTEGER
-);
-CREATE TABLE contents (clip INTEGER PRIMARY KEY REFERENCES clips, frames BLOB, steps BLOB NOT NULL);
-CREATE TABLE queries (
-    number INTEGER PRIMARY KEY,
-    left_clip INTEGER NOT NULL REFERENCES clips, right_clip INTEGER NOT NULL REFERENCES clips,
-    CHECK (left_clip != right_clip)
-);
-CREATE UNIQUE INDEX pairs ON queries (min(left_clip, right_clip), max(left_clip, right_clip));
-CREATE TABLE votes (
-    number INTEGER PRIMARY KEY, query INTEGER NOT NULL REFERENCES queries, worker TEXT NOT NULL,
-    choice TEXT NOT NULL CHECK (choice IN ('left', 'right', 'tie', 'skip')),
-    swapped INTEGER NOT NULL, time REAL NOT NULL,
-    source TEXT NOT NULL CHECK (source IN ('page', 'table', 'call', 'simulated'))
-);
-CREATE INDEX votes_by_query ON votes (query, source, choice);
-CREATE INDEX votes_by_worker ON votes (worker, query)
-"""
+_PATIENCE_SECONDS = 60
+# SQLite's own waits are kept short, since neither Ctrl-C nor a fork can get in during one.
+_BEGIN_SECONDS, _COMMIT_SECONDS = 0.1, 0.5
 
 
 def is_sqlite(path: Path) -> bool:
     if not path.is_file():  # reading a pipe would use it up
         return False
     with path.open("rb") as file:
-        return file.read(len(_MAGIC)) == _MAGIC
+        return file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
 
 
 def prepare(path: Path, create: bool) -> None:
@@ -52,39 +37,85 @@ def prepare(path: Path, create: bool) -> None:
     if create and not path.exists():
         path.touch()
     is_empty = path.stat().st_size == 0  # closing a handle of ours would drop SQLite's locks
-    with transaction(path, write=create and is_empty) as db:
+
+    def check(db: sqlite3.Connection) -> None:
         if create and is_empty and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-            for statement in _SCHEMA.split(";"):
-                db.execute(statement)
-            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {_VERSION}")
-        if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise ValueError(f"{path} is not a study")
-        if (version := db.execute("PRAGMA user_version").fetchone()[0]) > _VERSION:
-            raise ValueError(f"{path} is a study of format {version}, from a newer replaymem")
+            study_schema.create(db)
+        if db.execute("PRAGMA application_id").fetchone()[0] != study_schema.APPLICATION_ID:
+            other = "an empty file" if is_empty else "another SQLite database"
+            raise ForeignFileError(f"{path} is not a study, but {other}")
+        _version(db, path)
+
+    if path.is_dir():
+        refuse_foreign(path, "a study")
+    _transact(path, check, create and is_empty)
 
 
 def check_integrity(path: Path) -> None:
-    with transaction(path) as db:
-        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise ValueError(f"{path} is damaged: {verdict}")
+    verdict = read(path, lambda db: db.execute("PRAGMA quick_check(1)").fetchone()[0])
+    if verdict != "ok":
+        raise ValueError(f"{path} is damaged: {verdict}")
 
 
-@contextlib.contextmanager
-def transaction(path: Path, write: bool = False) -> Iterator[sqlite3.Connection]:
-    """A connection of its own, so that any thread or process may ask. It syncs before it ends."""
-    try:
-        connection = sqlite3.connect(
-            f"{path.as_uri()}?mode=rw", timeout=_PATIENCE_SECONDS, isolation_level=None, uri=True
-        )
-        with contextlib.closing(connection) as db:
-            db.execute("PRAGMA synchronous = EXTRA")
-            db.execute("PRAGMA fullfsync = ON")
-            db.execute("PRAGMA foreign_keys = ON")
-            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            yield db
-            db.execute("COMMIT")
-    except sqlite3.OperationalError as error:
-        raise OSError(f"cannot use the study {path}: {error}") from error
-    except sqlite3.DatabaseError as error:
-        raise ValueError(f"{path} is damaged, or not a study: {error}") from error
+def read(path: Path, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    """`work(db, *arguments)` in a transaction. It may be run again, and must keep no cursor."""
+
+    def run(db: sqlite3.Connection) -> _Result:
+        if _version(db, path) == 1:
+            study_schema.present_format_1(db)
+        return work(db, *arguments)
+
+    return _transact(path, run, False)
+
+
+def write(path: Path, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    """As `read`, in a transaction that is on the disk when this returns."""
+
+    def run(db: sqlite3.Connection) -> _Result:
+        if _version(db, path) == 1:
+            study_schema.upgrade(db)
+        return work(db, *arguments)
+
+    return _transact(path, run, True)
+
+
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > study_schema.VERSION:
+        raise ValueError(f"{path} is a study of format {version}, from a newer replaymem")
+    return version
+
+
+def _transact(path: Path, work: Callable[[sqlite3.Connection], _Result], writes: bool) -> _Result:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            # SQLite notes its locks in memory, so a forked child would take them for its own.
+            with no_fork():
+                return _attempt(path, work, writes)
+        except sqlite3.OperationalError as error:
+            if "is locked" not in str(error) or time.monotonic() > deadline:
+                raise OSError(f"cannot use the study {path}: {error}") from error
+        except sqlite3.DatabaseError as error:
+            if "not a database" in str(error):
+                refuse_foreign(path, "a study")
+            raise ValueError(f"{path} is damaged, or not a study: {error}") from error
+        time.sleep(0.001)
+
+
+def _attempt(path: Path, work: Callable[[sqlite3.Connection], _Result], writes: bool) -> _Result:
+    """On a connection of its own, so that any thread or process may ask."""
+    db = sqlite3.connect(
+        f"{path.as_uri()}?mode=rw", timeout=_BEGIN_SECONDS, isolation_level=None, uri=True
+    )
+    with Cleanup(db.close):
+        db.execute("PRAGMA synchronous = EXTRA")
+        db.execute("PRAGMA fullfsync = ON")
+        db.execute("PRAGMA foreign_keys = ON")
+        db.execute("PRAGMA temp_store = MEMORY")
+        db.execute("PRAGMA cache_size = -65536")  # KiB; spilling would shut readers out early
+        db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        result = work(db)
+        db.execute(f"PRAGMA busy_timeout = {int(1000 * _COMMIT_SECONDS)}")
+        db.execute("COMMIT")
+    return result

@@ -10,11 +10,13 @@ import json
 import os
 import re
 import reprlib
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from .identify import of_head
 from .spreadsheet import unguarded
+from .vote_ids import id_key, tidy
 
 __all__: list[str] = []
 
@@ -23,7 +25,10 @@ MAX_BYTES = 1 << 30
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+_JSON_ARRAY = re.compile(r'\s*\[\s*(?=\{\s*"|\[|\]\s*$)')
+_JSON_DOCUMENT = re.compile(r'\s*\{[ \t]*[\r\n]\s*"')
+_JSON_SEPARATOR = re.compile(r"\s*(,\s*|\]\s*\Z)")
+_JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
 # What Western text in UTF-8 has beyond ASCII. Windows-1252 seldom spells these by accident.
 _WESTERN_UTF_8 = re.compile(rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
 
@@ -37,16 +42,21 @@ class LineError(ValueError):
 
 
 def clean(cell: str) -> str:
-    return unguarded(unicodedata.normalize("NFC", cell.translate(_INVISIBLE)).strip())
+    return tidy(unguarded(cell.strip().lstrip("\ufeff")))
 
 
 def word(cell: str) -> str:
-    return " ".join(clean(cell).casefold().split())
+    return id_key(clean(cell))
 
 
 def read_rows(path: Path, names: list[str], is_vote: IsVote) -> Rows:
     """Each row's line, and its cells under `names`. Nothing that `is_vote` is passed over."""
-    stream = io.StringIO(_decode(path), newline="")
+    text = _decode(path)
+    if bracket := _JSON_ARRAY.match(text):
+        return _json_array_rows(text, bracket.end(), names)
+    if _JSON_DOCUMENT.match(text):
+        raise ValueError("it is one JSON object; votes must be an array of objects, or one a line")
+    stream = io.StringIO(text, newline="")
     opening = list(itertools.islice(stream, _HEADER_LINES))
     index, delimiter, header = _find_header(opening, names)
     first_object = next((n for n, line in enumerate(opening) if _JSON_START.match(line)), None)
@@ -67,6 +77,8 @@ def _decode(path: Path) -> str:
         raise ValueError(f"it passes the limit of {MAX_BYTES:,} bytes")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise ValueError("it is a workbook or an archive; save it as CSV")
+    if (kind := of_head(data[:4096])) is not None and kind.is_certain:
+        raise ValueError(f"it is {kind.noun}; {kind.advice or 'save the votes as CSV'}")
     encoding = json.detect_encoding(data)  # tells the Unicode encodings apart, marked or not
     try:
         return data.decode(encoding)
@@ -85,23 +97,45 @@ def _decode(path: Path) -> str:
 
 
 def _json_rows(lines: Iterator[str], title_lines: int, names: list[str]) -> Rows:
-    decode = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str).decode
-    key_word = functools.lru_cache(1000)(word)
     for number, line in enumerate(lines, 1):
         is_title = number <= title_lines and not re.search(r'"\s*:|[{}]', line)
         if is_title or not (line := line.strip().lstrip("\ufeff")):
             continue
         try:
-            pairs = decode(line)
+            pairs = _JSON.decode(line)
         except (RecursionError, ValueError):
             pairs = None
         if not isinstance(pairs, tuple):
             raise LineError(number, "JSON Lines needs one whole object on each line")
-        cells = [pairs[n][1] for n in _places(number, [key_word(key) for key, _ in pairs], names)]
-        for name, cell in zip(names, cells, strict=True):
-            if isinstance(cell, tuple | list):
-                raise LineError(number, f"{name} must be text or a number")
-        yield number, ["" if cell is None or cell != cell else str(cell) for cell in cells]
+        yield number, _json_cells(number, pairs, names)
+
+
+def _json_array_rows(text: str, start: int, names: list[str]) -> Rows:
+    """An object at a time, so that each has its line."""
+    line, is_last = text.count("\n", 0, start) + 1, text.startswith("]", start)
+    while not is_last:
+        try:
+            pairs, end = _JSON.raw_decode(text, start)
+        except (RecursionError, ValueError):
+            pairs = None
+        if not isinstance(pairs, tuple):
+            raise LineError(line, "a JSON array of votes needs one whole object for each")
+        yield line, _json_cells(line, pairs, names)
+        if (separator := _JSON_SEPARATOR.match(text, end)) is None:
+            raise LineError(line, "the JSON array is cut short, or has more after its end")
+        line += text.count("\n", start, separator.end())
+        start, is_last = separator.end(), separator[1].startswith("]")
+
+
+_key_word = functools.lru_cache(1000)(word)
+
+
+def _json_cells(line: int, pairs: tuple[tuple[str, Any], ...], names: list[str]) -> list[str]:
+    cells = [pairs[n][1] for n in _places(line, [_key_word(key) for key, _ in pairs], names)]
+    for name, cell in zip(names, cells, strict=True):
+        if isinstance(cell, tuple | list):
+            raise LineError(line, f"{name} must be text or a number")
+    return ["" if cell is None or cell != cell else str(cell) for cell in cells]
 
 
 def _places(line: int, header: list[str], names: list[str]) -> list[int]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .vote_ids import debris_in, id_key, numbers_in
 from .vote_rows import COLUMNS, LineError, Rows, clean, read_rows, word
 
 __all__: list[str] = []
@@ -18,6 +19,7 @@ LABELS = {"left": 1.0, "right": 0.0, "tie": 0.5, "skip": math.nan}
 MAX_CELL = 1000
 _WINNER = "id"
 _CODES = {"-1", "0", "1", "2"}
+_EMPTY_CHOICE = "if that means no answer, pass --choice =skip, or choices={'': 'skip'} in Python"
 
 
 class VoteTable(NamedTuple):
@@ -29,7 +31,7 @@ class VoteTable(NamedTuple):
     worker: list[str]
     line: list[int]
     merged: list[list[str]]
-    """Spellings that were taken for one id, since only their letter case differs."""
+    """Spellings that were taken for one id, such as Ann and ann, or 7 and 7.0."""
 
 
 def read_votes(
@@ -79,10 +81,32 @@ class _Spellings(dict[str, str]):
 
     def __init__(self, case_sensitive: bool) -> None:
         self._case_sensitive = case_sensitive
+        self._checked: set[str] = set()
+        self._numbers: dict[Any, tuple[str, int]] = {}
 
     def __missing__(self, cell: str) -> str:
-        self[cell] = key = clean(cell) if self._case_sensitive else clean(cell).casefold()
+        self[cell] = key = id_key(clean(cell), self._case_sensitive)
         return key
+
+    def check(self, line: int, column: str, cell: str) -> None:
+        """Refuse a cell that is no id, or that a spreadsheet may have made out of another."""
+        if cell in self._checked:
+            return
+        self._checked.add(cell)
+        if not self[cell]:
+            raise LineError(line, f"{column} is empty")
+        if len(cell) > MAX_CELL:
+            raise LineError(line, f"{column} passes the limit of {MAX_CELL:,} characters")
+        if fault := debris_in(text := clean(cell)):
+            raise LineError(line, f"{column} is {text!r}, which {fault}, and cannot be an id")
+        for number in [] if self._case_sensitive else numbers_in(self[cell]):
+            other, its_line = self._numbers.setdefault(number, (cell, line))
+            if self[other] != self[cell]:
+                raise LineError(
+                    line,
+                    f"{text!r} may be the number {clean(other)!r} on line {its_line}; spell "
+                    "them alike, or if they are two ids pass --case-sensitive",
+                )
 
     def respelled(self, cells: list[str], merged: list[list[str]]) -> list[str]:
         """The cells, each in the commonest spelling of its id."""
@@ -91,20 +115,23 @@ class _Spellings(dict[str, str]):
             tallies[self[cell]][clean(cell)] += count
         merged += [sorted(tally) for tally in tallies.values() if len(tally) > 1]
         best = {key: max(sorted(tally), key=tally.__getitem__) for key, tally in tallies.items()}
+        best |= {key: key for key, tally in tallies.items() if key.isdigit() and key in tally}
         return [best[self[cell]] for cell in cells]
 
 
 def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTable:
     table, ids = VoteTable([], [], [], [], [], []), _Spellings(case_sensitive)
-    said = functools.cache(word)
+    workers, said = _Spellings(case_sensitive), functools.cache(word)
     winners: dict[str, int] = {}
     for line, cells in rows:
         left, right, choice, worker = cells
-        for name, cell in zip(COLUMNS, cells, strict=True):
-            if not (ids[cell] or (name == "choice" and "" in meanings)):
-                raise LineError(line, f"{name} is empty")
-            if len(cell) > MAX_CELL:
-                raise LineError(line, f"{name} passes the limit of {MAX_CELL:,} characters")
+        ids.check(line, "left", left)
+        ids.check(line, "right", right)
+        if not (ids[choice] or "" in meanings):
+            raise LineError(line, f"choice is empty; {_EMPTY_CHOICE}")
+        if len(choice) > MAX_CELL:
+            raise LineError(line, f"choice passes the limit of {MAX_CELL:,} characters")
+        workers.check(line, "worker", worker)
         if ids[left] == ids[right]:
             raise LineError(line, f"{left!r} and {right!r} are the same clip")
         by_id = {ids[left]: "left", ids[right]: "right"}.get(ids[choice])
@@ -124,7 +151,7 @@ def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTa
     return table._replace(
         left=clips[: len(table.left)],
         right=clips[len(table.left) :],
-        worker=ids.respelled(table.worker, table.merged),
+        worker=workers.respelled(table.worker, table.merged),
     )
 
 

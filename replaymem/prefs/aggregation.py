@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.coerce import to_reals
+from .mace import mace
+from .names import name_array, number_names
 
-METHODS = ("dawid-skene", "majority")
+METHODS = ("mace", "dawid-skene", "majority")
 
 _LEFT, _TIE, _RIGHT = range(3)
 _SMOOTHING = 4.0  # each worker starts with so many imagined votes, as good as the crowd's
@@ -47,7 +49,7 @@ class Consensus(NamedTuple):
 
 
 def aggregate(
-    query: ArrayLike, worker: ArrayLike, label: ArrayLike, method: str = "dawid-skene"
+    query: ArrayLike, worker: ArrayLike, label: ArrayLike, method: str = "mace"
 ) -> Consensus:
     """Combine votes, given one to a row.
 
@@ -57,9 +59,11 @@ def aggregate(
         Numbers or strings.
     label : array_like
         1 for left, 0.5 for a tie and 0 for right.
-    method : "dawid-skene" or "majority"
-        The first weighs each worker by a reliability that it learns, along with how common each
-        label is. The second gives the shares of the votes, and how often a worker is with the most.
+    method : "mace", "dawid-skene" or "majority"
+        With "mace", a worker either knows the answer or answers by a habit of their own, and each
+        vote counts for as much as habit does not explain it. "dawid-skene" learns one reliability
+        a worker, and is misled by workers who share a habit. "majority" gives the shares of the
+        votes, and how often a worker is with the most.
 
     Examples
     --------
@@ -67,6 +71,13 @@ def aggregate(
     >>> found.labels.tolist(), found.reliability.tolist()
     ([1.0, 0.5], [1.0, 1.0, 0.0])
     """
+    return aggregate_as_shown(query, worker, label, False, method)
+
+
+def aggregate_as_shown(
+    query: ArrayLike, worker: ArrayLike, label: ArrayLike, swapped: ArrayLike, method: str
+) -> Consensus:
+    """`swapped` marks the votes whose workers saw the query's left clip on the right."""
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, got {method!r}")
     labels = to_reals("label", label)
@@ -78,24 +89,32 @@ def aggregate(
     queries, asked = _numbered("query", query, len(labels))
     workers, by = _numbered("worker", worker, len(labels))
     # Each vote's cell in a table of queries by labels.
-    cells = 3 * asked + (2 - 2 * labels).astype(np.int64)
+    said = (2 - 2 * labels).astype(np.int64)
+    cells = 3 * asked + said
     counts = np.bincount(cells, minlength=3 * len(queries)).reshape(-1, 3)
     shares = counts / counts.sum(axis=1, keepdims=True)
     if method == "majority" or len(labels) == len(queries):  # lone votes cannot be checked
         most = counts == counts.max(axis=1, keepdims=True)
         right = (most / most.sum(axis=1, keepdims=True)).reshape(-1)[cells]
         return Consensus(queries, shares, workers, np.bincount(by, right) / np.bincount(by))
-    probabilities, reliability = _dawid_skene(counts, cells, by)
+    if method == "mace":
+        probabilities, reliability = mace(asked, by, said, np.full(len(said), swapped, bool))
+    else:
+        probabilities, reliability = _dawid_skene(counts, cells, by)
     return Consensus(queries, probabilities, workers, reliability)
 
 
 def _numbered(name: str, values: ArrayLike, count: int) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    array = np.asarray(values)
+    # As NumPy strings, a list of names would take the longest one's room for each.
+    array = np.asarray(values, object if isinstance(values, list | tuple) else None)
     if array.shape != (count,):
         raise ValueError(f"{name} has shape {array.shape}, and label has {count} entries")
     if array.dtype == object:
         if any(value is None or value != value for value in array):
             raise ValueError(f"{name} has a missing value")
+        if any(isinstance(value, str) for value in array):
+            names, places = number_names(map(str, array))
+            return name_array(names), places
         array = np.array(array.tolist())
     if array.ndim != 1 or array.dtype.kind not in "biufSUT":
         raise ValueError(f"{name} must be numbers or strings, got {array.dtype}")

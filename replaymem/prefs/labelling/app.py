@@ -10,7 +10,7 @@ from werkzeug.exceptions import HTTPException
 from ..._core.coerce import to_count
 from ...formats.values import content_key
 from ..reports import worker_report
-from ..study import Study, pictures, records
+from ..study import Study, listing, pictures, records
 from .desk import Desk
 from .guard import protect
 
@@ -68,11 +68,10 @@ def create_app(
 
     @app.get("/api/workers")
     def workers() -> dict[str, Any]:
-        votes = study.votes()
+        votes, _, is_simulated = listing.votes(study.path)
         rows = []
         for simulated in (False, True):  # agreeing with simulated votes would give rewards away
-            kept = votes.simulated == simulated
-            report = worker_report(votes.query[kept], votes.worker[kept], votes.label[kept])
+            report = worker_report(votes.select(is_simulated == simulated))
             rows += [row._asdict() | {"simulated": simulated} for row in report]
         return {"workers": rows}
 

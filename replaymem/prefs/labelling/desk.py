@@ -2,94 +2,123 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
 import xxhash
 
-from ...formats.study_file import transaction
-from ..study import Study, records
+from ...formats import study_file
+from ...formats.study_schema import SHUFFLED
+from ..study import Study, records, turns
 
-_OPEN = """
-FROM queries
-JOIN clips AS a ON a.number = left_clip JOIN clips AS b ON b.number = right_clip
-WHERE a.frames AND b.frames
-AND NOT EXISTS (SELECT 1 FROM votes WHERE worker = :worker AND query = queries.number)
-AND answers < :wanted
-"""
-_ANSWERS = """(
-    SELECT count(*) FROM votes
-    WHERE query = queries.number AND source != 'simulated' AND choice != 'skip'
-) AS answers"""
+_SHUFFLED_RANGE = 2**31
 
 
 class Desk:
     """Hands out pairs, and takes each worker's one vote on each.
 
-    Pairs with the fewest answers go first, in an order of each worker's own, so that labellers
-    who work at once seldom meet.
+    Pairs with the fewest answers go first. Each worker looks among them from a place of their
+    own, so that labellers who work at once seldom meet.
     """
 
     def __init__(self, study: Study, votes_per_pair: int | None) -> None:
         self._path, self._wanted = study.path, votes_per_pair or 2**62
+        turns.count_answers(self._path)
 
     def known_as(self, name: str) -> str:
         """The spelling that this worker's earlier votes have, in whatever letter case."""
-        with transaction(self._path) as db:
-            if db.execute("SELECT 1 FROM votes WHERE worker = ?", [name]).fetchone():
-                return name
-            return records.spellings(db).get(name.casefold(), name)
+        return study_file.read(self._path, records.known_as, name)
 
     def offer(self, worker: str, held: Sequence[int], count: int) -> dict[str, Any]:
         """Up to `count` pairs other than those `held`, and the worker's progress."""
-        values = {"worker": worker, "wanted": self._wanted, "most": len(held) + count}
-        values["stride"] = _hash(worker) % 2**30 + 2**30
-        with transaction(self._path) as db:
+        while True:
+            more_to_count = turns.count_some_answers(self._path)
+            offer = study_file.read(self._path, self._offer, worker, held, count)
+            if offer["remaining"] or not more_to_count:
+                return offer
+
+    def _offer(
+        self, db: sqlite3.Connection, worker: str, held: Sequence[int], count: int
+    ) -> dict[str, Any]:
+        """It reads this worker's own votes, and nothing else that grows with the study."""
+        # The table's own index answers without the rows, and will do unless some are hidden.
+        votes = (
+            "live_votes" if db.execute("SELECT unfinished FROM batches").fetchone()[0] else "votes"
+        )
+        done = db.execute(f"SELECT count(*) FROM {votes} WHERE worker = ?", [worker]).fetchone()[0]
+        levels, fresh = self._open_levels(db, votes, worker), list[int]()
+        start = _hash(worker, done) % _SHUFFLED_RANGE
+        for level, span in itertools.product(levels, [(start, _SHUFFLED_RANGE), (0, start - 1)]):
+            if len(fresh) >= count:
+                break
             rows = db.execute(
-                f"SELECT queries.number, count(*) OVER (), {_ANSWERS} {_OPEN} "
-                "ORDER BY answers, queries.number * :stride % 2147483647 LIMIT :most",
-                values,
+                f"SELECT number FROM queries WHERE answers = ? AND {SHUFFLED} BETWEEN ? AND ? AND "
+                "NOT EXISTS (SELECT 1 FROM live_votes WHERE worker = ? AND query = queries.number) "
+                f"ORDER BY {SHUFFLED} LIMIT ?",
+                [level, *span, worker, len(held) + count],
             ).fetchall()
-            fresh = [number for number, *_ in rows if number not in held][:count]
-            done = db.execute("SELECT count(*) FROM votes WHERE worker = ?", [worker]).fetchone()
-            last = db.execute(
-                "SELECT query FROM votes WHERE worker = ? AND source = 'page' "
-                "ORDER BY number DESC LIMIT 1",
-                [worker],
-            ).fetchone()
-            return {
-                "pairs": [_pair(db, number, worker) for number in fresh],
-                "done": done[0],
-                "remaining": rows[0][1] if rows else 0,
-                "last": last and last[0],
-            }
+            fresh += [number for (number,) in rows if number not in held]
+        last = db.execute(
+            "SELECT query FROM votes INDEXED BY page_votes WHERE worker = ? AND source = 'page' "
+            "ORDER BY number DESC LIMIT 1",
+            [worker],
+        ).fetchone()
+        return {
+            "pairs": [_pair(db, number, worker) for number in fresh[:count]],
+            "done": done,
+            "remaining": sum(levels.values()),
+            "last": last and last[0],
+        }
+
+    def _open_levels(self, db: sqlite3.Connection, votes: str, worker: str) -> dict[int, int]:
+        """How many pairs are left for the worker, by their number of answers, fewest first."""
+        select = "SELECT answers, queries FROM levels WHERE answers < ? ORDER BY answers"
+        levels = collections.Counter(dict(db.execute(select, [self._wanted]).fetchall()))
+        voted = db.execute(
+            "SELECT answers, count(*) FROM queries "
+            f"WHERE number IN (SELECT query FROM {votes} WHERE worker = ?) GROUP BY +answers",
+            [worker],
+        ).fetchall()
+        return levels - collections.Counter(dict(voted))
 
     def vote(self, worker: str, left: object, right: object, choice: object) -> dict[str, Any]:
         """Store a first vote. A repeat changes nothing, and `kept` says whether it agrees."""
-        with transaction(self._path, write=True) as db:
-            vote = records.vote_on(records.find_query(db, left, right, add=False), worker, choice)
+
+        def store(db: sqlite3.Connection) -> bool:
+            query = records.find_query(db, records.clip_pair(db, left, right))
+            if query is None:
+                raise ValueError(f"the study has no query on {left} and {right}")
+            vote = records.vote_on(query, worker, choice)._replace(worker=worker)
             earlier = db.execute(
-                "SELECT choice FROM votes WHERE query = ? AND worker = ? AND source != 'simulated'",
+                "SELECT choice FROM live_votes "
+                "WHERE query = ? AND worker = ? AND source != 'simulated'",
                 vote[:2],
             ).fetchone()
             if earlier is None:
-                records.insert_votes(db, [vote], "page")
-        return {"kept": earlier is None or earlier[0] == vote.choice}
+                records.insert_vote(db, vote, "page")
+            return earlier is None or earlier[0] == vote.choice
+
+        return {"kept": study_file.write(self._path, store)}
 
     def undo(self, worker: str, query: int) -> dict[str, Any]:
         """Take back a vote from the page, and return its pair. A repeat changes nothing."""
-        with transaction(self._path, write=True) as db:
+
+        def take_back(db: sqlite3.Connection) -> dict[str, Any]:
             db.execute(
                 "DELETE FROM votes WHERE query = ? AND worker = ? AND source = 'page'",
                 [query, worker],
             )
             return _pair(db, query, worker)
 
+        return study_file.write(self._path, take_back)
+
     def has_nothing_to_show(self) -> bool:
         """Whether there are clips, and none has frames."""
-        with transaction(self._path) as db:
-            clips, shown = db.execute("SELECT count(*), count(frames) FROM clips").fetchone()
+        select = "SELECT count(*), count(frames) FROM live_clips"
+        clips, shown = study_file.read(self._path, lambda db: db.execute(select).fetchone())
         return bool(clips and not shown)
 
 
@@ -99,7 +128,7 @@ def _hash(*parts: object) -> int:
 
 def _pair(db: sqlite3.Connection, query: int, worker: str) -> dict[str, Any]:
     clips = db.execute(
-        "SELECT clips.number, content_key, frames, height, width FROM queries "
+        "SELECT clips.number, content_key, frames, height, width FROM live_queries AS queries "
         "JOIN clips ON clips.number IN (left_clip, right_clip) WHERE queries.number = ?",
         [query],
     ).fetchall()

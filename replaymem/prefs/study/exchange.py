@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,45 +13,74 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._core.coerce import to_real
+from ...formats import study_file
 from ...formats.atomic import create_folder_atomically
 from ...formats.spreadsheet import write_table
-from ...formats.study_file import transaction
+from ...formats.vote_ids import id_key
 from ...formats.vote_table import VoteTable
-from . import pictures, records
+from . import adding, pictures, records, turns
 
 
 def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) -> int:
-    """A vote is new if the table has it more times than the study does.
+    """A vote is new if the table has it more times than the study does."""
+    pairs, workers = _clip_pairs(path, table, name), _checked_workers(table, name)
+    with turns.sole_writer(path):
+        study_file.write(path, lambda db: None)  # format 1 has no list of workers to look in
+        known = turns.read_each(
+            path, lambda db, worker: records.known_as(db, worker, case_sensitive), workers
+        )
+        spelling = dict(zip(workers, known, strict=True))
+        key_of = functools.cache(lambda worker: id_key(worker, case_sensitive))
+        distinct = list(dict.fromkeys(pairs))
+        found = turns.read_each(path, records.find_query, distinct)
+        queries = {pair: query for pair, query in zip(distinct, found, strict=True) if query}
+        asked = sorted({number for number, _ in queries.values()})
+        held = collections.Counter(
+            (query, key_of(worker), choice)
+            for earlier in turns.read_each(path, _votes_on, asked)
+            for query, worker, choice in earlier
+        )
+        new = []
+        for pair, worker, label in zip(pairs, table.worker, table.label, strict=True):
+            choice = records.choice_of(label)
+            if pair in queries:
+                vote = records.oriented(queries[pair], worker, choice)
+                if held[key := (vote.query, key_of(worker), vote.choice)]:
+                    held[key] -= 1
+                    continue
+            new.append((pair, spelling[worker], choice))
+        adding.add_votes(path, new, queries, "table")
+    return len(new)
 
-    All that can be is worked out before writing, so that labellers wait as little as possible.
-    """
-    with transaction(path) as db:
-        clips = {records.clip_id(number) for (number,) in db.execute("SELECT number FROM clips")}
-        known = {} if case_sensitive else records.spellings(db)
+
+def _clip_pairs(path: Path, table: VoteTable, name: str) -> list[records.Pair]:
+    ids = list({*table.left, *table.right})
+    numbers = dict(zip(ids, turns.read_each(path, records.find_clip, ids), strict=True))
+    pairs = []
     for left, right, line in zip(table.left, table.right, table.line, strict=True):
         for clip in (left, right):
-            if clip.lower() not in clips:
+            if numbers[clip] is None:
                 raise ValueError(f"{name}, line {line}: the study has no clip {clip!r}")
-    workers = {w: records.worker_name(known.get(w.casefold(), w)) for w in set(table.worker)}
-    pairs = list(zip(table.left, table.right, strict=True))
-    choices = list(map(records.choice_of, table.label))
-    fold = str if case_sensitive else str.casefold
+        if numbers[left] == numbers[right]:
+            raise ValueError(f"{name}, line {line}: {left} cannot be compared with itself")
+        pairs.append((numbers[left], numbers[right]))
+    return pairs
 
-    with transaction(path, write=True) as db:
-        queries = {pair: records.find_query(db, *pair, add=True) for pair in dict.fromkeys(pairs)}
-        earlier = db.execute("SELECT query, worker, choice FROM votes")
-        held = collections.Counter(
-            (query, fold(worker), choice) for query, worker, choice in earlier
-        )
-        votes = []
-        for pair, worker, choice in zip(pairs, table.worker, choices, strict=True):
-            vote = records.oriented(queries[pair], workers[worker], choice)
-            if held.get(key := (vote.query, fold(vote.worker), vote.choice)):
-                held[key] -= 1
-            else:
-                votes.append(vote)
-        records.insert_votes(db, votes, "table")
-    return len(votes)
+
+def _checked_workers(table: VoteTable, name: str) -> list[str]:
+    workers = list(dict.fromkeys(table.worker))
+    for worker in workers:
+        try:
+            records.worker_name(worker)
+        except ValueError as error:
+            line = table.line[table.worker.index(worker)]
+            raise ValueError(f"{name}, line {line}: {error}") from None
+    return workers
+
+
+def _votes_on(db: sqlite3.Connection, query: int) -> list[Any]:
+    select = "SELECT query, worker, choice FROM live_votes WHERE query = ?"
+    return db.execute(select, [query]).fetchall()
 
 
 def export_pairs(

@@ -5,17 +5,21 @@ from __future__ import annotations
 import re
 import sqlite3
 import time
-import unicodedata
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...formats.study_schema import add_workers
+from ...formats.vote_ids import id_key, tidy
 from ...formats.vote_table import LABELS, MAX_CELL
+
+Pair = tuple[int, int]
 
 _CHOICES = {label: choice for choice, label in LABELS.items()}
 _MIRRORED = {"left": "right", "right": "left"}
+_STATEMENT_ROWS = 100  # old releases of SQLite take 999 values a statement
 
 
 class Queries(NamedTuple):
@@ -31,6 +35,8 @@ class StudyVotes(NamedTuple):
 
     Attributes
     ----------
+    worker
+        Strings, which are Python objects if a few names are much longer than the rest.
     label
         1 for the query's left clip, 0.5 for a tie, 0 for its right, and NaN for "can't tell".
     time
@@ -67,28 +73,58 @@ def clip_ids(numbers: Iterable[int]) -> NDArray[np.str_]:
     return np.array([clip_id(number) for number in numbers], str)
 
 
-def clip_number(db: sqlite3.Connection, name: object) -> int:
+def find_clip(db: sqlite3.Connection, name: object) -> int | None:
     found = re.fullmatch(r"[cC]([1-9][0-9]{0,17})", name) if isinstance(name, str) else None
-    if not (found and db.execute("SELECT 1 FROM clips WHERE number = ?", [found[1]]).fetchone()):
+    row = (
+        found
+        and db.execute("SELECT number FROM live_clips WHERE number = ?", [found[1]]).fetchone()
+    )
+    return row[0] if row else None
+
+
+def clip_number(db: sqlite3.Connection, name: object) -> int:
+    if (number := find_clip(db, name)) is None:
         raise ValueError(f"the study has no clip {str(name)!r}")
-    return int(found[1])
+    return number
 
 
-def find_query(db: sqlite3.Connection, left: object, right: object, add: bool) -> tuple[int, bool]:
-    """A pair's query, and whether that has the clips the other way round."""
+def clip_pair(db: sqlite3.Connection, left: object, right: object) -> Pair:
     pair = clip_number(db, left), clip_number(db, right)
     if pair[0] == pair[1]:
         raise ValueError(f"{left} cannot be compared with itself")
-    if add:
-        db.execute("INSERT OR IGNORE INTO queries (left_clip, right_clip) VALUES (?, ?)", pair)
+    return pair
+
+
+def find_query(
+    db: sqlite3.Connection, pair: Pair, among: str = "live_queries"
+) -> tuple[int, bool] | None:
+    """A pair's query, and whether that has the clips the other way round."""
     found = db.execute(
-        "SELECT number, left_clip FROM queries "
+        f"SELECT number, left_clip FROM {among} "
         "WHERE min(left_clip, right_clip) = ? AND max(left_clip, right_clip) = ?",
         sorted(pair),
     ).fetchone()
+    return None if found is None else (found[0], found[1] != pair[0])
+
+
+def add_query(db: sqlite3.Connection, pair: Pair, batch: int | None) -> tuple[int, bool]:
+    """As `find_query`, making the query if it is missing."""
+    found = find_query(db, pair, "queries")
     if found is None:
-        raise ValueError(f"the study has no query on {left} and {right}")
-    return found[0], found[1] != pair[0]
+        insert = "INSERT INTO queries (left_clip, right_clip, batch) VALUES (?, ?, ?)"
+        number = db.execute(insert, (*pair, batch)).lastrowid or 0
+        _note_uncounted(db, batch, [number])
+        return number, False
+    if batch is None and find_query(db, pair) is None:  # an unfinished batch must not take it away
+        db.execute("UPDATE queries SET batch = NULL WHERE number = ?", found[:1])
+    return found
+
+
+def _note_uncounted(db: sqlite3.Connection, batch: int | None, queries: Iterable[int]) -> None:
+    if batch is not None:  # other rows are counted by triggers
+        db.executemany(
+            "INSERT OR IGNORE INTO uncounted VALUES (?, ?)", [(batch, q) for q in queries]
+        )
 
 
 def vote_on(query: tuple[int, bool], worker: object, choice: object) -> Vote:
@@ -108,45 +144,52 @@ def choice_of(label: float) -> str:
 
 
 def worker_name(name: object) -> str:
-    cleaned = unicodedata.normalize("NFC", name).strip() if isinstance(name, str) else ""
+    cleaned = tidy(name) if isinstance(name, str) else ""
     if not 0 < len(cleaned) <= MAX_CELL or re.search(r"[\0\ud800-\udfff]", cleaned):
         raise ValueError(f"a worker's name must be text of 1 to {MAX_CELL:,} characters")
     return cleaned
 
 
-def spellings(db: sqlite3.Connection) -> dict[str, str]:
-    """Each worker's name, by its case-folded form."""
-    return {name.casefold(): name for (name,) in db.execute("SELECT DISTINCT worker FROM votes")}
+def known_as(db: sqlite3.Connection, name: str, case_sensitive: bool = False) -> str:
+    """The spelling that this worker's earlier votes have."""
+    rows = db.execute(
+        "SELECT name FROM workers WHERE key = ? "
+        "AND EXISTS (SELECT 1 FROM live_votes WHERE worker = name) ORDER BY name != ?",
+        [id_key(name), name],
+    ).fetchall()
+    key = id_key(name, case_sensitive)
+    return next((str(known) for (known,) in rows if id_key(known, case_sensitive) == key), name)
 
 
-def insert_votes(db: sqlite3.Connection, votes: list[Vote], source: str) -> None:
-    for worker in {vote.worker for vote in votes}:
+def enrol(db: sqlite3.Connection, workers: Sequence[str], source: str) -> None:
+    """Call it before inserting these workers' votes."""
+    for worker in workers:
         earlier = db.execute("SELECT source FROM votes WHERE worker = ?", [worker]).fetchone()
         if earlier and (earlier[0] == "simulated") != (source == "simulated"):
             raise ValueError(f"{worker!r} cannot name both a simulated worker and a real one")
-    now = time.time()
-    db.executemany(
-        "INSERT INTO votes (query, worker, choice, swapped, time, source) VALUES (?,?,?,?,?,?)",
-        ((*vote, now, source) for vote in votes),
+    add_workers(db, list(workers))
+
+
+def insert_vote(db: sqlite3.Connection, vote: Vote, source: str) -> None:
+    enrol(db, [vote.worker], source)
+    _insert_rows(db, [(*vote, time.time(), source, None, None)])
+
+
+def insert_batch_votes(
+    db: sqlite3.Connection, batch: int, votes: dict[int, Vote], source: str, when: float
+) -> None:
+    """`votes` are by their places in the order in which the batch was given."""
+    rows = [(*vote, when, source, batch, place) for place, vote in votes.items()]
+    for start in range(0, len(rows), _STATEMENT_ROWS):
+        _insert_rows(db, rows[start : start + _STATEMENT_ROWS])
+    if source != "simulated":
+        _note_uncounted(db, batch, {vote.query for vote in votes.values()})
+
+
+def _insert_rows(db: sqlite3.Connection, rows: list[tuple[object, ...]]) -> None:
+    """In one statement, since setting up its checks costs more than a row does."""
+    db.execute(
+        "INSERT INTO votes (query, worker, choice, swapped, time, source, batch, place) VALUES "
+        + ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(rows)),
+        [value for row in rows for value in row],
     )
-
-
-def select_queries(db: sqlite3.Connection) -> Queries:
-    rows = db.execute("SELECT number, left_clip, right_clip FROM queries ORDER BY number")
-    numbers, left, right = _columns(rows, 3)
-    return Queries(np.array(numbers, np.int64), clip_ids(left), clip_ids(right))
-
-
-def select_votes(db: sqlite3.Connection) -> StudyVotes:
-    rows = db.execute(
-        "SELECT query, worker, choice, time, swapped, source = 'simulated' FROM votes "
-        "ORDER BY number"
-    )
-    columns = _columns(rows, 6)
-    columns[2] = [LABELS[choice] for choice in columns[2]]
-    dtypes: list[Any] = [np.int64, str, np.float64, np.float64, bool, bool]
-    return StudyVotes(*map(np.array, columns, dtypes))
-
-
-def _columns(rows: Iterable[Any], count: int) -> list[Any]:
-    return list(zip(*rows, strict=True)) or [()] * count

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import sqlite3
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from pathlib import Path
@@ -15,13 +15,14 @@ from numpy.typing import ArrayLike, NDArray
 from ..._core.coerce import to_count, to_finite, to_real
 from ..._core.indexes import Draws
 from ...formats import study_file, values, vote_table
-from ..aggregation import Consensus, aggregate
+from ..aggregation import Consensus
 from ..crowd import Crowd
 from ..database import PrefDB, Seed
+from ..names import name_array
 from ..segments import Segment
 from ..teachers import teach
-from . import exchange, pictures, records
-from .records import Queries, StudyVotes, Vote
+from . import adding, exchange, listing, pictures, records, turns
+from .records import Queries, StudyVotes
 
 
 class Study:
@@ -39,9 +40,6 @@ class Study:
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         self.path = Path(path).absolute()
         study_file.prepare(self.path, create)
-
-    def _transaction(self, write: bool = False) -> Any:
-        return study_file.transaction(self.path, write)
 
     def add_clips(
         self, clips: Iterable[Any], frames: Iterable[ArrayLike] | None = None
@@ -61,18 +59,11 @@ class Study:
             if clip is missing or shown is missing:
                 raise ValueError("frames must have one entry for each clip")
             rows.append(_packed(clip, shown))
-        numbers = []
-        with self._transaction(write=True) as db:
-            for summary, contents in rows:
-                numbers.append(
-                    db.execute("INSERT INTO clips VALUES (NULL,?,?,?,?)", summary).lastrowid
-                )
-                db.execute("INSERT INTO contents VALUES (?,?,?)", (numbers[-1], *contents))
-        return records.clip_ids(numbers)
+        with turns.sole_writer(self.path):
+            return records.clip_ids(adding.add_clips(self.path, rows))
 
     def clip_ids(self) -> NDArray[np.str_]:
-        with self._transaction() as db:
-            return records.clip_ids(n for (n,) in db.execute("SELECT number FROM clips ORDER BY 1"))
+        return records.clip_ids(listing.integers(self.path, "clips")[0].tolist())
 
     def clip(self, clip_id: str) -> Any:
         """A clip as it was given. A `Segment` comes back as a dict of `obs` and `reward`."""
@@ -86,10 +77,9 @@ class Study:
         return pictures.checked_frames(values.unpack(blob))
 
     def _blob(self, column: str, clip_id: str) -> Any:
-        with self._transaction() as db:
-            number = records.clip_number(db, clip_id)
-            found = db.execute(f"SELECT {column} FROM contents WHERE clip = ?", [number])
-            return found.fetchone()[0]
+        return study_file.read(
+            self.path, lambda db: _content(db, records.clip_number(db, clip_id), column)
+        )
 
     def add_queries(self, pairs: ArrayLike) -> NDArray[np.int64]:
         """Ask about pairs of clip ids, and return their queries' numbers.
@@ -99,23 +89,28 @@ class Study:
         listed = np.asarray(pairs, object)
         if listed.size and listed.shape[1:] != (2,):
             raise ValueError(f"pairs must have shape (count, 2), got {listed.shape}")
-        with self._transaction(write=True) as db:
-            found = [records.find_query(db, left, right, add=True)[0] for left, right in listed]
-        return np.array(found, np.int64)
+        with turns.sole_writer(self.path):
+            return np.array(adding.add_queries(self.path, listed.tolist()), np.int64)
 
     def queries(self) -> Queries:
-        with self._transaction() as db:
-            return records.select_queries(db)
+        numbers, *sides = listing.integers(self.path, "queries", "left_clip", "right_clip")
+        return Queries(numbers.copy(), *(records.clip_ids(side.tolist()) for side in sides))
 
     def add_vote(self, left: str, right: str, choice: str, worker: str) -> None:
         """Record "left", "right", "tie", or "skip" for "can't tell". A new pair becomes a query."""
-        with self._transaction(write=True) as db:
-            vote = records.vote_on(records.find_query(db, left, right, add=True), worker, choice)
-            records.insert_votes(db, [vote], "call")
+
+        def add(db: sqlite3.Connection) -> None:
+            query = records.add_query(db, records.clip_pair(db, left, right), None)
+            vote = records.vote_on(query, worker, choice)
+            known = records.known_as(db, vote.worker, case_sensitive=True)
+            records.insert_vote(db, vote._replace(worker=known), "call")
+
+        study_file.write(self.path, add)
 
     def votes(self) -> StudyVotes:
-        with self._transaction() as db:
-            return records.select_votes(db)
+        cast, time, simulated = listing.votes(self.path)
+        workers = name_array(cast.names, cast.worker)
+        return StudyVotes(cast.query, workers, cast.label, time, cast.swapped, simulated)
 
     def simulate(
         self,
@@ -138,24 +133,26 @@ class Study:
         )
         if to_count("votes_per_query", votes_per_query, 1) > 1 and crowd is None:
             raise ValueError("a teacher alone votes once a query; pass a crowd")
-        votes = self.votes()
-        queries = self.queries()
-        new = ~np.isin(queries.query, votes.query[np.isin(votes.worker, workers) & votes.simulated])
-        if not new.any():
+        votes, _, simulated = listing.votes(self.path)
+        theirs = np.array(list(map(set(workers).__contains__, votes.names)), bool)[votes.worker]
+        queries = listing.integers(self.path, "queries", "left_clip", "right_clip")
+        numbers, *sides = queries[:, ~np.isin(queries[0], votes.query[theirs & simulated])].tolist()
+        if not numbers:
             return 0
-        left, right = np.split(self._rewards([*queries.left[new], *queries.right[new]]), 2)
+        left, right = np.split(self._rewards(list(map(records.clip_id, sides[0] + sides[1]))), 2)
         stream = Draws(seed).generator
         truth = teach(left, right, teacher, threshold=threshold, seed=stream)
         cast: Any = np.arange(len(truth)), np.zeros(len(truth), int), truth
         if crowd is not None:
             cast = crowd.vote(truth, votes_per_query, seed=stream)
-        numbers = queries.query[new].tolist()
+        pairs = list(zip(*sides, strict=True))
         rows = [
-            Vote(numbers[query], workers[worker], records.choice_of(label), False)
+            (pairs[query], workers[worker], records.choice_of(label))
             for query, worker, label in zip(*(part.tolist() for part in cast), strict=True)
         ]
-        with self._transaction(write=True) as db:
-            records.insert_votes(db, rows, "simulated")
+        known = {pair: (number, False) for pair, number in zip(pairs, numbers, strict=True)}
+        with turns.sole_writer(self.path):
+            adding.add_votes(self.path, rows, known, "simulated")
         return len(rows)
 
     def _rewards(self, ids: list[str]) -> NDArray[np.float64]:
@@ -170,32 +167,37 @@ class Study:
         padded = {key: np.pad(row, (longest - len(row), 0)) for key, row in found.items()}
         return np.array([padded[clip_id] for clip_id in ids])
 
-    def aggregate(self, method: str = "dawid-skene", *, simulated: bool | None = None) -> Consensus:
+    def aggregate(self, method: str = "mace", *, simulated: bool | None = None) -> Consensus:
         """`aggregate` on the votes, but for "can't tell". `simulated` keeps one kind alone."""
-        votes = self.votes()
-        kept = ~np.isnan(votes.label) & (simulated is None or votes.simulated == simulated)
-        return aggregate(votes.query[kept], votes.worker[kept], votes.label[kept], method)
+        votes, _, is_simulated = listing.votes(self.path)
+        kept = votes if simulated is None else votes.select(is_simulated == simulated)
+        return kept.consensus(method)
 
     def pref_dbs(
-        self, validation: float = 0.2, method: str = "dawid-skene", *, simulated: bool | None = None
+        self, validation: float = 0.2, method: str = "mace", *, simulated: bool | None = None
     ) -> tuple[PrefDB, PrefDB]:
         """A training and a validation database, with a soft label for each pair that has a vote.
 
-        About the share `validation` of the pairs goes to the second. A pair's side depends only
-        on its clips, so it stays there as the study grows.
+        About the share `validation` of the pairs goes to the second. Its two clips alone decide
+        which database a pair is in, so it stays there as the study grows.
         """
         share = to_real("validation", validation, 1)
         consensus = self.aggregate(method, simulated=simulated)
-        with self._transaction() as db:
-            keys = dict(db.execute("SELECT number, content_key FROM clips"))
-            rows = db.execute("SELECT number, left_clip, right_clip FROM queries")
-            pairs = {number: pair for number, *pair in rows}
-        blob = functools.cache(lambda number: self._blob("steps", records.clip_id(number)))
+        queries = listing.integers(self.path, "queries", "left_clip", "right_clip")
+        pairs = queries[1:, np.searchsorted(queries[0], consensus.queries)]
+        keys = dict(listing.integers(self.path, "clips", "content_key").T.tolist())
+        # Of clips with the same content, the first stands for all.
+        clips = {keys[number]: number for number in np.unique(pairs)[::-1].tolist()}
+        blobs = dict(
+            zip(clips, turns.read_each(self.path, _content, [*clips.values()]), strict=True)
+        )
+        splits: list[list[tuple[int, int, Any]]] = [[], []]
+        for left, right, label in zip(*pairs.tolist(), consensus.soft_labels.tolist(), strict=True):
+            is_held_out = values.pair_key(keys[left], keys[right]) < share * 2**63
+            splits[is_held_out].append((keys[left], keys[right], (label, 1 - label)))
         train, held_out = PrefDB(np.inf), PrefDB(np.inf)
-        for query, label in zip(consensus.queries, consensus.soft_labels.tolist(), strict=True):
-            left, right = (keys[number] for number in pairs[query])
-            side = held_out if values.content_key(sorted([left, right])) < share * 2**63 else train
-            side._record(left, right, (label, 1 - label), {keys[n]: blob(n) for n in pairs[query]})
+        train._fill(splits[False], blobs)
+        held_out._fill(splits[True], blobs)
         return train, held_out
 
     def import_votes(
@@ -206,7 +208,7 @@ class Study:
         choices: Mapping[Any, str] | None = None,
         case_sensitive: bool = False,
     ) -> int:
-        """Add the votes in a CSV, TSV or JSON Lines file that are not yet here. Returns how many.
+        """Add the votes in a CSV, TSV or JSON file that are not yet here. Returns how many.
 
         Parameters
         ----------
@@ -215,7 +217,7 @@ class Study:
         choices : dict, optional
             What the file's values mean, such as ``{0: "left", 1: "right"}``.
         case_sensitive : bool
-            Keep apart workers whose names differ only in letter case.
+            Keep apart workers whose names differ only in letter case, or as 007 and 7 do.
 
         Raises
         ------
@@ -233,8 +235,8 @@ class Study:
         Sides are shuffled, and rewards left out. With `unvoted`, only pairs that have no real vote
         go. Returns how many pairs.
         """
-        queries, votes = self.queries(), self.votes()
-        kept = ~np.isin(queries.query, votes.query[~votes.simulated & unvoted])
+        queries, (votes, _, simulated) = self.queries(), listing.votes(self.path)
+        kept = ~np.isin(queries.query, votes.query[~simulated & unvoted])
         pairs = np.stack([queries.left, queries.right], axis=1)[kept]
         exchange.export_pairs(Path(folder), pairs, self.clip, self.frames, fps)
         return len(pairs)
@@ -246,7 +248,11 @@ class Study:
 Study.__module__ = "replaymem.prefs"  # for pickles
 
 
-def _packed(clip: Any, frames: Any) -> tuple[tuple[Any, ...], tuple[bytes | None, bytes]]:
+def _content(db: sqlite3.Connection, clip: int, column: str = "steps") -> Any:
+    return db.execute(f"SELECT {column} FROM contents WHERE clip = ?", [clip]).fetchone()[0]
+
+
+def _packed(clip: Any, frames: Any) -> adding.ClipRows:
     if isinstance(clip, Segment):
         clip = {"obs": clip.frames, "reward": clip.rewards}
     shown = pictures.observed_frames(clip) if frames is None else pictures.checked_frames(frames)

@@ -1,0 +1,53 @@
+"""When two cells name one clip or worker, and when a cell is a spreadsheet's debris and no id."""
+
+from __future__ import annotations
+
+import decimal
+import re
+import unicodedata
+
+__all__: list[str] = []
+
+_INVISIBLE = dict.fromkeys(
+    [0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, *range(0x2066, 0x206A), 0xFEFF]
+)
+_CURLY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # what autocorrect makes of quotes
+_WHOLE_FLOAT = re.compile(r"(-?[0-9]+)[.,]00?")  # a column with a gap turns into floats
+_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-][0-9]{1,3})?")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([., '][0-9]{3})+")
+_ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]{2,3}")
+# Words are matched by case, since Nan and Na are people's names.
+_MISSING = {"NaN", "nan", "NAN", "-nan", "NA", "<NA>", "NaT", "NULL", "null", "None", "\\N"}
+_ERROR = re.compile(
+    r"n/a|#{3,}|#(n/[ad]|nv|n/b|na|error)|#[¡¿]?[\w/ .]+[!?]|err:[0-9]{3}|-?1\.#(ind|qnan|inf)0*",
+    re.IGNORECASE,
+)
+
+
+def tidy(text: str) -> str:
+    """Without invisible marks, and with one plain space for any run of spaces."""
+    return " ".join(unicodedata.normalize("NFC", text.translate(_INVISIBLE)).split())
+
+
+def id_key(text: str, case_sensitive: bool = False) -> str:
+    """What all the spellings of one id have in common. Studies store it: never change it."""
+    key = tidy(text).translate(_CURLY)
+    if whole := _WHOLE_FLOAT.fullmatch(key):
+        return whole[1]
+    return key if case_sensitive else key.casefold()
+
+
+def debris_in(text: str) -> str | None:
+    """Why a tidy cell cannot be an id, if it cannot."""
+    if text in _MISSING or _ERROR.fullmatch(text):
+        return "marks a missing value or a spreadsheet's error"
+    if _ROUNDED.fullmatch(text):
+        return "is a long number that a spreadsheet has rounded"
+    return None
+
+
+def numbers_in(key: str) -> list[decimal.Decimal]:
+    """What a spreadsheet could read it as. That loses the difference between 007 and 7."""
+    readings = [key.replace(",", ".")] if _NUMBER.fullmatch(key) else []
+    readings += [re.sub("[^0-9]", "", key)] if _GROUPED.fullmatch(key) else []
+    return list(map(decimal.Decimal, readings))

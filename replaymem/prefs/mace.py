@@ -1,0 +1,147 @@
+"""MACE (Hovy, Berg-Kirkpatrick, Vaswani and Hovy, 2013), for votes of left, tie and right.
+
+A worker either knows a query's answer, or else answers by a habit of their own. So one who always
+gives the same answer earns no trust, however many others share that habit. Answers are numbered
+0, 1 and 2 here, for left, tie and right.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_LEFT, _TIE, _RIGHT = range(3)
+_SMOOTHING = 4.0  # each worker starts with so many imagined votes, like the crowd's
+_DOUBT = 1.0  # the weight, in nats of evidence, that each query gives to how common labels are
+_ROUNDS, _TOLERANCE = 60, 1e-4
+
+
+class _Fit(NamedTuple):
+    evidence: Floats  # by query and answer: the log of how much likelier it makes the votes
+    prior: Floats  # by query and answer
+    reliability: Floats
+
+
+class _Votes:
+    """The votes, as indexes into a table of queries by answers and one of workers by answers."""
+
+    def __init__(
+        self, asked: NDArray[Any], by: NDArray[Any], said: NDArray[Any], swapped: NDArray[np.bool_]
+    ) -> None:
+        self.by, self.queries, self.workers = by, asked.max() + 1, by.max() + 1
+        self.shown = np.where(swapped, _RIGHT - said, said)  # a habit is of the sides as seen
+        self.query_cells, self.worker_cells = 3 * asked + said, 3 * by + self.shown
+        self.counts, self.records = self.by_query(None), self.by_worker(None)
+        self.checked = self.counts.sum(axis=1)[asked] > 1
+        self.sides_matter = _favours_a_side(self.records)
+        # 1 where a query was mostly shown as it is listed, and -1 where mostly the other way.
+        self.facing = np.sign(np.bincount(asked, np.where(swapped, -1.0, 1.0)))
+
+    def by_query(self, weights: Floats | None) -> NDArray[Any]:
+        return np.bincount(self.query_cells, weights, 3 * self.queries).reshape(-1, 3)
+
+    def by_worker(self, weights: Floats | None) -> NDArray[Any]:
+        return np.bincount(self.worker_cells, weights, 3 * self.workers).reshape(-1, 3)
+
+    def as_habit(self, table: NDArray[Any]) -> NDArray[Any]:
+        """Without a sign that sides matter they are pooled, so that they change no result."""
+        return table if self.sides_matter else (table + table[:, ::-1]) / 2
+
+
+def mace(
+    asked: NDArray[Any], by: NDArray[Any], said: NDArray[Any], swapped: NDArray[np.bool_]
+) -> tuple[Floats, Floats]:
+    """Each query's probabilities, and each worker's reliability. Both are numbered from 0."""
+    votes = _Votes(asked, by, said, swapped)
+    fit = _fit(votes)
+    return _weighted_shares(votes.counts, fit), fit.reliability
+
+
+def _favours_a_side(records: NDArray[Any]) -> bool:
+    """Whether one worker, or all together, stray further from half and half than chance would."""
+    sided = records[records[:, _LEFT] + records[:, _RIGHT] > 0]
+    squares = (sided[:, _LEFT] - sided[:, _RIGHT]) ** 2 / (sided[:, _LEFT] + sided[:, _RIGHT])
+    count = len(sided)
+    return bool(
+        squares.max(initial=0) > 2 * math.log(1000 * count + 1)
+        or squares.sum() > count + 5 * math.sqrt(2 * count) + 5
+    )
+
+
+def _first_guess(votes: _Votes) -> Floats:
+    """How often each worker knows the answer, judged only by how much their answers vary.
+
+    From equal trust, the fit can end at "every pair is a tie, and those who always say so know".
+    """
+    variety = 1 - _normalized(votes.as_habit(votes.records) + _SMOOTHING / 3).max(axis=1)
+    return np.asarray(0.7 * variety / variety.max())
+
+
+def _fit(votes: _Votes) -> _Fit:
+    """Expectation and maximization."""
+    by, given = votes.by, votes.records.sum(axis=1)
+    knew = _first_guess(votes)[by]  # for each vote, the chance that its worker knew the answer
+    beliefs = _normalized(votes.by_query(knew))
+    pooled = 1.0 if votes.sides_matter else np.where(votes.shown == _TIE, 1.0, 0.5)
+    for _ in range(_ROUNDS):
+        guessed = 1 - knew
+        guesses = votes.as_habit(votes.by_worker(guessed))
+        usual = _normalized((guesses + guesses[:, ::-1]).sum(axis=0, keepdims=True) + 2)
+        habits = guesses + _SMOOTHING * usual
+        crowd = (knew[votes.checked].sum() + 2) / (votes.checked.sum() + 3)
+        known = given - guesses.sum(axis=1) + _SMOOTHING * crowd
+        # A vote is left out of its own worker's record, or a lone vote would vouch for itself.
+        knows = (known[by] - knew) / (given + _SMOOTHING - 1)[by]
+        habit = habits.reshape(-1)[votes.worker_cells] - pooled * guessed
+        by_habit = (1 - knows) * habit / (habits.sum(axis=1)[by] - guessed)
+
+        evidence, prior = votes.by_query(np.log1p(knows / by_habit)), _prior(votes, beliefs, knows)
+        updated = _normalized(prior * np.exp(evidence - evidence.max(axis=1, keepdims=True)))
+        change, beliefs = abs(updated - beliefs).mean(), updated
+        right = beliefs.reshape(-1)[votes.query_cells]
+        knew = right * knows / (knows + by_habit)
+        if change < _TOLERANCE:
+            break
+    typical = (right[votes.checked].sum() + 3) / (votes.checked.sum() + 4)
+    reliability = (np.bincount(by, right) + _SMOOTHING * typical) / (given + _SMOOTHING)
+    return _Fit(evidence, prior, reliability)
+
+
+def _prior(votes: _Votes, beliefs: Floats, knows: Floats) -> Floats:
+    """How common each label is. Some tables list the better clip first more often than not.
+
+    A common label and a common habit explain the votes almost equally well. So the estimate is
+    tied to what the trusted workers said, or it would drift.
+    """
+    said = votes.by_query(knows)
+    tied = min(
+        (beliefs[:, _TIE].sum() + 0.5) / (len(beliefs) + 1.5),
+        (said[:, _TIE].sum() + 0.5) / (said.sum() + 1.5),
+    )
+    lefts, rights = said[:, _LEFT], said[:, _RIGHT]
+    sided = abs(votes.facing) @ (lefts + rights) + 2 * _SMOOTHING
+    lean = votes.facing @ (lefts - rights) / sided if votes.sides_matter else 0
+    left = (1 + lean * votes.facing) / 2
+    return np.stack([left * (1 - tied), np.full(len(left), tied), (1 - left) * (1 - tied)], axis=1)
+
+
+def _weighted_shares(counts: NDArray[Any], fit: _Fit) -> Floats:
+    """Each answer's share of the evidence.
+
+    The model's own probabilities would multiply the votes as if they were independent. People
+    make the same mistakes on the same pairs, so those come out far too sure.
+    """
+    unanimous = counts == counts.sum(axis=1, keepdims=True)  # a rare label that nobody disputes
+    commonest = fit.prior.max(axis=1, keepdims=True)
+    prior = np.where(unanimous, commonest, fit.prior)
+    support = np.maximum(fit.evidence + np.log(prior / commonest), 0)
+    return _normalized(support + _DOUBT * _normalized(prior))
+
+
+def _normalized(table: NDArray[Any]) -> Floats:
+    return np.asarray(table / table.sum(axis=1, keepdims=True))
