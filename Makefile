@@ -10,7 +10,7 @@ CORE := .venvs/build/core
 CORE_TESTS := $(wildcard $(addprefix tests/test_,buffer*.py memory*.py)) \
 	$(addprefix tests/test_,$(addsuffix .py,checkpoint compression float16 running_stats runtime shared))
 
-.PHONY: demo test test-all soak endurance sanitize fuzz cross bench lint api asv wheel clean
+.PHONY: demo test test-all test-lowest soak endurance sanitize fuzz cross bench lint api asv wheel clean
 .PRECIOUS: .venvs/%/ready
 
 demo: $(CORE) .venvs/demo/ready
@@ -22,6 +22,10 @@ test: $(CORE) .venvs/test/ready
 # With the heavy extras, and no test may be skipped for a missing one.
 test-all: $(CORE) .venvs/test-all/ready
 	OPENBLAS_NUM_THREADS=1 .venvs/test-all/bin/python -m pytest --no-missing-extras $(TEST_FLAGS)
+
+# With every package at exactly its lower bound. Minari is left out: it needs NumPy 2.
+test-lowest: $(CORE) .venvs/lowest/ready
+	OPENBLAS_NUM_THREADS=1 .venvs/lowest/bin/python -m pytest $(TEST_FLAGS)
 
 soak: $(CORE) .venvs/test/ready
 	.venvs/test/bin/python -m tests.soak $(MINUTES)
@@ -90,6 +94,14 @@ $(CORE): $(SOURCES) .venvs/build/ready
 .venvs/asv/ready:
 	$(PYTHON) -m venv .venvs/asv
 	.venvs/asv/bin/python -m pip install --quiet 'asv>=0.6.4' virtualenv
+	touch $@
+
+.venvs/lowest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venvs/lowest
+	sed -n '/^dependencies/,/^lint/p' pyproject.toml | grep -o '"[^"]*>=[0-9.]*"' \
+		| sed 's/"//g; s/\[.*\]//; s/>=/==/' | sort -u >.venvs/lowest/bounds.txt
+	REPLAYMEM_BUILD=none .venvs/lowest/bin/python -m pip install --quiet --editable '.[test,sb3,ray]' \
+		ale-py opencv-python-headless --constraint .venvs/lowest/bounds.txt $(PINS)
 	touch $@
 
 .venvs/%/ready: pyproject.toml
