@@ -23,12 +23,14 @@ from ._core.engine import Engine
 NOTE = "_replaymem_origin"
 Note = dict[str, Any]
 
+_PICKLERS = {"cloudpickle", "dill", "pickle", "reduction"}
+_PICKLING_METHODS = {"__getstate__", "__reduce__", "__reduce_ex__"}
 _SENDERS = {"multiprocessing.reduction", "multiprocess.reduction"}
 
 
 class Route(enum.Enum):
     PLAIN = enum.auto()
-    CLOUDPICKLE = enum.auto()  # it both sends and keeps
+    CLOUDPICKLE = enum.auto()  # to bytes, which may be sent or kept
     SENT = enum.auto()  # by multiprocessing, inside another pickle: a vector environment's way
     SENT_DIRECTLY = enum.auto()  # by multiprocessing's own pickler, which can pass descriptors
 
@@ -37,18 +39,26 @@ class Route(enum.Enum):
         return self in (Route.SENT, Route.SENT_DIRECTLY)
 
 
-def route_from(pickler: FrameType | None) -> Route:
-    """`pickler` is the frame that called `__reduce_ex__`."""
-    modules = []
-    while pickler is not None:
-        modules.append(str(pickler.f_globals.get("__name__")))
-        pickler = pickler.f_back
-    if modules[:1] == ["multiprocessing.reduction"]:
+def route_from(frame: FrameType | None) -> Route:
+    """`frame` called `__reduce_ex__`.
+
+    Only an unbroken chain of picklers counts. Further up the stack may lie a send that has nothing
+    to do with this pickle, as when a signal handler writes a checkpoint.
+    """
+    chain = []
+    while frame is not None:
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if _PICKLERS.isdisjoint(module.split(".")) and function not in _PICKLING_METHODS:
+            break
+        chain.append((module, function))
+        frame = frame.f_back
+    if chain and chain[0][0] == "multiprocessing.reduction":
         return Route.SENT_DIRECTLY
-    if not _SENDERS.isdisjoint(modules):
+    if any(module in _SENDERS for module, _ in chain):
         return Route.SENT
-    by_cloudpickle = any("cloudpickle" in module.split(".") for module in modules)
-    return Route.CLOUDPICKLE if by_cloudpickle else Route.PLAIN
+    by_cloudpickle = any("cloudpickle" in module.split(".") for module, _ in chain)
+    to_bytes = any(function == "dumps" for _, function in chain)  # a file is for keeping
+    return Route.CLOUDPICKLE if by_cloudpickle and to_bytes else Route.PLAIN
 
 
 def depart(engine: Engine, route: Route) -> Note:
@@ -71,18 +81,32 @@ def original_is_open(note: Note) -> bool:
     return file is None or _file_at(pid, file[0]) == file
 
 
+def is_for_a_worker(note: Note) -> bool:
+    """Whether this is a worker process, and the original is still in use in another."""
+    return _parent() is not None and note["pid"] != os.getpid() and original_is_open(note)
+
+
 def arrive(engine: Engine, note: Note) -> None:
     """Set up the engine that was restored from a pickle with this note."""
-    route, elsewhere = Route[note["route"]], note["pid"] != os.getpid()
-    handed_back = note["parent"] == os.getpid()  # as a worker's result
+    route = Route[note["route"]]
+    # A worker's result is the only one there is.
+    is_away = os.getpid() not in (note["pid"], note["parent"])
     if route.is_sent:
         engine.branch(note["child"])
-        engine.stray = elsewhere and not handed_back
+        engine.original = True if is_away else None
     elif original_is_open(note):
-        if route is Route.CLOUDPICKLE and elsewhere:
+        may_be_sent = route is Route.CLOUDPICKLE
+        if may_be_sent and is_away:
             engine.branch(0, 0, secrets.randbits(64))  # one pickle may go to many workers
-        in_worker = route is Route.CLOUDPICKLE or _parent() is not None
-        engine.stray = note["file"] is not None or (in_worker and elsewhere and not handed_back)
+        if note["file"] is not None or (is_away and (may_be_sent or _parent() is not None)):
+            engine.original = note
+
+
+def is_stray(engine: Engine) -> bool:
+    """Whether it is a private copy of a buffer that is still in use."""
+    if isinstance(engine.original, dict) and not original_is_open(engine.original):
+        engine.original = None
+    return engine.original is not None
 
 
 def _parent() -> int | None:

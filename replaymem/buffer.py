@@ -165,8 +165,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
         return self._storage.engine.file is not None
 
     def _is_stray(self) -> bool:
-        """Whether this is a private copy of a buffer that is still in use."""
-        return self._storage.engine.stray
+        return not self.closed and _travel.is_stray(self._storage.engine)
 
     def seed(self, seed: int | None) -> None:
         """Restart this process's random stream, as if the buffer had been built with `seed`."""
@@ -287,13 +286,22 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         note = state.pop(_travel.NOTE, {})
-        if "handle" in note and note["pid"] != os.getpid() and _travel.original_is_open(note):
-            del state[CONTENTS]
-            set_attributes(self._hold(_backing.attach(note["handle"])), state)
-            return
+        if "handle" in note and _travel.is_for_a_worker(note):
+            with contextlib.suppress(OSError):  # then a copy is restored, and known for one
+                self._hold(_backing.attach(note["handle"]))
+                del state[CONTENTS]
+                set_attributes(self, state)
+                return
         super().__setstate__(state)
         if note:
             _travel.arrive(self._storage.engine, note)
+
+    def close(self) -> None:
+        """Give the memory back. Batches stay valid; any other use raises `ValueError`.
+
+        The last to close a directory syncs it, and gets an `OSError` if that fails.
+        """
+        _backing.directory.depart_after(super().close)
 
     def __enter__(self: _Self) -> _Self:
         return self

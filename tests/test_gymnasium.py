@@ -267,3 +267,9 @@ def test_no_window_passes_over_a_refused_step(vector):
         env.step(action)
     env.step(action)
     assert env.buffer.get([0, 1], n_step=3).reward.tolist() == [1, 100]
+
+
+def test_an_environment_can_be_reset_after_its_buffer_is_closed():
+    with ReplayBuffer.for_env(lake(), 9) as buffer:
+        env = Record(lake(), buffer)
+    assert env.reset()[0] == 0

@@ -3,10 +3,12 @@ import fcntl
 import multiprocessing
 import os
 import pickle
+import signal
 import stat
 import subprocess
 import sys
 import tarfile
+import tempfile
 import textwrap
 import threading
 from pathlib import Path
@@ -306,11 +308,36 @@ def test_a_directory_that_cannot_be_synced_says_so_as_it_closes(monkeypatch, tmp
     def fail(descriptor):
         raise OSError(errno.EIO, "Input/output error")
 
-    buffer = scalar_buffer(directory=tmp_path)
+    buffer, dropped = (scalar_buffer(directory=tmp_path / name) for name in ["closed", "dropped"])
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.warns(RuntimeWarning, match="not closed cleanly.*Input/output error"):
+    with pytest.raises(OSError, match="Input/output error; it was not closed cleanly"):
         buffer.close()
-    assert (tmp_path / "in-use").exists()
+    with pytest.warns(RuntimeWarning, match="not closed cleanly"):
+        del dropped
+    assert (tmp_path / "closed/in-use").exists()
+
+
+def test_ctrl_c_gets_through_the_sync_of_a_closing_directory(monkeypatch, tmp_path):
+    buffer = scalar_buffer(directory=tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda _: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        buffer.close()
+
+
+def test_another_user_can_open_a_directory_whose_ring_they_may_write():
+    if os.geteuid() != 0:
+        pytest.skip("only root can become another user")
+    source = """
+        import os, sys, replaymem as rm
+        rm.ReplayBuffer(1, *[rm.Field((), "int8")] * 2)  # imports, while they can be read
+        os.setuid(54321)
+        print(len(rm.ReplayBuffer.open(sys.argv[1])))
+    """
+    with tempfile.TemporaryDirectory() as folder, scalar_buffer(directory=folder) as buffer:
+        walk(buffer, range(3))
+        Path(folder).chmod(0o777)
+        Path(folder, "ring").chmod(0o666)
+        assert run_python(source, folder) == "2\n"
 
 
 def test_a_buffer_that_is_out_of_reach_is_not_called_gone():

@@ -1,11 +1,13 @@
 """Buffers that reach another process, by any pickler and any way of starting it."""
 
 import copy
+import io
 import multiprocessing
 import os
 import pickle
 import sys
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import cloudpickle
 import numpy as np
@@ -120,6 +122,39 @@ def test_a_copy_of_a_shared_buffer_is_refused_unless_it_is_meant(clone):
     with pytest.raises(ValueError, match="private copy"):
         record(clone(buffer))
     assert record(copy.copy(clone(buffer))) == 1
+
+
+def test_a_copy_is_accepted_once_its_original_is_closed():
+    with ReplayBuffer.for_env(Wanderer(), 9, shared=True) as buffer:
+        earlier = pickle.loads(pickle.dumps(buffer))
+    assert record(earlier) == 1
+
+
+def test_a_checkpoint_by_cloudpickle_is_a_snapshot(pool, tmp_path):
+    buffer, file = filled(shared=True), io.BytesIO()
+    cloudpickle.dump(buffer, file)
+    (tmp_path / "kept").write_bytes(cloudpickle.dumps(buffer))
+    expected = draw(buffer)
+    buffer.clear()
+    assert pool.apply(unpickled, (draw, file.getvalue())) == expected
+    source = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))))"
+    assert run_python(source, tmp_path / "kept") == "1000\n"
+
+
+def test_a_checkpoint_that_interrupts_a_send_holds_its_rows():
+    buffer, kept = filled(shared=True), []
+
+    def signal_handler():
+        kept.append(pickle.dumps(buffer))
+
+    class Interrupted:
+        def __reduce__(self):
+            signal_handler()
+            return int, ()
+
+    ForkingPickler.dumps(Interrupted())
+    buffer.close()
+    assert len(pickle.loads(kept[0])) == 1000
 
 
 def empty_buffer():

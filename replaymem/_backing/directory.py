@@ -10,10 +10,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import stat
+import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..formats.atomic import replace_atomically, sync_path
@@ -22,6 +24,7 @@ from ..formats.mapped_file import MappedFile
 from .shared_memory import pid_namespace
 
 _RING, _UNFINISHED, _IN_USE = "ring", "ring.unfinished", "in-use"
+_closing = threading.local()
 
 
 @contextlib.contextmanager
@@ -88,7 +91,31 @@ def _arrive(folder: Path, file: MappedFile) -> None:
     if not file.in_use:
         with replace_atomically(folder / _IN_USE) as marker:
             marker.write(f"{_boot()} {pid_namespace()}".encode())
-    weakref.finalize(file, _leave, folder, share(folder / _IN_USE))
+            with contextlib.suppress(OSError):  # so that whoever may open the ring may lock this
+                os.fchmod(marker.fileno(), stat.S_IMODE(os.fstat(file.descriptor).st_mode))
+    weakref.finalize(file, _on_release, folder, share(folder / _IN_USE))
+
+
+def depart_after(release: Callable[[], None]) -> None:
+    """Leave the directories that `release` lets go of, here where errors and Ctrl-C get through."""
+    departures: list[tuple[Path, int]] = []
+    try:
+        _closing.departures = departures
+        release()
+    finally:
+        _closing.departures = None
+    for departure in departures:
+        _leave(*departure)
+
+
+def _on_release(folder: Path, presence: int) -> None:
+    if (departures := getattr(_closing, "departures", None)) is not None:
+        departures.append((folder, presence))
+        return
+    try:
+        _leave(folder, presence)
+    except OSError as error:  # this runs as a finalizer, where nobody could catch it
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
 def _leave(folder: Path, presence: int) -> None:
@@ -106,11 +133,9 @@ def _leave(folder: Path, presence: int) -> None:
             time.sleep(0.01)
         except FileNotFoundError:  # the directory has been removed, or another process was last
             return
-        except OSError as error:  # this runs as a finalizer, where nobody could catch it
-            warnings.warn(
-                f"{folder} was not closed cleanly, so its newest rows may not be on the disk, and "
-                f"after a restart it opens only with force=True: {error}",
-                RuntimeWarning,
-                stacklevel=1,
+        except OSError as error:
+            cause = (
+                f"{error.strerror}; it was not closed cleanly, so its newest rows may not be on "
+                "the disk, and after a restart it opens only with force=True"
             )
-            return
+            raise OSError(error.errno, cause, str(folder)) from error

@@ -23,7 +23,7 @@ cdef class Engine:
     cdef readonly tuple keys, columns
     cdef readonly object alpha, file
     cdef readonly bint compressed
-    cdef public bint stray  # a copy, whose rows would be looked for in the original
+    cdef public object original  # None unless this is a private copy of a ring that others use
     cdef public bint repairs  # only tests turn this off
     cdef size_t step_bytes
     cdef object _seed, _gate

@@ -20,7 +20,7 @@ class _Counters(TypedDict):
 @final
 class Engine:
     repairs: bool
-    stray: bool
+    original: Any
     def __new__(
         cls,
         capacity: int,

@@ -169,7 +169,7 @@ cdef class Engine:
     def _become_child(self, ordinal):
         self._new_gate()
         if self.file is None:
-            self.ring.header.pauses, self.stray = 0, True
+            self.ring.header.pauses, self.original = 0, True
         self.branch(ordinal)
 
     cdef bint _took(self, int outcome) noexcept nogil:

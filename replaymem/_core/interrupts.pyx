@@ -41,6 +41,15 @@ def holding(lock):
 
 
 def run_together(*calls):
-    """Make each `(function, *arguments)` call. If all are built-in, no interrupt comes between."""
+    """Make each `(function, *arguments)` call, and only then raise the first error, if any.
+
+    If the functions are all built-in, no interrupt comes between them.
+    """
+    cdef list errors = []
     for function, *arguments in calls:
-        function(*arguments)
+        try:
+            function(*arguments)
+        except BaseException as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

@@ -71,7 +71,7 @@ class Record:
 
     def _end_episodes(self, envs: Iterable[int]) -> None:
         """A new episode may start from the very state where the last one stopped."""
-        for env in envs:
+        for env in [] if getattr(self.buffer, "closed", False) else envs:
             self.buffer.end_episode(self._first + env)
 
     def _each(self, name: str, function: Callable[..., Any], *values: Any) -> Any:
