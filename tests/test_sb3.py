@@ -254,3 +254,22 @@ def test_gymnasiums_infos_are_ignored_unless_time_outs_must_be_read(ours, infos)
     assert len(buffer.buffer) == 2
     with pytest.raises(ValueError, match="pass handle_timeout_termination=False"):
         ours(8, BOX, spaces.Discrete(2), "cpu", 2).add(*step)
+
+
+def test_a_buffer_of_actions_within_narrow_bounds_is_named(ours):
+    buffer, rng = ours(99, BOX, spaces.Box(0, 1, (1,)), "cpu"), np.random.default_rng(0)
+    scaled, raw = (replaymem.ReplayBuffer(99, **buffer.buffer.fields) for _ in range(2))
+    for other, low in [(scaled, -1), (raw, 0)]:
+        other.add_episode(np.zeros((51, 2)), rng.uniform(low, 1, (50, 1)), np.zeros(50))
+    buffer.buffer = scaled
+    with pytest.warns(UserWarning, match="scale_action"):
+        buffer.buffer = raw
+
+
+def test_the_model_leaves_other_writers_episodes_open(sb3, ours):
+    model, obs = dqn(sb3, ours, Constant()), np.zeros(2)
+    buffer = model.replay_buffer.buffer = replaymem.ReplayBuffer.for_env(Constant(), 40, num_envs=2)
+    for _ in range(2):
+        buffer.add(obs, 0, 10, obs, False, env=1)
+        model.learn(4)
+    assert buffer.get([0], n_step=2, gamma=1).reward.tolist() == [20]

@@ -31,6 +31,11 @@ __all__ = ["ReplayBuffer"]
 _STOCK_ARRAYS = {"observations", "next_observations", "actions", "rewards", "timeouts"}
 _TENSOR_ALIGNMENT = 64
 _USUAL_GAMMA = 0.99
+_TELLING_ROWS = 32
+_SCALING = (
+    "SAC and TD3 expect them scaled to ±1, so pass those that you add yourself through "
+    "model.policy.scale_action"
+)
 _CALLERS = 8  # how far up the stack the model is looked for
 
 
@@ -148,6 +153,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 raise ValueError(f"that buffer has {name}={came}, and this one needs {needed}")
         self._buffer, self._first_id, self._last_reset = other, 0, None
         self._shapes = map_arrays(lambda field: field.shape, other.fields)
+        if self._holds_narrow_actions():
+            self._warn_once(f"the buffer's actions all lie in {self.action_space}; {_SCALING}")
+
+    def _holds_narrow_actions(self) -> bool:
+        """Whether they keep to bounds that are narrower than ±1, as scaled ones would not."""
+        space = self.action_space
+        if not isinstance(space, spaces.Box) or len(self._buffer) < _TELLING_ROWS:
+            return False
+        with self._buffer._storage.engine.paused():
+            ids = self._buffer.ids()
+            actions = self._buffer.get(ids[:: len(ids) // _TELLING_ROWS]).action.reshape(
+                -1, *space.shape
+            )
+        is_narrow = (space.low > -1).any() or (space.high < 1).any()
+        return bool(is_narrow and ((space.low <= actions) & (actions <= space.high)).all())
 
     def _can_use(self, fields: dict[str, Any]) -> bool:
         """Each is as the stock buffer would lay it out or as its space has it, however stored."""
@@ -199,7 +219,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         timed_out, model = self._timed_out(infos), self._follow_model()
         # The model makes this array anew whenever it resets its environments, and only then.
         if model is not None and model._last_episode_starts is not self._last_reset:
-            self._buffer.end_episode()
+            self._end_episodes()
             self._last_reset = model._last_episode_starts
         self._buffer.add_vector(
             self._by_env(obs, self._shapes["obs"]),
@@ -210,6 +230,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
             timed_out,
             None if self._buffer.num_envs == self.n_envs else range(self.n_envs),
         )
+
+    def _end_episodes(self) -> None:
+        for env in range(self.n_envs):  # any further ones are another writer's
+            self._buffer.end_episode(env)
 
     def _timed_out(self, infos: Any) -> NDArray[Any]:
         if not self.handle_timeout_termination:
@@ -261,10 +285,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         actions = actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)
         is_continuous = model is not None and isinstance(self.action_space, spaces.Box)
         if is_continuous and abs(actions).max(initial=0) > 1.001:
-            self._warn_once(
-                "the buffer holds actions beyond ±1, and the model expects them scaled to that "
-                "range; pass those that you add yourself through model.policy.scale_action"
-            )
+            self._warn_once(f"the buffer holds actions beyond ±1; {_SCALING}")
 
         def tensors(obs: Any) -> Any:
             shaped = map_arrays(lambda a, shape: a.reshape(len(a), *shape), obs, self.obs_shape)
@@ -299,12 +320,12 @@ class _Dones:
     """
 
     def __init__(self, owner: ReplayBuffer) -> None:
-        self._buffer, self._last = owner.buffer, (owner.pos - 1) % owner.buffer_size
+        self._owner, self._last = owner, (owner.pos - 1) % owner.buffer_size
 
     def __setitem__(self, position: Any, value: Any) -> None:
         if not (value is True and isinstance(position, int) and position == self._last):
             raise TypeError("dones cannot be written to")
-        self._buffer.end_episode()
+        self._owner._end_episodes()
 
     def __getitem__(self, position: Any) -> Any:
         raise TypeError("dones cannot be read: read the rows through .buffer")

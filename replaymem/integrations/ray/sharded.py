@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 import os
@@ -18,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from ... import _blueprint
 from ..._core.batches import Sequences, Transitions, map_arrays
 from ..._core.coerce import to_count, to_indexes, to_real, to_seed, to_stored
+from ..._core.interrupts import holding
 from ...buffer import Fields, ReplayBuffer
 from . import checkpoints
 from .cluster import Cluster, shard_seeds
@@ -83,6 +85,7 @@ class ShardedBuffer:
         self._checker, self._stream = ReplayBuffer(**arguments), stream
         self._episodes = int(stream.integers(_MAX_SHARDS))
         self._own_streams: dict[int, Any] = {}  # by shard; empty while the shards' own are used
+        self._drawing = threading.Lock()
 
     def seed(self, seed: int | None) -> None:
         """As `ReplayBuffer.seed`. Other copies of this object keep their streams."""
@@ -214,6 +217,13 @@ class ShardedBuffer:
         return batch
 
     def _draw(self, method: str, size: int, whole: int, beta: float, **options: Any) -> Any:
+        # Two threads that sent a shard the same stream would get the same rows.
+        with holding(self._drawing) if self._own_streams else contextlib.nullcontext():
+            return self._draw_by_mass(method, size, whole, beta, options)
+
+    def _draw_by_mass(
+        self, method: str, size: int, whole: int, beta: float, options: dict[str, Any]
+    ) -> Any:
         """Each row's shard is drawn by the shards' masses, and then the row within it."""
         size, beta = to_count("batch_size", size, 0, 2**31 - 1), to_real("beta", beta)
         everyone = dict.fromkeys(range(self.shards), (whole,))
