@@ -190,7 +190,12 @@ class CheckpointReader:
                 raise ValueError("it has been compressed")
             if max(member.file_size, member.compress_size) > _MAX_MANIFEST_BYTES:
                 raise ValueError(f"its manifest passes the limit of {_MAX_MANIFEST_BYTES:,} bytes")
-            return json.loads(archive.read(member))
+        # Not through ZipFile, whose reader complains as it is dropped if Ctrl-C met it half built.
+        self._file.seek(member.header_offset)
+        self._file.seek(sum(_LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+        if zlib_ng.crc32(text := self._file.read(member.file_size)) != member.CRC:
+            raise ValueError("its manifest's checksum does not match")
+        return json.loads(text)
 
     def require(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> zipfile.ZipInfo:
         """An array's entry, once it is known to have room for this dtype and shape."""

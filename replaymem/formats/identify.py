@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import codecs
 import contextlib
 import gzip
 import io
@@ -137,8 +138,14 @@ def of_head(head: bytes) -> Kind | None:
         return EVENT_LOG
     if re.match(rb"\s*<(!doctype html|html)", head, re.IGNORECASE):
         return Kind("a web page", "a download may have failed")
+    if head[4:8] == b"ftyp" and head[:1] == b"\0":
+        return Kind("a video")
+    if re.match(rb"\([dl]p[01]\n|c[\w.]+\n\w+\n(p[01]\n|q\0)|[\]}]q\0", head):  # protocols 0 and 1
+        return PICKLE
     if not head:
         return Kind("an empty file", "", False)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return _TEXT
     return None if re.search(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]", head) else _TEXT
 
 
