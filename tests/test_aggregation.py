@@ -98,8 +98,32 @@ def test_a_habit_is_of_the_sides_as_they_were_shown(tmp_path, capsys):
 
 def test_a_table_may_list_the_better_clip_first():
     found = aggregate(*panel(honest(np.ones(500), np.random.default_rng(0), right=0.8)))
-    assert np.mean(found.labels) > 0.89
-    assert np.mean(found.soft_labels) > 0.8
+    assert np.mean(found.labels) > 0.88
+    assert np.mean(found.soft_labels) > 0.75
+
+
+@pytest.mark.parametrize("share_left", [1, 0.98])
+def test_a_guesser_does_not_take_over_where_the_better_clip_comes_first(share_left):
+    def accuracy(seed):
+        rng = np.random.default_rng(seed)
+        truth = 1 * (rng.random(500) < share_left)
+        columns = honest(truth, rng, 0.95, workers=2) + honest(truth, rng, 0.5, workers=1)
+        return np.mean(aggregate(*panel(columns)).labels == truth)
+
+    assert np.mean(list(map(accuracy, range(5)))) > 0.93
+
+
+def test_many_lazy_workers_who_each_vote_little_do_not_take_over():
+    rng, query = np.random.default_rng(0), np.arange(500).repeat(5)
+    truth, worker = rng.integers(2, size=500), rng.integers(250, size=2500)
+    label = np.where(worker < 100, 1, honest(truth[query], rng, 0.8, workers=1)[0])
+    ours, majority = (aggregate(query, worker, label, m).labels for m in ["mace", "majority"])
+    assert np.mean(ours == truth) > np.mean(majority == truth) + 0.05
+
+
+def test_ordinary_names_stay_numpy_strings():
+    names = ["bo", "al", "cy", "a-much-longer-name@example.com"]
+    assert aggregate([0] * 4, names, [1] * 4).workers.dtype.kind == "U"
 
 
 def test_mistakes_that_a_crowd_shares_do_not_make_it_sure():

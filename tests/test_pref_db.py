@@ -346,3 +346,9 @@ def test_a_pairs_key_is_the_content_key_of_its_two_keys():
     """Which side of a split a pair is on depends on it."""
     for keys in [(3, 2**62 + 1), (9, 0)]:
         assert pair_key(*keys) == content_key(sorted(keys))
+
+
+def test_a_database_with_a_plain_dict_of_segments_still_pickles():
+    db = PrefDB(3)
+    db.segments = {1: 2}
+    assert pickle.loads(pickle.dumps(db)).segments == {1: 2}

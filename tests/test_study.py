@@ -181,3 +181,19 @@ def test_a_worker_respelled_by_a_spreadsheet_is_the_same_worker(study, tmp_path)
     (tmp_path / "votes").write_text(f"left,right,choice,worker\n{rows}", encoding="utf-8")
     assert study.import_votes(tmp_path / "votes") == 1
     assert study.votes().worker.tolist() == ["Ann Lee", "7"] * 2
+
+
+def test_a_table_whose_numbers_lost_their_zeros_is_not_imported_again(study, tmp_path):
+    for name in ["007", "7"]:
+        (tmp_path / name).write_text(f"left,right,choice,worker\nc1,c2,left,{name}")
+    assert [study.import_votes(tmp_path / "007") for _ in range(2)] == [1, 0]
+    with pytest.raises(ValueError, match="line 2: '7' may be the number '007' in the study"):
+        study.import_votes(tmp_path / "7")
+    assert study.import_votes(tmp_path / "7", case_sensitive=True) == 1
+
+
+def test_simulated_workers_whose_stored_names_have_odd_spaces_do_not_vote_again(study):
+    study.simulate(name="my sim")
+    with closing(sqlite3.connect(study.path)) as db, db:
+        db.execute("UPDATE votes SET worker = 'my  sim'")
+    assert study.simulate(name="my  sim") == 0

@@ -21,6 +21,7 @@ from replaymem.prefs import Crowd, Study, draw_pairs
 from replaymem.prefs.labelling.desk import Desk
 from replaymem.prefs.study import listing, turns
 
+from .helpers import run_python
 from .studies import clip, frames, make_study
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -126,6 +127,20 @@ def test_two_imports_of_one_table_at_once_add_it_once(study, tmp_path):
     for start_or_join in [threading.Thread.start, threading.Thread.join]:
         list(map(start_or_join, threads))
     assert (sorted(added), held(study)) == ([0, len(ROWS)], ROWS)
+
+
+def test_a_forked_child_does_not_keep_a_killed_writers_lock(study):
+    source = """
+        import os, signal, sys, replaymem as rm
+        from replaymem.prefs.study import turns
+
+        with turns.sole_writer(rm.prefs.Study(sys.argv[1]).path):
+            if os.fork() == 0:
+                signal.alarm(30)
+                print(rm.prefs.Study(sys.argv[1]).add_clips([[1]])[0], flush=True)
+            os._exit(0)
+    """
+    assert run_python(source, study.path) == "c6\n"
 
 
 def test_a_late_refusal_takes_the_earlier_parts_back(study):

@@ -73,6 +73,8 @@ VARIANTS = {
     "joined": text(ROWS[:2]) + "\ufeff" + text(ROWS[2:]),
     "some swapped": text([["c10", "c9", "right", "Zoë"], *ROWS[1:]]),
     "invisible marks": text().replace("w2", "w\xad2\u2060", 1),
+    "a title in brackets": "[[study 1]]\n" + text(),
+    "json array below a title": "// batch 1\n" + json.dumps(OBJECTS, indent=1),
     "json array": json.dumps(OBJECTS),
     "indented json array": json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
     "json lines": "Votes, batch 1\n" + "\n\n".join(map(json.dumps, OBJECTS)),
@@ -107,6 +109,8 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
         (text([["a", "b", "", "w"]]), "pass --choice =skip"),
         (json.dumps(OBJECTS, indent=1)[:-2], "line 32: the JSON array is cut short"),
         (json.dumps([OBJECTS[0], 3], indent=1), "line 8: a JSON array of votes needs one whole"),
+        (json.dumps({"votes": OBJECTS}), "it is one JSON object"),
+        (json.dumps(HEADER), "line 1: a JSON array of votes needs one whole object"),
         (json.dumps(ROWS), "line 1: a JSON array of votes needs one whole object"),
         (json.dumps({"votes": OBJECTS}, indent=1), "it is one JSON object"),
         *(
@@ -163,7 +167,7 @@ def test_what_a_spreadsheet_respells_is_the_same_id(run, clean, other):
 
 
 def test_ids_that_only_resemble_debris_are_kept(run):
-    rows = [["#12", "007", "left", "Nan"], ["7", "1e5", "left", "Na"]]
+    rows = [["#12", "007", "left", "Nan"], ["7", "None", "left", "NA"]]
     assert run(text(rows), "--case-sensitive")[1].count("\n") == 3
 
 

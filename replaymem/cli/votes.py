@@ -62,7 +62,7 @@ def _add_table_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--case-sensitive",
         action="store_true",
-        help="keep apart ids that differ only in case, or as 007 and 7 do",
+        help="take ids literally: keep Ann and ann apart, and 007 and 7, and accept NA",
     )
 
 

@@ -8,8 +8,19 @@ import unicodedata
 
 __all__: list[str] = []
 
+_LITERALLY = "pass --case-sensitive, or case_sensitive=True in Python"
 _INVISIBLE = dict.fromkeys(
-    [0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, *range(0x2066, 0x206A), 0xFEFF]
+    [
+        0,
+        0xAD,
+        0x200B,
+        0x200E,
+        0x200F,
+        *range(0x202A, 0x202F),
+        0x2060,
+        *range(0x2066, 0x206A),
+        0xFEFF,
+    ]
 )
 _CURLY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # what autocorrect makes of quotes
 _WHOLE_FLOAT = re.compile(r"(-?[0-9]+)[.,]00?")  # a column with a gap turns into floats
@@ -17,7 +28,8 @@ _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-][0-9]{1,3})?"
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([., '][0-9]{3})+")
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]{2,3}")
 # Words are matched by case, since Nan and Na are people's names.
-_MISSING = {"NaN", "nan", "NAN", "-nan", "NA", "<NA>", "NaT", "NULL", "null", "None", "\\N"}
+_MISSING = {"NaN", "nan", "-nan", "<NA>", "\\N"}
+_PERHAPS_MISSING = {"NA", "NAN", "NaT", "NULL", "null", "None"}
 _ERROR = re.compile(
     r"n/a|#{3,}|#(n/[ad]|nv|n/b|na|error)|#[¡¿]?[\w/ .]+[!?]|err:[0-9]{3}|-?1\.#(ind|qnan|inf)0*",
     re.IGNORECASE,
@@ -37,13 +49,22 @@ def id_key(text: str, case_sensitive: bool = False) -> str:
     return key if case_sensitive else key.casefold()
 
 
-def debris_in(text: str) -> str | None:
-    """Why a tidy cell cannot be an id, if it cannot."""
+def debris_in(text: str, literal: bool) -> str | None:
+    """Why a tidy cell cannot be an id, if it cannot. `literal` admits those that could be one."""
     if text in _MISSING or _ERROR.fullmatch(text):
-        return "marks a missing value or a spreadsheet's error"
-    if _ROUNDED.fullmatch(text):
-        return "is a long number that a spreadsheet has rounded"
+        return "marks a missing value or a spreadsheet's error, and cannot be an id"
+    if not literal and text in _PERHAPS_MISSING:
+        return f"may mark a missing value; if it is an id, {_LITERALLY}"
+    if not literal and _ROUNDED.fullmatch(text):
+        return f"may be a long number that a spreadsheet rounded; if it is an id, {_LITERALLY}"
     return None
+
+
+def number_clash(text: str, other: str, where: str) -> str:
+    return (
+        f"{text!r} may be the number {other!r} {where}; spell them alike, or if they are two ids "
+        f"{_LITERALLY}"
+    )
 
 
 def numbers_in(key: str) -> list[decimal.Decimal]:

@@ -25,8 +25,9 @@ MAX_BYTES = 1 << 30
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_JSON_ARRAY = re.compile(r'\s*\[\s*(?=\{\s*"|\[|\]\s*$)')
-_JSON_DOCUMENT = re.compile(r'\s*\{[ \t]*[\r\n]\s*"')
+# Below any lines of title.
+_JSON_ARRAY = re.compile(r'(?:[^][{}\n]*\n){0,100}?[ \t]*\[\s*(?=\{\s*"|\[|"|\]\s*\Z)')
+_JSON_DOCUMENT = re.compile(r'\s*\{([ \t]*[\r\n]\s*"|\s*"[^"]*"\s*:\s*\[\s*\{)')
 _JSON_SEPARATOR = re.compile(r"\s*(,\s*|\]\s*\Z)")
 _JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
 # What Western text in UTF-8 has beyond ASCII. Windows-1252 seldom spells these by accident.
@@ -52,13 +53,16 @@ def word(cell: str) -> str:
 def read_rows(path: Path, names: list[str], is_vote: IsVote) -> Rows:
     """Each row's line, and its cells under `names`. Nothing that `is_vote` is passed over."""
     text = _decode(path)
-    if bracket := _JSON_ARRAY.match(text):
-        return _json_array_rows(text, bracket.end(), names)
-    if _JSON_DOCUMENT.match(text):
-        raise ValueError("it is one JSON object; votes must be an array of objects, or one a line")
     stream = io.StringIO(text, newline="")
     opening = list(itertools.islice(stream, _HEADER_LINES))
     index, delimiter, header = _find_header(opening, names)
+    if not {*names} <= {*header}:
+        if bracket := _JSON_ARRAY.match(text):
+            return _json_array_rows(text, bracket.end(), names)
+        if _JSON_DOCUMENT.match(text):
+            raise ValueError(
+                "it is one JSON object; votes must be an array of objects, or one a line"
+            )
     first_object = next((n for n, line in enumerate(opening) if _JSON_START.match(line)), None)
     if first_object is not None and not {*names} <= {*header}:
         return _json_rows(itertools.chain(opening, stream), first_object, names)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .vote_ids import debris_in, id_key, numbers_in
+from .vote_ids import debris_in, id_key, number_clash, numbers_in
 from .vote_rows import COLUMNS, LineError, Rows, clean, read_rows, word
 
 __all__: list[str] = []
@@ -97,16 +97,12 @@ class _Spellings(dict[str, str]):
             raise LineError(line, f"{column} is empty")
         if len(cell) > MAX_CELL:
             raise LineError(line, f"{column} passes the limit of {MAX_CELL:,} characters")
-        if fault := debris_in(text := clean(cell)):
-            raise LineError(line, f"{column} is {text!r}, which {fault}, and cannot be an id")
+        if fault := debris_in(text := clean(cell), self._case_sensitive):
+            raise LineError(line, f"{column} is {text!r}, which {fault}")
         for number in [] if self._case_sensitive else numbers_in(self[cell]):
             other, its_line = self._numbers.setdefault(number, (cell, line))
             if self[other] != self[cell]:
-                raise LineError(
-                    line,
-                    f"{text!r} may be the number {clean(other)!r} on line {its_line}; spell "
-                    "them alike, or if they are two ids pass --case-sensitive",
-                )
+                raise LineError(line, number_clash(text, clean(other), f"on line {its_line}"))
 
     def respelled(self, cells: list[str], merged: list[list[str]]) -> list[str]:
         """The cells, each in the commonest spelling of its id."""

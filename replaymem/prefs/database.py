@@ -171,7 +171,7 @@ class PrefDB:
         """The replaced module's pickle gets new keys, as in `load`."""
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         set_attributes(self, attributes | slots)
-        if keys := vars(self.segments).pop(CONTENT_KEYS, None):
+        if keys := getattr(attributes.get("segments"), "__dict__", {}).pop(CONTENT_KEYS, None):
             blobs = {keys[key]: blob for key, blob in self.segments.store.items()}
             self._fill([(keys[one], keys[other], pref) for one, other, pref in self.prefs], blobs)
 

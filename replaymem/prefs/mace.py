@@ -18,6 +18,7 @@ Floats = NDArray[np.float64]
 _LEFT, _TIE, _RIGHT = range(3)
 _SMOOTHING = 4.0  # each worker starts with so many imagined votes, like the crowd's
 _DOUBT = 1.0  # the weight, in nats of evidence, that each query gives to how common labels are
+_NOTICEABLE, _CLEAR = 2.0, 3.0  # in standard errors
 _ROUNDS, _TOLERANCE = 60, 1e-4
 
 
@@ -33,7 +34,8 @@ class _Votes:
     def __init__(
         self, asked: NDArray[Any], by: NDArray[Any], said: NDArray[Any], swapped: NDArray[np.bool_]
     ) -> None:
-        self.by, self.queries, self.workers = by, asked.max() + 1, by.max() + 1
+        self.asked, self.by, self.said, self.swapped = asked, by, said, swapped
+        self.queries, self.workers = asked.max() + 1, by.max() + 1
         self.shown = np.where(swapped, _RIGHT - said, said)  # a habit is of the sides as seen
         self.query_cells, self.worker_cells = 3 * asked + said, 3 * by + self.shown
         self.counts, self.records = self.by_query(None), self.by_worker(None)
@@ -58,7 +60,13 @@ def mace(
 ) -> tuple[Floats, Floats]:
     """Each query's probabilities, and each worker's reliability. Both are numbered from 0."""
     votes = _Votes(asked, by, said, swapped)
-    fit = _fit(votes)
+    # From equal trust, the fit can end at "every pair is a tie, and those who always say so know".
+    if (trust := _agreement_beyond_habit(votes)) is not None:
+        fit = _fit(votes, trust, _ROUNDS)
+    else:  # the votes are few, or the answer is the same throughout: a fit would only drift
+        given = votes.records.sum(axis=1)
+        varies = votes.records.max(axis=1) < given
+        fit = _fit(votes, np.where(varies, 1, _SMOOTHING / (given + _SMOOTHING)), 1)
     return _weighted_shares(votes.counts, fit), fit.reliability
 
 
@@ -73,25 +81,29 @@ def _favours_a_side(records: NDArray[Any]) -> bool:
     )
 
 
-def _first_guess(votes: _Votes) -> Floats:
-    """How often each worker knows the answer, judged only by how much their answers vary.
+def _agreement_beyond_habit(votes: _Votes) -> Floats | None:
+    """How clearly each worker leaves their habit where others do. None if the crowd does not."""
+    habits = _normalized(votes.as_habit(votes.records))[votes.by]
+    departures = np.eye(3)[votes.said] - np.where(votes.swapped[:, None], habits[:, ::-1], habits)
+    together = np.stack([np.bincount(votes.asked, column) for column in departures.T], axis=1)
+    agreement = (departures * (together[votes.asked] - departures)).sum(axis=1)
+    by_query = np.bincount(votes.asked, agreement)
+    if by_query.sum() <= _NOTICEABLE * np.linalg.norm(by_query) + 1e-9:
+        return None
+    errors = np.sqrt(np.bincount(votes.by, agreement**2) + 1e-9)
+    return np.asarray(np.clip(np.bincount(votes.by, agreement) / errors / _CLEAR, 0, 1))
 
-    From equal trust, the fit can end at "every pair is a tie, and those who always say so know".
-    """
-    variety = 1 - _normalized(votes.as_habit(votes.records) + _SMOOTHING / 3).max(axis=1)
-    return np.asarray(0.7 * variety / variety.max())
 
-
-def _fit(votes: _Votes) -> _Fit:
-    """Expectation and maximization."""
+def _fit(votes: _Votes, trust: Floats, rounds: int) -> _Fit:
+    """Expectation and maximization, from a first guess at whom to trust."""
     by, given = votes.by, votes.records.sum(axis=1)
-    knew = _first_guess(votes)[by]  # for each vote, the chance that its worker knew the answer
+    knew = 0.01 + 0.7 * trust[by] / trust.max()  # the chance that a vote's worker knew the answer
     beliefs = _normalized(votes.by_query(knew))
     pooled = 1.0 if votes.sides_matter else np.where(votes.shown == _TIE, 1.0, 0.5)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         guessed = 1 - knew
         guesses = votes.as_habit(votes.by_worker(guessed))
-        usual = _normalized((guesses + guesses[:, ::-1]).sum(axis=0, keepdims=True) + 2)
+        usual = _normalized(guesses.sum(axis=0, keepdims=True) + 1)
         habits = guesses + _SMOOTHING * usual
         crowd = (knew[votes.checked].sum() + 2) / (votes.checked.sum() + 3)
         known = given - guesses.sum(axis=1) + _SMOOTHING * crowd

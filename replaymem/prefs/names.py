@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_ALWAYS_FIXED = 16  # characters
+_LONG_NAME, _MUCH_PADDING = 64, 1 << 16  # in characters
 
 
 def name_array(names: Sequence[str], places: NDArray[Any] | None = None) -> NDArray[Any]:
-    """`names[places]` as NumPy strings, or as objects if strings would be mostly padding."""
+    """`names[places]` as NumPy strings, or as objects if a very long one would waste much room."""
     chosen = np.arange(len(names)) if places is None else places
     lengths = np.array([len(name) for name in names], np.int64)[chosen]
-    is_even = lengths.max(initial=0) <= max(_ALWAYS_FIXED, 2 * lengths.sum() / max(len(lengths), 1))
+    longest, total = lengths.max(initial=0), lengths.sum()
+    is_even = longest <= _LONG_NAME or longest * len(lengths) - total <= max(total, _MUCH_PADDING)
     return np.array(names, str if is_even else object)[chosen]
 
 

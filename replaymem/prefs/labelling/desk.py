@@ -8,20 +8,22 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from ...formats import study_file
 from ...formats.study_schema import SHUFFLED
 from ..study import Study, records, turns
 
-_SHUFFLED_RANGE = 2**31
+_SPANS = 256  # of the shuffled queries; each worker goes through them in an order of their own
+_SPAN_WIDTH = 2**31 // _SPANS
 
 
 class Desk:
     """Hands out pairs, and takes each worker's one vote on each.
 
-    Pairs with the fewest answers go first. Each worker looks among them from a place of their
-    own, so that labellers who work at once seldom meet.
+    Pairs with the fewest answers go first, in an order of each worker's own, so that labellers
+    who work at once seldom meet.
     """
 
     def __init__(self, study: Study, votes_per_pair: int | None) -> None:
@@ -50,15 +52,15 @@ class Desk:
         )
         done = db.execute(f"SELECT count(*) FROM {votes} WHERE worker = ?", [worker]).fetchone()[0]
         levels, fresh = self._open_levels(db, votes, worker), list[int]()
-        start = _hash(worker, done) % _SHUFFLED_RANGE
-        for level, span in itertools.product(levels, [(start, _SHUFFLED_RANGE), (0, start - 1)]):
+        spans = np.random.default_rng(_hash(worker)).permutation(_SPANS) * _SPAN_WIDTH
+        for level, start in itertools.product(levels, spans.tolist()):
             if len(fresh) >= count:
                 break
             rows = db.execute(
                 f"SELECT number FROM queries WHERE answers = ? AND {SHUFFLED} BETWEEN ? AND ? AND "
                 "NOT EXISTS (SELECT 1 FROM live_votes WHERE worker = ? AND query = queries.number) "
                 f"ORDER BY {SHUFFLED} LIMIT ?",
-                [level, *span, worker, len(held) + count],
+                [level, start, start + _SPAN_WIDTH - 1, worker, len(held) + count],
             ).fetchall()
             fresh += [number for (number,) in rows if number not in held]
         last = db.execute(

@@ -16,7 +16,7 @@ from ..._core.coerce import to_real
 from ...formats import study_file
 from ...formats.atomic import create_folder_atomically
 from ...formats.spreadsheet import write_table
-from ...formats.vote_ids import id_key
+from ...formats.vote_ids import id_key, number_clash, numbers_in
 from ...formats.vote_table import VoteTable
 from . import adding, pictures, records, turns
 
@@ -29,6 +29,8 @@ def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) 
         known = turns.read_each(
             path, lambda db, worker: records.known_as(db, worker, case_sensitive), workers
         )
+        if not case_sensitive:
+            _refuse_respelled_numbers(path, table, name, known)
         spelling = dict(zip(workers, known, strict=True))
         key_of = functools.cache(lambda worker: id_key(worker, case_sensitive))
         distinct = list(dict.fromkeys(pairs))
@@ -76,6 +78,25 @@ def _checked_workers(table: VoteTable, name: str) -> list[str]:
             line = table.line[table.worker.index(worker)]
             raise ValueError(f"{name}, line {line}: {error}") from None
     return workers
+
+
+def _refuse_respelled_numbers(path: Path, table: VoteTable, name: str, workers: list[str]) -> None:
+    """A table that a spreadsheet saved again would otherwise bring 007's votes anew, as 7's."""
+    numbered = {number: w for w in workers for number in numbers_in(id_key(w))}
+    if not numbered:
+        return
+    select = (
+        "SELECT name FROM workers WHERE key < ':' "  # those that start as a number does
+        "AND EXISTS (SELECT 1 FROM live_votes WHERE worker = name)"
+    )
+    earlier = {w for (w,) in study_file.read(path, lambda db: db.execute(select).fetchall())}
+    for other in earlier:
+        for worker in map(numbered.get, numbers_in(id_key(other))):
+            if worker is not None and worker not in earlier:
+                line = table.line[table.worker.index(worker)]
+                raise ValueError(
+                    f"{name}, line {line}: {number_clash(worker, other, 'in the study')}"
+                )
 
 
 def _votes_on(db: sqlite3.Connection, query: int) -> list[Any]:

@@ -36,7 +36,7 @@ class StudyVotes(NamedTuple):
     Attributes
     ----------
     worker
-        Strings, which are Python objects if a few names are much longer than the rest.
+        Strings, which are Python objects where a name of over 64 characters would pad the rest.
     label
         1 for the query's left clip, 0.5 for a tie, 0 for its right, and NaN for "can't tell".
     time
@@ -186,7 +186,7 @@ def insert_batch_votes(
         _note_uncounted(db, batch, {vote.query for vote in votes.values()})
 
 
-def _insert_rows(db: sqlite3.Connection, rows: list[tuple[object, ...]]) -> None:
+def _insert_rows(db: sqlite3.Connection, rows: Sequence[tuple[object, ...]]) -> None:
     """In one statement, since setting up its checks costs more than a row does."""
     db.execute(
         "INSERT INTO votes (query, worker, choice, swapped, time, source, batch, place) VALUES "

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..._core.coerce import to_count, to_finite, to_real
 from ..._core.indexes import Draws
 from ...formats import study_file, values, vote_table
+from ...formats.vote_ids import tidy
 from ..aggregation import Consensus
 from ..crowd import Crowd
 from ..database import PrefDB, Seed
@@ -134,6 +135,8 @@ class Study:
         if to_count("votes_per_query", votes_per_query, 1) > 1 and crowd is None:
             raise ValueError("a teacher alone votes once a query; pass a crowd")
         votes, _, simulated = listing.votes(self.path)
+        spellings = {tidy(known): known for known in votes.names}  # format 1 kept odd spaces
+        workers = [spellings.get(worker, worker) for worker in workers]
         theirs = np.array(list(map(set(workers).__contains__, votes.names)), bool)[votes.worker]
         queries = listing.integers(self.path, "queries", "left_clip", "right_clip")
         numbers, *sides = queries[:, ~np.isin(queries[0], votes.query[theirs & simulated])].tolist()
@@ -217,7 +220,7 @@ class Study:
         choices : dict, optional
             What the file's values mean, such as ``{0: "left", 1: "right"}``.
         case_sensitive : bool
-            Keep apart workers whose names differ only in letter case, or as 007 and 7 do.
+            Take workers' names literally: keep Ann and ann apart, and 007 and 7, and accept NA.
 
         Raises
         ------

@@ -56,7 +56,7 @@ def read_each(
 def sole_writer(path: Path) -> Cleanup:
     """For a `with` block in which nobody else writes a batch. Single votes go on arriving."""
     target = path.resolve()
-    return locked_by_name(target.with_name(f"{target.name}-writing"))
+    return locked_by_name(target.with_name(f"{target.name}-writing"), target.stat().st_mode & 0o666)
 
 
 def write_batch(path: Path, steps: Sequence[Step]) -> list[Any]:
