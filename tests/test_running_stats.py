@@ -182,3 +182,10 @@ def test_a_small_true_spread_is_scaled_unless_epsilon_outweighs_it():
     assert stats.normalize([1e12 + 1, 3], epsilon=3).tolist() == [0.5, 3 / np.sqrt(3)]
     with pytest.raises(ValueError, match="epsilon must be finite and not negative"):
         stats.normalize([0, 0], epsilon=-1)
+
+
+def test_float32s_rounding_is_no_variance_to_float32():
+    stats, parts = RunningStats(), np.float32([0.1, 0.6, 0.7])
+    stats.update([parts[0] + parts[1], parts[2]])
+    assert stats.var > 0
+    assert stats.normalize(np.float32(0.71)) == pytest.approx(0.01, 1e-4)

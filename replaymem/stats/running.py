@@ -25,7 +25,8 @@ from .arithmetic import Bounds, standardize, summarize, to_bounds
 
 _Self = TypeVar("_Self", bound="RunningStats")
 
-_ROUNDING = 32 * np.finfo(np.float64).eps  # of the mean: a deviation this small is arithmetic's
+# A deviation of up to this share of the mean is arithmetic's, and not the data's.
+_ROUNDING_64, _ROUNDING_32 = 32 * 2.0**-52, 2.0**-23
 
 
 class _Tally:
@@ -120,15 +121,16 @@ class RunningStats(PickledByContents):
     ) -> NDArray[np.float64]:
         """``(x - mean) / sqrt(var + epsilon)`` for a sample, or for any array of them.
 
-        Without `epsilon`, an element that has never varied by more than float64's rounding is
-        only shifted. `clip` is a limit on the magnitude, or a pair ``(low, high)`` of which
-        either may be None.
+        Without `epsilon`, an element that has never varied by more than rounding is only shifted:
+        that of float32 if `x` is float32, and otherwise that of float64. `clip` is a limit on the
+        magnitude, or a pair ``(low, high)`` of which either may be None.
         """
         values, total = to_reals("x", x), self._tally.total
         if values.shape[max(values.ndim - len(total.shape), 0) :] != total.shape:
             raise ValueError(f"x has shape {values.shape}, which does not end with {total.shape}")
         mean, variance = total.mean, _variance(total)
-        varied = np.sqrt(variance) > _ROUNDING * abs(mean)
+        rounding = _ROUNDING_32 if values.dtype == np.float32 else _ROUNDING_64
+        varied = np.sqrt(variance) > rounding * abs(mean)
         scale = np.sqrt(np.where(varied, variance, 0) + to_real("epsilon", epsilon))
         return standardize(values, mean, np.where(scale > 0, scale, 1), to_bounds("clip", clip))
 
