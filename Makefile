@@ -5,13 +5,15 @@ MINUTES ?= 10
 RUNS ?= 20000
 # Further requirements for a new environment, such as a CPU build of PyTorch.
 PINS ?=
+# The commit of each release that was the first to write some format.
+RELEASES := 1991538
 SOURCES := setup.py $(wildcard $(addprefix replaymem/_core/*.,pyx pxd h))
 CORE := .venvs/build/core
 CORE_TESTS := $(wildcard $(addprefix tests/test_,buffer*.py memory*.py)) \
 	$(addprefix tests/test_,$(addsuffix .py,checkpoint compression float16 running_stats runtime shared))
 
-.PHONY: demo test test-all test-lowest soak endurance sanitize fuzz cross bench lint api asv wheel clean
-.PRECIOUS: .venvs/%/ready
+.PHONY: demo test test-all test-lowest releases soak endurance sanitize fuzz cross bench lint api asv wheel clean
+.PRECIOUS: .venvs/%/ready build/releases/%/built
 
 demo: $(CORE) .venvs/demo/ready
 	OPENBLAS_NUM_THREADS=1 .venvs/demo/bin/python -m examples.cartpole_dqn
@@ -26,6 +28,10 @@ test-all: $(CORE) .venvs/test-all/ready
 # With every package at exactly its lower bound. Minari is left out: it needs NumPy 2.
 test-lowest: $(CORE) .venvs/lowest/ready
 	OPENBLAS_NUM_THREADS=1 .venvs/lowest/bin/python -m pytest $(TEST_FLAGS)
+
+# It needs the git history, and network namespaces for Ray.
+releases: $(CORE) .venvs/test-all/ready $(RELEASES:%=build/releases/%/built)
+	OPENBLAS_NUM_THREADS=1 .venvs/test-all/bin/python -m tests.releases $(RELEASES:%=build/releases/%)
 
 soak: $(CORE) .venvs/test/ready
 	.venvs/test/bin/python -m tests.soak $(MINUTES)
@@ -84,6 +90,13 @@ clean:
 $(CORE): $(SOURCES) .venvs/build/ready
 	@echo "Compiling the core; the first time, this takes a minute or two."
 	.venvs/build/bin/python setup.py --quiet build_ext --inplace
+	touch $@
+
+build/releases/%/built: .venvs/build/ready
+	mkdir -p $(@D)
+	git archive --output=$(@D).tar $*
+	tar -x -f $(@D).tar -C $(@D)
+	cd $(@D) && ../../../.venvs/build/bin/python setup.py --quiet build_ext --inplace
 	touch $@
 
 .venvs/build/ready:

@@ -14,6 +14,8 @@ jobs:
     runs-on: ubuntu-22.04 # later images forbid the namespaces that the Ray and full-disk tests use
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the releases are built from history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -27,6 +29,7 @@ jobs:
           - { os: ubuntu-latest, python: "3.10", pins: "numpy==1.26.4" }
           - { os: ubuntu-latest, python: "3.12" }
           - { os: ubuntu-latest, python: "3.13" }
+          - { os: ubuntu-latest, python: "3.14" }
           - { os: ubuntu-24.04-arm, python: "3.13" }
           - { os: macos-latest, python: "3.13" }
     runs-on: ${{ matrix.os }}

@@ -1,0 +1,1 @@
+"""Holds the working tree to the promises of each release: `make releases`."""
