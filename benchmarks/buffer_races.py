@@ -9,13 +9,15 @@ from functools import partial
 
 import numpy as np
 
-from replaymem import ReplayBuffer, set_threads
+from replaymem import Field, ReplayBuffer, set_threads
 
 from . import peers
 from .buffer_workloads import (
     WORKLOADS,
     Workload,
     adder,
+    episode,
+    episodes_to_wrap,
     full_buffer,
     resident_bytes,
     resident_bytes_per_transition,
@@ -106,8 +108,32 @@ def resident_memory() -> Iterator[Row]:
         return
     title, ours = "Resident memory of an Atari transition", resident_bytes_per_transition(ATARI)
     yield Row(title, ours, "the target", 7300, 1, "B")
-    if "SB3" in peers.installed():
-        held = peers.installed()["SB3"](ATARI, False)
-        before = resident_bytes()
-        del held
-        yield Row(title, ours, "SB3", (before - resident_bytes()) / ATARI.capacity, None, "B")
+    builders = {
+        "SB3": lambda workload: peers.installed()["SB3"](workload, False),
+        "SB3, optimize_memory_usage": peers.sb3_sharing_states,
+        "cpprb, next_of and stack_compress": peers.cpprb_sharing_frames,
+    }
+    for name, build in builders.items():
+        if name.partition(",")[0] in peers.installed():
+            held = build(ATARI)
+            before = resident_bytes()
+            del held
+            yield Row(title, ours, name, (before - resident_bytes()) / ATARI.capacity, None, "B")
+
+
+def last_axis() -> Iterator[Row]:
+    """Atari stacks as Stable-Baselines3's wrappers and TensorFlow lay them out."""
+    if "cpprb" not in peers.installed():
+        return
+    obs, actions, rewards = episode(ATARI)
+    obs = np.ascontiguousarray(np.moveaxis(obs, 1, -1))
+    fields = Field(obs.shape[1:], obs.dtype), Field(actions.shape[1:], actions.dtype)
+    buffer = ReplayBuffer(ATARI.capacity, *fields, frame_stack=4, stack_axis=-1, seed=0)
+    for _ in episodes_to_wrap(ATARI):
+        buffer.add_episode(obs, actions, rewards)
+    rivals = {
+        "cpprb": peers.installed()["cpprb"](ATARI, False)["sample"],
+        "cpprb, next_of and stack_compress": peers.cpprb_sharing_frames(ATARI)["sample"],
+    }
+    title = f"Sample {ATARI.title}, on the last axis"
+    yield from race(title, partial(buffer.sample, ATARI.batch), rivals, None)

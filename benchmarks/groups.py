@@ -23,6 +23,7 @@ from .timing import Row, keep_freed_memory
 GROUPS = {
     "memory": memory_workloads.compare,
     "peers": buffer_races.against_peers,
+    "last-axis": buffer_races.last_axis,
     "limits": buffer_races.against_limits,
     "size": buffer_races.resident_memory,
     "checkpoints": checkpoint_races.compare,

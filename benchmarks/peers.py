@@ -75,14 +75,33 @@ def _cpprb(workload: Workload, prioritized: bool) -> dict[str, Call]:
     }
 
 
-def _sb3(workload: Workload, prioritized: bool) -> dict[str, Call]:
+def cpprb_sharing_frames(workload: Workload) -> dict[str, Call]:
+    """With its options that store each frame once. They need the stack on the last axis."""
+    import cpprb
+
+    obs, actions, rewards = episode(workload)
+    obs = np.moveaxis(obs, 1, -1)
+    fields = {"obs": {"shape": obs.shape[1:], "dtype": obs.dtype}, "act": {}, "rew": {}, "done": {}}
+    buffer = cpprb.ReplayBuffer(workload.capacity, fields, next_of="obs", stack_compress="obs")
+    for _ in episodes_to_wrap(workload):
+        buffer.add(obs=obs[:-1], act=actions, rew=rewards, next_obs=obs[1:], done=0 * rewards)
+        buffer.on_episode_end()
+    return {"sample": partial(buffer.sample, workload.batch)}
+
+
+def sb3_sharing_states(workload: Workload) -> dict[str, Call]:
+    """With its option that stores each state once. That rules out telling time-outs apart."""
+    return _sb3(workload, False, optimize_memory_usage=True, handle_timeout_termination=False)
+
+
+def _sb3(workload: Workload, prioritized: bool, **options: Any) -> dict[str, Call]:
     if prioritized:
         return {}
     from gymnasium.spaces import Box
     from stable_baselines3.common.buffers import ReplayBuffer
 
     spaces = Box(0, 255, workload.shape, workload.dtype), Box(0, 1, (workload.action_dim,))
-    buffer = ReplayBuffer(workload.capacity, *spaces, device="cpu")
+    buffer = ReplayBuffer(workload.capacity, *spaces, device="cpu", **options)
     add = adder(buffer.add, workload, lambda s, a, r, s2, done: (s, s2, a, r, done, [{}]))
     for _ in range(len(episodes_to_wrap(workload)) * EPISODE_STEPS):
         add()

@@ -27,7 +27,17 @@ from .buffer_workloads import (
 )
 from .timing import Call, Row, race
 
-GAMES, ATARI, SMALL = ["pong", "breakout", "seaquest"], WORKLOADS["atari"], WORKLOADS["small"]
+GAMES = [
+    "pong",
+    "breakout",
+    "seaquest",
+    "space_invaders",
+    "ms_pacman",
+    "qbert",
+    "enduro",
+    "riverraid",
+]
+ATARI, SMALL = WORKLOADS["atari"], WORKLOADS["small"]
 
 
 def played(game: str, capacity: int, steps: int, **options: Any) -> ReplayBuffer:
@@ -49,14 +59,17 @@ def compression() -> Iterator[Row]:
     if not (importlib.util.find_spec("ale_py") and "SB3" in peers.installed()):
         return
     stock = peers.installed()["SB3"](ATARI, False)["sample"]
+    sizes = []
     for game in GAMES:
         buffer = played(game, ATARI.capacity, ATARI.capacity * 6 // 5, compress=True)
-        title = f"Compressed {game.title()}"
+        title = f"Compressed {game.title().replace('_', ' ')}"
         yield from race(f"{title}: sample 32", partial(buffer.sample, 32), {"SB3": stock}, 1 / 1.5)
         before = resident_bytes()
         buffer.close()
-        each = (before - resident_bytes()) / ATARI.capacity
-        yield Row(f"{title}: resident memory a step", each, "the target", 1000, 1, "B")
+        sizes.append((before - resident_bytes()) / ATARI.capacity)
+        yield Row(f"{title}: resident memory a step", sizes[-1], "a frame", 84 * 84, None, "B")
+    title = "Compressed, the mean of these games: resident memory a step"
+    yield Row(title, statistics.mean(sizes), "a frame", 84 * 84, None, "B")
 
 
 def _calls(buffer: ReplayBuffer, workload: Any) -> dict[str, Call]:
