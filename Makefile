@@ -7,12 +7,13 @@ RUNS ?= 20000
 PINS ?=
 # The commit of each release that was the first to write some format.
 RELEASES := 1991538
-SOURCES := setup.py $(wildcard $(addprefix replaymem/_core/*.,pyx pxd h))
+SOURCES := setup.py $(shell find replaymem -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 CORE := .venvs/build/core
-CORE_TESTS := $(wildcard $(addprefix tests/test_,buffer*.py memory*.py)) \
-	$(addprefix tests/test_,$(addsuffix .py,checkpoint compression float16 running_stats runtime shared))
+CORE_TESTS := tests/memory tests/stats/test_running_stats.py \
+	$(filter-out $(addprefix tests/buffer/test_,endurance.py interrupts.py travel.py), \
+		$(wildcard tests/buffer/test_*.py))
 
-.PHONY: demo test test-all test-lowest releases soak endurance sanitize fuzz cross bench lint api asv wheel clean
+.PHONY: demo test test-all test-lowest releases soak endurance sanitize fuzz cross bench bench-release lint api asv wheel clean
 .PRECIOUS: .venvs/%/ready build/releases/%/built
 
 demo: $(CORE) .venvs/demo/ready
@@ -54,7 +55,7 @@ sanitize: .venvs/build/ready .venvs/test/ready
 fuzz: $(CORE) .venvs/fuzz/ready
 	.venvs/fuzz/bin/python -m tests.fuzz $(RUNS) $(ONLY)
 
-CROSS_FLAGS := -O3 -Wall -Werror -Wno-unused-function -pthread -I replaymem/_core tests/kernels.c -lm
+CROSS_FLAGS := -O3 -Wall -Werror -Wno-unused-function -pthread -I replaymem/_core/include tests/kernels.c -lm
 cross:
 	mkdir -p build
 	$(CC) $(CROSS_FLAGS) -o build/kernels && build/kernels
@@ -64,13 +65,17 @@ cross:
 bench: $(CORE) .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(ONLY)
 
+bench-release: $(CORE) .venvs/test/ready build/releases/$(firstword $(RELEASES))/built
+	OPENBLAS_NUM_THREADS=1 .venvs/test/bin/python -m benchmarks.races.release \
+		build/releases/$(firstword $(RELEASES))
+
 lint: $(CORE) .venvs/lint/ready
 	.venvs/lint/bin/ruff check .
 	.venvs/lint/bin/ruff format --check .
-	PATH="$$PWD/.venvs/lint/bin:$$PATH" cython-lint replaymem/_core/*.pyx replaymem/_core/*.pxd
+	PATH="$$PWD/.venvs/lint/bin:$$PATH" cython-lint $(filter-out %.h %.py,$(SOURCES))
 	.venvs/lint/bin/mypy
 	.venvs/lint/bin/python -m mypy.stubtest --mypy-config-file pyproject.toml \
-		--allowlist .ci/stubtest-allowlist.txt replaymem._core
+		--allowlist .ci/stubtest-allowlist.txt replaymem._core replaymem._util.interrupts
 
 api: $(CORE) .venvs/test-all/ready
 	.venvs/test-all/bin/python -m docs.write_api
@@ -85,10 +90,11 @@ wheel: .venvs/build/ready
 	.venvs/build/bin/python -m build
 
 clean:
-	rm -rf .venvs .asv/env build dist *.egg-info replaymem/_core/*.so
+	rm -rf .venvs .asv/env build dist *.egg-info
+	find replaymem -name '*.so' -delete
 
 $(CORE): $(SOURCES) .venvs/build/ready
-	@echo "Compiling the core; the first time, this takes a minute or two."
+	@echo "Compiling the core; the first time, this takes about a minute."
 	.venvs/build/bin/python setup.py --quiet build_ext --inplace
 	touch $@
 

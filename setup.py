@@ -11,7 +11,8 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-CORE = Path("replaymem/_core")
+PACKAGE = Path("replaymem")
+HEADERS = PACKAGE / "_core/include"
 MODE = os.environ.get("REPLAYMEM_BUILD", "release")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS = {"release": ["-O3", "-g0"], "checked": ["-O1", "-g1", "-DRM_CHECKED", *SANITIZERS]}
@@ -20,8 +21,8 @@ extensions = [
     Extension(
         ".".join(source.with_suffix("").parts),
         [str(source)],
-        include_dirs=[str(CORE), numpy.get_include()],
-        depends=[str(header) for header in sorted(CORE.glob("*.h"))],
+        include_dirs=[str(HEADERS), numpy.get_include()],
+        depends=[str(header) for header in sorted(HEADERS.glob("*.h"))],
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_25_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_25_API_VERSION"),  # NumPy 1.26 has 1.25's C API
@@ -35,14 +36,19 @@ extensions = [
         ],
         extra_link_args=["-pthread", *(SANITIZERS if MODE == "checked" else [])],
     )
-    for source in ([] if MODE == "none" else sorted(CORE.glob("*.pyx")))
+    for source in ([] if MODE == "none" else sorted(PACKAGE.rglob("*.pyx")))
 ]
 
 setup(
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "cdivision": True, "autotestdict": False},
+        compiler_directives={
+            "language_level": 3,
+            "cdivision": True,
+            "autotestdict": False,
+            "annotation_typing": False,  # they are for readers, and must not convert arguments
+        },
     ),
     options={"build_ext": {"parallel": os.cpu_count() or 1}},
 )

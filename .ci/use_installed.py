@@ -12,7 +12,7 @@ package = Path(replaymem.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
 assert (package / "prefs/labelling/static/page.js").exists()
-assert (package / "_core/memory.pyi").exists()
+assert (package / "_core/api/memory.pyi").exists()
 
 memory = replay_memory.ReplayMemory(4, (9,), 1)
 memory.add_episode(np.zeros(9), [(1, 2, np.ones(9))])

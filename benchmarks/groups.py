@@ -5,36 +5,25 @@ from __future__ import annotations
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from . import (
-    aggregation_workloads,
-    buffer_races,
-    checkpoint_races,
-    disk_races,
-    memory_workloads,
-    prefs_workloads,
-    ray_races,
-    sb3_training,
-    scaling_races,
-    stats_workloads,
-    study_races,
-)
+from .races import buffer, checkpoint, disk, ray, sb3_training, scaling, study
 from .timing import Row, keep_freed_memory
+from .workloads import aggregation, memory, prefs, stats
 
 GROUPS = {
-    "memory": memory_workloads.compare,
-    "peers": buffer_races.against_peers,
-    "last-axis": buffer_races.last_axis,
-    "limits": buffer_races.against_limits,
-    "size": buffer_races.resident_memory,
-    "checkpoints": checkpoint_races.compare,
-    "compression": scaling_races.compression,
-    "sharing": scaling_races.sharing,
-    "disk": disk_races.compare,
-    "ray": ray_races.compare,
-    "prefs": prefs_workloads.compare,
-    "aggregation": aggregation_workloads.compare,
-    "study": study_races.compare,
-    "stats": stats_workloads.compare,
+    "memory": memory.compare,
+    "peers": buffer.against_peers,
+    "last-axis": buffer.last_axis,
+    "limits": buffer.against_limits,
+    "size": buffer.resident_memory,
+    "checkpoints": checkpoint.compare,
+    "compression": scaling.compression,
+    "sharing": scaling.sharing,
+    "disk": disk.compare,
+    "ray": ray.compare,
+    "prefs": prefs.compare,
+    "aggregation": aggregation.compare,
+    "study": study.compare,
+    "stats": stats.compare,
     "sb3": sb3_training.compare,
 }
 

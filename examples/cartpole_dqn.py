@@ -11,8 +11,8 @@ import gymnasium
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.numpy_memory import NumpyMemory
 from benchmarks.timing import median_microseconds
+from benchmarks.workloads.numpy_memory import NumpyMemory
 from replaymem import Batch, ReplayMemory
 
 CAPACITY = 100_000

@@ -1,8 +1,8 @@
 """Fast, small and exact replay memory for reinforcement learning."""
 
 from . import integrations
-from ._core.batches import Batch, Sequences, Transitions
 from ._core.returns import discounted_returns
+from .batches import Batch, Locations, Sequences, Transitions
 from .buffer import ReplayBuffer
 from .fields import Field
 from .memory import ReplayMemory
@@ -13,6 +13,7 @@ from .threads import set_threads
 __all__ = [
     "Batch",
     "Field",
+    "Locations",
     "PrefBuffer",
     "PrefDB",
     "ReplayBuffer",

@@ -13,19 +13,19 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _backing, _blueprint, _checkpoint, _layout, _spaces, _travel
-from ._core.batches import Transitions
-from ._core.coerce import to_seed
-from ._core.engine import Engine
-from ._core.sampling import BufferCore
-from ._core.schema import Schema
-from ._core.storage import Storage
-from ._limits import warn_if_larger_than_ram
-from ._pickling import CONTENTS, PickledByContents, set_attributes
+from ._buffer import backing, checkpoint, description, spaces, spec, travel
+from ._buffer.fitting import warn_if_larger_than_ram
+from ._core.api.buffer import BufferCore
+from ._core.export import contents
+from ._core.store.engine import Engine
+from ._os.atomic import replace_atomically
+from ._util.coerce import to_seed
+from ._util.pickling import CONTENTS, PickledByContents, set_attributes
+from .batches import Transitions
 from .fields import Field
-from .formats.atomic import replace_atomically
-from .formats.checkpoint import CheckpointReader
+from .formats.archive import ArchiveReader
 from .formats.identify import open_file
+from .formats.versions import CHECKPOINT
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
@@ -89,16 +89,16 @@ class ReplayBuffer(PickledByContents, BufferCore):
         directory: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
-        blueprint = _blueprint.draw_up(
+        options = spec.draw_up(
             capacity, obs, action, extras, num_envs, frame_stack, stack_axis, alpha, compress
         )
-        with _backing.create(blueprint, to_seed(seed), shared, directory) as storage:
+        with backing.create(options, to_seed(seed), shared, directory) as engine:
             if directory is None:
-                warn_if_larger_than_ram(storage.engine, storage.engine.capacity)
-        self._hold(storage)
+                warn_if_larger_than_ram(engine.layout, engine.layout.capacity)
+        self._attach(engine)
 
-    def _hold(self: _Self, storage: Storage) -> _Self:
-        self._attach(storage)
+    def _hold(self: _Self, engine: Engine) -> _Self:
+        self._attach(engine)
         return self
 
     @classmethod
@@ -116,69 +116,87 @@ class ReplayBuffer(PickledByContents, BufferCore):
         **options
             Any argument of `ReplayBuffer`. It overrides what the environment says.
         """
-        found = _spaces.fields_of_env(env)
-        obs = _spaces.narrowed(options.pop("obs", found["obs"]), store)
+        found = spaces.fields_of_env(env)
+        obs = spaces.narrowed(options.pop("obs", found["obs"]), store)
         action = options.pop("action", found["action"])
         options.setdefault("num_envs", getattr(env, "num_envs", 1))
         if "frame_stack" not in options:
-            options["frame_stack"] = _spaces.stack_depths(obs, env)
-        options.setdefault("stack_axis", _spaces.stack_axes(obs, options["frame_stack"]))
+            options["frame_stack"] = spaces.stack_depths(obs, env)
+        options.setdefault("stack_axis", spaces.stack_axes(obs, options["frame_stack"]))
         return cls(capacity, obs, action, **options)
 
     @classmethod
     def _of_memory(cls, engine: Engine) -> ReplayBuffer:
-        columns = {"obs": engine.keys[0], "action": engine.columns[0]}
-        layout = {
-            name: _layout.describe(name, Field(column.shape, column.dtype))
-            for name, column in columns.items()
+        columns = {"obs": engine.layout.obs_columns[0], "action": engine.layout.row_columns[0]}
+        fields = {name: Field(column.shape, column.dtype) for name, column in columns.items()}
+        engine.description = {
+            name: description.describe(name, part)
+            for name, part in [*fields.items(), ("extras", {})]
         }
-        layout["extras"] = _layout.describe("extras", {})
-        schemas = [Schema(name, column) for name, column in columns.items()]
-        buffer = cls.__new__(cls)
-        buffer._attach(Storage(engine, schemas[0], schemas[1], Schema("extras", {}), layout))
-        return buffer
+        return cls.__new__(cls)._hold(engine)
 
     @property
     def capacity(self) -> int:
-        return self._storage.engine.capacity
+        """How many transitions it holds when full."""
+        return self._engine.layout.capacity
 
     @property
     def num_envs(self) -> int:
-        return max(self._storage.engine.lanes, 1)
+        """How many environments add steps to it."""
+        return max(self._engine.layout.env_count, 1)
 
     @property
     def alpha(self) -> float | None:
-        return self._storage.engine.alpha
+        """The exponent of the priorities, or None if it samples uniformly."""
+        return self._engine.alpha
 
     @property
     def fields(self) -> dict[str, Any]:
         """The fields that it was built with, under the keys obs, action and extras."""
-        return {name: _layout.unpack(part)[0] for name, part in self._storage.layout.items()}
+        return {name: description.unpack(part)[0] for name, part in self._spec["fields"].items()}
 
     @property
     def nbytes(self) -> int:
         """The memory that the live transitions take. More is reserved, but not touched."""
-        return self._storage.engine.nbytes
+        engine = self._engine
+        return engine.layout.bytes_in_use(*engine.usage())
 
     @property
     def shared(self) -> bool:
-        return self._storage.engine.file is not None
+        """Whether other processes can use it: it lies in shared memory or in a directory."""
+        return self._engine.file is not None
+
+    @property
+    def _spec(self) -> spec.Spec:
+        return spec.of_engine(self._engine)
+
+    def _rewards_of(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Without the cost of the observations. The ids must be live, and writes paused."""
+        return contents.rewards(self._engine)[ids % self.capacity]
 
     def _is_stray(self) -> bool:
-        return not self.closed and _travel.is_stray(self._storage.engine)
+        return not self.closed and travel.is_stray(self._engine)
 
     def seed(self, seed: int | None) -> None:
         """Restart this process's random stream, as if the buffer had been built with `seed`."""
-        self._storage.engine.start_stream(to_seed(seed))
+        self._engine.start_stream(to_seed(seed))
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """For a ``with`` block in which several reads agree with one another.
+
+        The changes of other threads and processes wait until it ends, and their sampling goes on.
+        A change from inside the block raises `RuntimeError`.
+        """
+        return self._engine.paused()
 
     def ids(self) -> NDArray[np.int64]:
         """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""
-        counters = self._storage.engine.counters()
+        counters = self._engine.counters()
         return np.arange(counters["tail"], counters["head"], dtype=np.int64)
 
     def stats(self) -> dict[str, Any]:
         """Counts of what it holds and has done, ready for `json.dumps`."""
-        counters = self._storage.engine.counters()
+        counters = self._engine.counters()
         stats: dict[str, Any] = {
             "size": counters["head"] - counters["tail"],
             "capacity": self.capacity,
@@ -197,7 +215,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
         The new rewards take effect together at the end, so nothing changes if `fn` fails.
         """
-        engine = self._storage.engine
+        engine = self._engine
         counters = engine.counters()
         first, stop = counters["tail"], counters["head"]
         chunk = self._rows_a_chunk()
@@ -211,8 +229,8 @@ class ReplayBuffer(PickledByContents, BufferCore):
         self._set_rewards(first, rewards)
 
     def _rows_a_chunk(self) -> int:
-        engine = self._storage.engine
-        row_bytes = engine.bytes_for(1, [2 * key.depth for key in engine.keys])
+        layout = self._engine.layout
+        row_bytes = layout.bytes_for(1, [2 * column.depth for column in layout.obs_columns])
         return min(max(_RELABEL_BYTES // row_bytes, 1), _RELABEL_ROWS)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -220,11 +238,11 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
         Other threads go on sampling meanwhile, and their changes wait.
         """
-        storage = self._storage
-        if self.shared and storage.engine.file.path == Path(path).resolve():
+        engine = self._engine
+        if self.shared and engine.file.path == Path(path).resolve():
             raise ValueError(f"{path} is the file that the buffer lives in")
         with replace_atomically(path) as file:
-            _checkpoint.write(storage, file)
+            checkpoint.write(engine, file)
 
     @classmethod
     def load(
@@ -252,56 +270,56 @@ class ReplayBuffer(PickledByContents, BufferCore):
         Every add that returned is there, even if its process was killed. If the machine itself
         went down, rows may be torn, and it is refused unless `force` is true.
         """
-        return cls.__new__(cls)._hold(_backing.reopen(directory, force))
+        return cls.__new__(cls)._hold(backing.reopen(directory, force))
 
     def handle(self) -> str:
         """A string with which another process on this machine can `attach` to a shared buffer."""
-        return _backing.handle_of(self._storage)
+        return backing.handle_of(self._engine)
 
     @classmethod
     def attach(cls: type[_Self], handle: str) -> _Self:
         """Join a shared buffer, with a random stream of one's own."""
-        return cls.__new__(cls)._hold(_backing.attach(handle))
+        return cls.__new__(cls)._hold(backing.attach(handle))
 
     def _capture(self) -> bytes:
         file = io.BytesIO()
-        _checkpoint.write(self._storage, file)
+        checkpoint.write(self._engine, file)
         return file.getvalue()
 
-    def _restore(self, contents: Any) -> None:
-        self._attach(_read(io.BytesIO(contents), "the pickled buffer", False, None))
+    def _restore(self, captured: Any) -> None:
+        self._attach(_read(io.BytesIO(captured), "the pickled buffer", False, None))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        storage, route = self._storage, _travel.route_from(sys._getframe().f_back)
+        engine, route = self._engine, travel.route_from(sys._getframe().f_back)
         if self.shared and route.is_sent:  # it goes as itself, since adds to a copy would be lost
-            directly = route is _travel.Route.SENT_DIRECTLY
-            descriptor = _backing.sendable_descriptor(storage) if directly else None
+            directly = route is travel.Route.SENT_DIRECTLY
+            descriptor = backing.sendable_descriptor(engine) if directly else None
             arguments = type(self), self.handle(), descriptor
             return _receive, arguments, self._attributes(), None, None, set_attributes
-        note = _travel.depart(storage.engine, route)
-        if self.shared and route is _travel.Route.CLOUDPICKLE:
+        note = travel.depart(engine, route)
+        if self.shared and route is travel.Route.CLOUDPICKLE:
             note["handle"] = self.handle()
-        return self._reduced({_travel.NOTE: note})
+        return self._reduced({travel.NOTE: note})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        note = state.pop(_travel.NOTE, {})
-        if "handle" in note and _travel.is_for_a_worker(note):
+        note = state.pop(travel.NOTE, {})
+        if "handle" in note and travel.is_for_a_worker(note):
             with contextlib.suppress(OSError):  # then a copy is restored, and known for one
-                self._hold(_backing.attach(note["handle"]))
+                self._hold(backing.attach(note["handle"]))
                 del state[CONTENTS]
                 set_attributes(self, state)
                 return
         super().__setstate__(state)
         if note:
-            _travel.arrive(self._storage.engine, note)
+            travel.arrive(self._engine, note)
 
     def close(self) -> None:
         """Give the memory back. Batches stay valid; any other use raises `ValueError`.
 
         The last to close a directory syncs it, and gets an `OSError` if that fails.
         """
-        _backing.directory.depart_after(super().close)
+        backing.directory.depart_after(self._detach)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -320,22 +338,19 @@ class ReplayBuffer(PickledByContents, BufferCore):
         )
 
 
-def _read(file: BinaryIO, name: str, shared: bool, directory: _backing.Folder | None) -> Storage:
-    _backing.check_place(shared, directory)
+def _read(file: BinaryIO, name: str, shared: bool, directory: backing.Folder | None) -> Engine:
+    backing.check_place(shared, directory)
     # The checksum is compared first, and only then does a directory get its buffer.
-    with contextlib.ExitStack() as created, CheckpointReader(file, name) as reader:
-        _checkpoint.check_sizes(reader)
-        blueprint, seed = _blueprint.from_manifest(reader.manifest)
+    with contextlib.ExitStack() as created, ArchiveReader(file, name, CHECKPOINT) as reader:
+        checkpoint.check_sizes(reader)
+        options, seed = spec.from_manifest(reader.manifest)
         # So that processes which attach do not draw what those of the saved run drew.
         path = (*seed.spawn_key, reader.manifest["counters"]["head"])
         seed = np.random.SeedSequence(seed.entropy, spawn_key=path)
-        storage = created.enter_context(_backing.create(blueprint, seed, shared, directory))
-        _checkpoint.fill(storage, reader)
-    return storage
+        engine = created.enter_context(backing.create(options, seed, shared, directory))
+        checkpoint.fill(engine, reader)
+    return engine
 
 
 def _receive(kind: type[ReplayBuffer], handle: str, descriptor: Any) -> ReplayBuffer:
-    return kind.__new__(kind)._hold(_backing.unwrap(handle, descriptor))
-
-
-ReplayBuffer.__module__ = "replaymem"  # so that pickles name the public path
+    return kind.__new__(kind)._hold(backing.unwrap(handle, descriptor))

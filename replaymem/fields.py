@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._core.coerce import to_dtype, to_shape
-from ._core.convert import can_widen
+from ._core.values.columns import can_widen
+from ._util.coerce import to_dtype, to_shape
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -52,6 +52,3 @@ class Field:
     def __repr__(self) -> str:
         store = "" if self.store == self.dtype else f", store={self.store.name!r}"
         return f"Field({self.shape}, {self.dtype.name!r}{store})"
-
-
-Field.__module__ = "replaymem"  # so that pickles name the public path

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _memory_state, _travel
-from ._core import views
-from ._core.coerce import to_count, to_dtype, to_numbers, to_shape
-from ._core.engine import MAX_CAPACITY
-from ._core.errors import ContractError
-from ._core.memory import MemoryCore
-from ._limits import warn_if_larger_than_ram
-from ._pickling import CONTENTS, PickledByContents
+from ._buffer import memory_pickle, travel
+from ._buffer.fitting import warn_if_larger_than_ram
+from ._core.api.memory import MemoryCore
+from ._core.export import contents
+from ._core.store.layout import MAX_CAPACITY
+from ._util.coerce import to_count, to_dtype, to_numbers, to_shape
+from ._util.errors import ContractError
+from ._util.pickling import CONTENTS, PickledByContents
 from .buffer import ReplayBuffer
 
 _MAX_SLOTS = 2**31 - 1  # slot numbers are int32
@@ -84,7 +84,7 @@ class ReplayMemory(PickledByContents, MemoryCore):
             to_count("buffer_size * load_factor", int(buffer_size * load_factor), most=_MAX_SLOTS),
             _seed_from_global_stream(),
         )
-        warn_if_larger_than_ram(self._engine, self.state_buffer_size)
+        warn_if_larger_than_ram(self._engine.layout, self.state_buffer_size)
 
     @property
     def buffer(self) -> ReplayBuffer:
@@ -100,16 +100,17 @@ class ReplayMemory(PickledByContents, MemoryCore):
     @property
     def buffer_size(self) -> int:
         """How many transitions it holds when full."""
-        return self._engine.capacity
+        return self._engine.layout.capacity
 
     @property
     def state_shape(self) -> tuple[int, ...]:
-        return self._engine.keys[0].shape
+        """The shape of one state."""
+        return self._engine.layout.obs_columns[0].shape
 
     @property
     def state_buffer_size(self) -> int:
         """The number of state slots, not counting spare ones."""
-        return self._engine.eager
+        return self._engine.layout.eager
 
     @property
     def insert(self) -> int:
@@ -118,49 +119,50 @@ class ReplayMemory(PickledByContents, MemoryCore):
 
     @property
     def full(self) -> bool:
+        """Whether the next episode will overwrite the oldest transitions."""
         return self.size() == self.buffer_size
 
     @_WritableView
     def state(self) -> NDArray[Any]:
         """The state slots, with any spare ones that have been used."""
-        return views.frames(self._engine, 0, self.state_shape)
+        return contents.frames(self._engine, 0, self.state_shape)
 
     @_WritableView
     def action(self) -> NDArray[np.float32]:
         """Each row's action."""
-        return views.column(self._engine, 0)
+        return contents.column(self._engine, 0)
 
     @_WritableView
     def reward(self) -> NDArray[np.float32]:
         """Each row's reward, as a column."""
-        return views.rewards(self._engine)[:, np.newaxis]
+        return contents.rewards(self._engine)[:, np.newaxis]
 
     @_WritableView
     def terminal_mask(self) -> NDArray[np.float32]:
         """A column that is 0 where a row ends its episode, and 1 elsewhere."""
-        return views.masks(self._engine)[:, np.newaxis]
+        return contents.masks(self._engine)[:, np.newaxis]
 
     @property
     def state_1_idx(self) -> NDArray[np.int32]:
         """The slot of each row's first state. Read-only."""
-        return views.state_slots(self._engine, 0)[:, 0]
+        return contents.state_slots(self._engine, 0)[:, 0]
 
     @property
     def state_2_idx(self) -> NDArray[np.int32]:
         """The slot of each row's second state. Read-only."""
-        return views.state_slots(self._engine, 0)[:, 1]
+        return contents.state_slots(self._engine, 0)[:, 1]
 
     @property
     def state_free_slots(self) -> list[int]:
         """A fresh list of the free slots, in the order that they will be taken."""
         with self._engine.paused():
-            high_water, freed = views.freed_slots(self._engine, 0)
+            high_water, freed = contents.freed_slots(self._engine, 0)
         return [*range(high_water, self.state_buffer_size), *freed.tolist()]
 
     def current_stats(self) -> dict[str, int]:
         """`stats` as a plain dict, with the number of `free_slots`."""
         with self._engine.paused():
-            _, (used,) = self._engine.usage()
+            used = self._engine.usage()[1]["frames_0"]
             return {**self.stats, "free_slots": len(self.state) - used}
 
     def dump(self) -> None:
@@ -209,34 +211,31 @@ class ReplayMemory(PickledByContents, MemoryCore):
         )
 
     def _capture(self) -> dict[str, Any]:
-        return _memory_state.capture(self)
+        return memory_pickle.capture(self)
 
-    def _restore(self, contents: Any) -> None:
-        _memory_state.restore(self, contents)
+    def _restore(self, captured: Any) -> None:
+        memory_pickle.restore(self, captured)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        route = _travel.route_from(sys._getframe().f_back)
-        plain = route is _travel.Route.PLAIN
-        return self._reduced({} if plain else {_travel.NOTE: _travel.depart(self._engine, route)})
+        route = travel.route_from(sys._getframe().f_back)
+        plain = route is travel.Route.PLAIN
+        return self._reduced({} if plain else {travel.NOTE: travel.depart(self._engine, route)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        note = state.pop(_travel.NOTE, None)
+        note = state.pop(travel.NOTE, None)
         if CONTENTS not in state and "state_free_slots" in state:
-            state[CONTENTS] = _memory_state.take_from_old_module(state, _seed_from_global_stream())
+            state[CONTENTS] = memory_pickle.take_from_old_module(state, _seed_from_global_stream())
         super().__setstate__(state)
         if note is not None:
-            _travel.arrive(self._engine, note)
+            travel.arrive(self._engine, note)
 
     def __repr__(self) -> str:
-        state = self._engine.keys[0]
+        state = self._engine.layout.obs_columns[0]
         return (
             f"<{type(self).__name__}: {self.size():,} of {self.buffer_size:,} transitions, "
             f"{state.dtype} states of shape {state.shape}>"
         )
-
-
-ReplayMemory.__module__ = "replaymem"  # so that pickles name the public path
 
 
 def _seed_from_global_stream() -> np.random.SeedSequence:

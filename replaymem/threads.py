@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 
-from ._core.coerce import to_count
-from ._core.gather import MAX_THREADS, resize_pool
+from ._core.read.gather import MAX_THREADS, resize_pool
+from ._util.coerce import to_count
 
 _DEFAULT_MOST = 4  # a few cores already fill the memory bus
 

@@ -1,14 +1,17 @@
 import os
 import shutil
+import subprocess
+import sys
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from replaymem._core import convert
+from replaymem._core.values.columns import use_vector_kernels
 
-from .redis_server import RedisServer
+from .support.redis_server import RedisServer
 
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("quick", derandomize=True, max_examples=150, **_COMMON)
@@ -41,10 +44,10 @@ def data():
 def kernels(request):
     """Runs a test on each set of kernels."""
     wanted = request.param == "vector"
-    if convert.use_vector_kernels(wanted) != wanted:
+    if use_vector_kernels(wanted) != wanted:
         pytest.skip("this processor has no vector float16 conversion")
     yield
-    convert.use_vector_kernels(True)
+    use_vector_kernels(True)
 
 
 @pytest.fixture
@@ -70,3 +73,17 @@ def redis_server(program, tmp_path):
     server = RedisServer(tmp_path)
     yield server
     server.kill()
+
+
+@pytest.fixture
+def in_private_mounts(program):
+    """Runs a script that may mount file systems, and returns what it printed."""
+    unshare = [program("unshare"), "--mount", *(["--map-root-user"] * (os.geteuid() != 0))]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no private mounts")
+
+    def run(source, *arguments):
+        command = [*unshare, sys.executable, "-c", textwrap.dedent(source), *arguments]
+        return subprocess.check_output(command, text=True)
+
+    return run

@@ -69,11 +69,24 @@ def start(buffer, who, done, seed):
         os._exit(1)
 
 
+def check_index(buffer, rows, windows):
+    where, (step, env) = buffer.locate(rows.ids), rows.action.T
+    assert (where.env == env).all()
+    assert (np.minimum(where.after + 1, 3) == windows.reward).all()
+    assert (where.before <= where.step).all()
+    oldest = buffer.walk(rows.ids, -where.before)[0]
+    assert (step[oldest - rows.ids[0]] == step - where.before).all()
+    assert ((oldest == where.episode) == (where.before == where.step)).all()
+    for ids in (rows.ids[env == each] for each in np.unique(env)):
+        assert (buffer.walk(ids[0], np.arange(len(ids)), across=True)[0] == ids).all()
+
+
 def audit(buffer, done):
     """Every row is whole, and each writer's completed adds are there back to the oldest row."""
-    with buffer._storage.engine.paused():
+    with buffer.paused():
         completed, rows = done.copy(), buffer.get(buffer.ids())
         windows = buffer.get(buffer.ids(), n_step=3, gamma=1)
+        check_index(buffer, rows, windows)
     check(rows, 1)
     check(windows, 3)
     assert len(rows.ids) >= min(CAPACITY - 1, completed[:WRITERS].sum())
@@ -114,7 +127,7 @@ def run(kills, buffer):
             os.waitpid(pid, 0)
     audit(buffer, done)
     used = buffer.nbytes
-    buffer._storage.engine.rebuild()
+    buffer._engine.rebuild()
     assert buffer.nbytes == used, "slots leaked"
     print(f"{kills:,} kills during {done[:WRITERS].sum():,} adds: every row was right")
 
@@ -134,7 +147,7 @@ def main(kills, *flags):
             directory=folder if "directory" in flags else None,
         )
         with buffer:
-            buffer._storage.engine.repairs = "no-repair" not in flags
+            buffer._engine.repairs = "no-repair" not in flags
             run(int(kills), buffer)
 
 

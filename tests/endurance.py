@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.buffer_workloads import resident_bytes
+from benchmarks.workloads.buffer import resident_bytes
 from replaymem import Field, ReplayBuffer, ReplayMemory
 
 ROUND_STEPS, ENVS, CAPACITY = 1000, 4, 3000

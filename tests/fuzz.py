@@ -42,6 +42,7 @@ def checkpoint(data, path):
         replaymem.cli.main(["inspect", str(path)])
     buffer = replaymem.ReplayBuffer.load(path)
     buffer.get(buffer.ids(), n_step=3)
+    buffer.locate(buffer.walk(buffer.ids(), [[-3], [3]], across=True)[0])
     buffer.sample_sequences(2, 2, pad=True)
 
 
@@ -95,7 +96,7 @@ def vote_table(data, path):
 def seeds():
     table = 'Votes\nleft;right;choice;worker;note\nc1;c2;c2;Zoë;"a\nb"\n\nc2;c1;Tie;\'=b;\n'
     return {
-        checkpoint: [path.read_bytes() for path in sorted(DATA.glob("*_format_1.npz"))],
+        checkpoint: [path.read_bytes() for path in sorted(DATA.glob("*_format_?.npz"))],
         event_log: [path.read_bytes() for path in sorted(DATA.glob("event_log/*.log*"))],
         dqn_replay: [bytes([n]) + gzip.decompress(c.read_bytes()) for n, c in enumerate(COLUMNS)],
         old_pickle: [

@@ -95,9 +95,9 @@ static void count_under_lock(void *context, size_t index, int worker) {
 }
 
 static void check_threads_and_memory(void) {
-    rm_backing backing = {rm_region_reserve(RM_HUGE_PAGE), -1};
-    CHECK(backing.base && rm_region_commit(&backing, backing.base, 1 << 16));
-    tally *shared = (tally *)backing.base;
+    char *base = rm_region_reserve(RM_HUGE_PAGE);
+    CHECK(base && rm_commit_private(base, 1 << 16) == 0);
+    tally *shared = (tally *)base;
     rm_lock_init(&shared->lock, 0, 0);
     rm_guard_forks();
     rm_pool_init();
@@ -105,7 +105,7 @@ static void check_threads_and_memory(void) {
     rm_pool_run(count_under_lock, shared, 50001);
     CHECK(shared->total == (size_t)50001 * 25000);
     rm_pool_resize(0);
-    rm_region_release(backing.base, RM_HUGE_PAGE);
+    rm_region_release(base, RM_HUGE_PAGE);
     void *block = rm_aligned_allocate(64, 100);
     CHECK(block && (size_t)block % 64 == 0);
     rm_aligned_free(block);

@@ -5,10 +5,10 @@ import inspect
 import numpy as np
 import pytest
 
-from .helpers import scalar_buffer, walk
 from .releases.compare import differences, interface_breaks
 from .releases.files import digest
 from .releases.interface import parameters
+from .support.helpers import scalar_buffer, walk
 
 
 def released(a, b=1, *, c=2):

@@ -1,1 +1,1 @@
-"""The compiled engine. Nothing in here is public."""
+"""Compiled code: the engine in the subpackages, and loops over plain arrays beside them."""

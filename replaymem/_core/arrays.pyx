@@ -1,57 +1,113 @@
-"""Allocates the arrays that batches are gathered into."""
+"""The engine's draws, copies and sums, for plain arrays that are not in a ring."""
 
+cimport cython
 cimport numpy as cnp
-from cpython.pycapsule cimport PyCapsule_New
-from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
+from libc.stdint cimport UINT32_MAX, int64_t, uint32_t
+
+from .read.choose.global_stream cimport draw_global
+from .read.gather cimport Gather, copy_words
+from .store.stream cimport Stream, next_below
+from .values.columns cimport new_array
+from .values.format cimport Format
+from .values.shapes cimport Shape, data, is_plain, set_length
+
+import numpy as np
+
+from .._util.coerce import to_count, to_indexes
 
 cnp.import_array()
 
 
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_NewFromDescr(PyTypeObject*, cnp.dtype, int, cnp.npy_intp*, cnp.npy_intp*,
-                                void*, int, PyObject*)
-    object PyDataMem_SetHandler(object handler)
+@cython.final
+@cython.auto_pickle(False)
+cdef class Draws:
+    """A random stream. With no seed it is seeded from NumPy's global one.
 
-cdef extern from "recycle.h":
-    char rm_recycler
+    `generator` is a NumPy generator on the same seed, for anything that is not an index.
+    """
 
-cdef enum:
-    RECYCLED_BYTES = 1 << 16  # malloc reuses smaller blocks by itself
+    cdef Stream _stream
+    cdef readonly object generator
 
-cdef object recycler = PyCapsule_New(&rm_recycler, "mem_handler", NULL)
+    def __cinit__(self, seed=None):
+        cdef int64_t[4] entropy
+        if seed is None:
+            draw_global(np.random.get_bit_generator(), entropy, 4, UINT32_MAX)
+            seed = list(entropy)
+        elif isinstance(seed, np.random.Generator):
+            seed = seed.integers(UINT32_MAX, size=4).tolist()
+        else:
+            seed = to_count("seed", seed)
+        for_indexes, for_others = np.random.SeedSequence(seed).spawn(2)
+        self._stream.words = for_indexes.generate_state(4, np.uint64).tolist()
+        self.generator = np.random.default_rng(for_others)
+
+    def below(self, bounds, size=None):
+        """Integers, each uniform below its bound. `bounds` is broadcast to `size`."""
+        cdef cnp.ndarray drawn = to_indexes(
+            "bounds", bounds if size is None else np.broadcast_to(bounds, size))
+        cdef int64_t* values = <int64_t*>data(drawn)
+        cdef Py_ssize_t index
+        for index in range(cnp.PyArray_SIZE(drawn)):
+            if not 1 <= values[index] <= <int64_t>UINT32_MAX:
+                raise ValueError(f"cannot draw an index below {values[index]}")
+            values[index] = next_below(&self._stream, values[index])
+        return drawn
 
 
-cdef cnp.ndarray new_array(const Shape* leading, const Shape* item, cnp.dtype dtype):
-    """An uninitialised array of shape `(*leading, *item)` that owns its memory."""
-    cdef cnp.npy_intp[2 * MAX_AXES] dims
-    cdef int axis, ndim = leading.ndim + item.ndim
-    cdef double nbytes = dtype.itemsize
-    for axis in range(ndim):
-        dims[axis] = leading.dims[axis] if axis < leading.ndim else item.dims[axis - leading.ndim]
-        nbytes *= dims[axis]
-    if nbytes < RECYCLED_BYTES:
-        return _allocate(dtype, ndim, dims)
-    previous = PyDataMem_SetHandler(recycler)
-    try:
-        return _allocate(dtype, ndim, dims)
-    finally:
-        PyDataMem_SetHandler(previous)
+def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray out not None):
+    """`out[:] = source[index]`, for contiguous arrays of one dtype and a uint32 index."""
+    if not (is_plain(source) and is_plain(out) and cnp.PyArray_ISWRITEABLE(out)
+            and source.dtype == out.dtype and not source.dtype.hasobject
+            and (<object>out).shape == (len(index), *(<object>source).shape[1:])):
+        raise ValueError("take needs contiguous numeric arrays that match")
+    cdef cnp.ndarray rows = index.astype("uint32", casting="equiv").reshape(len(index))
+    if len(rows) == 0:
+        return
+    if rows.max() >= len(source):
+        raise IndexError(f"index {rows.max()} is out of range for {len(source)} rows")
+    cdef size_t size = source.nbytes // len(source)
+    cdef Format format = Format(1, size, size, size, 0, NULL)
+    cdef Gather gather = Gather.create(len(rows), 1)
+    gather.add(&format, data(source), size, <const uint32_t*>data(rows), 1, data(out))
+    with nogil:
+        gather.run()
 
 
-cdef inline cnp.ndarray _allocate(cnp.dtype dtype, int ndim, cnp.npy_intp* dims):
-    Py_INCREF(dtype)
-    return <cnp.ndarray>PyArray_NewFromDescr(
-        <PyTypeObject*>cnp.ndarray, dtype, ndim, dims, NULL, NULL, 0, NULL)
+def copy_rows(cnp.ndarray source not None, cnp.ndarray out not None):
+    """`out[:] = source`, for arrays of one shape and dtype that do not overlap.
+
+    NumPy copies short rows a value at a time.
+    """
+    cdef Py_ssize_t row
+    cdef size_t size = source[:1].nbytes
+    if not (8 <= size <= 256 and cnp.PyArray_SAMESHAPE(source, out) and source.dtype == out.dtype
+            and not out.dtype.hasobject and cnp.PyArray_ISWRITEABLE(out)
+            and is_plain(source[:1]) and is_plain(out[:1])):
+        out[...] = source
+    else:
+        for row in range(cnp.PyArray_DIM(source, 0)):
+            copy_words(data(out) + row * out.strides[0], data(source) + row * source.strides[0],
+                       size, 8)
 
 
-cdef int read_shape(Shape* shape, object dims) except -1:
-    cdef tuple lengths = tuple(dims)
-    if len(lengths) > MAX_AXES:
-        raise ValueError(f"a shape can have {MAX_AXES} axes at most, got {len(lengths)}")
-    shape.ndim = len(lengths)
-    for axis in range(shape.ndim):
-        shape.dims[axis] = lengths[axis]
-    return 0
+def discount_backward(cnp.ndarray values not None, cnp.ndarray ends not None,
+                      cnp.ndarray after not None, double gamma):
+    """Turn float64 rewards into returns, in place. `after` is the row that follows the last."""
+    cdef Py_ssize_t index, size = cnp.PyArray_SIZE(values), width = cnp.PyArray_SIZE(after)
+    if not (is_plain(values) and is_plain(ends) and is_plain(after) and ends.dtype == bool
+            and values.dtype == after.dtype == np.float64 and cnp.PyArray_SAMESHAPE(values, ends)
+            and (<object>values).shape[1:] == (<object>after).shape):
+        raise ValueError("discount_backward needs contiguous arrays that match")
+    cdef double* returns = <double*>data(values)
+    cdef const double* last = <double*>data(after)
+    cdef const char* ended = data(ends)
+    cdef double later
+    with nogil:
+        for index in range(size - 1, -1, -1):
+            later = returns[index + width] if index + width < size else last[index + width - size]
+            if not ended[index]:
+                returns[index] += gamma * later
 
 
 def empty_bytes(Py_ssize_t size):

@@ -5,12 +5,12 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport isfinite
 
-from .arrays cimport data, is_plain
-from .convert cimport vector_kernels_chosen
+from .values.columns cimport vector_kernels_chosen
+from .values.shapes cimport data, is_plain
 
 import numpy as np
 
-from .coerce import to_real, to_reals
+from .._util.coerce import to_real, to_reals
 
 cnp.import_array()
 

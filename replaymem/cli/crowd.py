@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .._core.coerce import to_count
+from .._util.coerce import to_count
 from ..buffer import ReplayBuffer
 from ..prefs import Crowd, pipeline, sample_dqn_replay_clips
 from ..prefs.clips import clips_from_buffer

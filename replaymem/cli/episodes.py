@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.optional import needs
-from .._links import last_steps
-from ..formats.atomic import replace_atomically
+from .._os.atomic import replace_atomically
+from .._util.optional import needs
 
 
 class Episodes(NamedTuple):
@@ -29,9 +28,18 @@ def find_episodes(
     truncated: NDArray[np.bool_],
 ) -> Episodes:
     links = np.where(terminated, 0, links)
-    last, ends = last_steps(links), np.flatnonzero(links == 0)
+    last, ends = _last_steps(links), np.flatnonzero(links == 0)
     returns, lengths = np.bincount(last, reward)[ends], np.bincount(last)[ends]
     return Episodes(returns, lengths, terminated[ends], truncated[ends])
+
+
+def _last_steps(links: NDArray[Any]) -> NDArray[np.int64]:
+    """For each row, the index of the row that ends its episode."""
+    last: NDArray[np.int64] = np.arange(len(links)) + links
+    # Each pass doubles how far along its episode every row points.
+    while not np.array_equal(further := last[last], last):
+        last = further
+    return last
 
 
 def plot_episodes(episodes: Episodes, title: str, path: Path) -> None:

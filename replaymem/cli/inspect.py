@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _blueprint, _checkpoint, _layout
+from .._buffer import checkpoint, description, spec
 from ..formats import identify
-from ..formats.checkpoint import CheckpointReader
+from ..formats.archive import ArchiveReader
+from ..formats.versions import CHECKPOINT
 from . import inspect_prefs
 from .crowd import add_trusted_flag
 from .episodes import Episodes, find_episodes, plot_episodes
@@ -64,10 +65,10 @@ def _run(options: argparse.Namespace) -> None:
 
 def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
     identify.refuse_foreign(path, "a checkpoint or a preference file", surely=False)
-    with path.open("rb") as file, CheckpointReader(file, str(path)) as reader:
-        manifest, rows, size = reader.manifest, reader.rows, path.stat().st_size
-        blueprint, _ = _blueprint.from_manifest(manifest)
-        _checkpoint.check_sizes(reader)
+    with path.open("rb") as file, ArchiveReader(file, str(path), CHECKPOINT) as reader:
+        manifest, rows, size = reader.manifest, checkpoint.count_rows(reader), reader.size
+        options, _ = spec.from_manifest(manifest)
+        checkpoint.check_sizes(reader)
         episodes = find_episodes(
             reader.array("reward", np.float32, (rows,)),
             reader.array("next", np.uint32, (rows,)),
@@ -81,13 +82,13 @@ def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
             "format": manifest["version"],
             "integrity": "ok",
             "rows": rows,
-            **{name: blueprint[name] for name in ["capacity", "num_envs", "alpha", "compress"]},
+            **{name: options[name] for name in ["capacity", "num_envs", "alpha", "compress"]},
             "bytes": size,
             "bytes_per_transition": round(size / rows, 1) if rows else None,
             "fields": {
                 name: leaf
-                for root, description in blueprint["fields"].items()
-                for name, leaf in _layout.leaves(root, description)
+                for root, part in options["fields"].items()
+                for name, leaf in description.leaves(root, part)
             },
             "episodes": len(ended),
             "terminated": int(episodes.terminated.sum()),

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..formats import identify, old_pickle, study_file
-from ..formats.checkpoint import STATISTICS, format_of
-from ..prefs import PrefDB, Study, database_files, pipeline
+from ..formats.archive import format_of
+from ..formats.versions import PREFERENCES, STATISTICS
+from ..prefs import PrefDB, Study, pipeline
 from ..prefs.batches import as_label
 from ..stats import RunningStats
 
@@ -25,10 +26,10 @@ def examine(path: Path, trusted: bool) -> dict[str, Any] | None:
             report = _of_study(Study(path, create=False))
         elif magic == b"BZh":
             report = _of_pipeline_file(path, trusted)
-        elif (kind := format_of(file)) == STATISTICS:
+        elif (kind := format_of(file)) == STATISTICS.name:
             stats = RunningStats.load(path)
             report = {"kind": "running statistics", "shape": stats.shape, "samples": stats.count}
-        elif magic.startswith(b"\x1f\x8b") or kind == database_files.FORMAT:
+        elif magic.startswith(b"\x1f\x8b") or kind == PREFERENCES.name:
             report = _of_database(PrefDB.load(path, trusted=trusted))
         else:
             return None

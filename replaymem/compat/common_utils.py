@@ -90,14 +90,17 @@ def limit_gpu_memory_usage() -> None:
 
 
 def force_cpu() -> None:
+    """Hide every GPU from the frameworks that start after this call."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def mute_tf_logs_if_needed() -> None:
+    """Silence TensorFlow's own logs, unless the environment sets their level."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
 def create_directory(dirname: _PathLike) -> None:
+    """Make a folder and its parents, unless it exists or its name is empty."""
     if dirname:
         Path(dirname).mkdir(parents=True, exist_ok=True)
 

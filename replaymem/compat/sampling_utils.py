@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._core.coerce import to_count
-from .._core.errors import ContractError
+from .._util.coerce import to_count
+from .._util.errors import ContractError
 from ..formats import dqn_replay
 from ..prefs import Crowd, pipeline, sample_dqn_replay_clips
 from ..prefs.clips import Clip, draw_clips

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.optional import needs
+from .._util.optional import needs
 from .identify import refuse_foreign
 
 with needs("reading an event log", "protobuf", "Pillow"):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.coerce import to_finite
 from .._core.moments import Moments
+from .._os.atomic import replace_atomically
+from .._util.coerce import to_finite
 from . import old_pickle
-from .atomic import replace_atomically
 
 __all__: list[str] = []
 

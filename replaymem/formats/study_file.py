@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._core.interrupts import Cleanup
+from .._os.forks import no_fork
+from .._util.interrupts import Cleanup
 from . import study_schema
-from .fork_guard import no_fork
 from .identify import SQLITE_MAGIC, ForeignFileError, refuse_foreign
 
 __all__: list[str] = []

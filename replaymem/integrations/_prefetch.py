@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from .._core.coerce import to_count
+from .._util.coerce import to_count
 from ..buffer import ReplayBuffer
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _spaces
-from .._core.batches import map_arrays
-from .._core.coerce import to_count
-from .._core.optional import needs
+from .._buffer.spaces import check_shapes
+from .._util.coerce import to_count
+from .._util.nested import map_arrays
+from .._util.optional import needs
 from ..buffer import ReplayBuffer
 
 with needs("Record", "gymnasium"):
@@ -53,7 +53,7 @@ class Record:
             raise ValueError(f"the buffer needs num_envs={needed}, and has {buffer.num_envs}")
         if self._fields["extras"]:
             raise ValueError(f"Record cannot fill the extras {list(self._fields['extras'])}")
-        _spaces.check_shapes(env, self._fields)
+        check_shapes(env, self._fields)
         self._obs: Any = None
         self._start()
 

@@ -14,12 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from .. import _layout, _links, _spaces
-from .._core.batches import Transitions, map_arrays
-from .._core.optional import needs
+from .._buffer import description
+from .._buffer.spaces import check_shapes, fields_of, spaces_of, stack_axes
+from .._os.atomic import create_folder_atomically
+from .._util.nested import map_arrays
+from .._util.optional import needs
+from ..batches import Transitions
 from ..buffer import ReplayBuffer
 from ..fields import Field
-from ..formats.atomic import create_folder_atomically
 
 with needs("Minari datasets", "minari[hdf5]", "Pillow"):
     import gymnasium
@@ -61,7 +63,7 @@ def import_dataset(
     dataset = _open(dataset)
     total = int(dataset.total_steps)
     for name in ["observation_space", "action_space"]:
-        _spaces.fields_of(name, getattr(dataset, name))  # refuses text by name
+        fields_of(name, getattr(dataset, name))  # refuses text by name
     fields = _common_fields(dataset, infos)
     buffer = _build(
         total if capacity is None else capacity, fields, dataset.storage.metadata, options
@@ -172,8 +174,8 @@ def _build(
 ) -> ReplayBuffer:
     options = dict(options)
     if "frame_stack" not in options and _STACKS in metadata:
-        _, options["frame_stack"], options["stack_axis"] = _layout.unpack(metadata[_STACKS])
-    options.setdefault("stack_axis", _spaces.stack_axes(fields["obs"], options.get("frame_stack")))
+        _, options["frame_stack"], options["stack_axis"] = description.unpack(metadata[_STACKS])
+    options.setdefault("stack_axis", stack_axes(fields["obs"], options.get("frame_stack")))
     return ReplayBuffer(capacity, **fields, **options)
 
 
@@ -183,18 +185,18 @@ def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any]) -> None:
         np.reshape(part, len(episode))
         for part in [episode.rewards, episode.terminations, episode.truncations]
     )
-    # A flag in mid-episode ends a chain there, so that no window crosses it.
+    # A flag in mid-episode ends the episode there, so that no window crosses it.
     ends = np.flatnonzero(np.logical_or(terminated, truncated)[:-1]) + 1
     for start, stop in itertools.pairwise([0, *ends, len(episode)]):
         steps, states = (operator.itemgetter(slice(start, stop + more)) for more in (0, 1))
-        buffer.add_episode(
+        buffer._add_flagged_episode(
             map_arrays(states, arrays["obs"]),
             map_arrays(steps, arrays["action"]),
             steps(rewards),
-            extras=map_arrays(steps, extras),
+            bool(terminated[stop - 1]),
+            bool(truncated[stop - 1]),
+            map_arrays(steps, extras),
         )
-        flags = bool(terminated[stop - 1]), bool(truncated[stop - 1])
-        _links.set_last_flags(buffer._storage.engine, *flags)
 
 
 def export_dataset(
@@ -227,12 +229,12 @@ def export_dataset(
         raise ValueError(f"a dataset's id is like 'name-v0' or 'group/name-v0', got {dataset_id!r}")
     if not len(buffer):
         raise ValueError("the buffer is empty, so there is nothing to export")
-    spaces, engine = _spaces_for(buffer, env), buffer._storage.engine
+    spaces = _spaces_for(buffer, env)
     _check_keys(buffer.fields)
     for key in {"author", "author_email"} & metadata.keys():
         metadata[key] = {metadata[key]} if isinstance(metadata[key], str) else set(metadata[key])
     metadata |= {"dataset_id": dataset_id, "minari_version": minari.__version__}
-    metadata[_STACKS] = buffer._storage.layout["obs"]
+    metadata[_STACKS] = buffer._spec["fields"]["obs"]
     spec = getattr(env, "spec", None)
     if isinstance(env, minari.MinariDataset):
         inherited = env.storage.metadata
@@ -244,22 +246,29 @@ def export_dataset(
         spec = None  # a vector's spec cannot make one environment
 
     target = get_dataset_path(dataset_id) if root is None else Path(root) / dataset_id
-    with create_folder_atomically(target) as folder, engine.paused():
+    with create_folder_atomically(target) as folder, buffer.paused():
         storage = MinariStorage.new(folder / "data", *spaces, spec, jpeg_encoding=False)
         storage.update_metadata(metadata)
-        chains = tqdm(_links.chains(engine), desc="Exporting", unit="episode", disable=None)
-        storage.update_episodes(_episode(buffer.get(ids)) for ids in chains)
+        episodes = tqdm(_ids_by_episode(buffer), desc="Exporting", unit="episode", disable=None)
+        storage.update_episodes(_episode(buffer.get(ids)) for ids in episodes)
     if root is None and parsed["namespace"] and parsed["namespace"] not in list_local_namespaces():
         create_namespace(parsed["namespace"])
     return minari.MinariDataset(target / "data")
+
+
+def _ids_by_episode(buffer: ReplayBuffer) -> list[NDArray[np.int64]]:
+    ids = buffer.ids()
+    oldest = ids[buffer.locate(ids).before == 0]
+    lengths = buffer.locate(oldest).after + 1
+    return [buffer.walk(id, np.arange(n))[0] for id, n in zip(oldest, lengths, strict=True)]
 
 
 def _spaces_for(buffer: ReplayBuffer, env: Any) -> list[Any]:
     fields = buffer.fields
     if env is None:
         return [_box(fields["obs"]), _box(fields["action"])]
-    _spaces.check_shapes(env, fields)
-    return list(_spaces.spaces_of(env).values())
+    check_shapes(env, fields)
+    return list(spaces_of(env).values())
 
 
 def _box(fields: Any) -> Any:

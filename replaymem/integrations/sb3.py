@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .. import _links, _spaces
-from .._core.batches import map_arrays
-from .._core.coerce import to_count, to_real
-from .._core.optional import needs
+from .._buffer.spaces import fields_of, narrowed, stack_axes
+from .._util.coerce import to_count, to_real
+from .._util.nested import map_arrays
+from .._util.optional import needs
 from ..buffer import ReplayBuffer as _Buffer
 from ..fields import Field
 
@@ -84,7 +84,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         compress: bool = False,
     ) -> None:
         # The stock __init__ is not called: it would allocate the arrays that this replaces.
-        obs = _spaces.narrowed(_obs_fields(observation_space), store)
+        obs = narrowed(_obs_fields(observation_space), store)
         action = _action_field(action_space)
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape, self.action_dim = get_obs_shape(observation_space), action.shape[0]
@@ -103,7 +103,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             num_envs=n_envs,
             frame_stack=frame_stack,
             compress=compress,
-            stack_axis=_spaces.stack_axes(obs, frame_stack) if stack_axis is None else stack_axis,
+            stack_axis=stack_axes(obs, frame_stack) if stack_axis is None else stack_axis,
         )
         self._follow_model(building=True)
 
@@ -161,7 +161,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         space = self.action_space
         if not isinstance(space, spaces.Box) or len(self._buffer) < _TELLING_ROWS:
             return False
-        with self._buffer._storage.engine.paused():
+        with self._buffer.paused():
             ids = self._buffer.ids()
             actions = self._buffer.get(ids[:: len(ids) // _TELLING_ROWS]).action.reshape(
                 -1, *space.shape
@@ -178,8 +178,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         obs, action = self.observation_space, self.action_space
         return (
             not fields["extras"]
-            and widened(fields["obs"]) in (_obs_fields(obs), _spaces.fields_of("obs", obs))
-            and widened(fields["action"]) in (_action_field(action), _spaces.fields_of("", action))
+            and widened(fields["obs"]) in (_obs_fields(obs), fields_of("obs", obs))
+            and widened(fields["action"]) in (_action_field(action), fields_of("", action))
         )
 
     @functools.cached_property
@@ -189,16 +189,19 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @property
     def full(self) -> bool:
+        """Whether the next step will overwrite the oldest."""
         return len(self._buffer) == self._buffer.capacity
 
     @property
     def pos(self) -> int:
+        """The index that the stock buffer would write its next step to."""
         if not self.full:
             return self.size() % self.buffer_size
         return (self._head() - self._first_id) // self.n_envs % self.buffer_size
 
     @property
     def dones(self) -> _Dones:
+        """Stands in for the stock buffer's array of that name."""
         return _Dones(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -206,16 +209,19 @@ class ReplayBuffer(buffers.ReplayBuffer):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
     def size(self) -> int:
+        """How many steps of the vector environment it holds."""
         return min(-(-len(self._buffer) // self.n_envs), self.buffer_size)
 
     def _head(self) -> int:
-        return int(self._buffer._storage.engine.counters()["head"])
+        return int(self._buffer.stats()["added"])
 
     def reset(self) -> None:
+        """Drop every row."""
         self._buffer.clear()
         self._first_id = self._head()
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Add one step of every environment, in the order of the stock buffer's arguments."""
         timed_out, model = self._timed_out(infos), self._follow_model()
         # The model makes this array anew whenever it resets its environments, and only then.
         if model is not None and model._last_episode_starts is not self._last_reset:
@@ -254,7 +260,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return array.reshape(wanted) if fits and array.size == np.prod(wanted) else array
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        with self._buffer._storage.engine.paused():
+        """Draw a batch of tensors, normalized by `env` if that is a `VecNormalize`."""
+        with self._buffer.paused():
             rows = len(self._buffer)
             if not rows:
                 raise ValueError("cannot sample from an empty buffer")
@@ -266,7 +273,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _get_samples(self, batch_inds: NDArray[Any], env: Any = None) -> Any:
         envs = np.random.randint(0, self.n_envs, size=len(batch_inds))
-        with self._buffer._storage.engine.paused():
+        with self._buffer.paused():
             steps_back = (self.pos - 1 - batch_inds) % self.buffer_size + 1
             # A first vector that is not whole begins with the newest rows.
             back = (steps_back * self.n_envs - envs - 1) % max(len(self._buffer), 1)
@@ -279,8 +286,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self.n_steps == 1:
             rewards = self._normalize_reward(batch.reward[:, None], env)
         else:
-            windows = _links.window_rewards(self._buffer._storage.engine, ids, self.n_steps)
-            rewards, discounts = self._sum(*windows, env)
+            rows, inside = self._buffer.walk(ids[:, None], np.arange(self.n_steps))
+            rewards, discounts = self._sum(self._buffer._rewards_of(rows), inside, env)
         actions = batch.action.reshape(len(ids), self.action_dim)
         actions = actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)
         is_continuous = model is not None and isinstance(self.action_space, spaces.Box)
@@ -344,7 +351,7 @@ def _calling_model() -> Any:
 
 
 def _obs_fields(space: Any) -> Any:
-    fields = _spaces.fields_of("observation_space", space)
+    fields = fields_of("observation_space", space)
     if not isinstance(fields, dict):
         return _flat("observation_space", space, fields)
     return {
@@ -360,5 +367,5 @@ def _flat(name: str, space: Any, field: Any) -> Field:
 
 
 def _action_field(space: Any) -> Field:
-    dtype = _flat("action_space", space, _spaces.fields_of("action_space", space)).dtype
+    dtype = _flat("action_space", space, fields_of("action_space", space)).dtype
     return Field((get_action_dim(space),), np.float32 if dtype == np.float64 else dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .._core.optional import needs
+from .._util.optional import needs
 from ..buffer import ReplayBuffer
 from ._prefetch import prefetch
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_reals
+from .._util.coerce import to_reals
 from .mace import mace
 from .names import name_array, number_names
 

@@ -6,21 +6,24 @@ import dataclasses
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.arrays import empty_bytes
-from .._core.batches import Arrays, map_arrays
-from .._core.coerce import to_numbers
-from .._core.rows import take
+from .._core.arrays import empty_bytes, take
+from .._util.coerce import to_numbers
+from .._util.nested import map_arrays
+from ..batches import Arrays
 from ..formats.values import unpack_anything
 from .segments import Segment
 
+if TYPE_CHECKING:
+    from ._tensor_batches import TensorPrefBatch  # noqa: F401
+
 
 @dataclasses.dataclass(slots=True, eq=False)
-class PrefBatch(Arrays):
+class PrefBatch(Arrays["TensorPrefBatch"]):
     """B preferences between segments of up to T steps.
 
     Attributes
@@ -33,14 +36,16 @@ class PrefBatch(Arrays):
         False where a step is padding.
     """
 
-    left: Any
-    right: Any
-    label: Any
-    left_mask: Any
-    right_mask: Any
-
-
-PrefBatch.__module__ = "replaymem.prefs"  # for pickles
+    left: NDArray[Any] | Any
+    """The first segment of each pair: an array, or a dict of them."""
+    right: NDArray[Any] | Any
+    """The second segment of each pair, nested as `left` is."""
+    label: NDArray[np.float32]
+    """The probability that left is better."""
+    left_mask: NDArray[np.bool_]
+    """False where a step of `left` is padding."""
+    right_mask: NDArray[np.bool_]
+    """False where a step of `right` is padding."""
 
 
 def stack_preferences(

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.batches import map_arrays
-from .._core.coerce import to_count, to_numbers
-from .._core.indexes import Draws
-from .._core.rows import take
+from .._core.arrays import Draws, take
+from .._util.coerce import to_count, to_numbers
+from .._util.nested import map_arrays
 from ..buffer import ReplayBuffer
 from ..fields import Field
 from ..formats.dqn_replay import LogFile, Step, choose_suffixes

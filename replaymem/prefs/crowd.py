@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_count, to_indexes, to_numbers, to_real
-from .._core.errors import ContractError
-from .._core.indexes import Draws
+from .._core.arrays import Draws
+from .._util.coerce import to_count, to_indexes, to_numbers, to_real
+from .._util.errors import ContractError
 from .database import Seed
 
 _MIXING_ROUNDS = 8  # swaps that are tried for each vote

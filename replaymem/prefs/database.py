@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core.coerce import to_count
-from .._core.indexes import Draws
-from .._core.interrupts import holding, run_together
-from .._pickling import set_attributes
+from .._core.arrays import Draws
+from .._util.coerce import to_count
+from .._util.interrupts import holding, run_together
+from .._util.pickling import set_attributes
 from ..formats.values import content_key, pack_anything
 from . import changes, database_files
 from .batches import PrefBatch, stack_preferences
@@ -180,9 +180,6 @@ class PrefDB:
             f"<{type(self).__name__}: {len(self):,} of {self.maxlen:,} preferences, "
             f"{len(self.segments):,} segments>"
         )
-
-
-PrefDB.__module__ = "replaymem.prefs"  # for pickles
 
 
 def _checked_maxlen(maxlen: Any) -> Any:

@@ -13,13 +13,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from .._os.atomic import replace_atomically
 from ..formats import old_pickle, values
-from ..formats.atomic import replace_atomically
-from ..formats.checkpoint import CheckpointReader, CheckpointWriter
+from ..formats.archive import ArchiveReader, ArchiveWriter
 from ..formats.identify import ForeignFileError, open_file
+from ..formats.versions import PREFERENCES
 from .segments import OLD_CLASSES, OLD_NAMES, OldCompressedDict, OldPrefDB, read_old
-
-FORMAT = "replaymem.prefs"
 
 
 class Contents(NamedTuple):
@@ -38,7 +37,7 @@ def read(path: str | os.PathLike[str], trusted: bool) -> Contents:
         if file.peek(2).startswith(b"\x1f\x8b"):
             with old_pickle.reading(Path(path)):
                 return _read_old(gzip.GzipFile(fileobj=file), trusted)
-        with CheckpointReader(file, os.fspath(path), FORMAT) as reader:
+        with ArchiveReader(file, os.fspath(path), PREFERENCES) as reader:
             contents = _read_new(reader)
     if not any(map(old_pickle.is_deflated, contents.blobs.values())):
         return contents
@@ -59,7 +58,7 @@ def _write_new(file: BinaryIO, contents: Contents) -> None:
             f"cannot save {error}: this format holds arrays, scalars, strings and plain "
             "containers of them. A name that ends in .pkl.gz gets a pickle instead"
         ) from None
-    writer = CheckpointWriter(file, FORMAT)
+    writer = ArchiveWriter(file, PREFERENCES)
     for name, array in {
         "pairs": np.array([pref[:2] for pref in contents.prefs], np.int64).reshape(-1, 2),
         "keys": np.array(list(contents.blobs), np.int64),
@@ -71,7 +70,7 @@ def _write_new(file: BinaryIO, contents: Contents) -> None:
     writer.finish({"preferences": len(contents.prefs), "segments": len(contents.blobs)})
 
 
-def _read_new(reader: CheckpointReader) -> Contents:
+def _read_new(reader: ArchiveReader) -> Contents:
     count = reader.manifest["segments"]
     pairs = reader.array("pairs", np.int64, (reader.manifest["preferences"], 2)).tolist()
     keys = reader.array("keys", np.int64, (count,)).tolist()

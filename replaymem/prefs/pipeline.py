@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core.coerce import to_count
-from .._core.indexes import Draws
+from .._core.arrays import Draws
+from .._os.atomic import replace_atomically
+from .._util.coerce import to_count
 from ..formats import old_pickle
-from ..formats.atomic import replace_atomically
 from .clips import Clip
 from .crowd import Crowd
 from .database import Seed

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.interrupts import holding
+from .._util.interrupts import holding
 from ..formats.values import content_key, pair_key
 from . import changes
 from .database import PrefDB
@@ -134,9 +134,11 @@ class PrefBuffer:
             _logger.exception("the log callback failed")
 
     def train_db_len(self) -> int:
+        """How many preferences the training database holds."""
         return len(self.train_db)
 
     def val_db_len(self) -> int:
+        """How many preferences the validation database holds."""
         return len(self.val_db)
 
     def get_dbs(self) -> tuple[PrefDB, PrefDB]:

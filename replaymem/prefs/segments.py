@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from .._pickling import set_attributes
+from .._util.pickling import set_attributes
 from ..formats import old_pickle
 from ..formats.values import content_key, pack_anything, unpack_anything
 
@@ -22,6 +22,7 @@ class Segment:
         self.hash: Any = None
 
     def append(self, frame: Any, reward: Any) -> None:
+        """Add a step's frame and its reward."""
         self.frames.append(frame)
         self.rewards.append(reward)
 
@@ -91,6 +92,3 @@ OLD_CLASSES = {
 def read_old(blob: bytes, trusted: bool) -> Any:
     """A value as the replaced module stored it."""
     return old_pickle.load(old_pickle.inflate(blob, trusted), OLD_CLASSES, trusted)
-
-
-Segment.__module__ = CompressedDict.__module__ = "replaymem.prefs"  # for pickles

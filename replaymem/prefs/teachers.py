@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_numbers
-from .._core.indexes import Draws
+from .._core.arrays import Draws
+from .._util.coerce import to_numbers
 from .database import Seed
 
 _TEACHERS = ("oracle", "noisy", "mistake", "myopic", "skip", "equal")

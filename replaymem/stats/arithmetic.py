@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_real, to_reals
-from .._core.errors import ContractError
 from .._core.moments import Moments
+from .._util.coerce import to_real, to_reals
+from .._util.errors import ContractError
 
 Bounds = tuple[ArrayLike | None, ArrayLike | None]
 

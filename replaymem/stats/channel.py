@@ -107,44 +107,53 @@ class SharedRunningStats(abc.ABC):
             self.pubsub.redis_connection.close()
 
     @abc.abstractmethod
-    def set_params(self, shape: Sequence[int] = [1], clip_values: Any = None) -> None: ...
+    def set_params(self, shape: Sequence[int] = [1], clip_values: Any = None) -> None:
+        """Start afresh, for samples of this shape."""
 
     @abc.abstractmethod
-    def push_val(self, x: Any) -> None: ...
-
-    @property
-    @abc.abstractmethod
-    def n(self) -> Any: ...
+    def push_val(self, x: Any) -> None:
+        """Add a batch of samples to this object alone."""
 
     @property
     @abc.abstractmethod
-    def mean(self) -> Any: ...
+    def n(self) -> Any:
+        """How many samples it has seen."""
 
     @property
     @abc.abstractmethod
-    def var(self) -> Any: ...
+    def mean(self) -> Any:
+        """The mean of the samples."""
 
     @property
     @abc.abstractmethod
-    def std(self) -> Any: ...
+    def var(self) -> Any:
+        """The variance of the samples."""
 
     @property
     @abc.abstractmethod
-    def shape(self) -> Any: ...
+    def std(self) -> Any:
+        """The square root of `var`."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> Any:
+        """The shape of one sample."""
 
     @abc.abstractmethod
-    def normalize(self, batch: Any) -> Any: ...
+    def normalize(self, batch: Any) -> Any:
+        """The batch, less the mean and divided by `std`."""
 
     @abc.abstractmethod
-    def set_session(self, sess: Any) -> None: ...
+    def set_session(self, sess: Any) -> None:
+        """Take the session of a framework that needs one."""
 
     @abc.abstractmethod
-    def save_state_to_checkpoint(self, checkpoint_dir: Any, checkpoint_prefix: Any) -> None: ...
+    def save_state_to_checkpoint(self, checkpoint_dir: Any, checkpoint_prefix: Any) -> None:
+        """Write the statistics to a file in the folder."""
 
     @abc.abstractmethod
-    def restore_state_from_checkpoint(
-        self, checkpoint_dir: Any, checkpoint_prefix: Any
-    ) -> None: ...
+    def restore_state_from_checkpoint(self, checkpoint_dir: Any, checkpoint_prefix: Any) -> None:
+        """Read what `save_state_to_checkpoint` wrote."""
 
 
 class SharedRunningStatsSubscribe(threading.Thread):
@@ -184,6 +193,7 @@ class SharedRunningStatsSubscribe(threading.Thread):
         self._idle.wait(self._backend.timeout)
 
     def run(self) -> None:
+        """Apply each message that arrives, until it is closed."""
         busy = False
         while not self._closing.is_set():
             try:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_real, to_reals, to_shape
-from .._core.interrupts import holding
 from .._core.moments import Moments
-from .._pickling import set_attributes
+from .._util.coerce import to_real, to_reals, to_shape
+from .._util.interrupts import holding
+from .._util.pickling import set_attributes
 from ..formats import srs
 from . import process
 from .arithmetic import Bounds, standardize, summarize, to_bounds
@@ -87,6 +87,7 @@ class NumpySharedRunningStats(SharedRunningStats):
         return self._moments
 
     def push(self, x: ArrayLike) -> None:
+        """Add a batch of samples: through the channel if there is one, or else directly."""
         if self.pubsub is None:
             super().push(x)
             return
@@ -96,34 +97,41 @@ class NumpySharedRunningStats(SharedRunningStats):
             super().push(part)
 
     def push_val(self, samples: ArrayLike) -> None:
+        """Add a batch of samples to this object alone."""
         added = summarize(samples, self.shape)
         with holding(process.lock):
             self._moments = self._current().merged(added)
 
     @property
     def n(self) -> float:
+        """How many samples it has seen, plus `epsilon`."""
         return self.epsilon if self._moments is None else self._moments.count
 
     @property
     def mean(self) -> NDArray[np.float64]:
+        """The mean of the samples."""
         return self._current().mean
 
     @property
     def var(self) -> NDArray[np.float64]:
+        """The variance of the samples, which is at least `epsilon`."""
         return self._variance(self._current())
 
     @property
     def std(self) -> NDArray[np.float64]:
+        """The square root of `var`."""
         return np.sqrt(self.var)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
         return self._current().shape
 
     def _variance(self, moments: Moments) -> NDArray[np.float64]:
         return np.maximum(moments.m2 / max(moments.count - 1, 1), self.epsilon)
 
     def normalize(self, batch: ArrayLike) -> NDArray[np.float64]:
+        """Subtract the mean, divide by `std`, and clip to `clip_values`."""
         moments = self._current()
         scale = np.sqrt(self._variance(moments)) + 1e-15
         return standardize(to_reals("the batch", batch), moments.mean, scale, self.clip_values)
@@ -134,6 +142,7 @@ class NumpySharedRunningStats(SharedRunningStats):
     def save_state_to_checkpoint(
         self, checkpoint_dir: str | os.PathLike[str], checkpoint_prefix: object
     ) -> None:
+        """Write the statistics to a file in the folder, named after the prefix."""
         moments = self._current()
         path = Path(checkpoint_dir, f"{checkpoint_prefix}.{self.checkpoint_file_extension}")
         srs.write(path, moments, np.sqrt(self._variance(moments)))

@@ -14,12 +14,13 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.coerce import to_real, to_reals, to_shape
-from .._core.interrupts import holding, run_together
 from .._core.moments import Moments
-from .._pickling import PickledByContents
-from ..formats.atomic import replace_atomically
-from ..formats.checkpoint import STATISTICS, CheckpointReader, CheckpointWriter
+from .._os.atomic import replace_atomically
+from .._util.coerce import to_real, to_reals, to_shape
+from .._util.interrupts import holding, run_together
+from .._util.pickling import PickledByContents
+from ..formats.archive import ArchiveReader, ArchiveWriter
+from ..formats.versions import STATISTICS
 from . import exchange, process
 from .arithmetic import Bounds, standardize, summarize, to_bounds
 
@@ -84,14 +85,17 @@ class RunningStats(PickledByContents):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
         return self._tally.total.shape
 
     @property
     def count(self) -> int:
+        """How many samples it has seen."""
         return int(self._tally.total.count)
 
     @property
     def mean(self) -> NDArray[np.float64]:
+        """The mean of the samples, with the shape of one."""
         return self._tally.total.mean
 
     @property
@@ -101,6 +105,7 @@ class RunningStats(PickledByContents):
 
     @property
     def std(self) -> NDArray[np.float64]:
+        """The square root of `var`."""
         return np.asarray(np.sqrt(self.var))
 
     def update(self, batch: ArrayLike) -> None:
@@ -177,14 +182,14 @@ class RunningStats(PickledByContents):
     def _write(self, file: BinaryIO) -> None:
         with holding(process.lock):
             keys, rows = list(self._tally.shares), [self._tally.total, *self._tally.shares.values()]
-        writer = CheckpointWriter(file, STATISTICS)
+        writer = ArchiveWriter(file, STATISTICS)
         for name, shape in [("count", ()), ("mean", self.shape), ("m2", self.shape)]:
             values = (np.asarray(getattr(row, name)) for row in rows)
             writer.add(name, np.float64, (len(rows), *shape), values)
         writer.finish({"shape": self.shape, "shares": keys})
 
     def _read(self, file: BinaryIO, name: str) -> None:
-        with CheckpointReader(file, name, STATISTICS) as reader:
+        with ArchiveReader(file, name, STATISTICS) as reader:
             shape, keys = to_shape("shape", reader.manifest["shape"]), reader.manifest["shares"]
             counts = reader.array("count", np.float64, (len(keys) + 1,))
             means, m2s = (
@@ -213,6 +218,3 @@ class RunningStats(PickledByContents):
 
 def _variance(moments: Moments) -> NDArray[np.float64]:
     return np.asarray(moments.m2 / max(moments.count, 1))
-
-
-RunningStats.__module__ = "replaymem"  # so that pickles name the public path

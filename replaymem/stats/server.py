@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._core.coerce import to_real
-from .._core.optional import needs
+from .._util.coerce import to_real
+from .._util.optional import needs
 
 
 def library() -> Any:

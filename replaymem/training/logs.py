@@ -10,8 +10,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from .._core.coerce import to_reals
-from .._core.optional import needs
+from .._util.coerce import to_reals
+from .._util.optional import needs
 
 
 class EventFile:
@@ -56,6 +56,7 @@ class TensorBoardLogger:
         self.writer = EventFile(log_dir)
 
     def log_scalar(self, tag: str, value: Any, step: int) -> None:
+        """Write one number under a tag."""
         from tensorboardX.proto.summary_pb2 import Summary
 
         number = to_reals("value", value.item() if hasattr(value, "detach") else value)
@@ -66,6 +67,7 @@ class TensorBoardLogger:
         self.writer.flush()
 
     def close(self) -> None:
+        """Close the event file."""
         self.writer.close()
 
 
@@ -74,10 +76,12 @@ class TqdmStream:
 
     @classmethod
     def write(cls, msg: str) -> None:
+        """Print text above any progress bar."""
         from tqdm import tqdm
 
         tqdm.write(msg, end="")
 
     @classmethod
     def flush(cls) -> None:
+        """Flush the standard output."""
         sys.stdout.flush()

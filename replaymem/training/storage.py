@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.batches import pinned
-from .._core.coerce import to_count, to_finite, to_numbers, to_reals
-from .._core.indexes import Draws
+from .._core.arrays import Draws
 from .._core.returns import discounted_returns
+from .._os.atomic import replace_atomically
+from .._util.coerce import to_count, to_finite, to_numbers, to_reals
+from .._util.nested import pinned
 from ..formats import old_pickle
-from ..formats.atomic import replace_atomically
 from .callbacks import Callback
 
 _log = logging.getLogger("replaymem.training")
@@ -83,6 +83,7 @@ class Storage(Callback):
         self._recent_action_probs = shares.astype(given) if given.kind == "f" else shares
 
     def on_step_taken(self, step: int, transition: Any, info: Any) -> None:
+        """Keep the step with its planned probabilities, until its episode ends."""
         state, reward, probs = self._create_small_package(transition)
         shape = to_finite("reward", reward).shape
         if self.small_bag and shape != (expected := np.shape(self.small_bag[-1][1])):
@@ -144,6 +145,7 @@ class Storage(Callback):
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """How many samples it holds, under the key "# samples"."""
         return {"# samples": len(self.big_bag)}
 
 

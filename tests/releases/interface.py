@@ -82,7 +82,8 @@ def flags():
 def routes():
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("waitress.server.create_server") as server,contextlib.redirect_stdout(None)
+        mock.patch("waitress.server.create_server") as server,
+        contextlib.redirect_stdout(None),
     ):
         serve = import_module("replaymem.prefs.labelling").serve
         serve(replaymem.prefs.Study(Path(folder, "study")), port=0)

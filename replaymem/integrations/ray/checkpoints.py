@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...formats.atomic import replace_atomically
-from ...formats.file_locks import locked
+from ..._os.atomic import replace_atomically
+from ..._os.locks import locked
 
 _FORMAT, _VERSION = "replaymem.sharded", 1
 _MANIFEST = "manifest.json"

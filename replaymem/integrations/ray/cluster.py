@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import _blueprint
-from ..._core.optional import needs
+from ..._buffer import spec
+from ..._util.optional import needs
 from . import checkpoints, shard
 
 with needs("ShardedBuffer", "ray"):
@@ -34,7 +34,7 @@ def shard_seeds(seed: np.random.SeedSequence, shards: int) -> list[int]:
 class Cluster:
     def __init__(
         self,
-        blueprint: _blueprint.Blueprint,
+        options: spec.Spec,
         count: int,
         seed: np.random.SeedSequence,
         actor_options: Mapping[str, Any] | None,
@@ -51,10 +51,10 @@ class Cluster:
         kind, self._actors = ray.remote(shard.Shard).options(**options), []
         for number, word in enumerate(shard_seeds(seed, count)):
             own = {
-                key: max(portion(blueprint[key], count, number), 1)
+                key: max(portion(options[key], count, number), 1)
                 for key in ["capacity", "num_envs"]
             }
-            self._actors.append(kind.remote(self.name, number, count, blueprint | own, word))
+            self._actors.append(kind.remote(self.name, number, count, options | own, word))
         try:
             ray.get(list(self._send("span", dict.fromkeys(range(count), ()), -1).values()))
         except RayActorError as error:

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import _blueprint
-from ..._core import views
-from ..._core.batches import Transitions
-from ..._core.optional import needs
-from ..._core.restore import restore_random_state
-from ..._core.shares import drawable_mass, raise_ceiling
+from ..._buffer import spec
+from ..._buffer.parts import Part
+from ..._util.optional import needs
+from ...batches import Transitions
 from ...buffer import ReplayBuffer
 from . import checkpoints
 
@@ -51,9 +49,7 @@ class Drawn(NamedTuple):
 
 
 class Shard:
-    def __init__(
-        self, name: str, number: int, count: int, blueprint: _blueprint.Blueprint, seed: int
-    ) -> None:
+    def __init__(self, name: str, number: int, count: int, options: spec.Spec, seed: int) -> None:
         self._number, self._count = number, count
         last_life = recall(f"{name}/life/{number}")
         self._life = 0 if last_life is None else int(last_life) + 1
@@ -62,7 +58,7 @@ class Shard:
         self._restarts = (
             0 if last_life is None else int(recall(f"{name}/restarts/{number}") or 0) + 1
         )
-        self._buffer = ReplayBuffer(**_blueprint.arguments(blueprint), seed=seed)
+        self._buffer = ReplayBuffer(**spec.arguments(options), seed=seed)
         if (noted := recall(f"{name}/checkpoint")) is not None:
             try:
                 folder, files = json.loads(noted)
@@ -74,7 +70,7 @@ class Shard:
                 _log.exception("shard %d cannot read its checkpoint, and starts empty", number)
         remember(f"{name}/life/{number}", self._life)
         remember(f"{name}/restarts/{number}", self._restarts)
-        self._engine = self._buffer._storage.engine
+        self._part = Part(self._buffer)
 
     def _restore(self, name: str, folder: str, files: list[str], resuming: bool) -> None:
         manifest = checkpoints.read_manifest(Path(folder))
@@ -99,36 +95,34 @@ class Shard:
             self._applied[writer] = serial
 
     def mass(self, length: int) -> tuple[float, int]:
-        return drawable_mass(self._engine, length), len(self._buffer)
+        return self._part.mass(length), len(self._buffer)
 
-    def end_episode(self, lane: int | None) -> None:
-        self._buffer.end_episode(lane)
+    def end_episode(self, env: int | None) -> None:
+        self._buffer.end_episode(env)
 
     def draw(self, method: str, count: int, options: dict[str, Any], stream: Any) -> Drawn | None:
         """None if there is no longer anything to draw. `stream` is a seed, a state or None."""
-        usual = None if stream is None else self._engine.random_state
+        usual = None if stream is None else self._part.stream
         if isinstance(stream, int):
             self._buffer.seed(stream)
         elif stream is not None:
-            restore_random_state(self._engine, stream)
+            self._part.stream = stream
         try:
             batch = getattr(self._buffer, method)(count, **options)
         except ValueError:  # the caller has checked the options
             return None
         finally:
             if usual is not None:
-                stream = self._engine.random_state
-                restore_random_state(self._engine, usual)
-        masses = np.ones(count)
-        if self._buffer.alpha is not None:
-            masses = views.masses(self._engine)[batch.ids % self._buffer.capacity]
+                stream = self._part.stream
+                self._part.stream = usual
+        masses = self._part.masses(batch.ids)
         batch.ids = self._named(batch.ids)
         return Drawn(batch, masses, stream)
 
     def span(self) -> tuple[int, int]:
         """The oldest live id, and the next."""
-        counters = self._engine.counters()
-        return self._named(counters["tail"]), self._named(counters["head"])
+        stats = self._buffer.stats()
+        return self._named(stats["evicted"]), self._named(stats["added"])
 
     def get(self, ids: NDArray[np.int64], n_step: int, gamma: float) -> Transitions:
         oldest, stop = self.span()
@@ -143,11 +137,10 @@ class Shard:
         rows = self._rows(ids)
         self._buffer.update_priorities(rows[rows >= 0], priorities[rows >= 0])
         self._stale += int((rows < 0).sum())
-        counters = self._engine.counters()
-        return counters["max_priority"], counters["max_mass"]
+        return self._part.ceiling()
 
     def raise_ceiling(self, priority: float, mass: float) -> None:
-        raise_ceiling(self._engine, priority, mass)
+        self._part.raise_ceiling(priority, mass)
 
     def live_between(self, start: int, stop: int) -> Transitions:
         """The rows that are still here, of those from one id up to another."""

@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ... import _blueprint
-from ..._core.batches import Sequences, Transitions, map_arrays
-from ..._core.coerce import to_count, to_indexes, to_real, to_seed, to_stored
-from ..._core.interrupts import holding
+from ..._buffer import spec
+from ..._util.coerce import to_count, to_indexes, to_real, to_seed, to_stored
+from ..._util.interrupts import holding
+from ..._util.nested import map_arrays
+from ...batches import Sequences, Transitions
 from ...buffer import Fields, ReplayBuffer
 from . import checkpoints
 from .cluster import Cluster, shard_seeds
@@ -73,15 +74,15 @@ class ShardedBuffer:
                 f"{local[0]}= is for one machine, and a ShardedBuffer does not take it"
             )
         shards = to_count("shards", shards, 1, _MAX_SHARDS)
-        self._blueprint = _blueprint.of_storage(ReplayBuffer(1, obs, action, **options)._storage)
-        self._blueprint["capacity"] = to_count("capacity", capacity, shards)
+        self._spec = ReplayBuffer(1, obs, action, **options)._spec
+        self._spec["capacity"] = to_count("capacity", capacity, shards)
         sequence = to_seed(seed)
         self._prepare(np.random.default_rng(sequence.spawn(1)[0]))
-        self._cluster = Cluster(self._blueprint, shards, sequence, actor_options)
+        self._cluster = Cluster(self._spec, shards, sequence, actor_options)
 
     def _prepare(self, stream: np.random.Generator) -> None:
         # A buffer of one row refuses here whatever a shard would, before any shard has changed.
-        arguments = _blueprint.arguments(self._blueprint | {"capacity": 1, "compress": False})
+        arguments = spec.arguments(self._spec | {"capacity": 1, "compress": False})
         self._checker, self._stream = ReplayBuffer(**arguments), stream
         self._episodes = int(stream.integers(_MAX_SHARDS))
         self._own_streams: dict[int, Any] = {}  # by shard; empty while the shards' own are used
@@ -95,30 +96,36 @@ class ShardedBuffer:
         self._own_streams = dict(enumerate(shard_seeds(sequence, self.shards)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_blueprint": self._blueprint, "_cluster": self._cluster}
+        return {"_blueprint": self._spec, "_cluster": self._cluster}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._spec = vars(self).pop("_blueprint")  # as pickles and manifests call it
         self._prepare(np.random.default_rng())  # copies must not draw alike
 
     @property
     def capacity(self) -> int:
-        return int(self._blueprint["capacity"])
+        """How many transitions all the shards hold when full."""
+        return int(self._spec["capacity"])
 
     @property
     def shards(self) -> int:
+        """How many shards it has."""
         return self._cluster.count
 
     @property
     def num_envs(self) -> int:
+        """How many environments add steps to it."""
         return self._checker.num_envs
 
     @property
     def alpha(self) -> float | None:
+        """The exponent of the priorities, or None if it samples uniformly."""
         return self._checker.alpha
 
     @property
     def fields(self) -> dict[str, Any]:
+        """The fields that it was built with, under the keys obs, action and extras."""
         return self._checker.fields
 
     def _add(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> None:
@@ -143,8 +150,8 @@ class ShardedBuffer:
         """As `ReplayBuffer.add`. It costs a round trip, so prefer the other two."""
         step = obs, action, reward, next_obs, terminated, truncated
         self._checker.add(*step, env, extras)
-        lane, shard = divmod(operator.index(env), self.shards)
-        self._add("add", {shard: (*step, lane, extras)})
+        local_env, shard = divmod(operator.index(env), self.shards)
+        self._add("add", {shard: (*step, local_env, extras)})
 
     def add_vector(
         self,
@@ -160,7 +167,7 @@ class ShardedBuffer:
         """As `ReplayBuffer.add_vector`."""
         self._checker.add_vector(obs, action, reward, next_obs, terminated, truncated, envs, extras)
         named = np.arange(self.num_envs) if envs is None else to_indexes("envs", envs)
-        (lanes, shards), fields = np.divmod(named, self.shards), self.fields
+        (local_envs, shards), fields = np.divmod(named, self.shards), self.fields
         shapes = (
             fields["obs"],
             fields["action"],
@@ -171,7 +178,7 @@ class ShardedBuffer:
             None,
             fields["extras"],
         )
-        step = obs, action, reward, next_obs, terminated, truncated, lanes, extras
+        step = obs, action, reward, next_obs, terminated, truncated, local_envs, extras
         calls = {
             shard: map_arrays(
                 lambda _, rows, own=shards == shard: np.asarray(rows)[own], shapes, step
@@ -194,8 +201,8 @@ class ShardedBuffer:
         if env is None:
             self._cluster.call_all("end_episode", None)
         else:
-            lane, shard = divmod(operator.index(env), self.shards)
-            self._cluster.call("end_episode", {shard: (lane,)})
+            local_env, shard = divmod(operator.index(env), self.shards)
+            self._cluster.call("end_episode", {shard: (local_env,)})
 
     def sample(
         self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
@@ -325,9 +332,11 @@ class ShardedBuffer:
 
     @property
     def nbytes(self) -> int:
+        """The memory that the live transitions take, over all shards."""
         return int(self.stats()["nbytes"])
 
     def clear(self) -> None:
+        """Drop every row of every shard."""
         self._cluster.call_all("clear")
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -338,7 +347,7 @@ class ShardedBuffer:
             stream = self._stream.bit_generator.state
             return {
                 "shards": list(saved.values()),
-                "blueprint": self._blueprint,
+                "blueprint": self._spec,
                 "stream": stream,
                 "own_streams": list(self._own_streams.values()),
                 "saved_by": self._cluster.name,
@@ -356,14 +365,14 @@ class ShardedBuffer:
         folder, buffer = Path(path).absolute(), cls.__new__(cls)
         manifest = checkpoints.read_manifest(folder)
         try:
-            buffer._blueprint = manifest["blueprint"]
+            buffer._spec = manifest["blueprint"]
             buffer._prepare(np.random.default_rng())
             buffer._stream.bit_generator.state = manifest["stream"]
             buffer._own_streams = dict(enumerate(manifest.get("own_streams", [])))
         except (LookupError, OverflowError, TypeError) as error:
             raise ValueError(f"the manifest in {folder} is damaged: {error!r}") from error
         shards, seed = len(manifest["files"]), np.random.SeedSequence()
-        buffer._cluster = Cluster(buffer._blueprint, shards, seed, actor_options, folder)
+        buffer._cluster = Cluster(buffer._spec, shards, seed, actor_options, folder)
         return buffer
 
     def close(self) -> None:
@@ -375,9 +384,6 @@ class ShardedBuffer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-ShardedBuffer.__module__ = "replaymem.integrations.ray"  # for pickles
 
 
 def _nothing_to_draw(rows: int, length: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import flask
 from werkzeug.exceptions import HTTPException
 
-from ..._core.coerce import to_count
+from ..._util.coerce import to_count
 from ...formats.values import content_key
 from ..reports import worker_report
 from ..study import Study, listing, pictures, records

@@ -8,8 +8,8 @@ import re
 import secrets
 import socket
 
-from ..._core.coerce import to_count, to_real
-from ..._core.optional import needs
+from ..._util.coerce import to_count, to_real
+from ..._util.optional import needs
 from ..study import Study
 from .desk import Desk
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._core.coerce import to_real
+from ..._os.atomic import create_folder_atomically
+from ..._util.coerce import to_real
 from ...formats import study_file
-from ...formats.atomic import create_folder_atomically
 from ...formats.spreadsheet import write_table
 from ...formats.vote_ids import id_key, number_clash, numbers_in
 from ...formats.vote_table import VoteTable

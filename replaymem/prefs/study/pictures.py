@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._core.optional import needs
+from ..._util.optional import needs
 
 Frames = NDArray[np.uint8]
 

@@ -53,9 +53,6 @@ class StudyVotes(NamedTuple):
     simulated: NDArray[np.bool_]
 
 
-Queries.__module__ = StudyVotes.__module__ = "replaymem.prefs"  # for pickles
-
-
 class Vote(NamedTuple):
     """A row to insert. Its choice is of the query's own sides."""
 

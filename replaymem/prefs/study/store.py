@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..._core.coerce import to_count, to_finite, to_real
-from ..._core.indexes import Draws
+from ..._core.arrays import Draws
+from ..._util.coerce import to_count, to_finite, to_real
 from ...formats import study_file, values, vote_table
 from ...formats.vote_ids import tidy
 from ..aggregation import Consensus
@@ -64,6 +64,7 @@ class Study:
             return records.clip_ids(adding.add_clips(self.path, rows))
 
     def clip_ids(self) -> NDArray[np.str_]:
+        """The id of every clip, oldest first."""
         return records.clip_ids(listing.integers(self.path, "clips")[0].tolist())
 
     def clip(self, clip_id: str) -> Any:
@@ -94,6 +95,7 @@ class Study:
             return np.array(adding.add_queries(self.path, listed.tolist()), np.int64)
 
     def queries(self) -> Queries:
+        """Every pair that is up for votes, with the ids of its two clips."""
         numbers, *sides = listing.integers(self.path, "queries", "left_clip", "right_clip")
         return Queries(numbers.copy(), *(records.clip_ids(side.tolist()) for side in sides))
 
@@ -109,6 +111,7 @@ class Study:
         study_file.write(self.path, add)
 
     def votes(self) -> StudyVotes:
+        """The votes that have been cast, as arrays with an entry for each."""
         cast, time, simulated = listing.votes(self.path)
         workers = name_array(cast.names, cast.worker)
         return StudyVotes(cast.query, workers, cast.label, time, cast.swapped, simulated)
@@ -246,9 +249,6 @@ class Study:
 
     def __repr__(self) -> str:
         return f"Study({str(self.path)!r})"
-
-
-Study.__module__ = "replaymem.prefs"  # for pickles
 
 
 def _content(db: sqlite3.Connection, clip: int, column: str = "steps") -> Any:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..._core.interrupts import Cleanup
+from ..._os.locks import locked_by_name
+from ..._util.interrupts import Cleanup
 from ...formats import study_file
-from ...formats.file_locks import locked_by_name
 from ...formats.study_schema import RECOUNT
 
 _Item = TypeVar("_Item")

@@ -1,0 +1,130 @@
+"""asv benchmarks of `ReplayBuffer`."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from pathlib import Path
+
+from replaymem import ReplayBuffer
+
+from ..races.buffer import ATARI, LARGE, SMALL, calls
+from ..races.checkpoint import TITLES, extra_bytes
+from ..races.peers import ALPHA
+from ..workloads.buffer import WORKLOADS, episode, full_buffer, resident_bytes_per_transition
+
+
+class _Timed:
+    """Adds and samples, for a subclass whose `setup` makes `calls`."""
+
+    def time_add(self, *params: object) -> None:
+        self.calls["add"]()
+
+    def time_sample(self, *params: object) -> None:
+        self.calls["sample"]()
+
+
+class Speed(_Timed):
+    params = (list(WORKLOADS),)
+    param_names = ("workload",)
+
+    def setup(self, name: str) -> None:
+        self.buffer = full_buffer(WORKLOADS[name])
+        self.calls = calls(self.buffer, WORKLOADS[name])
+
+    def time_sample_3_steps(self, name: str) -> None:
+        self.buffer.sample(WORKLOADS[name].batch, n_step=3)
+
+
+class Prioritized(_Timed):
+    def setup(self) -> None:
+        self.calls = calls(full_buffer(SMALL, alpha=ALPHA), SMALL)
+
+    def time_sample_and_update(self) -> None:
+        self.calls["update"]()
+
+
+class Widened(_Timed):
+    def setup(self) -> None:
+        self.calls = calls(full_buffer(LARGE, widen_to="float32"), LARGE)
+
+
+class Growth(_Timed):
+    params = ([100_000, 1_000_000, 10_000_000],)
+    param_names = ("capacity",)
+
+    def setup(self, capacity: int) -> None:
+        self.calls = calls(full_buffer(SMALL._replace(capacity=capacity)), SMALL)
+
+    def time_sequences(self, capacity: int) -> None:
+        self.calls["sequences"]()
+
+    def peakmem_sample(self, capacity: int) -> None:
+        self.calls["sample"]()
+
+
+class Footprint:
+    unit = "bytes"
+
+    def setup(self) -> None:
+        if sys.platform != "linux":
+            raise NotImplementedError  # asv's way to skip
+
+    def track_atari_transition(self) -> float:
+        return resident_bytes_per_transition(ATARI)
+
+
+class Checkpoints:
+    params = (list(TITLES),)
+    param_names = ("workload",)
+
+    def setup(self, name: str) -> None:
+        self.folder = tempfile.TemporaryDirectory(dir=".")
+        self.path = Path(self.folder.name) / "buffer.npz"
+        self.buffer = full_buffer(WORKLOADS[name])
+        self.buffer.save(self.path)
+
+    def teardown(self, name: str) -> None:
+        self.folder.cleanup()
+
+    def time_save(self, name: str) -> None:
+        self.buffer.save(self.path)
+
+    def time_load(self, name: str) -> None:
+        ReplayBuffer.load(self.path)
+
+    def track_extra_bytes_to_save(self, name: str) -> int:
+        return extra_bytes(lambda: self.buffer.save(self.path))
+
+    track_extra_bytes_to_save.unit = "bytes"
+
+
+class Placed:
+    """Frames that are half flat and half noise, in each kind of storage."""
+
+    params = ("private", "shared", "compressed", "directory")
+    param_names = ("storage",)
+
+    def setup(self, storage):
+        workload, self.folder = WORKLOADS["atari"], tempfile.TemporaryDirectory()
+        obs, actions, rewards = episode(workload)
+        obs[..., 42:, :] = 0
+        self.episode = obs, actions, rewards
+        self.buffer = full_buffer(
+            workload._replace(capacity=5000),
+            shared=storage == "shared",
+            compress=storage == "compressed",
+            directory=self.folder.name if storage == "directory" else None,
+        )
+        for _ in range(10):
+            self.buffer.add_episode(*self.episode)
+
+    def teardown(self, storage):
+        self.buffer.close()
+        self.folder.cleanup()
+
+    def time_sample(self, storage):
+        self.buffer.sample(32)
+
+    def time_add_episode(self, storage):
+        self.buffer.add_episode(*self.episode)

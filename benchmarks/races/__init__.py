@@ -1,0 +1,1 @@
+"""Ratios to rivals, each measured in one run."""

@@ -1,0 +1,1 @@
+"""What `ReplayBuffer` and `ReplayMemory` are made of, around the engine."""

@@ -1,0 +1,152 @@
+"""A buffer's directory: who has it open, and whether its file can be trusted.
+
+The system keeps a dead process's writes, but a machine that goes down keeps only some. So while
+any process may write, `in-use` names the present boot. Each holds a shared lock on that file, and
+the last to leave syncs the ring and removes it. Arriving and leaving lock the directory itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..._os.atomic import replace_atomically, sync_path
+from ..._os.locks import locked, share
+from ...formats.mapped_file import MappedFile
+from . import format_1
+from .shared_memory import pid_namespace
+
+_RING, _UNFINISHED, _IN_USE = "ring", "ring.unfinished", "in-use"
+_closing = threading.local()
+
+
+@contextlib.contextmanager
+def create(folder: Path) -> Iterator[MappedFile]:
+    folder = folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        if (folder / _RING).exists():
+            advice = "It already holds a buffer; ReplayBuffer.open resumes that"
+            raise FileExistsError(errno.EEXIST, advice, str(folder))
+        unfinished = folder / _UNFINISHED
+        unfinished.unlink(missing_ok=True)
+        try:
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+            file = MappedFile(os.open(unfinished, flags, 0o666), folder / _RING)
+            yield file
+            _arrive(folder, file)
+            unfinished.rename(folder / _RING)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reopen(folder: Path, force: bool) -> Iterator[MappedFile]:
+    folder = folder.resolve()
+    if not (folder / _RING).is_file():
+        raise FileNotFoundError(errno.ENOENT, "It holds no buffer", str(folder))
+    with locked(folder):
+        file = MappedFile(os.open(folder / _RING, os.O_RDWR), folder / _RING)
+        file.in_use, marker = _is_in_use(folder), folder / _IN_USE
+        if marker.exists() and _marked(marker)[0] != _boot() and (file.in_use or not force):
+            raise ValueError(
+                f"{folder} is open on another machine, or was when this one went down, so some of "
+                "its rows may be torn; load a checkpoint, or take that risk with force=True"
+            )
+        if file.in_use and _marked(marker)[1] != pid_namespace():
+            raise ValueError(
+                f"{folder} is open in another container; locks name their holders by process id, "
+                "so those who share a buffer must share a PID namespace"
+            )
+        yield (file := _up_to_date(file, folder / _RING))
+        _arrive(folder, file)
+
+
+def _up_to_date(file: MappedFile, ring: Path) -> MappedFile:
+    with file.naming_faults():
+        file.read_preface()
+        if file.version > 1 or file.in_use:
+            return file
+        target = ring.resolve()
+        format_1.migrate(file, target, target.with_name(_UNFINISHED))
+    return MappedFile(os.open(ring, os.O_RDWR), ring)
+
+
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _marked(marker: Path) -> tuple[str, str]:
+    boot, _, namespace = marker.read_text(errors="replace").partition(" ")
+    return boot, namespace
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        with contextlib.suppress(FileNotFoundError), locked(folder / _IN_USE, wait=False):
+            pass
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _arrive(folder: Path, file: MappedFile) -> None:
+    if not file.in_use:
+        with replace_atomically(folder / _IN_USE) as marker:
+            marker.write(f"{_boot()} {pid_namespace()}".encode())
+            with contextlib.suppress(OSError):  # so that whoever may open the ring may lock this
+                os.fchmod(marker.fileno(), stat.S_IMODE(os.fstat(file.descriptor).st_mode))
+    weakref.finalize(file, _on_release, folder, share(folder / _IN_USE))
+
+
+def depart_after(release: Callable[[], None]) -> None:
+    """Leave the directories that `release` lets go of, here where errors and Ctrl-C get through."""
+    departures: list[tuple[Path, int]] = []
+    try:
+        _closing.departures = departures
+        release()
+    finally:
+        _closing.departures = None
+    for departure in departures:
+        _leave(*departure)
+
+
+def _on_release(folder: Path, presence: int) -> None:
+    if (departures := getattr(_closing, "departures", None)) is not None:
+        departures.append((folder, presence))
+        return
+    try:
+        _leave(folder, presence)
+    except OSError as error:  # this runs as a finalizer, where nobody could catch it
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+
+
+def _leave(folder: Path, presence: int) -> None:
+    os.close(presence)
+    # It cannot wait for good: the garbage collector may run this while this thread is arriving.
+    for _ in range(20):
+        try:
+            with locked(folder, wait=False):
+                if not _is_in_use(folder):
+                    sync_path(folder / _RING)
+                    (folder / _IN_USE).unlink()
+                    sync_path(folder)
+            return
+        except BlockingIOError:
+            time.sleep(0.01)
+        except FileNotFoundError:  # the directory has been removed, or another process was last
+            return
+        except OSError as error:
+            cause = (
+                f"{error.strerror}; it was not closed cleanly, so its newest rows may not be on "
+                "the disk, and after a restart it opens only with force=True"
+            )
+            raise OSError(error.errno, cause, str(folder)) from error

@@ -1,0 +1,130 @@
+"""Turns nested fields into a description of plain data, and that into the engine's schemas.
+
+A description is what a checkpoint's manifest holds: ``{"dict": {...}}``, ``{"tuple": [...]}``
+or a leaf with the keys shape, dtype, store, frame_stack and stack_axis.
+"""
+
+from __future__ import annotations
+
+import reprlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._core.values.columns import Column, Schema
+from .._util.coerce import to_count
+from ..fields import Field
+
+Description = dict[str, Any]
+
+_MAX_NESTING = 16
+_MAX_FRAME_STACK = 1024
+
+
+def describe(
+    name: str, fields: Any, frame_stack: Any = 1, stack_axis: Any = 0, nesting: int = 0
+) -> Description:
+    """Check nested fields and their stacking, and describe them."""
+    if isinstance(fields, Field):
+        return _describe_leaf(name, fields, frame_stack, stack_axis)
+    if nesting == _MAX_NESTING:
+        raise ValueError(f"{name} is nested too deeply: the limit is {_MAX_NESTING} levels")
+    if isinstance(fields, tuple):
+        children: dict[Any, Any] = dict(enumerate(fields))
+    elif isinstance(fields, Mapping) and all(isinstance(key, str) for key in fields):
+        children = dict(fields)
+    else:
+        raise TypeError(
+            f"{name} must be a Field(shape, dtype), or a tuple or a dict of them with string keys, "
+            f"got {reprlib.repr(fields)}"
+        )
+    depths = _by_key("frame_stack", frame_stack, name, children, default=1)
+    axes = _by_key("stack_axis", stack_axis, name, children, default=0)
+    parts = {
+        key: describe(f"{name}[{key!r}]", child, depths[key], axes[key], nesting + 1)
+        for key, child in children.items()
+    }
+    return {"tuple": list(parts.values())} if isinstance(fields, tuple) else {"dict": parts}
+
+
+def _by_key(
+    option: str, value: Any, name: str, children: dict[Any, Any], default: int
+) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(children, value)
+    if unknown := [key for key in value if key not in children]:
+        raise ValueError(f"{option} names {unknown}, but {name} has the keys {list(children)}")
+    return {key: value.get(key, default) for key in children}
+
+
+def _describe_leaf(name: str, field: Field, frame_stack: Any, stack_axis: Any) -> Description:
+    depth = to_count(f"frame_stack of {name}", frame_stack, 1, _MAX_FRAME_STACK)
+    axis = to_count(f"stack_axis of {name}", stack_axis, -len(field.shape) - 1)
+    if depth > 1:
+        if not field.shape:
+            raise ValueError(f"{name} is a scalar, so it cannot be a stack of {depth} frames")
+        if axis not in (0, -1, len(field.shape) - 1, -len(field.shape)):
+            raise ValueError(f"stack_axis of {name} must be its first or last axis, got {axis}")
+        if field.shape[axis] % depth:
+            raise ValueError(
+                f"{name} has shape {field.shape}, and the length of axis {axis} is not "
+                f"a multiple of frame_stack={depth}"
+            )
+        height, *rest = field.shape
+        if axis == 0 and len(rest) == 2 and rest[1] in (depth, 3 * depth) and height > 4 * depth:
+            warnings.warn(
+                f"{name} of shape {field.shape} looks stacked on its last axis; without "
+                f"stack_axis=-1 it would take {depth} times the memory",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    return {
+        "shape": list(field.shape),
+        "dtype": field.dtype.name,
+        "store": field.store.name,
+        "frame_stack": depth,
+        "stack_axis": -1 if depth > 1 and axis % len(field.shape) else 0,
+    }
+
+
+def unpack(description: Description) -> tuple[Any, Any, Any]:
+    """The fields, frame_stack and stack_axis that `describe` turns into this description."""
+    if "shape" in description:
+        field = Field(description["shape"], description["dtype"], description["store"])
+        return field, description["frame_stack"], description["stack_axis"]
+    parts = {key: unpack(child) for key, child in _children(description).items()}
+    fields, depths, axes = ({key: part[n] for key, part in parts.items()} for n in range(3))
+    return tuple(fields.values()) if "tuple" in description else fields, depths, axes
+
+
+def _children(description: Description) -> dict[Any, Description]:
+    if "tuple" in description:
+        return dict(enumerate(description["tuple"]))
+    return dict(description["dict"])
+
+
+def leaves(name: str, description: Description) -> Iterator[tuple[str, Description]]:
+    """Each leaf with its name, in the engine's order."""
+    if "shape" in description:
+        yield name, description
+    else:
+        for key, child in _children(description).items():
+            yield from leaves(f"{name}[{key!r}]", child)
+
+
+def build_schema(name: str, description: Description) -> Schema:
+    if "shape" in description:
+        field, depth, axis = unpack(description)
+        return Schema(name, Column(name, field.shape, field.dtype, field.store, depth, axis == -1))
+    parts = {
+        key: build_schema(f"{name}[{key!r}]", child)
+        for key, child in _children(description).items()
+    }
+    return Schema(name, tuple(parts.values()) if "tuple" in description else parts)
+
+
+def frame_shape(leaf: Description) -> tuple[int, ...]:
+    shape = list(leaf["shape"])
+    if shape:
+        shape[leaf["stack_axis"]] //= leaf["frame_stack"]
+    return tuple(shape)

@@ -1,0 +1,187 @@
+from collections.abc import Mapping
+from typing import Any, SupportsFloat, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from typing_extensions import disjoint_base
+
+from ...batches import Locations, Sequences, Transitions
+from ..store.engine import Engine
+
+@disjoint_base
+class BufferBase:
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+
+    @property
+    def _engine(self) -> Engine: ...
+    def _attach(self, engine: Engine) -> None: ...
+    def _detach(self) -> None: ...
+    def __len__(self) -> int: ...
+
+class BufferAdding(BufferBase):
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: SupportsFloat,
+        next_obs: Any,
+        terminated: bool | np.bool_,
+        truncated: bool | np.bool_ = False,
+        env: SupportsIndex = 0,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add one step of the environment numbered `env`.
+
+        It continues that environment's episode only if the last step did not end and `obs`
+        equals that step's `next_obs`. After a reset with no flag, call `end_episode`, since the
+        new episode may start from that very state. Values are copied.
+
+        Raises
+        ------
+        ValueError
+            If a value has the wrong shape or keys, or does not fit its dtype, or the reward is
+            not finite. The buffer is unchanged.
+        """
+
+    def add_vector(
+        self,
+        obs: Any,
+        action: Any,
+        reward: ArrayLike,
+        next_obs: Any,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        envs: ArrayLike | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add one step of each environment, or of those numbered in `envs`, as `add` would.
+
+        Every argument has a leading axis with an entry for each of those environments.
+        """
+
+    def add_episode(
+        self,
+        obs: Any,
+        action: Any,
+        reward: ArrayLike,
+        terminated: bool | np.bool_ = True,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add a whole episode, which joins no other. `obs` has one row more than the rest.
+
+        With `terminated=False` its last step is marked as truncated.
+        """
+
+    def end_episode(self, env: SupportsIndex | None = None) -> None:
+        """End the open episode of the environment numbered `env`, or of every one.
+
+        Call it when an environment is reset in mid-episode. The last step keeps its flags, so it
+        still bootstraps. If no episode is open, nothing happens.
+        """
+
+    def clear(self) -> None:
+        """Drop every row, and forget the largest priority. Ids are still never reused."""
+
+    def _add_flagged_episode(
+        self,
+        obs: Any,
+        action: Any,
+        reward: ArrayLike,
+        terminated: bool,
+        truncated: bool,
+        extras: Any,
+    ) -> None: ...
+    def _check_rewards(self, rewards: ArrayLike, count: int) -> NDArray[np.float32]: ...
+    def _set_rewards(self, first_id: int, rewards: NDArray[np.float32]) -> None: ...
+
+class BufferSampling(BufferAdding):
+    def sample(
+        self,
+        batch_size: int,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        out: Transitions | None = None,
+    ) -> Transitions:
+        """Draw transitions with replacement: uniformly, or by priority if `alpha` is set.
+
+        Parameters
+        ----------
+        batch_size : int
+        n_step : int
+            Sum up to this many discounted rewards. The window stops early at the end of an
+            episode, or at its newest step.
+        gamma : float
+            The discount of one step, from 0 to 1.
+        beta : float
+            The exponent of the importance weights. It matters only with priorities.
+        out : Transitions, optional
+            An earlier batch of the same size, to fill and return.
+
+        Returns
+        -------
+        Transitions
+            The learning target is ``reward + discount * value(next_obs)``.
+        """
+
+    def get(self, ids: ArrayLike, n_step: int = 1, gamma: float = 0.99) -> Transitions:
+        """The transitions with the given ids, as `sample` would give them, with weight 1."""
+
+    def sample_sequences(
+        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
+    ) -> Sequences:
+        """Draw runs of `length` consecutive steps, none of which crosses an episode's end.
+
+        Every such run is equally likely, or with priorities as likely as its first step.
+        With `pad=True` any step can start one, and zeros fill it past its episode's end.
+
+        Returns
+        -------
+        Sequences
+        """
+
+class BufferPriorities(BufferSampling):
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Set the priorities of rows. Of repeated ids the last wins.
+
+        An id that has been evicted is ignored, and counted in ``stats()["stale_updates"]``.
+        A priority that is negative or not finite refuses the whole call.
+        """
+
+class BufferCore(BufferPriorities):
+    def locate(self, ids: ArrayLike) -> Locations:
+        """Say which environment and episode each row is of, and how far along it lies.
+
+        `ids` may have any shape, and each array of the result has the same.
+
+        Raises
+        ------
+        ValueError
+            If an id has been evicted or was never issued.
+        """
+
+    def walk(
+        self, ids: ArrayLike, offsets: ArrayLike, *, across: bool = False
+    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Find the rows that lie `offsets` steps later in their episodes, or earlier if negative.
+
+        The cost does not grow with the offsets.
+
+        Parameters
+        ----------
+        ids, offsets : arrays of integers
+            They are broadcast against each other.
+        across : bool
+            Follow the environment through its resets. The episodes of `add_episode` follow one
+            another, as if they were of one more environment.
+
+        Returns
+        -------
+        rows : int64 array
+            The ids that were reached. A walk that would pass the oldest live row, or the newest,
+            stops at that row.
+        valid : bool array
+            False where it had to stop.
+        """

@@ -1,0 +1,260 @@
+"""The compiled methods of `ReplayMemory`."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_SetItem
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t, uint32_t
+
+from ..read.choose.by_position cimport ByPosition, by_position
+from ..read.choose.global_stream cimport draw_global
+from ..read.gather cimport Gather
+from ..read.plans cimport read_batch
+from ..store.append cimport append_episode
+from ..store.engine cimport Engine
+from ..store.prefetch cimport prefetch_span
+from ..store.ring cimport (
+    NO_MEMORY,
+    REFUSED,
+    TERMINATED,
+    NewSteps,
+    Ring,
+    Row,
+    position_of,
+    row_at,
+    rows_between,
+    states_of,
+)
+from ..store.room cimport make_room_for_episode
+from ..store.slots cimport slot_at
+from ..values.columns cimport DETACH_BYTES, FRESH, MAX_VALUE_AXES, Column, Schema, read_shape
+from ..values.shapes cimport MAX_AXES, Shape, data, is_plain, set_length
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.random import get_bit_generator
+from numpy.typing import ArrayLike
+
+from ..._util.coerce import to_indexes, to_shape
+from ...batches import Batch
+from ..store.layout import Layout
+
+cnp.import_array()
+
+include "staging.pxi"
+
+cdef int MAX_BATCH_AXES = MAX_AXES - MAX_VALUE_AXES
+cdef Column REWARD = Column("reward", (1,), np.float32)
+cdef Column POSITION = Column("position", (), np.int64)
+cdef object new_tuple = tuple.__new__
+
+cdef struct Selection:
+    Py_ssize_t count
+    ByPosition chosen
+    uint32_t* positions
+    uint32_t* states
+    uint32_t* next_states
+    float* rewards
+    float* masks
+
+
+cdef inline int64_t _size(const Ring* ring) noexcept nogil:
+    # Nothing but an add evicts, so `head` alone gives this, and no lock is needed.
+    return min(ring.header.head, ring.capacity)
+
+
+cdef int64_t _add(Ring* ring, void* steps) noexcept nogil:
+    if not make_room_for_episode(ring, <NewSteps*>steps):
+        return NO_MEMORY
+    return append_episode(ring, <NewSteps*>steps, TERMINATED)
+
+
+cdef int64_t _resolve(Ring* ring, void* request) noexcept nogil:
+    cdef Selection selection = (<Selection*>request)[0]
+    cdef ByPosition* chosen = &(<Selection*>request).chosen
+    if chosen.selector.choose(&chosen.selector, ring, selection.positions, NULL, selection.count):
+        return REFUSED
+    cdef Py_ssize_t index
+    cdef uint32_t tail = position_of(ring, ring.header.tail), oldest = ring.capacity
+    cdef size_t warmed = min(ring.frames.frame_bytes, <size_t>128)
+    cdef const Row* row
+    for index in range(selection.count):
+        row = row_at(ring, selection.positions[index])
+        selection.states[index] = states_of(row, 0)[0]
+        selection.next_states[index] = states_of(row, 0)[1]
+        prefetch_span(slot_at(ring.frames, selection.states[index]), warmed)
+        prefetch_span(slot_at(ring.frames, selection.next_states[index]), warmed)
+        selection.rewards[index] = row.reward
+        selection.masks[index] = (<const float*>(<const char*>row + ring.mask_offset))[0]
+        oldest = min(oldest, rows_between(ring, tail, selection.positions[index]))
+    return ring.header.tail + oldest
+
+
+cdef int _check_axes(int ndim) except -1:
+    if ndim > MAX_BATCH_AXES:
+        raise ValueError(f"a batch can have {MAX_BATCH_AXES} axes at most, got {ndim}")
+    return 0
+
+
+cdef int _read_size(Shape* shape, object size) except -1:
+    if size is None:
+        shape.ndim = 0
+    elif type(size) is int and 0 <= size <= 0x7fffffff:
+        set_length(shape, size)
+    else:
+        read_shape(shape, to_shape("the batch size", size))
+    return _check_axes(shape.ndim)
+
+
+@cython.auto_pickle(False)
+cdef class MemoryCore:
+    cdef Engine _held
+    cdef object _stats
+    cdef public object _buffer
+
+    def _allocate(self, capacity, tuple state_shape, action_dim, dtype, eager, seed):
+        obs = Schema("obs", Column("state", state_shape, dtype))
+        action = Schema("action", Column("action", (action_dim,), np.float32))
+        layout = Layout(capacity, obs, action, Schema("extras", {}), masked=True, eager=eager)
+        self._held = Engine(layout, seed)
+        self._stats, self._buffer = Counter(), None
+
+    cdef inline Engine _ready(self):
+        if self._held is None:
+            raise RuntimeError("ReplayMemory.__init__ has not been called")
+        return self._held
+
+    def _adopt(self, MemoryCore other not None):
+        self._held, self._stats, self._buffer = other._ready(), other._stats, None
+
+    @property
+    def _engine(self):
+        return self._ready()
+
+    cdef inline int _count(self, str key, Py_ssize_t amount) except -1:
+        stats = self._stats
+        cdef PyObject* counted = PyDict_GetItemWithError(stats, key)
+        return PyDict_SetItem(stats, key, amount if counted == NULL else <object>counted + amount)
+
+    @property
+    def stats(self) -> Counter[str]:
+        """A `Counter` of calls (`>add_episode`, `>batch`), steps and evicted episode ends."""
+        return self._stats
+
+    @stats.setter
+    def stats(self, stats):
+        if not isinstance(stats, dict):
+            raise TypeError(f"stats must be a Counter, got {type(stats).__name__}")
+        self._stats = stats
+
+    def add_episode(
+        self, initial_state: ArrayLike,
+        action_reward_state_sequence: Iterable[tuple[ArrayLike, ArrayLike, ArrayLike]],
+    ) -> None:
+        """Append an episode, overwriting the oldest transitions once the memory is full.
+
+        Parameters
+        ----------
+        initial_state : array_like
+            The state that the episode starts in.
+        action_reward_state_sequence : iterable of (action, reward, state)
+            Each action with the reward and the state that followed it. The last is terminal.
+
+        Raises
+        ------
+        ValueError
+            If the episode is empty or a value does not fit. The memory is unchanged.
+        """
+        cdef Engine engine = self._ready()
+        cdef StagedEpisode episode = stage_episode(
+            <Column>engine.obs_columns[0], <Column>engine.row_columns[0], REWARD, initial_state,
+            action_reward_state_sequence)
+        cdef NewSteps steps
+        steps.count = episode.steps
+        steps.states[0] = data(episode.states)
+        steps.columns[0] = data(episode.actions)
+        steps.rewards = <const float*>data(episode.rewards)
+        cdef int64_t evicted_ends = engine.write(
+            _add, &steps, steps.count * engine.step_bytes >= DETACH_BYTES)
+        self._count(">add_episode", 1)
+        self._count(">add", steps.count)
+        if evicted_ends:
+            self._count("cache_evicted_s2", evicted_ends)
+
+    def size(self) -> int:
+        """The number of transitions held."""
+        return _size(&self._ready().ring)
+
+    def random_indexes(self, n: int | Sequence[int] | None = 1) -> Any:
+        """Ring positions, drawn as `np.random.randint(0, size, n)`; `[]` if there are none."""
+        cdef Shape shape
+        _read_size(&shape, n)
+        cdef int64_t size = _size(&self._ready().ring)
+        if size == 0:
+            return []
+        cdef cnp.ndarray positions = POSITION.output(&shape, FRESH)
+        draw_global(get_bit_generator(), <int64_t*>data(positions), cnp.PyArray_SIZE(positions),
+                    size)
+        return positions.item() if n is None else positions
+
+    def batch(self, batch_size: int | Sequence[int] | None = None,
+              idxs: ArrayLike | None = None) -> Batch:
+        """Copy transitions out of the memory.
+
+        Parameters
+        ----------
+        batch_size : int, tuple of int or None
+            How many to draw, uniformly and with replacement, from NumPy's global stream.
+            None gives one transition with no batch axis.
+        idxs : array_like of int, optional
+            Ring positions to take instead of drawing.
+
+        Returns
+        -------
+        Batch
+            Fresh arrays. An empty memory gives arrays of zero rows.
+        """
+        cdef Engine engine = self._ready()
+        if idxs is None:
+            idxs = self.random_indexes(batch_size)  # by name, so that a subclass can replace it
+        elif batch_size is not None:
+            raise TypeError("pass batch_size or idxs, not both")
+        if not (is_plain(idxs) and cnp.PyArray_TYPE(<cnp.ndarray>idxs) == cnp.NPY_INT64):
+            idxs = to_indexes("idxs", idxs)
+        batch = _gather(engine, <cnp.ndarray>idxs)
+        self._count(">batch", 1)
+        return batch
+
+
+cdef object _gather(Engine engine, cnp.ndarray wanted):
+    cdef Column state = <Column>engine.obs_columns[0], action = <Column>engine.row_columns[0]
+    cdef Ring* ring = &engine.ring
+    cdef Shape shape
+    shape.ndim = cnp.PyArray_NDIM(wanted)
+    _check_axes(shape.ndim)
+    for axis in range(shape.ndim):
+        shape.dims[axis] = cnp.PyArray_DIM(wanted, axis)
+    states, next_states = state.output(&shape, FRESH), state.output(&shape, FRESH)
+    rewards, masks = REWARD.output(&shape, FRESH), REWARD.output(&shape, FRESH)
+    actions = action.output(&shape, FRESH)
+
+    cdef Selection selection
+    selection.count = cnp.PyArray_SIZE(wanted)
+    cdef Gather gather = Gather.create(selection.count, 3)
+    selection.chosen = by_position(<const int64_t*>data(wanted))
+    selection.positions = <uint32_t*>gather.scratch(3 * sizeof(uint32_t))
+    selection.states = selection.positions + selection.count
+    selection.next_states = selection.states + selection.count
+    selection.rewards, selection.masks = <float*>data(rewards), <float*>data(masks)
+    gather.add(&action.format, ring.rows + ring.columns.offset, ring.stride, selection.positions,
+               1, data(actions))
+    gather.add(&state.format, ring.frames.contents, state.size, selection.states, 1, data(states))
+    gather.add(&state.format, ring.frames.contents, state.size, selection.next_states, 1,
+               data(next_states))
+    if read_batch(engine, _resolve, &selection, gather, 0) == REFUSED:
+        raise IndexError(f"position {selection.chosen.refused} holds no transition: "
+                         f"the memory holds {_size(ring)} of {ring.capacity}")
+    return new_tuple(Batch, (states, actions, rewards, masks, next_states))

@@ -1,6 +1,0 @@
-from typing import Any
-
-import numpy as np
-
-def can_widen(stored: np.dtype[Any], wide: np.dtype[Any]) -> bool: ...
-def use_vector_kernels(wanted: bool) -> bool: ...

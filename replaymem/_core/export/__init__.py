@@ -1,0 +1,1 @@
+"""What attributes, checkpoints, pickles and shards see of an engine."""

@@ -1,1 +1,0 @@
-PACKED_SIZES: range

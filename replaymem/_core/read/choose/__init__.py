@@ -1,0 +1,1 @@
+"""The selectors, each of which is one way of choosing anchors."""

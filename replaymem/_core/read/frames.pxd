@@ -1,0 +1,108 @@
+# The last stage of a read starts here, under the lock: it lists the frames that a Gather will copy.
+
+from libc.stdint cimport uint32_t
+
+from ..store.prefetch cimport drops_prefetches, prefetch, touch
+from ..store.ring cimport Ring, Row, row_at, states_of
+from ..store.slots cimport Slots
+from ..store.states cimport trace_state
+from .gather cimport PADDING
+
+ctypedef uint32_t* Indexes  # slots; each observation field has such a list
+
+cdef enum:
+    STATE, NEXT_STATE
+
+cdef enum:
+    TOUCHED_BYTES = 4096
+    WARMED_BYTES = 128  # of each frame; the gather prefetches longer ones as it goes
+
+
+cdef inline void _trace(const Ring* ring, const Row* row, int which, const Indexes* frames,
+                        size_t entry) noexcept nogil:
+    """List the frames of a row's state or next state."""
+    cdef const Slots* slots
+    cdef int field
+    for field in range(ring.obs_count):
+        slots = ring.frames + field
+        trace_state(slots, states_of(row, field)[which], frames[field] + entry * slots.depth)
+
+
+cdef inline void _warm_frame(const char* frame, size_t last) noexcept nogil:
+    prefetch(frame)
+    prefetch(frame + last // 2)
+    prefetch(frame + last)
+
+
+cdef inline void _touch_frames(const char* base, size_t size, const uint32_t* frames,
+                               const uint32_t* next_frames, size_t count) noexcept nogil:
+    cdef size_t index
+    for index in range(count):
+        touch(base + frames[index] * size)
+        touch(base + frames[index] * size + size - 1)
+        touch(base + next_frames[index] * size)
+        touch(base + next_frames[index] * size + size - 1)
+
+
+cdef inline void _warm(const Ring* ring, const Indexes* frames, const Indexes* next_frames,
+                       size_t count) noexcept nogil:
+    """Start loading the listed frames. The tighter this loop, the more page walks overlap."""
+    cdef const char* base
+    cdef size_t index, size, last
+    cdef int field
+    for field in range(ring.obs_count):
+        base, size = ring.frames[field].contents, ring.frames[field].slot_bytes
+        last = min(max(size, <size_t>1), <size_t>WARMED_BYTES) - 1
+        for index in range(count * ring.frames[field].depth):
+            _warm_frame(base + frames[field][index] * size, last)
+            _warm_frame(base + next_frames[field][index] * size, last)
+        # The gather streams long frames by itself, and the disk must not be awaited in the lock.
+        if drops_prefetches() and 0 < size <= TOUCHED_BYTES and not ring.backing.on_disk:
+            _touch_frames(base, size, frames[field], next_frames[field],
+                          count * ring.frames[field].depth)
+
+
+cdef inline void _pad(const Ring* ring, const Indexes* frames, size_t entry) noexcept nogil:
+    cdef size_t frame, depth
+    cdef int field
+    for field in range(ring.obs_count):
+        depth = ring.frames[field].depth
+        for frame in range(depth):
+            frames[field][entry * depth + frame] = PADDING
+
+
+cdef inline void list_ends(const Ring* shared, const uint32_t* firsts, const uint32_t* lasts,
+                           const Indexes* frames, const Indexes* next_frames,
+                           size_t count) noexcept nogil:
+    """The states of the first rows, and the next states of the last."""
+    cdef Ring ring = shared[0]  # no write can alias the local copies
+    cdef Slots slots
+    cdef uint32_t* out
+    cdef uint32_t* next_out
+    cdef size_t index
+    cdef int field
+    for field in range(ring.obs_count):
+        slots, out, next_out = ring.frames[field], frames[field], next_frames[field]
+        for index in range(count):
+            trace_state(&slots, states_of(row_at(&ring, firsts[index]), field)[STATE],
+                        out + index * slots.depth)
+            trace_state(&slots, states_of(row_at(&ring, lasts[index]), field)[NEXT_STATE],
+                        next_out + index * slots.depth)
+    _warm(shared, frames, next_frames, count)
+
+
+cdef inline void list_runs(const Ring* ring, const uint32_t* positions, const Indexes* frames,
+                           size_t count, size_t length) noexcept nogil:
+    """For each run of `length` rows, its first state and then every next state."""
+    cdef size_t run, entry
+    cdef const Row* row
+    for run in range(count):
+        _trace(ring, row_at(ring, positions[run * length]), STATE, frames, run * (length + 1))
+        for entry in range(run * length, (run + 1) * length):
+            if positions[entry] == PADDING:
+                _pad(ring, frames, entry + run + 1)
+            else:
+                row = row_at(ring, positions[entry])
+                _trace(ring, row, NEXT_STATE, frames, entry + run + 1)
+                prefetch(ring.frames.contents
+                         + states_of(row, 0)[NEXT_STATE] * ring.frames.slot_bytes)

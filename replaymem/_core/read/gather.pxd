@@ -1,0 +1,52 @@
+cimport cython
+from libc.stdint cimport uint32_t
+from libc.string cimport memcpy
+
+from ..store.slots cimport Slots
+from ..values.format cimport Format
+
+
+cdef extern from "<stdint.h>":
+    const uint32_t PADDING "UINT32_MAX"  # an index that gathers zeros
+
+cdef struct Copy:
+    Format format
+    const char* source
+    size_t stride
+    const uint32_t* index  # `frames` entries for each sample
+    size_t frames
+    char* out
+    const Slots* packed  # if not NULL, the source is these compressed frames
+    Copy* next_states  # another copy of them, made together with this one
+    bint follows  # whether this is such another
+
+
+@cython.final
+cdef class Gather:
+    cdef size_t samples, nbytes  # of the batch
+    cdef Copy* _copies
+    cdef size_t _copy_count
+    cdef size_t _block  # how many samples a thread takes at a time
+    cdef void** _scratch  # a linked list of what `scratch` has allocated
+    cdef char* _stacks  # where each thread decompresses, in `_stack_bytes` of its own
+    cdef size_t _stack_bytes
+
+    @staticmethod
+    cdef Gather create(size_t samples, size_t copies)
+    cdef void* scratch(self, size_t per_sample) except NULL
+    cdef void add(self, const Format* format, const char* source, size_t stride,
+                  const uint32_t* index, size_t values, char* out) noexcept
+    cdef int unpack_last(self, const Slots* slots) except -1
+    cdef void run(self) noexcept nogil
+
+
+cdef void run_gather(void* gather, bint requests_pages) noexcept nogil  # the engine's `Copier`
+
+
+cdef inline void copy_words(char* out, const char* source, size_t size, size_t word) noexcept nogil:
+    """Copy at least a word, by constant-sized words of which the last may overlap."""
+    cdef size_t offset = 0, last = size - word
+    while offset < last:
+        memcpy(out + offset, source + offset, word)
+        offset += word
+    memcpy(out + last, source + last, word)

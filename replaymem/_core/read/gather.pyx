@@ -1,0 +1,252 @@
+"""Copies indexed frames into batches. It knows only addresses, so it serves any array."""
+
+cimport cython
+from libc.stdint cimport SIZE_MAX, uint32_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memset
+
+from ..store.prefetch cimport prefetch_span
+from ..store.region cimport request_pages
+from ..store.slots cimport Slots
+from ..values.format cimport Format
+from .unpack cimport Stack, load_state, open_stack, stack_bytes, warm_chunks
+
+
+cdef extern from "copy.h" nogil:
+    void rm_copy_prefetching(char* out, const char* source, size_t size, const char* upcoming)
+
+cdef extern from "interleave.h" nogil:
+    void rm_interleave(char*, const char*, const uint32_t*, size_t depth, size_t unit, size_t runs)
+
+cdef extern from "pool.h" nogil:
+    int RM_MAX_HELPERS
+    void rm_pool_init()
+    int rm_pool_resize(int helpers)
+    void rm_pool_run(void (*task)(void*, size_t, int) noexcept nogil, void* context, size_t count)
+
+cdef enum:
+    SHORT_FRAME = 256  # up to here a call to memcpy costs more than the copy
+    BLOCK_BYTES = 1 << 16  # samples are copied in blocks, so that shared frames stay in cache
+    PARALLEL_BYTES = 1 << 19  # below this, waking a helper takes as long as the copy
+    UNPACKING_COST = 4  # a byte that is decompressed, in bytes that are copied
+    AHEAD_BYTES = 2048  # how far ahead of the copy its sources are prefetched
+
+rm_pool_init()
+MAX_THREADS = RM_MAX_HELPERS + 1
+
+
+def resize_pool(int threads):
+    """Use this many threads for large copies, the caller included. Returns the old number."""
+    cdef int previous, helpers = min(max(threads - 1, 0), RM_MAX_HELPERS)
+    with nogil:
+        previous = rm_pool_resize(helpers)
+    return previous + 1
+
+
+cdef inline void _copy_short(const Copy* copy, size_t start, size_t stop,
+                             size_t word) noexcept nogil:
+    cdef const char* base = copy.source
+    cdef const uint32_t* index = copy.index
+    cdef size_t frame, size = copy.format.size, stride = copy.stride
+    cdef char* out = copy.out + start * size
+    for frame in range(start, stop):
+        if index[frame] == PADDING:
+            memset(out, 0, size)
+        else:
+            copy_words(out, base + index[frame] * stride, size, word)
+        out += size
+
+
+cdef inline void _copy_long(const Copy* copy, size_t start, size_t stop,
+                            size_t end) noexcept nogil:
+    cdef const Format* format = &copy.format
+    cdef size_t frame, ahead = 1 + AHEAD_BYTES // format.size
+    cdef const char* source
+    cdef const char* upcoming
+    cdef char* out
+    for frame in range(start, stop):
+        out = copy.out + frame * format.wide_size
+        if copy.index[frame] == PADDING:
+            memset(out, 0, format.wide_size)
+            continue
+        source = upcoming = copy.source + copy.index[frame] * copy.stride
+        if frame + ahead < end and copy.index[frame + ahead] != PADDING:
+            upcoming = copy.source + copy.index[frame + ahead] * copy.stride
+        if format.widen != NULL:
+            prefetch_span(upcoming, min(format.size, <size_t>AHEAD_BYTES))
+            format.widen(out, source, format.items)
+        else:
+            rm_copy_prefetching(out, source, format.size, upcoming)
+
+
+cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop) noexcept nogil:
+    cdef const Format* format = &copy.format
+    cdef size_t frame = start
+    cdef char* out
+    cdef char* narrow
+    while frame < stop:
+        out = copy.out + frame * format.wide_size
+        # Joined at the far end of its output, a stack can be widened in place.
+        narrow = out + format.depth * (format.wide_size - format.size)
+        if copy.index[frame] == PADDING:
+            memset(out, 0, format.depth * format.wide_size)
+        else:
+            rm_interleave(narrow, copy.source, copy.index + frame, format.depth, format.unit,
+                          format.size // format.unit)
+            if format.widen != NULL:
+                format.widen(out, narrow, format.depth * format.items)
+        frame += format.depth
+
+
+cdef void _copy_frames(const Copy* copy, size_t start, size_t stop, size_t end) noexcept nogil:
+    cdef size_t size = copy.format.size
+    if copy.format.unit:
+        _copy_interleaved(copy, start, stop)
+    elif size > SHORT_FRAME or copy.format.widen != NULL:
+        _copy_long(copy, start, stop, end)
+    elif size >= 32:
+        _copy_short(copy, start, stop, 32)
+    elif size >= 16:
+        _copy_short(copy, start, stop, 16)
+    elif size >= 8:
+        _copy_short(copy, start, stop, 8)
+    elif size >= 4:
+        _copy_short(copy, start, stop, 4)
+    else:
+        _copy_short(copy, start, stop, 1)
+
+
+cdef inline void _warm_sample(const Copy* copy, size_t sample) noexcept nogil:
+    cdef size_t frame
+    for frame in range(sample * copy.frames, (sample + 1) * copy.frames):
+        if copy.index[frame] != PADDING:
+            warm_chunks(copy.packed, copy.index[frame], False)
+
+
+cdef void _copy_packed(const Copy* first, size_t start, size_t stop, size_t end,
+                       char* memory) noexcept nogil:
+    """Each state is decompressed into a small stack, and copied from there as any other."""
+    cdef Stack stack = open_stack(first.packed, memory)
+    cdef size_t sample, state, depth = first.format.depth
+    cdef Copy staged = first[0]
+    cdef const Copy* copy
+    staged.source = stack.frames
+    for sample in range(start, stop):
+        copy = first
+        while copy != NULL:
+            if sample + 1 < end and copy.frames == depth:
+                _warm_sample(copy, sample + 1)
+            for state in range(sample * copy.frames // depth, (sample + 1) * copy.frames // depth):
+                staged.index = copy.index + state * depth
+                staged.out = copy.out + state * depth * copy.format.wide_size
+                if staged.index[0] != PADDING:
+                    load_state(&stack, staged.index)
+                    staged.index = stack.places
+                _copy_frames(&staged, 0, depth, depth)
+            copy = copy.next_states
+
+
+cdef void _request_frames(const Copy* copy, size_t count) noexcept nogil:
+    """Ask for each run of neighbouring frames at once."""
+    cdef const uint32_t* index = copy.index
+    cdef size_t frame, run = 0
+    for frame in range(count):
+        if index[frame] == PADDING:
+            continue
+        run += 1
+        if copy.packed != NULL:
+            warm_chunks(copy.packed, index[frame], True)
+        elif frame + 1 == count or index[frame + 1] != index[frame] + 1:
+            request_pages(copy.source + (index[frame] + 1 - run) * copy.stride,
+                          (run - 1) * copy.stride + copy.format.size)
+            run = 0
+
+
+cdef void _copy_block(void* gather, size_t block, int worker) noexcept nogil:
+    cdef size_t samples = (<Gather>gather).samples
+    cdef size_t start = block * (<Gather>gather)._block
+    cdef size_t index, stop = min(start + (<Gather>gather)._block, samples)
+    cdef const Copy* copy
+    for index in range((<Gather>gather)._copy_count):
+        copy = (<Gather>gather)._copies + index
+        if copy.packed == NULL:
+            _copy_frames(copy, start * copy.frames, stop * copy.frames, samples * copy.frames)
+        elif not copy.follows:
+            _copy_packed(copy, start, stop, samples,
+                         (<Gather>gather)._stacks + worker * (<Gather>gather)._stack_bytes)
+
+
+@cython.final
+@cython.freelist(4)
+@cython.auto_pickle(False)
+cdef class Gather:
+    """The copies that fill one batch, and the scratch memory that holds their indexes."""
+
+    @staticmethod
+    cdef Gather create(size_t samples, size_t copies):
+        cdef Gather gather = Gather.__new__(Gather)
+        gather.samples = 1
+        gather._copies = <Copy*>gather.scratch(copies * sizeof(Copy))
+        gather.samples = samples
+        return gather
+
+    def __dealloc__(self):
+        cdef void** block
+        while self._scratch != NULL:
+            block = self._scratch
+            self._scratch = <void**>block[0]
+            free(block)
+
+    cdef void* scratch(self, size_t per_sample) except NULL:
+        """Memory for each sample that lives as long as the gather."""
+        cdef void** block = NULL
+        if <double>per_sample * self.samples < SIZE_MAX // 2:
+            block = <void**>malloc(2 * sizeof(void*) + per_sample * self.samples)
+        if block == NULL:
+            raise MemoryError(f"not enough memory for a batch of {self.samples:,}")
+        block[0] = self._scratch
+        self._scratch = block
+        return block + 2
+
+    cdef void add(self, const Format* format, const char* source, size_t stride,
+                  const uint32_t* index, size_t values, char* out) noexcept:
+        """Plan to fill `out` with `values` values a sample. `index` is read only by `run`."""
+        if format.size:
+            self._copies[self._copy_count] = Copy(
+                format[0], source, stride, index, values * format.depth, out, NULL, NULL, False)
+            self._copy_count += 1
+            self.nbytes += self.samples * values * format.depth * format.wide_size
+
+    cdef int unpack_last(self, const Slots* slots) except -1:
+        """Declare that the source of the copy just added is compressed."""
+        cdef Copy* last = self._copies + self._copy_count - 1
+        cdef size_t index, samples = max(self.samples, <size_t>1)
+        for index in range(self._copy_count - 1):
+            if self._copies[index].packed == slots:
+                self._copies[index].next_states, last.follows = last, True
+        last.packed = slots
+        if stack_bytes(slots) > self._stack_bytes:  # one for each thread that may take part
+            self._stack_bytes = stack_bytes(slots)
+            self._stacks = <char*>self.scratch(
+                self._stack_bytes * min(samples, <size_t>RM_MAX_HELPERS + 1) // samples + 1)
+        return 0
+
+    cdef void run(self) noexcept nogil:
+        if self.nbytes == 0:
+            return
+        self._block = 1 + BLOCK_BYTES // (self.nbytes // self.samples)
+        cdef size_t block, blocks = (self.samples + self._block - 1) // self._block
+        if self.nbytes * (UNPACKING_COST if self._stack_bytes else 1) >= PARALLEL_BYTES:
+            rm_pool_run(_copy_block, <void*>self, blocks)
+        else:
+            for block in range(blocks):
+                _copy_block(<void*>self, block, 0)
+
+
+cdef void run_gather(void* gather, bint requests_pages) noexcept nogil:
+    """Requests start every read from the disk at once. Page faults would make them one by one."""
+    cdef const Copy* copy = (<Gather>gather)._copies
+    for _ in range((<Gather>gather)._copy_count if requests_pages else 0):
+        _request_frames(copy, (<Gather>gather).samples * copy.frames)
+        copy += 1
+    (<Gather>gather).run()

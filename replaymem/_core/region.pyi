@@ -1,6 +1,0 @@
-from typing import final
-
-@final
-class Region: ...
-
-def create_memory_file(name: bytes) -> int: ...

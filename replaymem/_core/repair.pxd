@@ -1,4 +1,0 @@
-from .ring cimport Ring
-
-
-cdef bint rebuild(Ring* ring) noexcept nogil

@@ -1,0 +1,1 @@
+"""What a ring holds, and the engine that guards it."""

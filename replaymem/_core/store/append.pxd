@@ -1,0 +1,213 @@
+# Appends rows to the ring and evicts them. O(1) a row, apart from copying its frames.
+#
+# A writer advances `tail`, writes, and only then advances `head`, so the live rows are whole
+# wherever it stops.
+
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy, memset
+
+from .episodes cimport WHOLE_EPISODES, forget_row, index_row, start_episode
+from .lock cimport rm_order_stores
+from .region cimport is_metered
+from .ring cimport (
+    LINK_SHIFT,
+    MAX_DEPTH,
+    MAX_FIELDS,
+    NO_ROW,
+    TERMINATED,
+    Header,
+    NewSteps,
+    Ring,
+    Row,
+    Span,
+    advance,
+    head_position,
+    link_of,
+    position_of,
+    row_at,
+    row_count,
+    rows_between,
+    states_of,
+)
+from .slots cimport FreeList, Slots
+from .states cimport (
+    has_room,
+    is_shift,
+    release_frame,
+    shares_frames,
+    state_equals,
+    store_frames,
+    trace_state,
+)
+from .tracks cimport Track
+from .tree cimport has_leaves, refresh_range, set_mass
+
+
+cdef inline void _release_state(Slots* slots, uint32_t state, bint oldest_only) noexcept nogil:
+    cdef uint32_t[MAX_DEPTH] frames
+    cdef uint32_t index
+    trace_state(slots, state, frames)
+    for index in range(1 if oldest_only else slots.depth):
+        release_frame(slots, frames[index])
+
+
+cdef inline bint _evict(Ring* ring, uint32_t position) noexcept nogil:
+    """Drop the oldest row, and free what no later row needs. True if it ended an episode."""
+    cdef const Row* row = row_at(ring, position)
+    cdef bint ended = link_of(row) == 0
+    cdef const uint32_t* states
+    cdef Slots* slots
+    cdef int field
+    ring.header.tail += 1
+    rm_order_stores()
+    for field in range(ring.obs_count):
+        slots = ring.frames + field
+        states = states_of(row, field)
+        _release_state(slots, states[0], shares_frames(slots, states[0], states[1]))
+        if ended:
+            _release_state(slots, states[1], False)
+    forget_row(&ring.index, position, ended)
+    return ended
+
+
+cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char* frames,
+                                       const char* next_frames) noexcept nogil:
+    if is_shift(slots, frames, next_frames):
+        return store_frames(slots, state, next_frames + (slots.depth - 1) * slots.frame_bytes, 1)
+    return store_frames(slots, state, next_frames, slots.depth)
+
+
+cdef inline size_t _offset(const Slots* slots, Py_ssize_t index) noexcept nogil:
+    return index * slots.depth * slots.frame_bytes
+
+
+cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, uint32_t track,
+                         int64_t previous, uint32_t flags) noexcept nogil:
+    """Append one step, after the live row `previous` or as a new episode's first.
+
+    Returns whether the row that it evicted, if any, ended an episode.
+    """
+    cdef Header* header = ring.header
+    cdef uint32_t earlier, episode = 0, position = head_position(ring)
+    cdef Row* row = row_at(ring, position)
+    cdef Row* before
+    cdef uint32_t[MAX_FIELDS] states
+    cdef Slots* slots
+    cdef Span* column
+    cdef int field
+
+    # Linking first keeps the shared state when `previous` is the row about to be evicted.
+    if previous != NO_ROW:
+        earlier = rows_between(ring, header.head - previous, position)
+        before, episode = row_at(ring, earlier), ring.index.places[earlier].episode
+        before.bits |= <uint32_t>(header.head - previous) << LINK_SHIFT
+        for field in range(ring.obs_count):
+            states[field] = states_of(before, field)[1]
+    else:
+        for field in range(ring.obs_count):
+            slots = ring.frames + field
+            states[field] = store_frames(
+                slots, 0, steps.states[field] + _offset(slots, index), slots.depth)
+    cdef bint evicted_end = row_count(ring) == ring.capacity and _evict(ring, position)
+    if previous == NO_ROW:
+        episode = start_episode(&ring.index, track, header.head)
+    index_row(&ring.index, episode, position)
+
+    row.bits = flags
+    row.reward = steps.rewards[index]
+    if ring.mask_offset:
+        (<float*>(<char*>row + ring.mask_offset))[0] = 0 if flags & TERMINATED else 1
+    for field in range(ring.obs_count):
+        slots = ring.frames + field
+        states_of(row, field)[0] = states[field]
+        states_of(row, field)[1] = _store_next_state(
+            slots, states[field], steps.states[field] + _offset(slots, index),
+            steps.next_states[field] + _offset(slots, index))
+    for field in range(ring.column_count):
+        column = ring.columns + field
+        memcpy(<char*>row + column.offset, steps.columns[field] + index * column.size, column.size)
+    if has_leaves(&ring.tree):
+        set_mass(&ring.tree, position, header.max_mass)
+    rm_order_stores()
+    header.head += 1
+    rm_order_stores()
+    return evicted_end
+
+
+cdef inline bint _continues(Ring* ring, int64_t previous, const NewSteps* steps,
+                            Py_ssize_t index) noexcept nogil:
+    cdef const Row* row = row_at(
+        ring, rows_between(ring, ring.header.head - previous, head_position(ring)))
+    cdef const Slots* slots
+    cdef int field
+    for field in range(ring.obs_count):
+        slots = ring.frames + field
+        if not state_equals(slots, states_of(row, field)[1],
+                            steps.states[field] + _offset(slots, index)):
+            return False
+    return True
+
+
+cdef inline void append_step(Ring* ring, const NewSteps* steps, Py_ssize_t index, uint32_t env,
+                             uint32_t flags) noexcept nogil:
+    """It joins the environment's open episode only if it starts where that stopped."""
+    cdef Track* track = ring.index.tracks + env + 1
+    cdef int64_t previous = track.open - 1
+    if previous < ring.header.tail:  # no episode is open, or a stalled environment's is gone
+        previous = NO_ROW
+    elif not _continues(ring, previous, steps, index):
+        previous = NO_ROW
+        ring.header.silent_resets += 1
+    _append(ring, steps, index, env + 1, previous, flags)
+    track.open = 0 if flags else ring.header.head
+
+
+cdef inline Py_ssize_t append_episode(Ring* ring, NewSteps* steps,
+                                      uint32_t last_flags) noexcept nogil:
+    """Append a closed episode whose `states` have one row more than it has steps.
+
+    Returns how many of the evicted rows ended an episode. Room may have been made for the states
+    just as they then were; if another thread has since changed them to need more, it returns -1.
+    """
+    cdef Py_ssize_t index, evicted_ends = 0
+    cdef int field
+    for field in range(ring.obs_count):
+        steps.next_states[field] = steps.states[field] + _offset(ring.frames + field, 1)
+    for index in range(steps.count):
+        for field in range(ring.obs_count if is_metered(ring.backing) else 0):
+            if not has_room(ring.frames + field, 2 * ring.frames[field].depth):
+                return -1
+        evicted_ends += _append(ring, steps, index, WHOLE_EPISODES,
+                                ring.header.head - 1 if index else NO_ROW,
+                                last_flags if index == steps.count - 1 else 0)
+    return evicted_ends
+
+
+cdef inline void refresh_tree(Ring* ring) noexcept nogil:
+    """Recompute the sums above every live row, touching no more of the tree than that."""
+    _refresh_rows(ring, position_of(ring, ring.header.tail), row_count(ring))
+
+
+cdef inline void _refresh_rows(Ring* ring, size_t start, size_t count) noexcept nogil:
+    cdef size_t stop = start + count
+    refresh_range(&ring.tree, start, min(stop, <size_t>ring.capacity))
+    if stop > ring.capacity:
+        refresh_range(&ring.tree, 0, stop - ring.capacity)
+
+
+cdef inline void clear_ring(Ring* ring) noexcept nogil:
+    """Drop every row. Ids go on from where they were."""
+    cdef uint32_t index, start = position_of(ring, ring.header.tail), count = row_count(ring)
+    cdef FreeList* free
+    cdef int pool
+    ring.header.tail = ring.header.head
+    rm_order_stores()
+    if has_leaves(&ring.tree):
+        for index in range(count):
+            ring.tree.levels[0][advance(ring, start, index)] = 0
+        _refresh_rows(ring, start, count)
+    ring.header.max_priority = ring.header.max_mass = 1
+    for pool in range(ring.pool_count):
+        free = ring.pools[pool].free
+        free.high_water = free.count = 0
+    memset(ring.index.tracks, 0, ring.index.track_count * sizeof(Track))

@@ -1,0 +1,58 @@
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from ..values.columns cimport Schema
+from .region cimport Backing, Section
+from .ring cimport PAUSED, Operation, Ring
+from .stream cimport Stream
+
+# Fills a batch from the ring, and needs no lock. It may first ask the disk for all its pages.
+ctypedef void (*Copier)(void* plan, bint requests_pages) noexcept nogil
+
+
+@cython.final
+cdef class Region:
+    cdef Backing backing
+    cdef Section* sections
+    cdef size_t _section_count
+    cdef object _file, _path  # None for private memory; shared memory has only a file
+    cdef char* _mapping  # where its addresses start, and how many there are
+    cdef size_t _size
+
+    cdef bint _find_addresses(self, size_t size) except -1
+    cdef object shortage(self, str outcome)
+    cdef cnp.ndarray view(self, char* start, tuple shape, size_t stride, cnp.dtype dtype,
+                          bint writable)
+
+
+@cython.final
+cdef class Engine:
+    cdef Ring ring
+    cdef Stream stream  # this process's; drawing from it needs the ring's lock
+    cdef Region region
+    cdef Schema obs, action, extras
+    cdef tuple obs_columns, row_columns  # the leaves of `obs`, and those of the other two
+    cdef size_t step_bytes  # what adding a step copies, at most
+    cdef readonly object layout, alpha, file
+    cdef public dict description  # of the fields, as the buffer's files give them
+    cdef public object original  # None unless this is a private copy of a ring that others use
+    cdef public bint repairs  # only tests turn this off
+    cdef object _seed  # the SeedSequence that the streams of children branch from
+    cdef size_t _forks  # how many children there have been
+    cdef object _gate  # held for a pause
+    cdef int64_t _growths  # the header's, when this process last caught up with it
+    cdef int _cold_reads  # how many more batches ask the disk ahead
+    cdef object __weakref__
+
+    cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED
+    cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED
+    cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
+                      bint slow) except? PAUSED
+    cdef int64_t _locked(self, Operation operation, void* request, bint writes,
+                         bint slow) except? PAUSED
+    cdef int _entered(self, int outcome) noexcept nogil
+    cdef bint _catch_up(self) noexcept nogil
+    cdef int _wait(self) noexcept nogil
+    cdef int _before_retrying(self, int entry) except -1
+    cdef void _copy_from_disk(self, Copier copy, void* plan) noexcept nogil

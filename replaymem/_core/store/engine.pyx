@@ -1,0 +1,320 @@
+"""Owns a ring's memory and its lock. Every operation on the ring goes through here."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memset
+
+from ..values.columns cimport Column
+from .append cimport clear_ring
+from .lock cimport (
+    RM_BUSY,
+    RM_INHERITED,
+    Lock,
+    rm_detached_begin,
+    rm_detached_end,
+    rm_lock_init,
+    rm_lock_release,
+    rm_lock_repaired,
+    rm_lock_try,
+    rm_lock_wait,
+)
+from .region cimport disk_reads
+from .repair cimport rebuild
+from .ring cimport MAX_FIELDS, NO_MEMORY, PAUSED, Header, Ring, row_count
+from .room cimport map_pools
+from .slots cimport slots_in_use
+from .stream cimport Stream
+
+import threading
+import weakref
+from functools import partial
+
+import numpy as np
+
+from ..._util.interrupts import Cleanup
+
+cnp.import_array()
+
+include "region.pxi"
+include "placing.pxi"
+include "gate.pxi"
+include "forks.pxi"
+
+cdef enum:
+    COLD_READS = 64  # batches that are requested ahead, after one that met the disk
+
+cdef enum:  # how an attempt to take the lock ends
+    BUSY, HELD, UNMAPPED
+
+
+cdef int64_t _copy_header(Ring* ring, void* header) noexcept nogil:
+    (<Header*>header)[0] = ring.header[0]
+    return 0
+
+
+cdef int64_t _copy_stream(Ring* ring, void* to_and_from) noexcept nogil:
+    (<Stream**>to_and_from)[0][0] = (<Stream**>to_and_from)[1][0]
+    return 0
+
+
+cdef int64_t _count_slots(Ring* ring, void* counts) noexcept nogil:
+    cdef int pool
+    for pool in range(ring.pool_count):
+        (<uint32_t*>counts)[pool] = slots_in_use(ring.pools + pool)
+    return row_count(ring)
+
+
+cdef int64_t _step(Ring* ring, void* counter) noexcept nogil:
+    (<int64_t*>counter)[0] += 1
+    return (<int64_t*>counter)[0]
+
+
+cdef int64_t _rebuild(Ring* ring, void* unused) noexcept nogil:
+    return rebuild(ring)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Engine:
+    """A ring with the given `Layout`.
+
+    With a `file`, the ring lies in that, and other processes may share it.
+    """
+
+    def __cinit__(self, layout, seed, alpha=None, file=None):
+        cdef Column column
+        self.layout, self.alpha, self.file, self.repairs = layout, alpha, file, True
+        self.obs, self.action, self.extras = layout.obs, layout.action, layout.extras
+        self.obs_columns, self.row_columns = layout.obs_columns, layout.row_columns
+        self.region = place_ring(&self.ring, layout, file)
+        self.step_bytes = self.ring.stride + sum([column.size for column in self.obs_columns])
+        self._seed, self.stream.words = seed, seed.generate_state(4, np.uint64).tolist()
+        self._growths = -1
+        self._new_gate()
+        is_new, is_alone = file is None or file.is_new, file is None or not file.in_use
+        open_fixed_sections(self.region, is_alone)
+        if is_alone:
+            self._take_over(is_new)
+        if not is_new:  # two numbers, where a forked child has one
+            self.branch(0, self.inspect(_step, &self.ring.header.attachments, False))
+        engines.add(weakref.ref(self, engines.discard))
+
+    def __dealloc__(self):
+        free_ring(&self.ring)
+
+    def _take_over(self, bint is_new):
+        """Set up a ring that no process is using."""
+        cdef Header* header = self.ring.header
+        if not is_new:
+            check_pools(&self.ring, self.file.size())
+        header.pauses = header.growths = header.needs_repair = 0
+        commit_pools(&self.ring, self.region)
+        rm_lock_init(&header.lock, self.file is not None, False)
+        rm_lock_init(&header.gate, self.file is not None, True)
+        if is_new:
+            header.max_priority = header.max_mass = 1
+            header.has_cuts = self.ring.mask_offset != 0
+        else:
+            self.rebuild()
+
+    def _new_gate(self):
+        self._gate = (threading.RLock() if self.file is None
+                      else SharedGate.create(self.region, self.ring.header))
+
+    def rebuild(self):
+        """Recompute the free lists, the index and the tree from the live rows."""
+        if not self.inspect(_rebuild, NULL, True):
+            raise ValueError("its rows do not fit together")
+
+    def start_stream(self, seed):
+        """Start this process's random stream from a SeedSequence."""
+        cdef Stream stream
+        cdef (Stream*)[2] copy = [&self.stream, &stream]
+        stream.words = seed.generate_state(4, np.uint64).tolist()
+        self.inspect(_copy_stream, copy, False)  # another thread may be drawing
+        self._seed, self._forks = seed, 0
+
+    def count_child(self):
+        """A number for a process that gets this engine, which no other such process has."""
+        self._forks += 1
+        return self._forks
+
+    def branch(self, *path):
+        """Move to a stream that the seed and `path` decide. No other thread may be drawing."""
+        seed = np.random.SeedSequence(self._seed.entropy, spawn_key=(*self._seed.spawn_key, *path))
+        self._seed, self._forks = seed, 0
+        self.stream.words = seed.generate_state(4, np.uint64).tolist()
+
+    def _become_child(self, ordinal):
+        self._new_gate()
+        if self.file is None:
+            self.ring.header.pauses, self.original = 0, True
+        self.branch(ordinal)
+
+    cdef inline int _entered(self, int outcome) noexcept nogil:
+        """Follows every attempt on the lock. Unless it returns HELD, the lock is not held."""
+        cdef Header* header = self.ring.header
+        if outcome == RM_BUSY:
+            return BUSY
+        if outcome == RM_INHERITED:  # noted in the ring, in case this process cannot map it all
+            header.needs_repair = self.repairs
+            header.growths += 1
+            rm_lock_repaired(&header.lock)
+        if header.growths == self._growths or self._catch_up():
+            return HELD
+        rm_lock_release(&header.lock)
+        return UNMAPPED
+
+    cdef bint _catch_up(self) noexcept nogil:
+        """Map what other processes have added, and repair what a dead one has left."""
+        if not map_pools(&self.ring):
+            return False
+        if self.ring.header.needs_repair:
+            if not rebuild(&self.ring):
+                clear_ring(&self.ring)  # something else wrote over it; no row can be trusted
+            self.ring.header.needs_repair = False
+        self._growths = self.ring.header.growths
+        return True
+
+    cdef int _wait(self) noexcept nogil:
+        """Take the lock, or give up soon. Its holder may be a process that has been stopped."""
+        return self._entered(rm_lock_wait(&self.ring.header.lock))
+
+    cdef int _before_retrying(self, int entry) except -1:
+        if entry == UNMAPPED:
+            raise self.region.shortage("this process cannot reach what others have added")
+        return PyErr_CheckSignals()
+
+    cdef int64_t _locked(self, Operation operation, void* request, bint writes,
+                         bint slow) except? PAUSED:
+        cdef Header* header = self.ring.header
+        cdef int64_t result = 0
+        cdef int entry
+        if not slow and self._entered(rm_lock_try(&header.lock)) == HELD:
+            result = PAUSED if writes and header.pauses else operation(&self.ring, request)
+            rm_lock_release(&header.lock)
+            return result
+        while True:
+            rm_detached_begin()
+            with nogil:
+                entry = self._wait()
+                if entry == HELD:
+                    result = PAUSED if writes and header.pauses else operation(&self.ring, request)
+                    rm_lock_release(&header.lock)
+                rm_detached_end()
+            if entry == HELD:
+                return result
+            self._before_retrying(entry)
+
+    cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED:
+        """Run an operation that changes no row. A `slow` one releases the GIL."""
+        return self._locked(operation, request, False, slow)
+
+    cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED:
+        """Run an operation that changes rows, once no other thread has writes paused."""
+        cdef int64_t result = self._locked(operation, request, True, slow)
+        if result == PAUSED:
+            gate = self._gate
+            gate.acquire()
+            try:
+                result = self._locked(operation, request, True, slow)
+            finally:
+                gate.release()
+        if result == PAUSED:
+            raise RuntimeError("cannot change a buffer from the thread that has paused it, or "
+                               "from inside the call that is saving it")
+        if result == NO_MEMORY:
+            raise self.region.shortage("nothing was added")
+        return result
+
+    cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
+                      bint slow) except? PAUSED:
+        """Fill a batch. `resolve` says what to copy, and returns the oldest id used or a refusal.
+
+        A `slow` batch is copied outside the lock. If a writer evicted one of its rows meanwhile
+        it is resolved again and copied inside, so no row is torn and no reader starves.
+        """
+        cdef Lock* lock = &self.ring.header.lock
+        cdef int64_t oldest = 0
+        cdef bint copied = False, on_disk = self.ring.backing.on_disk
+        cdef int entry
+        if not (slow or on_disk) and self._entered(rm_lock_try(lock)) == HELD:
+            oldest = resolve(&self.ring, request)
+            if oldest >= 0:
+                copy(plan, False)
+            rm_lock_release(lock)
+            return oldest
+        while True:
+            rm_detached_begin()
+            with nogil:
+                entry = self._wait()
+                if entry == HELD and not copied:
+                    oldest = resolve(&self.ring, request)
+                    if oldest >= 0:
+                        rm_lock_release(lock)
+                        if on_disk:
+                            self._copy_from_disk(copy, plan)
+                        else:
+                            copy(plan, False)
+                        copied, entry = True, self._wait()
+                if entry == HELD:
+                    if copied and oldest < self.ring.header.tail:
+                        oldest = resolve(&self.ring, request)
+                        if oldest >= 0:
+                            copy(plan, False)
+                    rm_lock_release(lock)
+                rm_detached_end()
+            if entry == HELD:
+                return oldest
+            self._before_retrying(entry)
+
+    cdef void _copy_from_disk(self, Copier copy, void* plan) noexcept nogil:
+        """Requests are system calls, so they are made only while batches meet the disk."""
+        cdef long before = disk_reads()
+        cdef int cold = self._cold_reads
+        copy(plan, cold != 0)
+        self._cold_reads = COLD_READS if disk_reads() != before else max(cold - 1, 0)
+
+    def paused(self):
+        """For a `with` block that holds others' writes back, to read the ring at leisure."""
+        gate = self._gate
+        resume = partial(self._resume, gate)
+        gate.acquire()
+        try:
+            self.inspect(_step, &self.ring.header.pauses, False)
+        except BaseException:
+            gate.release()
+            raise
+        return Cleanup(resume)
+
+    def _resume(self, gate):
+        if gate is self._gate:  # a forked child starts with no pause
+            self.ring.header.pauses -= 1
+        gate.release()
+
+    def counters(self):
+        """The header's values, as of one moment."""
+        cdef Header header
+        memset(&header, 0, sizeof(header))
+        self.inspect(_copy_header, &header, False)
+        return {"head": header.head, "tail": header.tail, "stale_updates": header.stale_updates,
+                "silent_resets": header.silent_resets,
+                "max_priority": header.max_priority, "max_mass": header.max_mass,
+                "known_from": header.known_from}
+
+    def usage(self):
+        """The live rows, and the slots that each of the layout's pools has in use, at one moment."""
+        cdef uint32_t[2 * MAX_FIELDS + 2] used
+        rows = self.inspect(_count_slots, used, False)
+        return rows, {pool.name: used[index] for index, pool in enumerate(self.layout.pools)}
+
+    @property
+    def random_state(self):
+        """The seed and the place in the stream, as plain integers."""
+        cdef Stream stream = Stream([0, 0, 0, 0])
+        cdef (Stream*)[2] copy = [&stream, &self.stream]
+        self.inspect(_copy_stream, copy, False)
+        return {"entropy": self._seed.entropy, "spawn_key": list(self._seed.spawn_key),
+                "forks": self._forks, "words": list(stream.words)}

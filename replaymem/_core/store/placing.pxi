@@ -1,0 +1,159 @@
+# Gives a ring the addresses of its parts, as a `Layout` plans them, and commits their memory.
+
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from ..values.columns cimport Column
+from .episodes cimport Episode, Place
+from .packed cimport Packed
+from .region cimport GROWING, Section, commit, map_section, survey, whole_pages
+from .ring cimport MAX_FIELDS, Header, Ring, Row, Span
+from .room cimport commit_slots
+from .slots cimport Compress, Decompress, FreeList, Slots
+from .tracks cimport NODE_ENTRIES, Track
+from .tree cimport lay_out_tree
+
+from . import layout as _layout
+from .codec import lz4_functions
+
+cdef enum:  # the region's sections; each pool then has two, its links and its contents
+    HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, FIRST_POOL
+
+cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows", "places", "tree")
+
+assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
+assert _layout.SIZES == {
+    "FreeList": sizeof(FreeList), "Track": sizeof(Track),
+    "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
+    "Row": sizeof(Row), "Packed": sizeof(Packed)}
+
+
+cdef Region _region_for(layout, file):
+    start, sections = 0 if file is None else file.offset, []
+    for name in FIXED_SECTIONS:
+        offset, size = layout.placement.sections[name]
+        sections.append((size, start + offset, 0))
+    for pool in layout.pools:
+        number = 2 * layout.placement.pools[pool.name]
+        sections.append((pool.reserved * _layout.LINK_BYTES, GROWING, number))
+        sections.append((pool.reserved * pool.slot_bytes, GROWING, number + 1))
+    cdef Region region = Region(sections, file)
+    region.backing.extents = <uint64_t*>region.sections[EXTENTS].start
+    region.backing.extent_room = layout.placement.sections["extents"][1] // sizeof(uint64_t)
+    region.backing.first_extent = start + layout.placement.first_extent
+    return region
+
+
+cdef int _place_pools(Ring* ring, Region region, layout) except -1:
+    cdef Slots* slots
+    cdef size_t index, number
+    for index, pool in enumerate(layout.pools):
+        slots, number = ring.pools + index, layout.placement.pools[pool.name]
+        slots.sections = region.sections + FIRST_POOL + 2 * index
+        slots.free = <FreeList*>region.sections[FREE_LISTS].start + number
+        slots.links, slots.contents = <uint32_t*>slots.sections[0].start, slots.sections[1].start
+        slots.slot_bytes, slots.reserved = pool.slot_bytes, pool.reserved
+        slots.capped = pool.most > pool.reserved
+    ring.index.episodes, ring.index.nodes = ring.pools, ring.pools + 1
+    return 0
+
+
+cdef int _place_frames(Ring* ring, layout) except -1:
+    cdef Slots* chunks = ring.frames + ring.obs_count
+    cdef Slots* slots = ring.frames
+    cdef Column column
+    codec = lz4_functions() if layout.compress or any(layout.packing.chunk_bytes) else None
+    for column, chunk_bytes in zip(layout.obs_columns, layout.packing.chunk_bytes):
+        slots.frame_bytes, slots.depth = column.format.size, column.format.depth
+        slots.eager = layout.eager
+        if chunk_bytes:
+            slots.compress = <Compress><size_t>codec[0]
+            slots.decompress = <Decompress><size_t>codec[1]
+            slots.scratch = <char*>PyMem_Malloc(2 * slots.frame_bytes)
+            slots.codec_state = PyMem_Malloc(codec[2])
+            if slots.scratch == NULL or slots.codec_state == NULL:
+                raise MemoryError()
+            slots.chunks = chunks
+            chunks += 1
+        slots += 1
+    return 0
+
+
+cdef Region place_ring(Ring* ring, layout, file):
+    """Fill in a zeroed ring. Nothing is committed."""
+    cdef Region region = _region_for(layout, file)
+    cdef Column column
+    cdef size_t index
+    ring.pools = <Slots*>PyMem_Calloc(len(layout.pools), sizeof(Slots))
+    ring.columns = <Span*>PyMem_Calloc(len(layout.row_columns), sizeof(Span))
+    if ring.pools == NULL or ring.columns == NULL:
+        raise MemoryError()
+    ring.frames, ring.pool_count = ring.pools + 2, len(layout.pools)
+    ring.obs_count, ring.column_count = len(layout.obs_columns), len(layout.row_columns)
+    ring.capacity, ring.env_count = layout.capacity, layout.env_count
+    ring.stride, ring.mask_offset = layout.packing.record_bytes, layout.mask_offset
+    for index, column in enumerate(layout.row_columns):
+        ring.columns[index] = Span(layout.packing.column_offsets[index], column.size)
+    ring.backing = &region.backing
+    ring.header, ring.rows = <Header*>region.sections[HEADER].start, region.sections[ROWS].start
+    ring.index.places = <Place*>region.sections[PLACES].start
+    ring.index.tracks = <Track*>region.sections[TRACKS].start
+    ring.index.track_count = ring.env_count + 1
+    if layout.prioritized:
+        lay_out_tree(&ring.tree, <double*>region.sections[TREE].start, ring.capacity)
+    _place_pools(ring, region, layout)
+    _place_frames(ring, layout)
+    return region
+
+
+cdef int open_fixed_sections(Region region, bint commits) except -1:
+    """Commit them, or else only map them, because another process has."""
+    cdef Section* section
+    cdef int index
+    for index in range(FIRST_POOL):
+        section = region.sections + index
+        if not (commit(&region.backing, section, 0, section.limit) if commits
+                else map_section(&region.backing, section, section.limit)):
+            raise region.shortage(
+                f"the buffer needs {section.limit:,} bytes for its {FIXED_SECTIONS[index]}")
+    return 0
+
+
+cdef int check_pools(Ring* ring, int64_t file_size) except -1:
+    """A file's tables say what to map, and a read past the file's end would raise SIGBUS."""
+    cdef const Slots* slots
+    cdef size_t committed
+    cdef int pool
+    for pool in range(ring.pool_count):
+        slots = ring.pools + pool
+        committed = slots.free.committed
+        if not slots.free.high_water <= committed <= slots.reserved:
+            raise ValueError("it claims more slots than it has room for")
+        links = survey(ring.backing, slots.sections, 0)
+        contents = survey(ring.backing, slots.sections + 1, 0)
+        if (links.claimed < whole_pages(committed * sizeof(uint32_t))
+                or contents.claimed < whole_pages(committed * slots.slot_bytes)):
+            raise ValueError("its table of extents is damaged")
+        if file_size < links.end:
+            raise ValueError(f"it should be {links.end:,} bytes long")
+    return 0
+
+
+cdef int commit_pools(Ring* ring, Region region) except -1:
+    """As far as they were, since a copy of a file may have holes. Adds commit the rest."""
+    cdef Slots* slots
+    cdef int pool
+    for pool in range(ring.pool_count):
+        slots = ring.pools + pool
+        if not commit_slots(ring, slots, max(slots.free.committed, slots.eager)):
+            raise region.shortage("there is no room for the buffer's states")
+    return 0
+
+
+cdef void free_ring(Ring* ring) noexcept:
+    cdef int pool
+    for pool in range(ring.pool_count):
+        PyMem_Free(ring.pools[pool].scratch)
+        PyMem_Free(ring.pools[pool].codec_state)
+    PyMem_Free(ring.pools)
+    PyMem_Free(ring.columns)

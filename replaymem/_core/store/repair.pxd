@@ -1,0 +1,192 @@
+# Recomputes all that follows from the live rows: free lists, tracks and the sum tree.
+#
+# It serves a lock whose holder died, and a directory that is opened again. It trusts nothing, needs
+# no memory, and may itself be cut short and run again. O(rows). Needs the ring's lock.
+
+from libc.stdint cimport int32_t, int64_t, uint32_t
+
+from .episodes cimport Episode, Index, Place, episode_at
+from .packed cimport Packed, chunks_for, packed_at
+from .ring cimport (
+    LINK_SHIFT,
+    Ring,
+    Row,
+    advance,
+    is_terminated,
+    link_of,
+    position_of,
+    row_at,
+    row_count,
+    states_of,
+)
+from .slots cimport Slots, link_at, release_slot
+from .tracks cimport Track, find_position, push_row
+from .tree cimport MAX_MASS, Arc, has_leaves, mend_tree
+
+
+cdef extern from *:
+    const uint32_t USED "0x80000000u"  # marks a slot, in its link; no slot number is this large
+
+
+cdef inline bint _claim(Slots* slots, uint32_t slot) noexcept nogil:
+    if slot >= slots.free.high_water or slots.links[slot] & USED:
+        return False
+    slots.links[slot] |= USED
+    return True
+
+
+cdef inline bint _claim_frame(Slots* slots, uint32_t slot) noexcept nogil:
+    if not _claim(slots, slot):
+        return False
+    if slots.chunks == NULL:
+        return True
+    cdef Packed packed = packed_at(slots, slot)[0]
+    for _ in range(chunks_for(slots, packed.size)):
+        if not _claim(slots.chunks, packed.first_chunk):
+            return False
+        packed.first_chunk = link_at(slots.chunks, packed.first_chunk)
+    return 0 < packed.size <= slots.frame_bytes
+
+
+cdef inline bint _claim_state(Slots* slots, uint32_t state, bint oldest_only) noexcept nogil:
+    cdef uint32_t younger
+    for younger in reversed(range(slots.depth)):
+        if state >= slots.free.high_water or not (
+                (oldest_only and younger) or _claim_frame(slots, state)):
+            return False
+        state = link_at(slots, state)
+    return True
+
+
+cdef inline bint _claim_row(Ring* ring, uint32_t position, int field) noexcept nogil:
+    """Mark the frames that evicting the row would free, so that each is marked exactly once."""
+    cdef Slots* slots = ring.frames + field
+    cdef const Row* row = row_at(ring, position)
+    cdef const uint32_t* states = states_of(row, field)
+    if states[1] >= slots.free.high_water or not _claim_state(
+            slots, states[0], slots.depth > 1 and link_at(slots, states[1]) == states[0]):
+        return False
+    if link_of(row) == 0:
+        return _claim_state(slots, states[1], False)
+    return states_of(row_at(ring, advance(ring, position, link_of(row))), field)[0] == states[1]
+
+
+cdef inline void _unmark(Slots* slots) noexcept nogil:
+    cdef uint32_t slot
+    for slot in range(slots.free.high_water if slots != NULL else 0):
+        if slots.links[slot] & USED:
+            slots.links[slot] &= ~USED
+
+
+cdef inline void _free_unmarked(Slots* slots) noexcept nogil:
+    cdef uint32_t slot
+    if slots != NULL:
+        slots.free.count = 0
+        for slot in range(slots.free.high_water):
+            if slots.links[slot] & USED:
+                slots.links[slot] &= ~USED
+            else:
+                release_slot(slots, slot)
+
+
+cdef inline bint mend_links(Ring* ring) noexcept nogil:
+    """A writer links to its row before that is live. False if the ids or links are impossible."""
+    if not (0 <= ring.header.tail <= ring.header.head < <int64_t>1 << 62
+            and ring.header.head - ring.header.tail <= ring.capacity):
+        return False
+    cdef uint32_t age, size = row_count(ring), tail = position_of(ring, ring.header.tail)
+    cdef Row* row
+    for age in range(size):
+        row = row_at(ring, advance(ring, tail, age))
+        if link_of(row) > size - age:
+            return False
+        if link_of(row) == size - age:
+            row.bits &= (1 << LINK_SHIFT) - 1
+    return True
+
+
+cdef inline bint _reindex_row(Ring* ring, uint32_t position, int64_t id) noexcept nogil:
+    cdef Index* index = &ring.index
+    cdef Place place = index.places[position]
+    if place.episode >= index.episodes.free.high_water:
+        return False
+    cdef Episode* episode = episode_at(index, place.episode)
+    if episode.track >= index.track_count or index.episodes.links[place.episode] & USED:
+        return False
+    cdef Track* track = index.tracks + episode.track
+    if episode.live == 0:
+        episode.base = track.next - place.step
+    if <uint32_t>(episode.base + place.step) != track.next or not push_row(
+            index.nodes, track, position):
+        return False
+    episode.live += 1
+    if id < ring.header.known_from:
+        track.first_known = track.next
+    cdef uint32_t link = link_of(row_at(ring, position))
+    if link:
+        if is_terminated(ring, row_at(ring, position)):
+            ring.header.has_cuts = True
+        return index.places[advance(ring, position, link)].episode == place.episode
+    if not 0 <= episode.length <= ring.header.head + 1:
+        return False
+    # A writer counts its row before that is live.
+    episode.length += <int32_t>(place.step + 1 - <uint32_t>episode.length)
+    return (episode.length >= episode.live and 0 <= episode.first_id <= id + 1 - episode.length
+            and _claim(index.episodes, place.episode))
+
+
+cdef inline bint _is_open(const Ring* ring, const Track* track) noexcept nogil:
+    """A writer notes its row as the end of the open episode after that is live."""
+    if not ring.header.tail < track.open <= ring.header.head or track.next == track.oldest:
+        return False
+    cdef uint32_t last = position_of(ring, track.open - 1)
+    return (row_at(ring, last).bits == 0
+            and find_position(ring.index.nodes, track, track.next - 1)[0] == last)
+
+
+cdef inline bint reindex(Ring* ring) noexcept nogil:
+    """Lay the tracks anew, in no more nodes than they had. The links must be sound."""
+    cdef Index* index = &ring.index
+    cdef uint32_t age, number, tail = position_of(ring, ring.header.tail)
+    cdef Track* track
+    index.nodes.free.high_water = index.nodes.free.count = 0
+    for number in range(index.track_count):
+        track = index.tracks + number
+        if track.levels or track.next or track.oldest:
+            track[0] = Track(track.open, 0, 0, 0, 0, 0, 0)
+    _unmark(index.episodes)
+    for number in range(index.episodes.free.high_water):
+        episode_at(index, number).live = 0
+    for age in range(row_count(ring)):
+        if not _reindex_row(ring, advance(ring, tail, age), ring.header.tail + age):
+            return False
+    _free_unmarked(index.episodes)
+    for number in range(index.track_count):
+        track = index.tracks + number
+        if track.open and not _is_open(ring, track):
+            track.open = 0
+    return True
+
+
+cdef inline bint mend_masses(Ring* ring, bint everywhere) noexcept nogil:
+    cdef Arc live = Arc(position_of(ring, ring.header.tail), row_count(ring), ring.capacity)
+    return mend_tree(&ring.tree, live, everywhere) and 0 <= ring.header.max_mass <= MAX_MASS
+
+
+cdef inline bint rebuild(Ring* ring) noexcept nogil:
+    """False if the rows themselves are damaged, which no death of a writer can cause."""
+    if not mend_links(ring):
+        return False
+    cdef uint32_t age, size = row_count(ring), tail = position_of(ring, ring.header.tail)
+    cdef Slots* slots
+    cdef int field
+    for field in range(ring.obs_count):
+        slots = ring.frames + field
+        _unmark(slots)
+        _unmark(slots.chunks)
+        for age in range(size):
+            if not _claim_row(ring, advance(ring, tail, age), field):
+                return False
+        _free_unmarked(slots)
+        _free_unmarked(slots.chunks)
+    return reindex(ring) and (not has_leaves(&ring.tree) or mend_masses(ring, False))

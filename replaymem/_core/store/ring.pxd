@@ -1,0 +1,163 @@
+# The ring of rows. A row is live while tail <= id < head, and lies at id % capacity.
+#
+# Its record is a Row, then the slots of its state and next state for each observation field,
+# then its columns. A row links forward to the next step of its episode, whose state is its next
+# state; the later row outlives it, so a link never dangles. Needs the lock throughout.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+
+from .bounds cimport bounded
+from .episodes cimport Index, episode_of, track_of
+from .lock cimport Lock
+from .prefetch cimport drops_prefetches, prefetch, touch
+from .region cimport Backing
+from .slots cimport Slots
+from .tree cimport Tree
+
+cdef enum:
+    MAX_FIELDS = 256  # of observations, and as many columns; such arrays lie on the stack
+    MAX_DEPTH = 1024
+    NO_ROW = -1
+    # Row.bits: two flags, and above them how many rows on the next step lies (0: none).
+    TERMINATED = 1
+    TRUNCATED = 2
+    LINK_SHIFT = 2
+
+ctypedef const char* Bytes
+
+cdef struct Row:
+    uint32_t bits
+    float reward
+
+# A file holds it in a section of many times its size, so a new member at its end starts as 0.
+cdef struct Header:
+    Lock lock
+    Lock gate  # held for a pause, if other processes share the ring
+    int64_t pauses  # how many pauses are under way
+    int64_t attachments  # how many times a process has opened it, which numbers their streams
+    int64_t head, tail  # the next id, and the oldest live one
+    int64_t stale_updates, silent_resets  # as `stats` reports them
+    double max_priority, max_mass  # what new rows get: the largest so far, and its power alpha
+    int64_t growths  # changes whenever a pool may have grown, or the ring needs a repair
+    int64_t needs_repair  # a holder of the lock died
+    int64_t known_from  # rows below this id came from format 1, which kept no environments
+    int64_t has_cuts  # some row may be terminated in mid-episode, which `window_link` minds
+
+cdef struct Span:
+    size_t offset, size
+
+# One process's addresses of a ring's parts.
+cdef struct Ring:
+    Backing* backing
+    Header* header
+    char* rows
+    size_t stride  # of the records
+    uint32_t capacity
+    int64_t lap_start  # an id at position 0, which spares most adds a division
+    uint32_t env_count  # 0 if only whole episodes are added
+    int obs_count, column_count, pool_count
+    Slots* pools  # the index's two, then `frames`, then the chunks of compressed frames
+    Slots* frames  # by observation field
+    Span* columns  # where each lies in a record
+    size_t mask_offset  # if not 0, a float32 there stands in for TERMINATED: 0 means set
+    Index index
+    Tree tree
+
+# Steps to append, as contiguous arrays in their stored form, with frames oldest first.
+cdef struct NewSteps:
+    Py_ssize_t count
+    Bytes[MAX_FIELDS] states
+    Bytes[MAX_FIELDS] next_states
+    Bytes[MAX_FIELDS] columns
+    const float* rewards
+
+# Runs under the lock. Returns a count or an id, or else a negative refusal.
+ctypedef int64_t (*Operation)(Ring* ring, void* request) noexcept nogil
+
+cdef enum:  # refusals that any operation may meet; an operation's own lie below these
+    PAUSED = -1
+    NO_MEMORY = -2
+    REFUSED = -3
+
+
+cdef inline uint32_t row_count(const Ring* ring) noexcept nogil:
+    return ring.header.head - ring.header.tail
+
+
+cdef inline uint32_t position_of(const Ring* ring, int64_t id) noexcept nogil:
+    return id % ring.capacity
+
+
+cdef inline uint32_t head_position(Ring* ring) noexcept nogil:
+    cdef int64_t head = ring.header.head
+    if not ring.lap_start <= head < ring.lap_start + ring.capacity:
+        ring.lap_start = head - position_of(ring, head)
+    return head - ring.lap_start
+
+
+cdef inline uint32_t advance(const Ring* ring, uint32_t position, uint32_t rows) noexcept nogil:
+    position += rows
+    return position - ring.capacity if position >= ring.capacity else position
+
+
+cdef inline uint32_t rows_between(const Ring* ring, uint32_t earlier,
+                                  uint32_t later) noexcept nogil:
+    return advance(ring, later, ring.capacity - earlier)
+
+
+cdef inline bint is_known(const Ring* ring, uint32_t position) noexcept nogil:
+    """Whether a live row's track is that of the environment that it came from."""
+    cdef int64_t tail = ring.header.tail, known_from = ring.header.known_from
+    return tail >= known_from or (
+        tail + rows_between(ring, position_of(ring, tail), position) >= known_from)
+
+
+cdef inline bint is_open(const Ring* ring, uint32_t position) noexcept nogil:
+    """Whether a live row's episode may still grow."""
+    cdef const Index* index = &ring.index
+    cdef int64_t last = track_of(index, episode_of(index, position)).open - 1
+    return last >= ring.header.tail and (
+        index.places[position_of(ring, last)].episode == index.places[position].episode)
+
+
+cdef inline Row* row_at(const Ring* ring, uint32_t position) noexcept nogil:
+    return <Row*>(ring.rows + bounded(position, ring.capacity) * ring.stride)
+
+
+cdef inline void prefetch_row(const Ring* ring, uint32_t position) noexcept nogil:
+    cdef const char* record = <const char*>row_at(ring, position)
+    prefetch(record)
+    prefetch(record + min(ring.stride, <size_t>64) - 1)
+
+
+cdef inline void touch_rows(const Ring* ring, const uint32_t* positions,
+                            size_t count) noexcept nogil:
+    cdef const char* rows = ring.rows
+    cdef size_t index, stride = ring.stride, last = min(stride, <size_t>64) - 1
+    for index in range(count if drops_prefetches() else 0):
+        touch(rows + positions[index] * stride)
+        touch(rows + positions[index] * stride + last)
+
+
+cdef inline uint32_t* states_of(const Row* row, int field) noexcept nogil:
+    """The slots of a row's state and next state."""
+    return <uint32_t*>(row + 1) + 2 * field
+
+
+cdef inline uint32_t link_of(const Row* row) noexcept nogil:
+    return row.bits >> LINK_SHIFT
+
+
+cdef inline uint8_t is_terminated(const Ring* ring, const Row* row) noexcept nogil:
+    if ring.mask_offset:
+        return (<const float*>(<const char*>row + ring.mask_offset))[0] == 0
+    return row.bits & TERMINATED
+
+
+cdef inline uint8_t is_truncated(const Row* row) noexcept nogil:
+    return row.bits & TRUNCATED != 0
+
+
+cdef inline uint32_t window_link(const Ring* ring, const Row* row) noexcept nogil:
+    """The link that a window follows. A written mask can terminate a row in mid-episode."""
+    return 0 if is_terminated(ring, row) else link_of(row)

@@ -1,0 +1,118 @@
+# Commits memory ahead of an add, so that the add itself cannot fail. Needs the ring's lock.
+
+from libc.errno cimport ENOMEM
+from libc.stdint cimport uint32_t, uint64_t
+
+from .packed cimport chunks_for, compress_to_scratch
+from .region cimport Backing, commit, is_metered, map_section
+from .ring cimport NewSteps, Ring
+from .slots cimport Slots, has_slots, high_water_after
+from .states cimport has_room, is_shift
+from .tracks cimport MOST_NODES_A_ROW, nodes_for_run
+
+cdef enum:
+    MOST_GROWTH_BYTES = 1 << 24
+    HUGE_BYTES = 1 << 22
+
+
+cdef inline bint _commit_array(Backing* backing, const Slots* slots, int section, size_t width,
+                               uint64_t held, uint64_t count) noexcept nogil:
+    cdef size_t least = 0
+    if not is_metered(backing):  # it is free until touched, and a small piece gets no huge pages
+        least = min(slots.reserved * width, <size_t>HUGE_BYTES)
+    return commit(backing, slots.sections + section, held * width,
+                  max(<size_t>count * width, least))
+
+
+cdef inline bint commit_slots(Ring* ring, Slots* slots, uint64_t count) noexcept nogil:
+    if count > slots.mapped:
+        if not (_commit_array(ring.backing, slots, 0, sizeof(uint32_t), slots.mapped, count) and
+                _commit_array(ring.backing, slots, 1, slots.slot_bytes, slots.mapped, count)):
+            return False
+        ring.header.growths += 1
+        slots.free.committed = slots.mapped = count
+    return True
+
+
+cdef inline bint map_pools(Ring* ring) noexcept nogil:
+    """Map what other processes have committed."""
+    cdef Slots* slots
+    cdef size_t count
+    cdef int pool
+    for pool in range(ring.pool_count):
+        slots = ring.pools + pool
+        count = slots.free.committed
+        if not (map_section(ring.backing, slots.sections, count * sizeof(uint32_t))
+                and map_section(ring.backing, slots.sections + 1, count * slots.slot_bytes)):
+            return False
+        slots.mapped = count
+    return True
+
+
+cdef inline bint _grow(Ring* ring, Slots* slots, uint64_t taken) noexcept nogil:
+    cdef uint64_t needed = high_water_after(slots, taken)
+    if needed > slots.reserved:
+        ring.backing.error = ENOMEM
+        return False
+    cdef uint64_t spare = min(needed // 4 + 16, MOST_GROWTH_BYTES // (slots.slot_bytes + 4))
+    return (commit_slots(ring, slots, min(needed + spare, <uint64_t>slots.reserved))
+            or commit_slots(ring, slots, needed))
+
+
+cdef inline bint _have_slots(Ring* ring, Slots* slots, uint64_t taken) noexcept nogil:
+    return has_slots(slots, taken) or _grow(ring, slots, taken)
+
+
+cdef inline bint _have_frames(Ring* ring, Slots* slots, uint64_t frames, uint64_t whole_frames,
+                              uint64_t chunks) noexcept nogil:
+    return _have_slots(ring, slots, frames) and (slots.chunks == NULL or _have_slots(
+        ring, slots.chunks, chunks + whole_frames * chunks_for(slots, slots.frame_bytes)))
+
+
+cdef inline bint _have_states(Ring* ring, uint64_t states) noexcept nogil:
+    """For so many more states, even if they share no frame and none compresses."""
+    cdef uint64_t frames
+    cdef int field
+    for field in range(ring.obs_count):
+        frames = states * ring.frames[field].depth
+        if not _have_frames(ring, ring.frames + field, frames, frames, 0):
+            return False
+    return True
+
+
+cdef inline bint make_room_for_steps(Ring* ring, uint64_t count) noexcept nogil:
+    """For a step of each of so many environments."""
+    return (_have_states(ring, 2 * count) and _have_slots(ring, ring.index.episodes, count)
+            and _have_slots(ring, ring.index.nodes, count * MOST_NODES_A_ROW))
+
+
+cdef inline bint _grow_for_episode(Ring* ring, Slots* slots, const char* states,
+                                   size_t steps) noexcept nogil:
+    """Work out what the episode will really take, and leave room for one worst step more."""
+    cdef size_t size = slots.frame_bytes, depth = slots.depth, state, frame, first
+    cdef uint64_t frames = 2 * depth, chunks = 0
+    cdef int packed
+    for state in range(steps + 1):
+        first = depth - 1 if state and is_shift(slots, states - depth * size, states) else 0
+        frames += depth - first
+        for frame in range(first, depth if slots.chunks != NULL else 0):
+            packed = compress_to_scratch(slots, states + frame * size)
+            chunks += chunks_for(slots, <size_t>packed if packed > 0 else size)
+        states += depth * size
+    return _have_frames(ring, slots, frames, 2 * depth, chunks)
+
+
+cdef inline bint make_room_for_episode(Ring* ring, const NewSteps* steps) noexcept nogil:
+    if not (_have_slots(ring, ring.index.episodes, 1)
+            and _have_slots(ring, ring.index.nodes, nodes_for_run(steps.count))):
+        return False
+    if not is_metered(ring.backing):  # otherwise the worst case would be far too much
+        return _have_states(ring, steps.count + 1)
+    cdef Slots* slots
+    cdef int field
+    for field in range(ring.obs_count):
+        slots = ring.frames + field
+        if not (has_room(slots, (<uint64_t>steps.count + 3) * slots.depth)
+                or _grow_for_episode(ring, slots, steps.states[field], steps.count)):
+            return False
+    return True

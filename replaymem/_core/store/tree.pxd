@@ -1,0 +1,114 @@
+# A sum tree over ring positions, eight children to a cache line.
+#
+# Parents are always recomputed from their children, so sums never drift and the tree
+# is a function of its leaves alone. Needs the ring's lock.
+
+from libc.stdint cimport uint32_t
+
+cdef extern from *:
+    const double MAX_MASS "1e290"  # a full ring of them still has a finite sum
+
+cdef enum:
+    FAN = 8
+    MAX_LEVELS = 12
+
+cdef struct Tree:
+    int height  # 0 when there is no tree
+    (double*)[MAX_LEVELS] levels  # the leaves first, the root last
+
+# The positions whose leaves may have mass: `count` from `start`, around the ring.
+cdef struct Arc:
+    size_t start, count, capacity
+
+
+cdef inline bint has_leaves(const Tree* tree) noexcept nogil:
+    return tree.height != 0
+
+
+cdef inline double total_mass(const Tree* tree) noexcept nogil:
+    return tree.levels[tree.height - 1][0]
+
+
+cdef inline void lay_out_tree(Tree* tree, double* nodes, size_t width) noexcept nogil:
+    """Place the levels in `nodes`, from that of `width` leaves up."""
+    tree.height = 0
+    while True:
+        tree.levels[tree.height] = nodes
+        tree.height += 1
+        if width == 1:
+            return
+        width = (width + FAN - 1) // FAN
+        nodes += width * FAN
+
+
+cdef inline double _sum(const double* node) noexcept nogil:
+    return (((node[0] + node[4]) + (node[2] + node[6]))
+            + ((node[1] + node[5]) + (node[3] + node[7])))
+
+
+cdef inline void refresh_leaves(Tree* tree, uint32_t* leaves, size_t count) noexcept nogil:
+    """Recompute the ancestors of the given leaves. Overwrites `leaves`."""
+    cdef int level
+    cdef size_t index, width
+    cdef uint32_t parent
+    for level in range(1, tree.height):
+        width = (tree.levels[level] - tree.levels[level - 1]) // FAN
+        if width < count:  # near the root, the whole level is less work
+            for index in range(width):
+                tree.levels[level][index] = _sum(tree.levels[level - 1] + index * FAN)
+            continue
+        for index in range(count):
+            parent = leaves[index] // FAN
+            leaves[index] = parent
+            tree.levels[level][parent] = _sum(tree.levels[level - 1] + <size_t>parent * FAN)
+
+
+cdef inline void refresh_range(Tree* tree, size_t start, size_t stop) noexcept nogil:
+    """Recompute the ancestors of the leaves in [start, stop)."""
+    cdef int level
+    cdef size_t parent
+    for level in range(1, tree.height):
+        start = start // FAN
+        stop = (stop + FAN - 1) // FAN
+        for parent in range(start, stop):
+            tree.levels[level][parent] = _sum(tree.levels[level - 1] + parent * FAN)
+
+
+cdef inline void set_mass(Tree* tree, uint32_t leaf, double mass) noexcept nogil:
+    tree.levels[0][leaf] = mass
+    refresh_leaves(tree, &leaf, 1)
+
+
+cdef inline bint _meets(const Arc* arc, size_t first, size_t stop, size_t more) noexcept nogil:
+    """Whether the arc, made longer by `more`, has a position from `first` up to `stop`."""
+    cdef size_t end = arc.start + arc.count + more
+    return (first < end and arc.start < stop) or first + arc.capacity < end
+
+
+cdef inline bint _mend(Tree* tree, const Arc* arc, int level, size_t node,
+                       bint everywhere) noexcept nogil:
+    cdef double* entry = tree.levels[level] + node
+    cdef size_t child, first = node << 3 * level, stop = (node + 1) << 3 * level
+    cdef double mass = 0
+    if first >= arc.capacity:
+        pass
+    elif level == 0:
+        if _meets(arc, first, stop, 0):
+            mass = entry[0]
+    elif everywhere or entry[0] != 0 or stop >= arc.capacity or _meets(arc, first, stop, 1):
+        for child in range(node * FAN, (node + 1) * FAN):
+            if not _mend(tree, arc, level - 1, child, everywhere):
+                return False
+        mass = _sum(tree.levels[level - 1] + node * FAN)
+    if entry[0] != mass:  # a store would make a file's page dirty
+        entry[0] = mass
+    return level != 0 or 0 <= mass <= MAX_MASS
+
+
+cdef inline bint mend_tree(Tree* tree, Arc arc, bint everywhere) noexcept nogil:
+    """Empty the leaves outside the arc, and recompute the sums. False if a leaf is no mass.
+
+    A writer that dies leaves stray mass only just past the arc, or under a sum that is not 0. So
+    unless it is told to look `everywhere`, the cost follows the arc and not the capacity.
+    """
+    return _mend(tree, &arc, tree.height - 1, 0, everywhere)

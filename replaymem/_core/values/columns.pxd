@@ -1,0 +1,57 @@
+cimport cython
+cimport numpy as cnp
+
+from .format cimport Format
+from .shapes cimport Shape, data, has_shape, is_plain
+
+cdef enum:
+    MAX_VALUE_AXES = 24  # leaves room for batch axes
+    DETACH_BYTES = 1 << 18  # a copy this large is worth releasing the GIL for
+
+cdef enum:  # what Column.convert returns
+    CONVERTED = 0
+    OVERFLOWED = 1
+    NO_KERNEL = 2
+
+cdef object FRESH  # stands for "no array given" in `output`
+
+
+@cython.final
+cdef class Column:
+    cdef readonly str name  # as errors call it
+    cdef readonly tuple shape
+    cdef readonly cnp.dtype dtype, store  # as it is returned, and as it is kept
+    cdef Shape dims  # `shape`, for C
+    cdef Format format
+    cdef size_t items, size  # of one whole value, as stored
+
+    cdef int convert(self, char* out, cnp.ndarray source) noexcept
+    cdef cnp.ndarray accept(self, object value, const Shape* leading)
+    cdef cnp.ndarray output(self, const Shape* leading, object given)
+    cdef cnp.ndarray _to_stored(self, object value, const Shape* leading)
+    cdef cnp.ndarray _split_frames(self, cnp.ndarray stacks)
+
+
+@cython.final
+cdef class Schema:
+    cdef str _name
+    cdef Column _leaf  # None unless it is a single array
+    cdef tuple _keys, _children  # a tuple has no keys
+
+    cdef int accept(self, object value, const Shape* leading, list leaves) except -1
+    cdef object output(self, const Shape* leading, object given, list leaves)
+    cdef object _parts(self, object value)
+
+
+cdef cnp.ndarray new_array(const Shape* leading, const Shape* item, cnp.dtype dtype)
+cdef int read_shape(Shape* shape, object dims) except -1
+cdef bint vector_kernels_chosen() noexcept nogil
+
+
+cdef inline const char* stored_bytes(Schema schema, object value, const Shape* leading) noexcept:
+    """The memory of a single array that is already in its stored form, or else NULL."""
+    if (schema._leaf is not None and schema._leaf.format.unit == 0 and is_plain(value)
+            and cnp.PyArray_TYPE(<cnp.ndarray>value) == schema._leaf.store.type_num
+            and has_shape(<cnp.ndarray>value, leading, &schema._leaf.dims)):
+        return data(<cnp.ndarray>value)
+    return NULL

@@ -1,0 +1,1 @@
+"""What the package asks of the operating system: atomic files, locks, limits and forks."""

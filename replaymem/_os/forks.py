@@ -1,0 +1,34 @@
+"""Makes `fork()` wait for short stretches of work that a child must not inherit half done."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+from .._util.interrupts import Cleanup, holding
+
+__all__: list[str] = []
+
+_gate = threading.RLock()  # held through a fork, so that no thread starts another stretch
+_locks: dict[int, Any] = {}  # by thread, so that threads do not wait for each other
+_forking = threading.local()
+
+
+def no_fork() -> Cleanup:
+    """For a `with` block during which no other thread forks."""
+    with holding(_gate):
+        own = _locks.setdefault(threading.get_ident(), threading.RLock())
+    return holding(own)
+
+
+def _before_fork() -> None:
+    _forking.held = [holding(_gate)]
+    _forking.held += map(holding, list(_locks.values()))
+
+
+def _after_fork() -> None:
+    _forking.held = []  # dropping a hold releases it
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,0 +1,29 @@
+# For type checkers alone: the batches once they hold tensors. At run time they keep their classes.
+# mypy: disable-error-code="assignment"
+
+from typing import Any
+
+from torch import Tensor
+
+from .batches import Sequences, Transitions
+
+class TensorTransitions(Transitions):
+    obs: Tensor | Any
+    action: Tensor | Any
+    reward: Tensor
+    next_obs: Tensor | Any
+    terminated: Tensor
+    truncated: Tensor
+    discount: Tensor
+    weight: Tensor
+    ids: Tensor
+
+class TensorSequences(Sequences):
+    obs: Tensor | Any
+    action: Tensor | Any
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    mask: Tensor
+    weight: Tensor
+    ids: Tensor

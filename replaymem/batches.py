@@ -1,0 +1,190 @@
+"""What sampling returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._util.nested import map_arrays, pinned
+from ._util.optional import needs
+
+if TYPE_CHECKING:
+    from ._tensor_batches import TensorSequences, TensorTransitions  # noqa: F401
+
+_Tensors = TypeVar("_Tensors")  # the same batch, as a type checker should see it after `torch()`
+
+
+class Batch(NamedTuple):
+    """Transitions from a `ReplayMemory`. `terminal_mask` is 0 where an episode ended."""
+
+    state_1: NDArray[Any]
+    """The state that each transition starts in."""
+    action: NDArray[np.float32]
+    """A row of `action_dim` values for each transition."""
+    reward: NDArray[np.float32]
+    """A column of rewards."""
+    terminal_mask: NDArray[np.float32]
+    """A column that is 0 where an episode ended, and 1 elsewhere."""
+    state_2: NDArray[Any]
+    """The state that each transition leads to."""
+
+    def pin_memory(self) -> Batch:
+        """The same batch as PyTorch tensors in pinned memory."""
+        return Batch(*pinned(self))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Arrays(Generic[_Tensors]):
+    """What batches have in common."""
+
+    def _parts(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    def torch(self, device: Any = "cpu") -> _Tensors:
+        """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
+        with needs("batch.torch()", "torch"):
+            import torch
+
+        convert = functools.partial(torch.as_tensor, device=device)
+        return cast(_Tensors, type(self)(*map_arrays(convert, self._parts())))
+
+    def pin_memory(self) -> _Tensors:
+        """The same batch as PyTorch tensors in pinned memory, from which a GPU copies faster.
+
+        A ``DataLoader(..., pin_memory=True)`` calls this. It needs an accelerator.
+        """
+        return cast(_Tensors, type(self)(*pinned(self._parts())))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Transitions(Arrays["TensorTransitions"]):
+    """A batch of B transitions from a `ReplayBuffer`, in arrays of its own.
+
+    Attributes
+    ----------
+    obs, action, extras
+        Those of each window's first step, nested as their fields are.
+    reward : float32, shape (B,)
+        The discounted sum over the window.
+    next_obs, terminated, truncated
+        Those of the window's last step.
+    discount : float32, shape (B,)
+        Gamma to the number of steps taken, or 0 if the window terminated.
+    weight : float32, shape (B,)
+        The importance weight, over the batch's largest. All ones without priorities.
+    ids : int64, shape (B,)
+        The first steps' ids, for `get` and `update_priorities`.
+    """
+
+    obs: NDArray[Any] | Any
+    """The first step's observation: an array, or a dict or tuple of them."""
+    action: NDArray[Any] | Any
+    """The first step's action: an array, or a dict or tuple of them."""
+    reward: NDArray[np.float32]
+    """The discounted sum over the window."""
+    next_obs: NDArray[Any] | Any
+    """The observation that the window's last step leads to, nested as `obs` is."""
+    terminated: NDArray[np.bool_]
+    """Whether the window's last step reached a terminal state."""
+    truncated: NDArray[np.bool_]
+    """Whether the episode was cut off at the window's last step."""
+    discount: NDArray[np.float32]
+    """Gamma to the number of steps taken, or 0 if the window terminated."""
+    weight: NDArray[np.float32]
+    """The importance weight, over the batch's largest."""
+    ids: NDArray[np.int64]
+    """The first steps' ids, for `get` and `update_priorities`."""
+    extras: dict[str, Any]
+    """The first step's further values, by name."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Sequences(Arrays["TensorSequences"]):
+    """A batch of B runs of L consecutive steps from a `ReplayBuffer`, in arrays of its own.
+
+    Attributes
+    ----------
+    obs : shape (B, L + 1, ...)
+        Step t leads from ``obs[:, t]`` to ``obs[:, t + 1]``.
+    action, reward, terminated, truncated, extras : shape (B, L, ...)
+    mask : bool, shape (B, L)
+        False where a step is padding, which is all zeros.
+    weight, ids : shape (B,)
+        Those of the first steps.
+    """
+
+    obs: NDArray[Any] | Any
+    """Each run's L + 1 observations: an array, or a dict or tuple of them."""
+    action: NDArray[Any] | Any
+    """Each step's action: an array, or a dict or tuple of them."""
+    reward: NDArray[np.float32]
+    """Each step's reward."""
+    terminated: NDArray[np.bool_]
+    """Whether each step reached a terminal state."""
+    truncated: NDArray[np.bool_]
+    """Whether the episode was cut off at each step."""
+    mask: NDArray[np.bool_]
+    """False where a step is padding, which is all zeros."""
+    weight: NDArray[np.float32]
+    """Each run's importance weight, over the batch's largest."""
+    ids: NDArray[np.int64]
+    """The id of each run's first step."""
+    extras: dict[str, Any]
+    """Each step's further values, by name."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One run without its padding, as a segment for a `PrefDB`.
+
+        It is a dict of `obs`, which has one row more, `action`, `reward` and any `extras`.
+        """
+        index = operator.index(index)
+        steps = int(self.mask[index].sum())
+        clip = {"obs": map_arrays(lambda array: array[index, : steps + 1], self.obs)}
+        for name in ["action", "reward", "extras"] if self.extras else ["action", "reward"]:
+            clip[name] = map_arrays(lambda array: array[index, :steps], getattr(self, name))
+        return clip
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Locations:
+    """Where rows lie in their episodes, as `ReplayBuffer.locate` gives it.
+
+    Attributes
+    ----------
+    env : int64
+        The environment that added the row. It is -1 for the rows of `add_episode`, and for those
+        that came from a file of format 1.
+    episode : int64
+        The id of the episode's first row, even once that is evicted.
+    step : int64
+        How many steps after that first row it lies.
+    before, after : int64
+        How many live rows of the episode lie on each side of it.
+    open : bool
+        Whether the episode may still grow.
+    """
+
+    env: NDArray[np.int64]
+    """The environment that added the row, or -1."""
+    episode: NDArray[np.int64]
+    """The id of the episode's first row, even once that is evicted."""
+    step: NDArray[np.int64]
+    """How many steps after the episode's first row it lies."""
+    before: NDArray[np.int64]
+    """How many live rows of the episode lie before it."""
+    after: NDArray[np.int64]
+    """How many live rows of the episode lie after it."""
+    open: NDArray[np.bool_]
+    """Whether the episode may still grow."""

@@ -1,0 +1,399 @@
+"""`ReplayBuffer` against a plain list, over the cross product of its options."""
+
+import dataclasses
+import itertools
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from replaymem import Field, ReplayBuffer
+
+from ..support.buffer_model import ListBuffer, as_bytes, leaves, map_leaves, stack
+
+DTYPES = [
+    ("float32", None), ("float32", "float16"), ("float64", "float16"), ("float64", "float32"),
+    ("uint8", None), ("float32", "uint8"), ("int64", "int16"), ("float16", None), ("bool", None),
+    ("complex64", None),
+]  # fmt: skip
+
+
+class Key:
+    """One observation array: its field, its stacking, and how to make up values."""
+
+    def __init__(self, frame_shape, dtypes, depth, axis):
+        self.frame_shape, self.depth, self.axis = frame_shape, depth, axis
+        shape = list(frame_shape)
+        shape[axis] *= depth
+        self.field = Field(shape, *dtypes)
+
+    def frame(self, rng):
+        values = rng.integers(0, 2 if self.field.store.kind == "b" else 256, self.frame_shape)
+        if self.field.store.kind == "f":
+            values = values + rng.random(self.frame_shape)
+        if values.size > 50 and rng.random() < 0.6:  # so that frames compress, to any size
+            values.flat[rng.integers(values.size) :] = 0
+        return values.astype(self.field.dtype)
+
+    def first(self, rng, padding):
+        frame = self.frame(rng)
+        pads = {"zeros": np.zeros_like, "repeat": np.copy, "any": lambda _: self.frame(rng)}
+        frames = [pads[padding](frame) for _ in range(self.depth - 1)]
+        return np.concatenate([*frames, frame], self.axis)
+
+    def shifted(self, obs, rng):
+        frames = np.split(obs, self.depth, self.axis)
+        return np.concatenate([*frames[1:], self.frame(rng)], self.axis)
+
+
+keys = st.builds(
+    Key,
+    st.sampled_from([(1,), (3,), (1, 5), (5, 1), (2, 3), (7, 10, 1), (1, 9, 40), (3, 30, 3)]),
+    st.sampled_from(DTYPES),
+    st.sampled_from([1, 1, 2, 3, 4]),
+    st.sampled_from([0, -1]),
+)
+nested_keys = st.one_of(
+    keys,
+    st.fixed_dictionaries({"a": keys, "b": keys}),
+    st.tuples(keys, st.fixed_dictionaries({"inner": keys})),
+)
+ACTIONS = [
+    Field((), "int64"),
+    Field((3,), "float32"),
+    {"move": Field((2,), "float32", "float16"), "fire": Field((), "bool")},
+]
+EXTRAS = [{}, {"log_prob": Field((), "float64"), "hidden": (Field((80,), "float32"),)}]
+moves = st.fixed_dictionaries(
+    {
+        "ending": st.sampled_from(
+            [(False, False)] * 6 + [(True, False), (False, True), (True, True)]
+        ),
+        "silent_reset": st.sampled_from([False] * 7 + [True]),
+        "jump": st.sampled_from([False] * 4 + [True]),
+    }
+)
+windows = st.fixed_dictionaries(
+    {"n_step": st.sampled_from([1, 2, 3, 50]), "gamma": st.sampled_from([0, 0.5, 0.99, 1])}
+)
+PLACES = ["private", "shared", "directory"] if sys.platform == "linux" else ["private"]
+betas = st.sampled_from([0, 0.4, 1])
+
+
+def option_by_key(nested, name):
+    if isinstance(nested, Key):
+        return getattr(nested, name)
+    items = nested.items() if isinstance(nested, dict) else enumerate(nested)
+    return {key: option_by_key(child, name) for key, child in items}
+
+
+class BufferMachine(RuleBasedStateMachine):
+    @initialize(
+        capacity=st.one_of(st.integers(1, 12), st.just(70)),
+        keys=nested_keys,
+        action=st.sampled_from(ACTIONS),
+        extras=st.sampled_from(EXTRAS),
+        num_envs=st.integers(1, 3),
+        alpha=st.sampled_from([None, None, 0, 0.6, 1]),
+        padding=st.sampled_from(["zeros", "repeat", "any"]),
+        seed=st.integers(0, 1000),
+        compress=st.booleans(),
+        place=st.sampled_from(PLACES),
+    )
+    def build(
+        self, capacity, keys, action, extras, num_envs, alpha, padding, seed, compress, place
+    ):
+        self.place, self.folder, self.moves = (
+            place,
+            tempfile.TemporaryDirectory(),
+            itertools.count(),
+        )
+        fields = {
+            "obs": map_leaves(lambda key: key.field, keys),
+            "action": action,
+            "extras": extras,
+        }
+        self.buffer = ReplayBuffer(
+            capacity,
+            **fields,
+            num_envs=num_envs,
+            frame_stack=option_by_key(keys, "depth"),
+            stack_axis=option_by_key(keys, "axis"),
+            alpha=alpha,
+            seed=seed,
+            compress=compress,
+            **self.new_place(),
+        )
+        self.model = ListBuffer(capacity, fields)
+        self.keys, self.padding, self.alpha = keys, padding, alpha
+        self.rng = np.random.default_rng(seed)
+        self.current = {}
+
+    def new_place(self):
+        if self.place == "directory":
+            return {"directory": Path(self.folder.name, str(next(self.moves)))}
+        return {"shared": self.place == "shared"}
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            self.buffer.close()
+            self.folder.cleanup()
+
+    def act(self, env, ending=(False, False), silent_reset=False, jump=False):
+        """One step of a made-up environment, as keyword arguments."""
+
+        def first(key):
+            return key.first(self.rng, self.padding)
+
+        def following(key, obs):
+            return first(key) if jump and self.rng.random() < 0.5 else key.shifted(obs, self.rng)
+
+        def any_value(field):
+            return (self.rng.random(field.shape) * 9).round().astype(field.dtype)
+
+        if silent_reset or env not in self.current:
+            self.current[env] = map_leaves(first, self.keys)
+        obs = self.current[env]
+        next_obs = self.current[env] = map_leaves(following, self.keys, obs)
+        if any(ending) and self.rng.random() < 0.7:  # else it goes on, as after a lost life
+            del self.current[env]
+        return {
+            "obs": obs,
+            "action": map_leaves(any_value, self.model.fields["action"]),
+            "reward": self.rng.normal(),
+            "next_obs": next_obs,
+            "terminated": ending[0],
+            "truncated": ending[1],
+            "extras": map_leaves(any_value, self.model.fields["extras"]),
+        }
+
+    @rule(env=st.integers(0, 2), moves=st.lists(moves, min_size=1, max_size=14))
+    def add_while_the_others_stall(self, env, moves):
+        env %= self.buffer.num_envs
+        for move in moves:
+            step = self.act(env, **move)
+            self.buffer.add(**step, env=env)
+            self.model.add(**step, env=env)
+
+    @rule(order=st.permutations(range(3)), everyone=st.booleans(), moves=st.tuples(*[moves] * 3))
+    def add_vector(self, order, everyone, moves):
+        count = self.buffer.num_envs
+        envs = range(count) if everyone else [env for env in order if env < count][:2]
+        steps = [self.act(env, **moves[env]) for env in envs]
+        self.buffer.add_vector(**stack(steps), envs=None if everyone else envs)
+        for env, step in zip(envs, steps, strict=True):
+            self.model.add(**step, env=env)
+
+    @rule(length=st.integers(1, 16), terminated=st.booleans(), jump=st.booleans())
+    def add_episode(self, length, terminated, jump):
+        steps = [self.act("episode", jump=jump) for _ in range(length)]
+        steps[-1].update(terminated=terminated, truncated=not terminated)
+        obs, rows = stack([steps[0]["obs"], *[step["next_obs"] for step in steps]]), stack(steps)
+        self.buffer.add_episode(obs, rows["action"], rows["reward"], terminated, rows["extras"])
+        for step in steps:
+            self.model.add(**step, env="episode")
+
+    @rule(env=st.none() | st.integers(0, 2))
+    def end_episode(self, env):
+        env = None if env is None else env % self.buffer.num_envs
+        self.buffer.end_episode(env)
+        self.model.end_episode(env)
+
+    @precondition(lambda self: self.drawable())
+    @rule(seed=st.integers(0, 2**70))
+    def seed(self, seed):
+        drawn = []
+        for _ in range(2):
+            self.buffer.seed(seed)
+            drawn.append(self.buffer.sample(9).ids.tolist())
+        assert drawn[0] == drawn[1]
+
+    @rule(
+        name=st.sampled_from(["obs", "action", "reward", "next_obs", "terminated", "extras"]),
+        bad=st.sampled_from([np.zeros((9, 9, 9, 9)), "text", {"wrong": 1}]),
+    )
+    def refused_add(self, name, bad):
+        with pytest.raises(ValueError, match=f"^{name}"):
+            self.buffer.add(**{**self.act("refused"), name: bad})
+
+    def drawable(self, length=1):
+        return [
+            step.id
+            for step in self.model.steps
+            if step.priority and len(self.model.window(step.id, length)) == length
+        ]
+
+    def check_transitions(self, batch, n_step, gamma):
+        chosen = [self.model.window(id, n_step) for id in batch.ids]
+        for name in ["obs", "action", "extras", "next_obs", "terminated", "truncated"]:
+            end = 0 if name in ["obs", "action", "extras"] else -1
+            expected = stack([getattr(window[end], name) for window in chosen])
+            assert as_bytes(getattr(batch, name)) == as_bytes(expected), name
+        rewards = [sum(gamma**n * step.reward for n, step in enumerate(w)) for w in chosen]
+        discounts = [0 if window[-1].terminated else gamma ** len(window) for window in chosen]
+        np.testing.assert_allclose(batch.reward, rewards, rtol=1e-6, atol=1e-12)
+        np.testing.assert_allclose(batch.discount, discounts, rtol=1e-6)
+
+    @rule(size=st.integers(1, 20), window=windows, beta=betas, reuse=st.booleans())
+    def sample(self, size, window, beta, reuse):
+        if not self.drawable():
+            with pytest.raises(ValueError, match="cannot sample"):
+                self.buffer.sample(size)
+            return
+        out = self.buffer.sample(size) if reuse else None
+        batch = self.buffer.sample(size, **window, beta=beta, out=out)
+        assert set(batch.ids) <= set(self.drawable())
+        self.check_transitions(batch, **window)
+        np.testing.assert_allclose(
+            batch.weight, self.model.weights(batch.ids, self.alpha, beta), 1e-5
+        )
+
+    @rule(size=st.integers(1, 9), length=st.integers(1, 6), pad=st.booleans(), beta=betas)
+    def sample_sequences(self, size, length, pad, beta):
+        starts = self.drawable(1 if pad else length)
+        if not starts:
+            with pytest.raises(ValueError, match=r"cannot sample|no episode"):
+                self.buffer.sample_sequences(size, length, pad)
+            return
+        clips = self.buffer.sample_sequences(size, length, pad, beta)
+        assert set(clips.ids) <= set(starts)
+        chosen = [self.model.window(id, length) for id in clips.ids]
+
+        def padded(values, count):
+            return stack(values + [map_leaves(np.zeros_like, values[0])] * (count - len(values)))
+
+        obs = [padded([w[0].obs, *[step.next_obs for step in w]], length + 1) for w in chosen]
+        assert as_bytes(clips.obs) == as_bytes(stack(obs))
+        for name in ["action", "extras", "terminated", "truncated"]:
+            expected = stack([padded([getattr(s, name) for s in w], length) for w in chosen])
+            assert as_bytes(getattr(clips, name)) == as_bytes(expected), name
+        assert clips.reward.tolist() == [
+            padded([s.reward for s in w], length).tolist() for w in chosen
+        ]
+        assert clips.mask.tolist() == [[n < len(w) for n in range(length)] for w in chosen]
+        np.testing.assert_allclose(
+            clips.weight, self.model.weights(clips.ids, self.alpha, beta), 1e-5
+        )
+
+    @precondition(lambda self: self.alpha is not None and self.model.next_id)
+    @rule(
+        changes=st.lists(
+            st.tuples(st.integers(0, 15), st.sampled_from([0, 0, 1e-9, 0.5, 2.5, 1e9]))
+        )
+    )
+    def update_priorities(self, changes):
+        ids = [max(self.model.next_id - 1 - age, 0) for age, _ in changes]
+        priorities = [priority for _, priority in changes]
+        self.buffer.update_priorities(ids, priorities)
+        self.model.update_priorities(ids, priorities)
+
+    @precondition(lambda self: self.model.steps)
+    @rule(
+        offsets=st.lists(st.integers(-20, 20) | st.sampled_from([-(2**63), 2**63 - 1])),
+        across=st.booleans(),
+    )
+    def walk(self, offsets, across):
+        ids = self.buffer.ids()
+        rows, valid = self.buffer.walk(ids[:, None], offsets, across=across)
+        found = np.stack([rows, valid], axis=-1).tolist()
+        assert found == [[[*self.model.walk(id, n, across)] for n in offsets] for id in ids]
+
+    @rule()
+    def a_pause_refuses_its_own_writes(self):
+        with self.buffer.paused(), pytest.raises(RuntimeError, match="has paused it"):
+            self.buffer.add(**self.act("refused"))
+
+    @rule()
+    def relabel(self):
+        self.buffer.relabel(lambda batch: batch.ids - batch.reward.round())
+        for step in self.model.steps:
+            step.reward = float(step.id - round(step.reward))
+
+    @rule(by_pickle=st.booleans())
+    def save_and_load(self, by_pickle):
+        if by_pickle:
+            loaded = pickle.loads(pickle.dumps(self.buffer))
+        else:
+            self.buffer.save(Path(self.folder.name, "buffer.npz"))
+            loaded = ReplayBuffer.load(Path(self.folder.name, "buffer.npz"), **self.new_place())
+        assert (loaded.stats(), loaded.fields) == (self.buffer.stats(), self.model.fields)
+        if self.drawable():
+            assert loaded.sample(30).ids.tolist() == self.buffer.sample(30).ids.tolist()
+        self.buffer = loaded
+        self.model.end_episode(None)
+
+    @precondition(lambda self: self.buffer.shared)
+    @rule(leave_first=st.booleans())
+    def attach(self, leave_first):
+        handle = self.buffer.handle()
+        if leave_first and self.place == "directory":
+            self.buffer.close()
+        self.buffer = ReplayBuffer.attach(handle)
+
+    @rule()
+    def rebuilding_finds_the_same_slots_in_use(self):
+        before = self.buffer.nbytes
+        self.buffer._engine.rebuild()
+        assert self.buffer.nbytes == before
+
+    @precondition(lambda self: self.model.next_id % 4 == 3)
+    @rule()
+    def clear(self):
+        self.buffer.clear()
+        self.model.clear()
+
+    @invariant()
+    def holds_what_the_list_holds(self):
+        assert self.buffer.ids().tolist() == [step.id for step in self.model.steps]
+        stats = self.buffer.stats()
+        assert len(self.buffer) == stats["size"] == len(self.model.steps)
+        assert stats["stale_updates"] == self.model.stale_updates
+        assert stats.get("max_priority", 1) == self.model.max_priority
+        for n_step in [1, 4] if self.model.steps else []:
+            self.check_transitions(self.buffer.get(self.buffer.ids(), n_step, 0.5), n_step, 0.5)
+
+    @invariant()
+    def knows_where_each_row_lies(self):
+        where = self.buffer.locate(self.buffer.ids())
+        found = zip(*(array.tolist() for array in dataclasses.astuple(where)), strict=True)
+        assert list(found) == [self.model.locate(step.id) for step in self.model.steps]
+
+    @invariant()
+    def stores_each_frame_once(self):
+        steps = self.model.steps
+        starts = len(steps) - sum(step.following is not None for step in steps)
+        for index, key in enumerate(leaves(self.keys)):
+            expected = starts * key.depth
+            for step in steps:
+                old, new = (
+                    tuple(np.split(leaves(obs)[index], key.depth, key.axis))
+                    for obs in (step.obs, step.next_obs)
+                )
+                expected += 1 if as_bytes(old[1:]) == as_bytes(new[:-1]) else key.depth
+            assert self.buffer._engine.usage()[1][f"frames_{index}"] == expected
+
+
+TestBufferMachine = pytest.mark.hypothesis(BufferMachine.TestCase)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "depth", "axis"), list(itertools.product(DTYPES, [1, 2, 3, 4], [0, -1]))
+)
+def test_every_dtype_with_every_stacking(dtypes, depth, axis):
+    """The machine's pairs of options are random; these must all be met."""
+    for frame_shape, compress in [((6, 1), False), ((2, 37, 3), False), ((3, 37, 3), True)]:
+        machine = BufferMachine()
+        key = Key(frame_shape, dtypes, depth, axis)
+        machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", 0, compress, "private")
+        for turn in range(4):
+            machine.add_while_the_others_stall(turn, [{}, {"jump": True}, {}, {}])
+            machine.sample_sequences(5, 3, pad=turn % 2, beta=1)
+        machine.save_and_load(by_pickle=True)
+        machine.holds_what_the_list_holds()
+        machine.stores_each_frame_once()
+        machine.teardown()

@@ -1,0 +1,130 @@
+"""A sound file of another kind is named, and never called damaged."""
+
+import bz2
+import gzip
+import io
+import json
+import pickle
+import shutil
+import sqlite3
+import zipfile
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from replaymem import PrefDB, ReplayBuffer, RunningStats
+from replaymem.cli import main
+from replaymem.formats.event_log import read_episodes
+from replaymem.prefs import Study, load_dqn_replay
+from replaymem.training import Storage
+
+from ..support.helpers import scalar_buffer
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
+
+
+def written(write):
+    file = io.BytesIO()
+    write(file)
+    return file.getvalue()
+
+
+def zipped(file, name):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(name, "text")
+
+
+NPY = written(lambda file: np.save(file, [1]))
+FILES = {
+    "an HDF5 file": b"\x89HDF\r\n\x1a\n" + bytes(99),
+    "a NumPy .npz archive of 'obs', 'acts'": written(lambda f: np.savez(f, obs=[1], acts=[2])),
+    "a NumPy .npz archive of 'x'": written(lambda file: np.savez_compressed(file, x=[1])),
+    "a NumPy .npy array": NPY,
+    "a NumPy .npy array, packed with gzip": gzip.compress(NPY),
+    "a Git LFS pointer": POINTER,
+    "a Python pickle": pickle.dumps({"a": 1}),
+    "a pickle of a replaymem object": pickle.dumps(scalar_buffer()),
+    "a Stable-Baselines3 model": written(lambda file: zipped(file, "policy.pth")),
+    "a zip archive": written(lambda file: zipped(file, "notes.txt")),
+    "a text file": b"left,right,choice,worker\n",
+    "is a text file": "left,right\n".encode("utf-16"),
+    "is a Python pickle": pickle.dumps({"a": 1}, 0),
+    "a video": b"\0\0\0\x18ftypmp42" + bytes(99),
+    "a web page": b"<!DOCTYPE html><title>Not found</title>",
+    "an empty file": b"",
+    "pickle": gzip.compress(pickle.dumps([1])),
+    "pickle,": bz2.compress(pickle.dumps([1])),
+}
+
+
+def complaint(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 1
+    message = capsys.readouterr().err
+    assert "damaged" not in message
+    assert "Errno" not in message
+    return message
+
+
+@pytest.mark.parametrize("noun", FILES)
+def test_the_commands_say_what_a_file_is(noun, tmp_path, capsys):
+    (path := tmp_path / "file").write_bytes(FILES[noun])
+    assert noun.rstrip(",") in complaint(capsys, "inspect", path)
+    assert noun in complaint(capsys, "convert", path, tmp_path / "out")
+    main(["inspect", str(path), "--json"])
+    assert json.loads(capsys.readouterr().out)["integrity"] == "unchecked"
+
+
+def test_the_commands_name_this_packages_other_files_and_folders(data, tmp_path, capsys):
+    (tmp_path / "minari/data").mkdir(parents=True)
+    (tmp_path / "minari/data/metadata.json").write_text("{}")
+    with closing(sqlite3.connect(tmp_path / "other.db")) as db:
+        db.execute("CREATE TABLE t (x)")
+    for path, noun in {
+        tmp_path / "minari": "a Minari dataset",
+        tmp_path / "other.db": "another SQLite database",
+        tmp_path: "a folder",
+        data / "dqn_replay/Toy/1/replay_logs": "DQN Replay logs",
+        data / "sharded_format_1": "a sharded checkpoint",
+        data / "event_log/lowdim.log": "an event log",
+        data / "event_log/lowdim.log.gz": "an event log",
+    }.items():
+        assert noun in complaint(capsys, "inspect", path)
+    for name, noun in {
+        "study_format_1.db": "an SQLite database",
+        "stats_format_1.npz": "but a statistics file",
+        "pref_db/format_1.npz": "but a preference database",
+    }.items():
+        assert noun in complaint(capsys, "convert", data / name, tmp_path / "out")
+
+
+def test_sb3s_pickle_of_our_buffer_is_named(extra, tmp_path, capsys):
+    library, ours = extra("stable_baselines3"), extra("replaymem.integrations.sb3")
+    model = library.DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ours.ReplayBuffer)
+    model.save_replay_buffer(tmp_path / "buffer.pkl")
+    assert "model.load_replay_buffer" in complaint(capsys, "inspect", tmp_path / "buffer.pkl")
+
+
+READERS = [ReplayBuffer.load, PrefDB.load, RunningStats.load, Study]
+READERS += [lambda path: Storage(path, 9, 1).load(), lambda path: list(read_episodes(path))]
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_every_reader_names_a_pointer(read, tmp_path):
+    (tmp_path / "file").write_bytes(POINTER)
+    with pytest.raises(ValueError, match=r"is a Git LFS pointer.*git lfs pull"):
+        read(tmp_path / "file")
+
+
+def test_a_pointer_is_named_among_logs_and_as_votes(data, tmp_path, capsys):
+    logs = shutil.copytree(data / "dqn_replay/Toy/1/replay_logs", tmp_path / "logs")
+    (pointer := logs / "$store$_reward_ckpt.1.gz").write_bytes(POINTER)
+    with pytest.raises(ValueError, match="is a Git LFS pointer"):
+        load_dqn_replay(logs)
+    assert "Git LFS pointer" in complaint(capsys, "aggregate", pointer)
+
+
+def test_a_cut_checkpoint_is_still_damaged(data, tmp_path, capsys):
+    (tmp_path / "cut").write_bytes((data / "checkpoint_format_1.npz").read_bytes()[:-99])
+    assert main(["inspect", str(tmp_path / "cut")]) == 1
+    assert "is damaged" in capsys.readouterr().err

@@ -1,0 +1,142 @@
+import gymnasium
+import numpy as np
+import pytest
+
+import replaymem
+from replaymem import Field, ReplayBuffer
+from replaymem._util.nested import map_arrays
+from replaymem.cli import main
+from replaymem.integrations.gymnasium import Record
+from replaymem.prefs import load_dqn_replay
+
+from ..support.environments import Wanderer
+from ..support.helpers import assert_identical, ids_by_episode, scalar_buffer, walk
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
+STEP = ["obs", "action", "reward", "next_obs", "terminated", "truncated", "extras"]
+
+
+@pytest.fixture(autouse=True)
+def minari(extra, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    return extra("minari")
+
+
+@pytest.fixture
+def ours():
+    return replaymem.integrations.minari
+
+
+def episodes(buffer):
+    batches = map(buffer.get, ids_by_episode(buffer))
+    return tuple({name: getattr(batch, name) for name in STEP} for batch in batches)
+
+
+def assert_same(actual, expected):
+    map_arrays(assert_identical, actual, expected)
+    map_arrays(assert_identical, expected, actual)
+
+
+def collect(minari, env, name, **options):
+    env = minari.DataCollector(env, record_infos=True, **options)
+    env.reset(seed=0)
+    for step in range(40):
+        if any(env.step(step % 2)[2:4]):
+            env.reset(seed=step)
+    dataset = env.create_dataset(name)
+    env.close()
+    return dataset
+
+
+def contents(dataset):
+    names = ["observations", "actions", "rewards", "terminations", "truncations", "infos"]
+    return tuple({name: getattr(episode, name) for name in names} for episode in dataset)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_a_collected_dataset_survives_the_round_trip(minari, ours, data_format):
+    env = gymnasium.wrappers.TimeLimit(Wanderer(nested=True, reuse=False), 5)
+    original = collect(minari, env, "wander-v0", data_format=data_format)
+    buffer = ours.import_dataset("wander-v0")
+    assert len(buffer) == 40
+    batch = buffer.get(buffer.ids())
+    assert (batch.extras["next_info"]["steps"] == batch.next_obs["pair"][0]).all()
+    ours.export_dataset(buffer, "copies/wander-v1", env=original, author="a test")
+    copy = minari.load_dataset("copies/wander-v1")
+    assert copy.observation_space == original.observation_space
+    assert_same(contents(copy), contents(original))
+
+
+def test_a_buffer_survives_the_round_trip(ours):
+    frames = np.random.default_rng(0).integers(256, size=(40, 32, 32), dtype=np.uint8)
+    obs, extras = Field((32, 32, 3), "uint8"), {"log_prob": Field((), "float32")}
+    buffer = ReplayBuffer(
+        25, obs, Field((2,), "float64"), extras=extras, num_envs=2, frame_stack=3, stack_axis=-1
+    )
+    for step in range(30):
+        states = [frames[n : n + 3].transpose(1, 2, 0) for n in (step // 2, step // 2 + 1)]
+        flags = step in (9, 14), step in (14, 21)
+        buffer.add(states[0], [step, 0.1], step, states[1], *flags, step % 2, {"log_prob": -step})
+    loaded = ours.import_dataset(ours.export_dataset(buffer, "images-v0"))
+    assert_same(episodes(loaded), episodes(buffer))
+    assert loaded.nbytes == buffer.nbytes
+
+
+def test_the_environment_comes_back_with_relabelled_rewards(minari, ours):
+    env = gymnasium.make("CartPole-v1")
+    buffer = ours.import_dataset(collect(minari, env, "pole-v0"))
+    buffer.relabel(lambda batch: batch.reward * 2)
+    exported = ours.export_dataset(buffer, "pole-v1", env=Record(env, ReplayBuffer.for_env(env, 1)))
+    assert exported.recover_environment().spec.id == "CartPole-v1"
+    assert {reward for episode in exported for reward in episode.rewards} == {2}
+
+
+def test_a_failed_export_leaves_nothing(ours, tmp_path):
+    buffer = scalar_buffer()
+    walk(buffer, range(3))
+    with pytest.raises(TypeError):
+        ours.export_dataset(buffer, "a-v0", root=tmp_path / "root", description=object())
+    assert not list(tmp_path.iterdir())
+    ours.export_dataset(buffer, "a-v0")
+    with pytest.raises(FileExistsError):
+        ours.export_dataset(buffer, "a-v0")
+    with pytest.raises(ValueError, match="like 'name-v0'"):
+        ours.export_dataset(buffer, "../a")
+    with pytest.raises(FileNotFoundError, match="no Minari dataset at b-v0"):
+        ours.import_dataset("b-v0")
+
+
+def test_a_cut_dataset_is_refused(ours):
+    buffer = scalar_buffer()
+    walk(buffer, range(3))
+    file = ours.export_dataset(buffer, "a-v0").storage.data_path / "main_data.hdf5"
+    file.write_bytes(file.read_bytes()[:2000])
+    with pytest.raises(ValueError, match="Minari cannot read"):
+        ours.import_dataset("a-v0")
+
+
+def test_logs_convert_through_minari_to_a_checkpoint(data, tmp_path, capsys):
+    logs, target = data / "dqn_replay/Toy/1/replay_logs", tmp_path / "toy.npz"
+    root = ["--root", str(tmp_path / "root")]
+    assert main(["convert", str(logs), "minari:toy-v0", "--frame-stack", "4", *root]) == 0
+    assert main(["convert", "minari:toy-v0", "minari:toy-v1", *root]) == 0
+    assert main(["convert", str(tmp_path / "root/toy-v1"), str(target)]) == 0
+    assert "wrote 33 transitions from a Minari dataset" in capsys.readouterr().out
+    assert_same(episodes(ReplayBuffer.load(target)), episodes(load_dqn_replay(logs, frame_stack=4)))
+
+
+def test_dtypes_and_credits_carry_over(minari, ours):
+    def episode(rewards, cost):
+        flags = {"terminations": [False, True], "truncations": [False, False]}
+        steps = {"observations": [0, 1, 2], "actions": [0, 1], "rewards": rewards, **flags}
+        return minari.data_collector.EpisodeBuffer(**steps, infos={"cost": np.full(3, cost)})
+
+    space = gymnasium.spaces.Discrete(3)
+    spaces = {"observation_space": space, "action_space": space, "author": "a test"}
+    original = minari.create_dataset_from_buffers(
+        "a-v0", [episode([1, 2**40 + 1], 0), episode([0, 0], 0.5)], **spaces
+    )
+    copy = ours.export_dataset(ours.import_dataset(original), "a-v1", env=original)
+    assert_identical(copy[0].rewards, original[0].rewards)
+    assert [each.infos["cost"][0] for each in copy] == [0, 0.5]
+    assert copy.storage.metadata["author"] == {"a test"}

@@ -1,0 +1,132 @@
+"""`ReplayBuffer` as a plain list of transitions, each with whole copies of its values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replaymem import Field
+
+
+def map_leaves(function, first, *rest):
+    """Applies a function to the matching leaves of nested dicts and tuples."""
+    if isinstance(first, dict):
+        return {key: map_leaves(function, first[key], *[r[key] for r in rest]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(first, *rest, strict=True))
+    return function(first, *rest)
+
+
+def leaves(nested):
+    found = []
+    map_leaves(found.append, nested)
+    return found
+
+
+def stack(values):
+    return map_leaves(lambda *parts: np.stack(parts), *values)
+
+
+def as_bytes(nested):
+    return [(leaf.dtype, leaf.shape, leaf.tobytes()) for leaf in map(np.asarray, leaves(nested))]
+
+
+def as_stored(field: Field, value):
+    return np.asarray(value).astype(field.store).astype(field.dtype)
+
+
+@dataclass
+class Step:
+    id: int
+    obs: Any
+    action: Any
+    reward: float
+    next_obs: Any
+    terminated: bool
+    truncated: bool
+    extras: Any
+    priority: float
+    env: Any
+    episode: int
+    step: int = 0
+    following: "Step | None" = None
+
+
+class ListBuffer:
+    def __init__(self, capacity, fields):
+        self.capacity, self.fields = capacity, fields
+        self.steps, self.open_episodes = [], {}
+        self.next_id, self.stale_updates, self.max_priority = 0, 0, 1.0
+
+    def add(self, obs, action, reward, next_obs, terminated, truncated, env, extras):
+        obs, next_obs, action, extras = (
+            map_leaves(as_stored, self.fields[name], value)
+            for name, value in zip(
+                ["obs", "obs", "action", "extras"], [obs, next_obs, action, extras], strict=True
+            )
+        )
+        reward = float(np.float32(reward))
+        step = Step(
+            self.next_id, obs, action, reward, next_obs, terminated, truncated, extras,
+            self.max_priority, env, self.next_id,
+        )  # fmt: skip
+        previous = self.open_episodes.pop(env, None)
+        if self.is_live(previous) and as_bytes(previous.next_obs) == as_bytes(obs):
+            previous.following, step.episode, step.step = step, previous.episode, previous.step + 1
+        if not (terminated or truncated):
+            self.open_episodes[env] = step
+        self.steps = [*self.steps, step][-self.capacity :]
+        self.next_id += 1
+
+    def end_episode(self, env):
+        self.open_episodes = {
+            e: step for e, step in self.open_episodes.items() if env not in (e, None)
+        }
+
+    def clear(self):
+        self.steps, self.open_episodes, self.max_priority = [], {}, 1.0
+
+    def step(self, id):
+        assert id >= self.steps[0].id
+        return self.steps[id - self.steps[0].id]
+
+    def is_live(self, step):
+        return step is not None and step.id >= self.steps[0].id
+
+    def neighbours(self, id, across):
+        """The live ids of its episode, or of its environment."""
+        key = "env" if across else "episode"
+        return [s.id for s in self.steps if getattr(s, key) == getattr(self.step(id), key)]
+
+    def locate(self, id):
+        step, ids = self.step(id), self.neighbours(id, False)
+        is_open = any(last.id == ids[-1] for last in self.open_episodes.values())
+        env = -1 if step.env == "episode" else step.env
+        return env, step.episode, step.step, ids.index(id), ids[::-1].index(id), is_open
+
+    def walk(self, id, offset, across):
+        ids = self.neighbours(id, across)
+        place = ids.index(id) + offset
+        return ids[min(max(place, 0), len(ids) - 1)], 0 <= place < len(ids)
+
+    def window(self, id, length):
+        window = [self.step(id)]
+        while len(window) < length and window[-1].following:
+            window.append(window[-1].following)
+        return window
+
+    def update_priorities(self, ids, priorities):
+        for id, priority in zip(ids, priorities, strict=True):
+            if self.steps and id >= self.steps[0].id:
+                self.step(id).priority = priority
+                self.max_priority = max(self.max_priority, priority)
+            else:
+                self.stale_updates += 1
+
+    def weights(self, ids, alpha, beta):
+        if alpha is None:
+            return np.ones(len(ids))
+        total = sum(step.priority**alpha for step in self.steps if step.priority)
+        chances = np.array([self.step(id).priority ** alpha / total for id in ids])
+        weights = (len(self.steps) * chances) ** -beta
+        return weights / weights.max()
