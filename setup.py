@@ -4,6 +4,7 @@ REPLAYMEM_BUILD=checked adds bounds checks, AddressSanitizer and UBSan. REPLAYME
 compiles nothing, for an editable install beside a core that is already built.
 """
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,7 +16,9 @@ PACKAGE = Path("replaymem")
 HEADERS = PACKAGE / "_core/include"
 MODE = os.environ.get("REPLAYMEM_BUILD", "release")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-FLAGS = {"release": ["-O3", "-g0"], "checked": ["-O1", "-g1", "-DRM_CHECKED", *SANITIZERS]}
+FLAGS = {"release": ["-g0"], "checked": ["-O1", "-g1", "-DRM_CHECKED", *SANITIZERS]}
+# Optimising calls to Python takes most of a build and gains nothing, so each gets what it needs.
+LEVELS = {"gather": "-O3", "contents": "-O1", "engine": "-O1", "interrupts": "-O1"}
 
 extensions = [
     Extension(
@@ -28,6 +31,8 @@ extensions = [
             ("NPY_TARGET_VERSION", "NPY_1_25_API_VERSION"),  # NumPy 1.26 has 1.25's C API
         ],
         extra_compile_args=[
+            LEVELS.get(source.stem, "-O2"),
+            "-ftree-vectorize",
             *FLAGS[MODE],
             "-ffp-contract=off",  # the same sums on every processor
             "-fno-strict-aliasing",
@@ -39,6 +44,7 @@ extensions = [
     for source in ([] if MODE == "none" else sorted(PACKAGE.rglob("*.pyx")))
 ]
 
+gc.disable()  # Cython would spend a third of its time there
 setup(
     ext_modules=cythonize(
         extensions,

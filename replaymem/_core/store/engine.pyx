@@ -305,7 +305,7 @@ cdef class Engine:
                 "known_from": header.known_from}
 
     def usage(self):
-        """The live rows, and the slots that each of the layout's pools has in use, at one moment."""
+        """The live rows, and the slots that each of the layout's pools uses, at one moment."""
         cdef uint32_t[2 * MAX_FIELDS + 2] used
         rows = self.inspect(_count_slots, used, False)
         return rows, {pool.name: used[index] for index, pool in enumerate(self.layout.pools)}

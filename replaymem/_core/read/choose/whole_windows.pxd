@@ -1,7 +1,7 @@
 # Draws as another selector does, but only rows that start `length` steps of one episode.
 #
 # Rows are drawn and rejected, which costs nothing that grows with the ring. Once that has cost as
-# much as a scan would, the rest are drawn from a list of good rows. Both give the same distribution.
+# much as a scan would, the rest are drawn from a list of good rows. Both give one distribution.
 
 from libc.stdint cimport uint32_t
 from libc.stdlib cimport free, malloc
