@@ -2,10 +2,13 @@
 
 from . import integrations
 from ._core.returns import discounted_returns
-from .batches import Batch, Locations, Sequences, Transitions
+from .batches import Batch, Locations, Sequences, Steps, Transitions
 from .buffer import ReplayBuffer
 from .fields import Field
+from .goals import hindsight
+from .limit import RateLimit
 from .memory import ReplayMemory
+from .mixture import Mixture
 from .prefs import PrefBuffer, PrefDB, Segment
 from .stats import RunningStats
 from .threads import set_threads
@@ -14,15 +17,19 @@ __all__ = [
     "Batch",
     "Field",
     "Locations",
+    "Mixture",
     "PrefBuffer",
     "PrefDB",
+    "RateLimit",
     "ReplayBuffer",
     "ReplayMemory",
     "RunningStats",
     "Segment",
     "Sequences",
+    "Steps",
     "Transitions",
     "discounted_returns",
+    "hindsight",
     "integrations",
     "set_threads",
 ]

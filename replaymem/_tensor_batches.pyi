@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .batches import Sequences, Transitions
+from .batches import Sequences, Steps, Transitions
 
 class TensorTransitions(Transitions):
     obs: Tensor | Any
@@ -17,6 +17,19 @@ class TensorTransitions(Transitions):
     discount: Tensor
     weight: Tensor
     ids: Tensor
+    steps: Tensor
+
+class TensorSteps(Steps):
+    obs: Tensor | Any
+    action: Tensor | Any
+    reward: Tensor | Any
+    next_obs: Tensor | Any
+    terminated: Tensor | Any
+    truncated: Tensor | Any
+    ids: Tensor
+    first: Tensor
+    mask: Tensor
+    weight: Tensor
 
 class TensorSequences(Sequences):
     obs: Tensor | Any

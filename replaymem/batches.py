@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._util.nested import map_arrays, pinned
-from ._util.optional import needs
+from ._util import batching
+from ._util.batching import Arrays
+from ._util.nested import map_arrays
+from ._util.pickling import set_attributes
+from ._util.pytrees import pytree
 
 if TYPE_CHECKING:
-    from ._tensor_batches import TensorSequences, TensorTransitions  # noqa: F401
-
-_Tensors = TypeVar("_Tensors")  # the same batch, as a type checker should see it after `torch()`
+    from ._tensor_batches import TensorSequences, TensorSteps, TensorTransitions  # noqa: F401
 
 
 class Batch(NamedTuple):
@@ -34,34 +34,33 @@ class Batch(NamedTuple):
     state_2: NDArray[Any]
     """The state that each transition leads to."""
 
+    def as_dict(self) -> dict[str, Any]:
+        """The fields by name. The arrays are not copied."""
+        return self._asdict()
+
+    def map(self, fn: Callable[[Any], Any]) -> Batch:
+        """A batch with ``fn(array)`` in place of each array."""
+        return Batch(*map_arrays(fn, self))
+
+    @classmethod
+    def concatenate(cls, batches: Iterable[Batch]) -> Batch:
+        """Join batches along their first axes."""
+        return cls(*batching.join_tuples(cls, batches))
+
+    def torch(self, device: Any = "cpu") -> Any:
+        """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
+        return self.map(batching.to_torch(device))
+
     def pin_memory(self) -> Batch:
         """The same batch as PyTorch tensors in pinned memory."""
-        return Batch(*pinned(self))
+        return self.map(batching.to_pinned())
+
+    def jax(self, device: Any = None) -> Any:
+        """A copy of the batch as JAX arrays on `device`, or on JAX's default one."""
+        return self.map(batching.to_jax(device))
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Arrays(Generic[_Tensors]):
-    """What batches have in common."""
-
-    def _parts(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
-
-    def torch(self, device: Any = "cpu") -> _Tensors:
-        """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
-        with needs("batch.torch()", "torch"):
-            import torch
-
-        convert = functools.partial(torch.as_tensor, device=device)
-        return cast(_Tensors, type(self)(*map_arrays(convert, self._parts())))
-
-    def pin_memory(self) -> _Tensors:
-        """The same batch as PyTorch tensors in pinned memory, from which a GPU copies faster.
-
-        A ``DataLoader(..., pin_memory=True)`` calls this. It needs an accelerator.
-        """
-        return cast(_Tensors, type(self)(*pinned(self._parts())))
-
-
+@pytree
 @dataclasses.dataclass(slots=True, eq=False)
 class Transitions(Arrays["TensorTransitions"]):
     """A batch of B transitions from a `ReplayBuffer`, in arrays of its own.
@@ -69,7 +68,8 @@ class Transitions(Arrays["TensorTransitions"]):
     Attributes
     ----------
     obs, action, extras
-        Those of each window's first step, nested as their fields are.
+        Those of each window's first step, nested as their fields are. The extras that the buffer
+        calls `summed` are discounted sums over the window.
     reward : float32, shape (B,)
         The discounted sum over the window.
     next_obs, terminated, truncated
@@ -80,6 +80,8 @@ class Transitions(Arrays["TensorTransitions"]):
         The importance weight, over the batch's largest. All ones without priorities.
     ids : int64, shape (B,)
         The first steps' ids, for `get` and `update_priorities`.
+    steps : int32, shape (B,)
+        How many steps each window has.
     """
 
     obs: NDArray[Any] | Any
@@ -102,8 +104,82 @@ class Transitions(Arrays["TensorTransitions"]):
     """The first steps' ids, for `get` and `update_priorities`."""
     extras: dict[str, Any]
     """The first step's further values, by name."""
+    steps: NDArray[np.int32] = None  # type: ignore[assignment]
+    """How many steps each window has. It is None in a batch that was built without it."""
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        set_attributes(self, {"steps": None, **(state[0] or {}), **state[1]})  # format 1 had none
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class WithGoals(Transitions):
+    """What `hindsight` starts from."""
+
+    reached: Any = None
+    """Part of the `next_obs` of another step of each episode."""
+    picked: Any = None
+    """Which transitions get a new goal."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Anchors(Arrays[Any]):
+    """What `sample_ids` gives, on its way from one of several buffers."""
+
+    ids: NDArray[np.int64]
+    weight: NDArray[np.float32]
+
+
+@pytree
+@dataclasses.dataclass(slots=True, eq=False)
+class Steps(Arrays["TensorSteps"]):
+    """Steps just as they were stored, from `ReplayBuffer.take` or `ReplayBuffer.sample_windows`.
+
+    Arrays lead with the shape of `ids`. What `fields` left out is None, or absent from its dict.
+
+    Attributes
+    ----------
+    obs, action, reward, next_obs, terminated, truncated, extras
+        The final observation of an episode is its last step's `next_obs`.
+    ids : int64
+    first : bool
+        Whether a step is the first of its episode.
+    mask : bool
+        False where a window repeats its nearest step, because it could reach no further.
+    weight : float32
+        The importance weight of each window, over the batch's largest. From `take`, all ones.
+    """
+
+    obs: NDArray[Any] | Any
+    """Each step's observation: an array, or a dict or tuple of them."""
+    action: NDArray[Any] | Any
+    """Each step's action: an array, or a dict or tuple of them."""
+    reward: NDArray[np.float32] | Any
+    """Each step's reward."""
+    next_obs: NDArray[Any] | Any
+    """The observation that each step leads to."""
+    terminated: NDArray[np.bool_] | Any
+    """Whether each step reached a terminal state."""
+    truncated: NDArray[np.bool_] | Any
+    """Whether the episode was cut off at each step."""
+    extras: dict[str, Any] | Any
+    """Each step's further values, by name."""
+    ids: NDArray[np.int64]
+    """Each step's id, for `update` and `update_priorities`."""
+    first: NDArray[np.bool_]
+    """Whether each step is the first of its episode."""
+    mask: NDArray[np.bool_]
+    """False where a window repeats its nearest step, because it could reach no further."""
+    weight: NDArray[np.float32]
+    """The importance weight of each window, over the batch's largest."""
+
+    def __len__(self) -> int:
+        return len(self.mask)
+
+
+@pytree
 @dataclasses.dataclass(slots=True, eq=False)
 class Sequences(Arrays["TensorSequences"]):
     """A batch of B runs of L consecutive steps from a `ReplayBuffer`, in arrays of its own.
@@ -157,8 +233,9 @@ class Sequences(Arrays["TensorSequences"]):
         return map(self.__getitem__, range(len(self)))
 
 
+@pytree
 @dataclasses.dataclass(slots=True, eq=False)
-class Locations:
+class Locations(Arrays[Any]):
     """Where rows lie in their episodes, as `ReplayBuffer.locate` gives it.
 
     Attributes

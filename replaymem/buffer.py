@@ -6,26 +6,24 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ._buffer import backing, checkpoint, description, spaces, spec, travel
+from ._buffer import backing, checkpoint, description, epochs, spaces, spec, travel
 from ._buffer.fitting import warn_if_larger_than_ram
 from ._core.api.buffer import BufferCore
-from ._core.export import contents
 from ._core.store.engine import Engine
 from ._os.atomic import replace_atomically
 from ._util.coerce import to_seed
 from ._util.pickling import CONTENTS, PickledByContents, set_attributes
 from .batches import Transitions
 from .fields import Field
-from .formats.archive import ArchiveReader
 from .formats.identify import open_file
-from .formats.versions import CHECKPOINT
+from .limit import RateLimit
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
@@ -53,6 +51,10 @@ class ReplayBuffer(PickledByContents, BufferCore):
     stack_axis : 0 or -1, or a dict of them by key
     alpha : float, optional
         Sample in proportion to priority to this power. None samples uniformly.
+    summed : list of str, optional
+        Names of float extras that n-step windows discount and sum, as they do the reward.
+    limit : RateLimit, optional
+        Make adds and draws wait for each other, to keep a replay ratio.
     compress : bool
         Compress each frame of `obs`, without loss. It needs the lz4 package.
     shared : bool
@@ -84,13 +86,16 @@ class ReplayBuffer(PickledByContents, BufferCore):
         frame_stack: int | Mapping[Any, Any] = 1,
         stack_axis: int | Mapping[Any, Any] = 0,
         alpha: float | None = None,
+        summed: Iterable[str] | None = None,
+        limit: RateLimit | None = None,
         compress: bool = False,
         shared: bool = False,
         directory: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
+        fields = obs, action, extras
         options = spec.draw_up(
-            capacity, obs, action, extras, num_envs, frame_stack, stack_axis, alpha, compress
+            capacity, *fields, num_envs, frame_stack, stack_axis, alpha, compress, summed, limit
         )
         with backing.create(options, to_seed(seed), shared, directory) as engine:
             if directory is None:
@@ -151,6 +156,17 @@ class ReplayBuffer(PickledByContents, BufferCore):
         return self._engine.alpha
 
     @property
+    def summed(self) -> tuple[str, ...]:
+        """The names of the extras that n-step windows sum."""
+        return self._engine.layout.summed
+
+    @property
+    def limit(self) -> RateLimit | None:
+        """Its rate limit, if it has one."""
+        options = self._engine.limit
+        return None if options is None else RateLimit(**options)
+
+    @property
     def fields(self) -> dict[str, Any]:
         """The fields that it was built with, under the keys obs, action and extras."""
         return {name: description.unpack(part)[0] for name, part in self._spec["fields"].items()}
@@ -170,10 +186,6 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def _spec(self) -> spec.Spec:
         return spec.of_engine(self._engine)
 
-    def _rewards_of(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Without the cost of the observations. The ids must be live, and writes paused."""
-        return contents.rewards(self._engine)[ids % self.capacity]
-
     def _is_stray(self) -> bool:
         return not self.closed and travel.is_stray(self._engine)
 
@@ -185,7 +197,8 @@ class ReplayBuffer(PickledByContents, BufferCore):
         """For a ``with`` block in which several reads agree with one another.
 
         The changes of other threads and processes wait until it ends, and their sampling goes on.
-        A change from inside the block raises `RuntimeError`.
+        A change from inside the block raises `RuntimeError`, and so does a draw that a rate limit
+        would make wait.
         """
         return self._engine.paused()
 
@@ -193,6 +206,24 @@ class ReplayBuffer(PickledByContents, BufferCore):
         """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""
         counters = self._engine.counters()
         return np.arange(counters["tail"], counters["head"], dtype=np.int64)
+
+    def epoch(
+        self, batch_size: int, *, shuffle: bool = True, n_step: int = 1, gamma: float = 0.99
+    ) -> Iterator[Transitions]:
+        """Iterate over batches that hold, once each, the rows that are live as this is called.
+
+        Rows that are evicted before their turn are skipped, and the last batch may be short.
+        Priorities and a rate limit play no part. Without `shuffle`, the oldest rows come first.
+        """
+        return epochs.begin(
+            self,
+            batch_size,
+            shuffle,
+            n_step,
+            gamma,
+            lambda ids: ids[ids >= self._engine.counters()["tail"]],
+            lambda: np.random.default_rng(self._engine.draw_seed()),
+        )
 
     def stats(self) -> dict[str, Any]:
         """Counts of what it holds and has done, ready for `json.dumps`."""
@@ -208,6 +239,8 @@ class ReplayBuffer(PickledByContents, BufferCore):
         }
         if self.alpha is not None:
             stats["max_priority"] = counters["max_priority"]
+        if self._engine.limit is not None:
+            stats["drawn"] = counters["drawn"]
         return stats
 
     def relabel(self, fn: Callable[[Transitions], ArrayLike]) -> None:
@@ -250,18 +283,36 @@ class ReplayBuffer(PickledByContents, BufferCore):
         path: str | os.PathLike[str],
         shared: bool = False,
         directory: str | os.PathLike[str] | None = None,
+        *,
+        capacity: int | None = None,
+        alpha: float | None = spec.KEEP,
+        num_envs: int | None = None,
+        compress: bool | None = None,
+        limit: RateLimit | None = spec.KEEP,
     ) -> _Self:
-        """Read a checkpoint. The buffer draws the very samples that the saved one would have.
+        """Read a checkpoint. Unless it is changed, the buffer draws what the saved one would have.
 
         Episodes that were open are closed, since their environments did not survive.
+
+        Parameters
+        ----------
+        capacity, alpha, num_envs, compress, limit : optional
+            Change these options. A smaller capacity keeps the newest rows. Rows keep their ids,
+            environments and priorities. ``alpha=None`` and ``limit=None`` turn those off.
 
         Raises
         ------
         ValueError
             If the file is damaged, or from a newer release.
         """
+        changes = spec.check_changes(
+            capacity=capacity, alpha=alpha, num_envs=num_envs, compress=compress, limit=limit
+        )
         with open_file(path, "a checkpoint") as file:
-            return cls.__new__(cls)._hold(_read(file, os.fspath(path), shared, directory))
+            engine = checkpoint.read(file, os.fspath(path), shared, directory, changes)
+        if directory is None and changes.keys() & {"capacity", "compress"}:
+            warn_if_larger_than_ram(engine.layout, engine.layout.capacity)
+        return cls.__new__(cls)._hold(engine)
 
     @classmethod
     def open(cls: type[_Self], directory: str | os.PathLike[str], *, force: bool = False) -> _Self:
@@ -287,7 +338,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
         return file.getvalue()
 
     def _restore(self, captured: Any) -> None:
-        self._attach(_read(io.BytesIO(captured), "the pickled buffer", False, None))
+        self._attach(checkpoint.read(io.BytesIO(captured), "the pickled buffer", False, None, {}))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         engine, route = self._engine, travel.route_from(sys._getframe().f_back)
@@ -336,20 +387,6 @@ class ReplayBuffer(PickledByContents, BufferCore):
             f"obs={fields['obs']}, action={fields['action']}, "
             f"num_envs={self.num_envs}, alpha={self.alpha}>"
         )
-
-
-def _read(file: BinaryIO, name: str, shared: bool, directory: backing.Folder | None) -> Engine:
-    backing.check_place(shared, directory)
-    # The checksum is compared first, and only then does a directory get its buffer.
-    with contextlib.ExitStack() as created, ArchiveReader(file, name, CHECKPOINT) as reader:
-        checkpoint.check_sizes(reader)
-        options, seed = spec.from_manifest(reader.manifest)
-        # So that processes which attach do not draw what those of the saved run drew.
-        path = (*seed.spawn_key, reader.manifest["counters"]["head"])
-        seed = np.random.SeedSequence(seed.entropy, spawn_key=path)
-        engine = created.enter_context(backing.create(options, seed, shared, directory))
-        checkpoint.fill(engine, reader)
-    return engine
 
 
 def _receive(kind: type[ReplayBuffer], handle: str, descriptor: Any) -> ReplayBuffer:

@@ -4,20 +4,17 @@ Run as `python -m tests.crashes KILLS [shared|directory] [compress] [no-repair]`
 """
 
 import itertools
-import mmap
-import os
-import signal
 import sys
 import tempfile
-import time
-import traceback
+from functools import partial
 
 import numpy as np
 
 from replaymem import Field, ReplayBuffer, set_threads
 
+from .support.kills import counters, kill_at_random
+
 WRITERS, SAMPLERS, DEPTH, WIDTH, EPISODE, CAPACITY = 2, 2, 3, 96, 7, 300
-EVERYONE = range(WRITERS + SAMPLERS)
 
 
 def stacks(step, env):
@@ -57,18 +54,6 @@ def sample(buffer, who, done, rng):
         done[who] += 1
 
 
-def start(buffer, who, done, seed):
-    if pid := os.fork():
-        return pid
-    try:
-        signal.alarm(60)  # it must not outlive a parent that crashed
-        (write if who < WRITERS else sample)(buffer, who, done, np.random.default_rng(seed))
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
-
-
 def check_index(buffer, rows, windows):
     where, (step, env) = buffer.locate(rows.ids), rows.action.T
     assert (where.env == env).all()
@@ -97,35 +82,12 @@ def audit(buffer, done):
         assert not len(steps) or steps[-1] >= completed[env] - 1
 
 
-def wait_for_progress(done, pids):
-    before, deadline = done.copy(), time.monotonic() + 20
-    while not (done > before).all():
-        assert time.monotonic() < deadline, "a process hangs"
-        for pid in pids:
-            assert not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT), "one failed"
-        time.sleep(0.0005)
-
-
 def run(kills, buffer):
-    rng, done = np.random.default_rng(0), np.frombuffer(mmap.mmap(-1, 8 * len(EVERYONE)), np.int64)
+    done = counters(WRITERS + SAMPLERS)
     buffer.add(stacks(0, 0), [0, 0], 1, stacks(1, 0), False)
     done[0] = 1
-    pids = [start(buffer, who, done, who) for who in EVERYONE]
-    try:
-        for kill in range(kills):
-            wait_for_progress(done, pids)
-            time.sleep(rng.random() * 0.002)
-            who = rng.integers(len(pids))
-            os.kill(pids[who], signal.SIGKILL)
-            status = os.waitpid(pids[who], 0)[1]
-            pids[who] = start(buffer, who, done, kill)
-            assert status == signal.SIGKILL, "one failed"
-            audit(buffer, done)
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-    audit(buffer, done)
+    workers = [partial(write, buffer)] * WRITERS + [partial(sample, buffer)] * SAMPLERS
+    kill_at_random(kills, workers, done, partial(audit, buffer, done))
     used = buffer.nbytes
     buffer._engine.rebuild()
     assert buffer.nbytes == used, "slots leaked"

@@ -11,7 +11,8 @@ PACKAGE = Path(replaymem.__file__).parent
 LAYERS = [
     ["_util"], ["_os", "batches"], ["_core.values"], ["_core.store"], ["_core.read"],
     ["_core.arrays", "_core.moments", "_core.returns", "_core.api", "_core.export"],
-    ["formats", "fields", "threads"], ["_buffer"], ["buffer"], ["memory"],
+    ["formats", "fields", "limit", "threads"], ["_buffer"], ["buffer"],
+    ["memory", "mixture", "goals"],
     ["prefs", "stats", "training"], ["integrations"], ["compat", "cli"], ["__main__"],
 ]  # fmt: skip
 ENGINE = ("_core.values", "_core.store", "_core.read", "_core.api", "_core.export")

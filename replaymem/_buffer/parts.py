@@ -17,9 +17,12 @@ class Part:
     def __init__(self, buffer: BufferCore) -> None:
         self._engine = buffer._engine
 
-    def mass(self, length: int) -> float:
-        """That of all the rows that start `length` steps."""
-        return contents.drawable_mass(self._engine, length)
+    def mass(self, after: int, across: bool, newest: int | None) -> float:
+        """That of all the rows that `sample_ids` would draw among."""
+        rows = self._engine.layout.capacity
+        return contents.drawable_mass(
+            self._engine, after, across, rows if newest is None else min(newest, rows)
+        )
 
     def masses(self, ids: NDArray[np.int64]) -> NDArray[np.float64]:
         if self._engine.alpha is None:

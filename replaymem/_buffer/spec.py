@@ -5,7 +5,9 @@ Checkpoints and mapped files hold a spec in their manifests.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,21 @@ import numpy as np
 from .._core.store.engine import Engine
 from .._core.store.layout import MAX_CAPACITY, Layout, Packing, Placement
 from .._util.coerce import to_count, to_flag, to_real
+from ..limit import RateLimit
 from . import description
 
 Spec = dict[str, Any]
 
 _MAX_ENVS = 1 << 20
 _ROOTS = ("obs", "action", "extras")
+
+
+class _Keep:
+    def __repr__(self) -> str:
+        return "AS_SAVED"
+
+
+KEEP: Any = _Keep()  # the default of an option for which None has a meaning
 
 
 def draw_up(
@@ -31,6 +42,8 @@ def draw_up(
     stack_axis: Any,
     alpha: Any,
     compress: Any,
+    summed: Any = (),
+    limit: Any = None,
 ) -> Spec:
     if not isinstance(extras, Mapping | None):
         raise TypeError(f"extras must be a dict of fields, got {extras!r}")
@@ -41,13 +54,61 @@ def draw_up(
     }
     if not any(description.leaves("obs", fields["obs"])):
         raise ValueError(f"obs must hold at least one Field, got {obs!r}")
-    return {
-        "capacity": to_count("capacity", capacity, 1, MAX_CAPACITY),
-        "num_envs": to_count("num_envs", num_envs, 1, _MAX_ENVS),
-        "alpha": None if alpha is None else to_real("alpha", alpha),
-        "compress": to_flag("compress", compress),
+    options = {"capacity": capacity, "num_envs": num_envs, "alpha": alpha, "compress": compress}
+    return check_options(options | {"limit": limit}) | {
         "fields": fields,
+        "summed": _check_summed(summed, fields["extras"]),
+        "past_envs": 0,
     }
+
+
+def check_options(options: Mapping[str, Any]) -> Spec:
+    """Any of those that can be changed as a checkpoint is loaded."""
+    checks: dict[str, Callable[[Any], Any]] = {
+        "capacity": lambda value: to_count("capacity", value, 1, MAX_CAPACITY),
+        "num_envs": lambda value: to_count("num_envs", value, 1, _MAX_ENVS),
+        "alpha": lambda value: None if value is None else to_real("alpha", value),
+        "compress": lambda value: to_flag("compress", value),
+        "limit": _check_limit,
+    }
+    return {name: checks[name](value) for name, value in options.items()}
+
+
+def check_changes(**options: Any) -> Spec:
+    """Those of `load` that were given. None keeps an option, unless it turns that one off."""
+    return check_options(
+        {
+            name: value
+            for name, value in options.items()
+            if value is not KEEP and (value is not None or name in ["alpha", "limit"])
+        }
+    )
+
+
+def changed(spec: Spec, changes: Spec) -> Spec:
+    """Rows keep their environments, even if fewer go on adding."""
+    past_envs = max(spec["num_envs"], spec["past_envs"])
+    fewer = changes.get("num_envs", spec["num_envs"]) < past_envs
+    return spec | changes | {"past_envs": past_envs if fewer else 0}
+
+
+def _check_limit(limit: Any) -> dict[str, Any] | None:
+    if not isinstance(limit, RateLimit | None):
+        raise TypeError(f"limit must be a RateLimit, got {reprlib.repr(limit)}")
+    return None if limit is None else dataclasses.asdict(limit)
+
+
+def _check_summed(summed: Any, extras: description.Description) -> list[str]:
+    if isinstance(summed, str) or not isinstance(summed, Iterable | None):
+        raise TypeError(f"summed must be a list of names of extras, got {reprlib.repr(summed)}")
+    names, known = [] if summed is None else list(summed), extras["dict"]
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise ValueError(f"summed names {reprlib.repr(name)}, but the extras are {list(known)}")
+        for path, leaf in description.leaves(f"extras[{name!r}]", known[name]):
+            if np.dtype(leaf["dtype"]).kind != "f":
+                raise ValueError(f"summed names {path}, which is {leaf['dtype']} and not a float")
+    return [name for name in known if name in names]
 
 
 def arguments(spec: Spec) -> dict[str, Any]:
@@ -58,6 +119,8 @@ def arguments(spec: Spec) -> dict[str, Any]:
         "frame_stack": frame_stack,
         "stack_axis": stack_axis,
         "compress": spec.get("compress", False),
+        "summed": spec.get("summed", ()),
+        "limit": None if spec.get("limit") is None else RateLimit(**spec["limit"]),
         **{name: description.unpack(spec["fields"][name])[0] for name in ["action", "extras"]},
         **{name: spec[name] for name in ["capacity", "num_envs", "alpha"]},
     }
@@ -67,7 +130,8 @@ def from_manifest(manifest: dict[str, Any]) -> tuple[Spec, np.random.SeedSequenc
     """What a file says, checked as a caller's arguments would be."""
     state = manifest["random_state"]
     seed = np.random.SeedSequence(state["entropy"], spawn_key=state["spawn_key"])
-    return draw_up(**arguments(manifest)), seed
+    past_envs = to_count("past_envs", manifest.get("past_envs", 0), most=_MAX_ENVS)
+    return draw_up(**arguments(manifest)) | {"past_envs": past_envs}, seed
 
 
 def of_engine(engine: Engine) -> Spec:
@@ -76,7 +140,10 @@ def of_engine(engine: Engine) -> Spec:
         "num_envs": max(engine.layout.env_count, 1),
         "alpha": engine.alpha,
         "compress": engine.layout.compress,
+        "limit": engine.limit,
         "fields": engine.description,
+        "summed": list(engine.layout.summed),
+        "past_envs": engine.layout.past_envs,
     }
 
 
@@ -87,6 +154,8 @@ def lay_out(
         spec["capacity"],
         *(description.build_schema(root, spec["fields"][root]) for root in _ROOTS),
         env_count=spec["num_envs"],
+        past_envs=spec["past_envs"],
+        summed=spec["summed"],
         prioritized=spec["alpha"] is not None,
         compress=spec["compress"],
         packing=packing,
@@ -95,6 +164,6 @@ def lay_out(
 
 
 def build(spec: Spec, layout: Layout, seed: np.random.SeedSequence, file: Any = None) -> Engine:
-    engine = Engine(layout, seed, spec["alpha"], file)
+    engine = Engine(layout, seed, spec["alpha"], file, spec["limit"])
     engine.description = spec["fields"]
     return engine

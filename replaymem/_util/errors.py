@@ -3,3 +3,7 @@
 
 class ContractError(ValueError, AssertionError):
     """A bad argument that callers of the replaced modules catch as a failed assertion."""
+
+
+class NothingToDrawError(ValueError):
+    """A draw's arguments were good, but no row will do."""

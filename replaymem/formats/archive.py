@@ -217,6 +217,9 @@ class ArchiveReader:
         self.begin(name, dtype, shape)
         return self.read(dtype, shape)
 
+    def skip(self, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
+        self._skip_to(self._position + np.dtype(dtype).itemsize * math.prod(shape))
+
     def _skip_to(self, position: int) -> None:
         if position < self._position:
             raise ValueError("its members overlap, or are out of order")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator
@@ -9,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from .._util.coerce import to_count
+from .._util.waiting import while_waiting
 from ..buffer import ReplayBuffer
 
 
@@ -56,7 +58,10 @@ def prefetch(
 def _in_background(
     draw: Callable[[], Any], count: int | None, ahead: int
 ) -> Generator[Any, None, None]:
-    thread = ThreadPoolExecutor(1, "replaymem-prefetch")
+    # An executor refuses work once it is shut down or Python is exiting. Either must end a wait.
+    probe = ThreadPoolExecutor(1, "replaymem-prefetch")
+    stay_wanted = functools.partial(probe.submit, int)
+    thread = ThreadPoolExecutor(1, "replaymem-prefetch", lambda: while_waiting.set(stay_wanted))
     pending: deque[Future[Any]] = deque()
     try:
         for _ in itertools.islice(itertools.count(), count):
@@ -68,3 +73,4 @@ def _in_background(
     finally:
         # No waiting: the garbage collector may run this in that very thread.
         thread.shutdown(wait=False, cancel_futures=True)
+        probe.shutdown(wait=False)

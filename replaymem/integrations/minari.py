@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import operator
 import os
 from collections.abc import Iterator
@@ -185,18 +184,11 @@ def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any]) -> None:
         np.reshape(part, len(episode))
         for part in [episode.rewards, episode.terminations, episode.truncations]
     )
-    # A flag in mid-episode ends the episode there, so that no window crosses it.
-    ends = np.flatnonzero(np.logical_or(terminated, truncated)[:-1]) + 1
-    for start, stop in itertools.pairwise([0, *ends, len(episode)]):
-        steps, states = (operator.itemgetter(slice(start, stop + more)) for more in (0, 1))
-        buffer._add_flagged_episode(
-            map_arrays(states, arrays["obs"]),
-            map_arrays(steps, arrays["action"]),
-            steps(rewards),
-            bool(terminated[stop - 1]),
-            bool(truncated[stop - 1]),
-            map_arrays(steps, extras),
-        )
+    obs, next_obs = (
+        map_arrays(operator.itemgetter(rows), arrays["obs"]) for rows in [np.s_[:-1], np.s_[1:]]
+    )
+    buffer.extend(obs, arrays["action"], rewards, next_obs, terminated, truncated, extras=extras)
+    buffer.end_episode()
 
 
 def export_dataset(

@@ -287,7 +287,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             rewards = self._normalize_reward(batch.reward[:, None], env)
         else:
             rows, inside = self._buffer.walk(ids[:, None], np.arange(self.n_steps))
-            rewards, discounts = self._sum(self._buffer._rewards_of(rows), inside, env)
+            rewards = self._buffer.take(rows, ["reward"]).reward
+            rewards, discounts = self._sum(rewards, inside, env)
         actions = batch.action.reshape(len(ids), self.action_dim)
         actions = actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)
         is_continuous = model is not None and isinstance(self.action_space, spaces.Box)

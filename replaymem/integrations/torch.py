@@ -1,4 +1,4 @@
-"""A buffer as a PyTorch dataset."""
+"""A buffer as a PyTorch dataset. Importing this also makes every kind of batch a pytree."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._util.optional import needs
+from .._util.pytrees import load_torch
 from ..buffer import ReplayBuffer
 from ._prefetch import prefetch
 
@@ -13,6 +14,8 @@ with needs("ReplayDataset", "torch"):
     from torch.utils.data import IterableDataset, get_worker_info
 
 __all__ = ["ReplayDataset"]
+
+load_torch("ReplayDataset")
 
 
 class ReplayDataset(IterableDataset):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._core.arrays import empty_bytes, take
+from .._util import tensors
+from .._util.batching import Arrays, all_of
 from .._util.coerce import to_numbers
 from .._util.nested import map_arrays
-from ..batches import Arrays
+from .._util.pytrees import pytree
 from ..formats.values import unpack_anything
 from .segments import Segment
 
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from ._tensor_batches import TensorPrefBatch  # noqa: F401
 
 
+@pytree
 @dataclasses.dataclass(slots=True, eq=False)
 class PrefBatch(Arrays["TensorPrefBatch"]):
     """B preferences between segments of up to T steps.
@@ -46,6 +50,17 @@ class PrefBatch(Arrays["TensorPrefBatch"]):
     """False where a step of `left` is padding."""
     right_mask: NDArray[np.bool_]
     """False where a step of `right` is padding."""
+
+    @classmethod
+    def concatenate(cls, batches: Iterable[PrefBatch]) -> PrefBatch:
+        """Join batches along their first axes, and pad their segments to the longest."""
+        listed = all_of(cls, batches)
+        steps = max(batch.left_mask.shape[1] for batch in listed)
+        padded = [
+            batch.map(functools.partial(tensors.lengthen, more=steps - batch.left_mask.shape[1]))
+            for batch in listed
+        ]
+        return super(PrefBatch, cls).concatenate(padded)
 
 
 def stack_preferences(

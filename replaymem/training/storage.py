@@ -7,7 +7,7 @@ import logging
 import os
 import reprlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from .._core.arrays import Draws
 from .._core.returns import discounted_returns
 from .._os.atomic import replace_atomically
+from .._util import batching
 from .._util.coerce import to_count, to_finite, to_numbers, to_reals
-from .._util.nested import pinned
+from .._util.nested import map_arrays
 from ..formats import old_pickle
 from .callbacks import Callback
 
@@ -32,9 +33,30 @@ class Examples(NamedTuple):
     policy: NDArray[Any]
     returns: NDArray[np.float64]
 
+    def as_dict(self) -> dict[str, Any]:
+        """The fields by name. The arrays are not copied."""
+        return self._asdict()
+
+    def map(self, fn: Callable[[Any], Any]) -> Examples:
+        """A batch with ``fn(array)`` in place of each array."""
+        return Examples(*map_arrays(fn, self))
+
+    @classmethod
+    def concatenate(cls, batches: Iterable[Examples]) -> Examples:
+        """Join batches along their first axes."""
+        return cls(*batching.join_tuples(cls, batches))
+
+    def torch(self, device: Any = "cpu") -> Any:
+        """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
+        return self.map(batching.to_torch(device))
+
     def pin_memory(self) -> Examples:
         """The same batch as PyTorch tensors in pinned memory."""
-        return Examples(*pinned(self))
+        return self.map(batching.to_pinned())
+
+    def jax(self, device: Any = None) -> Any:
+        """A copy of the batch as JAX arrays on `device`, or on JAX's default one."""
+        return self.map(batching.to_jax(device))
 
 
 class Storage(Callback):
@@ -69,6 +91,7 @@ class Storage(Callback):
         self._recent_action_probs: NDArray[Any] | None = None
 
     def on_episode_start(self, episode: int, train_mode: bool) -> None:
+        """Forget the steps of an episode that did not finish."""
         self.small_bag.clear()  # an episode that was cut short has no returns
 
     def on_action_planned(self, step: int, logits: Any, info: Any) -> None:

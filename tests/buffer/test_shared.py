@@ -23,8 +23,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs L
 ROOT = Path(__file__).parents[2]
 
 
-def crash(*arguments):
-    command = [sys.executable, "-m", "tests.crashes", *arguments]
+def crash(*arguments, script="crashes"):
+    command = [sys.executable, "-m", f"tests.{script}", *arguments]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
 
 
@@ -38,6 +38,17 @@ def test_kills_at_random_moments_harm_no_row(options):
 def test_without_recovery_the_same_kills_do_harm():
     result = crash("1000", "compress", "no-repair")
     assert "AssertionError" in result.stderr or result.returncode < 0
+
+
+@pytest.mark.parametrize("place", ["shared", "directory"])
+def test_kills_in_updates_pauses_and_waits_tear_no_row_and_hang_nobody(place):
+    result = crash(os.environ.get("KILLS", "40"), place, script="update_crashes")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.unsanitized
+def test_without_recovery_those_kills_tear_rows():
+    assert "a row is torn" in crash("1000", "no-repair", script="update_crashes").stderr
 
 
 def _add_and_sample(buffer, env):

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from replaymem import Field, ReplayBuffer
 
 from ..support.buffer_model import ListBuffer, as_bytes, leaves, map_leaves, stack
+from .episode_rules import EpisodeRules, betas
 
 DTYPES = [
     ("float32", None), ("float32", "float16"), ("float64", "float16"), ("float64", "float32"),
@@ -68,7 +69,12 @@ ACTIONS = [
     Field((3,), "float32"),
     {"move": Field((2,), "float32", "float16"), "fire": Field((), "bool")},
 ]
-EXTRAS = [{}, {"log_prob": Field((), "float64"), "hidden": (Field((80,), "float32"),)}]
+EXTRAS = [
+    {},
+    {"log_prob": Field((), "float64"), "hidden": (Field((80,), "float32"),)},
+    {"log_prob": Field((), "float32", "uint8"), "hidden": {"cell": Field((2, 3), "float16")}},
+]
+priorities = st.sampled_from([None, None, None, 0, 0.5, 7])
 moves = st.fixed_dictionaries(
     {
         "ending": st.sampled_from(
@@ -76,13 +82,13 @@ moves = st.fixed_dictionaries(
         ),
         "silent_reset": st.sampled_from([False] * 7 + [True]),
         "jump": st.sampled_from([False] * 4 + [True]),
+        "priority": priorities,
     }
 )
 windows = st.fixed_dictionaries(
     {"n_step": st.sampled_from([1, 2, 3, 50]), "gamma": st.sampled_from([0, 0.5, 0.99, 1])}
 )
 PLACES = ["private", "shared", "directory"] if sys.platform == "linux" else ["private"]
-betas = st.sampled_from([0, 0.4, 1])
 
 
 def option_by_key(nested, name):
@@ -92,7 +98,7 @@ def option_by_key(nested, name):
     return {key: option_by_key(child, name) for key, child in items}
 
 
-class BufferMachine(RuleBasedStateMachine):
+class BufferMachine(EpisodeRules):
     @initialize(
         capacity=st.one_of(st.integers(1, 12), st.just(70)),
         keys=nested_keys,
@@ -104,9 +110,21 @@ class BufferMachine(RuleBasedStateMachine):
         seed=st.integers(0, 1000),
         compress=st.booleans(),
         place=st.sampled_from(PLACES),
+        summed=st.sets(st.sampled_from(["log_prob", "hidden"])),
     )
     def build(
-        self, capacity, keys, action, extras, num_envs, alpha, padding, seed, compress, place
+        self,
+        capacity,
+        keys,
+        action,
+        extras,
+        num_envs,
+        alpha,
+        padding,
+        seed,
+        compress,
+        place,
+        summed,
     ):
         self.place, self.folder, self.moves = (
             place,
@@ -127,10 +145,12 @@ class BufferMachine(RuleBasedStateMachine):
             alpha=alpha,
             seed=seed,
             compress=compress,
+            summed=summed & extras.keys(),
             **self.new_place(),
         )
         self.model = ListBuffer(capacity, fields)
         self.keys, self.padding, self.alpha = keys, padding, alpha
+        self.summed = summed & extras.keys()
         self.rng = np.random.default_rng(seed)
         self.current = {}
 
@@ -144,7 +164,7 @@ class BufferMachine(RuleBasedStateMachine):
             self.buffer.close()
             self.folder.cleanup()
 
-    def act(self, env, ending=(False, False), silent_reset=False, jump=False):
+    def act(self, env, ending=(False, False), silent_reset=False, jump=False, priority=None):
         """One step of a made-up environment, as keyword arguments."""
 
         def first(key):
@@ -162,7 +182,8 @@ class BufferMachine(RuleBasedStateMachine):
         next_obs = self.current[env] = map_leaves(following, self.keys, obs)
         if any(ending) and self.rng.random() < 0.7:  # else it goes on, as after a lost life
             del self.current[env]
-        return {
+        given = {} if priority is None or self.alpha is None else {"priority": priority}
+        return given | {
             "obs": obs,
             "action": map_leaves(any_value, self.model.fields["action"]),
             "reward": self.rng.normal(),
@@ -180,21 +201,45 @@ class BufferMachine(RuleBasedStateMachine):
             self.buffer.add(**step, env=env)
             self.model.add(**step, env=env)
 
+    def alike(self, steps):
+        """Either all have priorities, or none has."""
+        if "priority" in steps[0]:
+            return [{"priority": 3} | step for step in steps]
+        return [{key: step[key] for key in steps[0]} for step in steps]
+
+    @rule(env=st.integers(0, 2), moves=st.lists(moves, min_size=1, max_size=14))
+    def extend(self, env, moves):
+        env, first = env % self.buffer.num_envs, self.model.next_id
+        steps = self.alike([self.act(env, **move) for move in moves])
+        ids = self.buffer.extend(**stack(steps), env=env)
+        for step in steps:
+            self.model.add(**step, env=env)
+        assert ids.tolist() == list(range(first, self.model.next_id))
+
     @rule(order=st.permutations(range(3)), everyone=st.booleans(), moves=st.tuples(*[moves] * 3))
     def add_vector(self, order, everyone, moves):
         count = self.buffer.num_envs
         envs = range(count) if everyone else [env for env in order if env < count][:2]
-        steps = [self.act(env, **moves[env]) for env in envs]
+        steps = self.alike([self.act(env, **moves[env]) for env in envs])
         self.buffer.add_vector(**stack(steps), envs=None if everyone else envs)
         for env, step in zip(envs, steps, strict=True):
             self.model.add(**step, env=env)
 
-    @rule(length=st.integers(1, 16), terminated=st.booleans(), jump=st.booleans())
-    def add_episode(self, length, terminated, jump):
-        steps = [self.act("episode", jump=jump) for _ in range(length)]
+    @rule(
+        length=st.integers(1, 16), terminated=st.booleans(), jump=st.booleans(), priority=priorities
+    )
+    def add_episode(self, length, terminated, jump, priority):
+        steps = [self.act("episode", jump=jump, priority=priority) for _ in range(length)]
         steps[-1].update(terminated=terminated, truncated=not terminated)
         obs, rows = stack([steps[0]["obs"], *[step["next_obs"] for step in steps]]), stack(steps)
-        self.buffer.add_episode(obs, rows["action"], rows["reward"], terminated, rows["extras"])
+        self.buffer.add_episode(
+            obs,
+            rows["action"],
+            rows["reward"],
+            terminated,
+            rows["extras"],
+            priority=steps[0].get("priority"),
+        )
         for step in steps:
             self.model.add(**step, env="episode")
 
@@ -230,10 +275,27 @@ class BufferMachine(RuleBasedStateMachine):
 
     def check_transitions(self, batch, n_step, gamma):
         chosen = [self.model.window(id, n_step) for id in batch.ids]
-        for name in ["obs", "action", "extras", "next_obs", "terminated", "truncated"]:
-            end = 0 if name in ["obs", "action", "extras"] else -1
+        for name in ["obs", "action", "next_obs", "terminated", "truncated"]:
+            end = 0 if name in ["obs", "action"] else -1
             expected = stack([getattr(window[end], name) for window in chosen])
             assert as_bytes(getattr(batch, name)) == as_bytes(expected), name
+
+        def discounted(*values):
+            total = sum(gamma**n * value.astype(np.float64) for n, value in enumerate(values))
+            return np.asarray(total).astype(values[0].dtype)
+
+        assert list(batch.extras) == list(self.model.fields["extras"])
+        for key, found in batch.extras.items():
+            if key in self.summed:
+                sums = stack([map_leaves(discounted, *(s.extras[key] for s in w)) for w in chosen])
+                for actual, expected in zip(leaves(found), leaves(sums), strict=True):
+                    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+                    np.testing.assert_allclose(
+                        actual, expected, max(np.finfo(actual.dtype).eps, 1e-14)
+                    )
+            else:
+                assert as_bytes(found) == as_bytes(stack([w[0].extras[key] for w in chosen]))
+        assert as_bytes(batch.steps) == as_bytes(np.int32([len(window) for window in chosen]))
         rewards = [sum(gamma**n * step.reward for n, step in enumerate(w)) for w in chosen]
         discounts = [0 if window[-1].terminated else gamma ** len(window) for window in chosen]
         np.testing.assert_allclose(batch.reward, rewards, rtol=1e-6, atol=1e-12)
@@ -389,11 +451,13 @@ def test_every_dtype_with_every_stacking(dtypes, depth, axis):
     for frame_shape, compress in [((6, 1), False), ((2, 37, 3), False), ((3, 37, 3), True)]:
         machine = BufferMachine()
         key = Key(frame_shape, dtypes, depth, axis)
-        machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", 0, compress, "private")
+        machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", 0, compress, "private", set())
         for turn in range(4):
             machine.add_while_the_others_stall(turn, [{}, {"jump": True}, {}, {}])
             machine.sample_sequences(5, 3, pad=turn % 2, beta=1)
+            machine.sample_windows((5, 2, 3), True, True, None, 1)
         machine.save_and_load(by_pickle=True)
+        machine.load_with_other_options({"capacity": 6, "compress": depth % 2 == 0})
         machine.holds_what_the_list_holds()
         machine.stores_each_frame_once()
         machine.teardown()

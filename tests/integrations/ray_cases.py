@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.ray_sandbox import local_ray
 from examples import actor_learner
-from replaymem import Field, ReplayBuffer
+from replaymem import Field, Mixture, RateLimit, ReplayBuffer, hindsight
 from replaymem.integrations.ray import ShardedBuffer
 
 from ..support.buffer_model import as_bytes
@@ -206,3 +206,106 @@ def test_seed_restarts_this_copys_stream_alone(buffer, tmp_path):
     buffer.save(tmp_path / "saved")
     with ShardedBuffer.load(tmp_path / "saved") as loaded:
         assert draws(loaded) == draws(buffer)
+
+
+def twins(**options):
+    """A sharded buffer and a plain one with the same rows, whose actions number them."""
+    options |= {"num_envs": 3, "extras": {"cost": Field((2,), "float32")}, "summed": ["cost"]}
+    fields, rng = ({"at": SCALARS[0], "goal": SCALARS[0]}, SCALARS[1]), np.random.default_rng(0)
+    sharded, plain = (
+        kind(999, *fields, seed=0, **options) for kind in [ShardedBuffer, ReplayBuffer]
+    )
+    named = []
+    for turn in range(9):
+        rows, env = len(plain) + np.arange(rng.integers(1, 9)), turn % 3
+        obs, next_obs = ({"at": rows + step, "goal": -np.ones(len(rows))} for step in range(2))
+        steps = obs, rows, rows / 2, next_obs, rng.random(len(rows)) < 0.2
+        more = {"env": env, "extras": {"cost": rng.random((len(rows), 2))}}
+        more["priority"] = None if plain.alpha is None else rows % 4
+        named += sharded.extend(*steps, **more).tolist()
+        plain.extend(*steps, **more)
+    return sharded, plain, np.array(named)
+
+
+def test_episodes_are_read_and_written_as_in_one_buffer():
+    sharded, plain, named = twins()
+    rows = np.random.default_rng(0).integers(len(plain), size=(4, 9))
+    with sharded:
+        values = {"reward": rows * 2.0, "extras": {"cost": np.stack([rows, -rows], -1)}}
+        assert sharded.update(named[rows], **values) == plain.update(rows, **values) == 36
+        with pytest.raises(ValueError, match="never issued"):
+            sharded.update([named[0], 9999], reward=[1, 1])
+        for read in [
+            lambda each, ids: each.take(ids),
+            lambda each, ids: each.get(ids[0], n_step=3),
+            lambda each, ids: each.take(ids[0, 0]),
+        ]:
+            found, expected = read(sharded, named[rows]), read(plain, rows)
+            expected.ids = named[expected.ids]
+            assert as_bytes(found.as_dict()) == as_bytes(expected.as_dict())
+        found, expected = sharded.locate(named[rows]), plain.locate(rows)
+        expected.episode = named[expected.episode]
+        assert as_bytes(found.as_dict()) == as_bytes(expected.as_dict())
+        reached, valid = plain.walk(rows, range(-4, 5), across=True)
+        found = sharded.walk(named[rows], range(-4, 5), across=True)
+        assert as_bytes(found) == as_bytes((named[reached], valid))
+        epoch = list(sharded.epoch(7))
+        assert sorted(np.concatenate([batch.ids for batch in epoch])) == sorted(named)
+        assert {len(batch) for batch in epoch[:-1]} == {7}
+
+
+@pytest.mark.parametrize("across", [False, True])
+def test_windows_have_the_distribution_and_weights_of_one_buffer(across):
+    sharded, plain, named = twins(alpha=1)
+    chances = {row: row % 4 for row in plain.ids() if plain.walk(row, 2, across=across)[1]}
+    with sharded:
+        steps = sharded.sample_windows(
+            20_000, 3, before=1, across=across, fields=["action"], beta=1
+        )
+        assert_frequencies(steps.action[:, 1], chances)
+        np.testing.assert_allclose(steps.weight, 1 / (steps.action[:, 1] % 4))
+        assert (
+            steps.action == plain.walk(steps.action[:, [1]], range(-1, 3), across=across)[0]
+        ).all()
+        assert (steps.obs, steps.ids.tolist()) == (None, named[steps.action].tolist())
+        ids = sharded.sample_ids(20_000, after=2, across=across)[0]
+        assert_frequencies(ids, {named[row]: chance for row, chance in chances.items()})
+        with pytest.raises(ValueError, match="fields holds"):
+            sharded.sample_windows(1, 1, fields=["pixels"])
+        with pytest.raises(ValueError, match="has 99 consecutive steps"):
+            sharded.sample_windows(1, 99, across=across)
+
+
+def test_hindsight_and_mixtures_take_a_sharded_buffer():
+    sharded, plain, _ = twins()
+    with sharded:
+        for source in [sharded, Mixture([plain, sharded])]:
+            options = {"strategy": "final", "share": 1, "goal": "goal", "achieved": "at"}
+            batch = hindsight(source, 99, lambda at, goal: goal - at, **options)
+            assert (batch.reward == plain.locate(batch.action).after).all()
+        assert source.update(batch.ids, reward=-batch.action) == 99
+        assert (source.take(batch.ids).reward == -batch.action).all()
+
+
+def test_each_shard_takes_its_part_of_the_newest_rows(buffer):
+    assert set(buffer.take(buffer.sample_ids(999, newest=3)[0]).obs) == {4, 5, 102}
+
+
+def test_a_priority_that_comes_with_a_row_reaches_every_shard(buffer):
+    buffer.add_vector([50], [0], [0], [51], [0], [0], envs=[0], priority=[900])
+    buffer.add(60, 0, 0, 61, False, env=1)
+    buffer.add_episode([70, 71], [0], [0], priority=0)
+    chances = dict.fromkeys([*range(6), 100, 101, 102], 1) | {50: 900, 60: 900}
+    assert_frequencies(buffer.sample(99_999).obs, chances)
+
+
+def test_options_change_on_loading_and_outlast_a_restart(ray, buffer, tmp_path):
+    buffer.save(tmp_path / "saved")
+    with ShardedBuffer.load(tmp_path / "saved", capacity=4, alpha=None, num_envs=4) as loaded:
+        walk(loaded, [7, 8], env=3)
+        kill(ray, loaded, 0)
+        assert pairs(loaded) == [(4, 5), (5, 6), (102, 103), (7, 8)]
+        assert (loaded.alpha, loaded.locate(loaded.ids()).env.tolist()) == (None, [0, 0, 1, 3])
+        assert loaded.update([8], reward=[1]) == 0  # an id of the shard's earlier life
+    with pytest.raises(ValueError, match="limit= is for one machine"):
+        ShardedBuffer(9, *SCALARS, limit=RateLimit(1))

@@ -1,15 +1,12 @@
 import threading
 
-import numpy as np
 import pytest
 
 import replaymem
-from replaymem import Field, PrefDB, ReplayBuffer, ReplayMemory
 from replaymem.integrations import prefetch
-from replaymem.training import Storage
 
-from ..support.buffer_model import leaves
-from ..support.helpers import numbered_episode, scalar_buffer, walk
+from ..support.batches import arrays_of, every_kind
+from ..support.helpers import scalar_buffer, walk
 from ..support.redis_server import wait_until
 
 
@@ -63,22 +60,8 @@ def test_a_loader_gets_distinct_batches_of_tensors(extra, start):
 
 
 def nested_batches():
-    fields = {"pair": (Field((2,), "float32"), Field((), "uint8"))}, Field((), "int64")
-    buffer = ReplayBuffer(9, *fields, extras={"cost": Field((), "float32")})
-    buffer.add_episode(
-        {"pair": (np.ones((3, 2)), [1, 2, 3])}, [0, 1], [0, 1], True, {"cost": [1, 2]}
-    )
-    memory, db, storage = ReplayMemory(9, (2,), 1), PrefDB(9), Storage("unused", 9, 1)
-    memory.add_episode(*numbered_episode(0, 2))
-    db.append([1, 2], [3], 1)
-    storage.big_bag.append(([1, 2], [0.5, 0.5], 1))
-    others = [buffer.sample_sequences(2, 2), memory.batch(2), db.sample(2), storage.sample(2)]
-    return buffer, [buffer.sample(2), buffer.sample(2).torch(), *others]
-
-
-def arrays_of(batch):
-    parts = batch if isinstance(batch, tuple) else map(batch.__getattribute__, batch.__slots__)
-    return leaves(tuple(parts))
+    buffer, batches = every_kind()
+    return buffer, [*batches, buffer.sample(2).torch()]
 
 
 def test_pinning_reaches_every_array_of_every_kind_of_batch(extra, monkeypatch):

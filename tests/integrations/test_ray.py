@@ -29,7 +29,7 @@ def test_a_forked_writer_numbers_its_adds_apart(extra):
     extra("ray")
     source = """
         import os
-        from replaymem.integrations.ray.sharded import _writer
+        from replaymem.integrations.ray.adding import _writer
         name = _writer.name
         if os.fork() == 0:
             os._exit(_writer.name != name)

@@ -58,7 +58,7 @@ class ListBuffer:
         self.steps, self.open_episodes = [], {}
         self.next_id, self.stale_updates, self.max_priority = 0, 0, 1.0
 
-    def add(self, obs, action, reward, next_obs, terminated, truncated, env, extras):
+    def add(self, obs, action, reward, next_obs, terminated, truncated, env, extras, priority=None):
         obs, next_obs, action, extras = (
             map_leaves(as_stored, self.fields[name], value)
             for name, value in zip(
@@ -66,9 +66,11 @@ class ListBuffer:
             )
         )
         reward = float(np.float32(reward))
+        priority = self.max_priority if priority is None else priority
+        self.max_priority = max(self.max_priority, priority)
         step = Step(
             self.next_id, obs, action, reward, next_obs, terminated, truncated, extras,
-            self.max_priority, env, self.next_id,
+            priority, env, self.next_id,
         )  # fmt: skip
         previous = self.open_episodes.pop(env, None)
         if self.is_live(previous) and as_bytes(previous.next_obs) == as_bytes(obs):
@@ -122,6 +124,34 @@ class ListBuffer:
                 self.max_priority = max(self.max_priority, priority)
             else:
                 self.stale_updates += 1
+
+    def update(self, ids, rewards, extras):
+        """`extras` has some of the keys. Returns how many ids were live."""
+        live = [n for n, id in enumerate(ids) if self.steps and id >= self.steps[0].id]
+        for n in live:
+            step = self.step(ids[n])
+            if rewards is not None:
+                step.reward = float(np.float32(rewards[n]))
+            for key, values in extras.items():
+                fields = self.fields["extras"][key]
+                new = map_leaves(lambda field, rows, n=n: as_stored(field, rows[n]), fields, values)
+                step.extras = step.extras | {key: new}
+        self.stale_updates += len(ids) - len(live)
+        return len(live)
+
+    def anchors(self, after=0, across=False, newest=None):
+        """The ids that `sample_ids` draws among."""
+        steps = self.steps[-(newest or 0) :]
+        return [step.id for step in steps if step.priority and self.walk(step.id, after, across)[1]]
+
+    def change(self, capacity, saved_alpha, alpha):
+        """As loading with other options does."""
+        self.capacity, self.steps = capacity, self.steps[-capacity:]
+        if alpha is None:
+            self.max_priority = 1.0
+        for step in self.steps:
+            if alpha is None or (saved_alpha == 0 and step.priority):
+                step.priority = self.max_priority
 
     def weights(self, ids, alpha, beta):
         if alpha is None:

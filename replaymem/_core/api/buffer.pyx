@@ -32,6 +32,8 @@ cdef class BufferBase:
         self._held = engine
 
     def _detach(self):
+        if self._held is not None:
+            self._held.stop_waiting()
         self._held, self._closed = None, True
 
     @property
@@ -47,7 +49,11 @@ cdef class BufferBase:
         return self._open().inspect(_count_rows, NULL, False)
 
 
+include "accepting.pxi"
 include "adding.pxi"
 include "sampling.pxi"
+include "windows.pxi"
+include "goals.pxi"
 include "priorities.pxi"
+include "updating.pxi"
 include "episodes.pxi"

@@ -69,7 +69,7 @@ cdef int64_t _walk(Ring* ring, void* pointer) noexcept nogil:
 
 
 @cython.auto_pickle(False)
-cdef class BufferCore(BufferPriorities):
+cdef class BufferCore(BufferUpdating):
     def locate(self, ids: ArrayLike) -> Locations:
         """Say which environment and episode each row is of, and how far along it lies.
 

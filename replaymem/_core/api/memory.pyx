@@ -10,7 +10,7 @@ from ..read.choose.by_position cimport ByPosition, by_position
 from ..read.choose.global_stream cimport draw_global
 from ..read.gather cimport Gather
 from ..read.plans cimport read_batch
-from ..store.append cimport append_episode
+from ..store.append cimport append_episode, chain_states
 from ..store.engine cimport Engine
 from ..store.prefetch cimport prefetch_span
 from ..store.ring cimport (
@@ -25,7 +25,7 @@ from ..store.ring cimport (
     rows_between,
     states_of,
 )
-from ..store.room cimport make_room_for_episode
+from ..store.room cimport make_room_for_run
 from ..store.slots cimport slot_at
 from ..values.columns cimport DETACH_BYTES, FRESH, MAX_VALUE_AXES, Column, Schema, read_shape
 from ..values.shapes cimport MAX_AXES, Shape, data, is_plain, set_length
@@ -67,7 +67,8 @@ cdef inline int64_t _size(const Ring* ring) noexcept nogil:
 
 
 cdef int64_t _add(Ring* ring, void* steps) noexcept nogil:
-    if not make_room_for_episode(ring, <NewSteps*>steps):
+    chain_states(ring, <NewSteps*>steps)
+    if not make_room_for_run(ring, <NewSteps*>steps, 1, NULL):
         return NO_MEMORY
     return append_episode(ring, <NewSteps*>steps, TERMINATED)
 
@@ -173,7 +174,7 @@ cdef class MemoryCore:
             <Column>engine.obs_columns[0], <Column>engine.row_columns[0], REWARD, initial_state,
             action_reward_state_sequence)
         cdef NewSteps steps
-        steps.count = episode.steps
+        steps.count, steps.priorities = episode.steps, NULL
         steps.states[0] = data(episode.states)
         steps.columns[0] = data(episode.actions)
         steps.rewards = <const float*>data(episode.rewards)

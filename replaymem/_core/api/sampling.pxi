@@ -1,25 +1,27 @@
-# The methods of `ReplayBuffer` that return batches. Each makes the arrays, and plans their gather.
+# The methods of `ReplayBuffer` that return transitions and sequences. Each makes the arrays, and
+# plans their gather.
 
 cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY
-from libc.stdint cimport INT32_MAX, int64_t, uint8_t, uint32_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t
 
 from ..read.choose.by_id cimport ById, by_id
+from ..read.choose.newest cimport Newest, newest_of
 from ..read.choose.prioritized cimport prioritized
 from ..read.choose.selector cimport EMPTY, NO_MASS, NO_WINDOW, Selector
 from ..read.choose.uniform cimport uniform
-from ..read.choose.whole_windows cimport WholeWindows, whole_windows
+from ..read.choose.whole_windows cimport Need, WholeWindows, whole_windows
 from ..read.expand.n_step cimport NStep
 from ..read.expand.outcomes cimport Outcomes
 from ..read.expand.runs cimport Runs
+from ..read.expand.sums cimport Sum
 from ..read.gather cimport Gather
 from ..read.plans cimport plan_columns, plan_states, read_batch
 from ..store.engine cimport Engine
 from ..store.ring cimport NO_MEMORY, REFUSED
 from ..store.tree cimport has_leaves
 from ..values.columns cimport FRESH, Column
-from ..values.scalars cimport read_number
 from ..values.shapes cimport Shape, data, set_length
 from .compose cimport (
     Choice,
@@ -32,25 +34,19 @@ from .compose cimport (
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..._util.coerce import to_count, to_indexes, to_real
+from ..._util.coerce import to_indexes
+from ..._util.errors import NothingToDrawError
 from ...batches import Sequences, Transitions
 
 cdef Column WEIGHT = Column("weight", (), np.float32), DISCOUNT = Column("discount", (), np.float32)
 cdef Column IDS = Column("ids", (), np.int64), MASK = Column("mask", (), bool)
+cdef Column STEPS = Column("steps", (), np.int32)
 
-
-cdef inline Py_ssize_t _count(str name, object value, int least) except -1:
-    cdef double number
-    if type(value) is int and read_number(value, &number) and least <= number <= INT32_MAX:
-        return <Py_ssize_t>number
-    return to_count(name, value, least, INT32_MAX)
-
-
-cdef inline double _real(str name, object value, double most) except -1:
-    cdef double number
-    if read_number(value, &number) and 0 <= number <= most and number < INFINITY:
-        return number
-    return to_real(name, value, most)
+# The selectors of one draw, each of which draws from the one before it.
+cdef struct Chain:
+    Selector usual
+    Newest newest
+    WholeWindows whole
 
 
 cdef inline object _given(object out, str name):
@@ -61,6 +57,20 @@ cdef inline Selector _usual_selector(Engine engine) noexcept:
     if has_leaves(&engine.ring.tree):
         return prioritized(&engine.ring, &engine.stream)
     return uniform(&engine.stream)
+
+
+cdef Selector* _chain(Chain* chain, Engine engine, Need need, Gather memory) except NULL:
+    """What draws a row that meets the need for each of the samples of `memory`."""
+    cdef Selector* last = &chain.usual
+    chain.usual = _usual_selector(engine)
+    if need.newest < engine.ring.capacity:
+        chain.newest = newest_of(last, need.newest)
+        last = &chain.newest.selector
+    if need.after:
+        chain.whole = whole_windows(last, need, engine.starts,
+                                    <uint32_t*>memory.scratch(2 * sizeof(uint32_t)), memory.samples)
+        last = &chain.whole.selector
+    return last
 
 
 cdef tuple _new_scalars(Outcomes* outcomes, const Shape* steps, Choice* choice, const Shape* rows,
@@ -90,13 +100,13 @@ cdef int _check_apart(list arrays) except -1:
 
 cdef int _raise_refusal(Engine engine, int64_t status, Selector* selector) except -1:
     if status == EMPTY:
-        raise ValueError("cannot sample from an empty buffer")
+        raise NothingToDrawError("cannot sample from an empty buffer")
     if status == NO_MASS:
-        raise ValueError("cannot sample: every row has priority 0")
+        raise NothingToDrawError("cannot sample: every row has priority 0, of those to draw among")
     if status == NO_MEMORY:
-        raise MemoryError("not enough memory to list the sequences")
+        raise MemoryError("not enough memory to list the windows")
     if status == NO_WINDOW:
-        raise _no_window(engine, (<WholeWindows*>selector).length)
+        raise _no_window(engine, (<WholeWindows*>selector).need)
     if status == REFUSED:
         refused, counters = (<ById*>selector).refused, engine.counters()
         fate = "has been evicted" if 0 <= refused < counters["tail"] else "was never issued"
@@ -105,13 +115,34 @@ cdef int _raise_refusal(Engine engine, int64_t status, Selector* selector) excep
     return 0
 
 
-cdef object _no_window(Engine engine, size_t length):
+cdef object _no_window(Engine engine, Need need):
     priority = "" if engine.alpha is None else " that start at a priority above 0"
-    return ValueError(f"no episode in the buffer has {length} consecutive steps{priority}; "
-                      "use a smaller length, or pad=True")
+    among = f" among its newest {need.newest:,} rows" if need.newest < engine.ring.capacity else ""
+    return NothingToDrawError(
+        f"no {'environment' if need.across else 'episode'} in the buffer has "
+        f"{need.after + <size_t>1} consecutive steps{priority}{among}; "
+        "use a smaller length, or pad=True")
 
 
-cdef object _read_transitions(Engine engine, TransitionRequest* request, object out):
+cdef int _plan_sums(Engine engine, TransitionRequest* request, Gather gather,
+                    list columns) except -1:
+    """Take the summed columns out of `columns`, so that they are not gathered."""
+    cdef Column column
+    cdef Py_ssize_t index
+    request.sums = <Sum*>gather.allocate(len(engine.summed) * sizeof(Sum))
+    for index in engine.summed:
+        column = engine.row_columns[index]
+        request.sums[request.sum_count] = Sum(
+            engine.ring.columns[index].offset, column.items, column.format.wide_size,
+            column.to_double, column.from_double, data(<cnp.ndarray>columns[index]),
+            <double*>gather.allocate(2 * column.items * sizeof(double)))
+        request.sum_count += 1
+        columns[index] = None
+    return 0
+
+
+cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather gather, object out):
+    """Returns the batch that the request will fill."""
     cdef NStep* windows = &request.windows
     cdef Shape rows
     set_length(&rows, windows.count)
@@ -123,29 +154,40 @@ cdef object _read_transitions(Engine engine, TransitionRequest* request, object 
     reward, terminated, truncated, weight, ids = _new_scalars(
         &windows.out, &rows, &request.choice, &rows, out)
     discount = DISCOUNT.output(&rows, _given(out, "discount"))
+    steps = _given(out, "steps")  # a batch that was built by hand may have none
+    steps = STEPS.output(&rows, FRESH if steps is None else steps)
     if out is not None:
         _check_apart([*states, *next_states, *columns, reward, terminated, truncated, weight, ids,
-                      discount])
+                      discount, steps])
 
-    cdef Gather gather = Gather.create(windows.count, 2 * len(states) + len(columns))
-    windows.discount = <float*>data(discount)
+    windows.discount, windows.steps = <float*>data(discount), <int32_t*>data(steps)
     windows.sums = <double*>gather.scratch(sizeof(double) + 4 * sizeof(uint32_t))
     windows.first = <uint32_t*>(windows.sums + windows.count)
     windows.last, windows.active = windows.first + windows.count, windows.first + 2 * windows.count
     windows.reached, request.choice.scratch = windows.first + 3 * windows.count, windows.sums
+    request.choice.counted, request.sum_count = False, 0
+    if engine.summed and windows.n_step > 1:
+        _plan_sums(engine, request, gather, columns)
     plan_columns(engine, gather, columns, windows.first, 1)
     plan_states(engine, gather, states, request.frames, 1)
     plan_states(engine, gather, next_states, request.next_frames, 1)
-    cdef int64_t status = read_batch(engine, resolve_transitions, request, gather,
-                                     windows.count * windows.n_step)
-    _raise_refusal(engine, status, request.choice.selector)
-    if out is not None:
-        return out
     return Transitions(obs, action, reward, next_obs, terminated, truncated, discount, weight,
-                       ids, extras)
+                       ids, extras, steps)
 
 
-cdef object _read_sequences(Engine engine, SequenceRequest* request, bint pad):
+cdef object _read_transitions(Engine engine, TransitionRequest* request, object out):
+    cdef size_t count = request.windows.count
+    cdef Gather gather = Gather.create(count, 2 * engine.ring.obs_count + engine.ring.column_count)
+    batch = _plan_transitions(engine, request, gather, out)
+    _raise_refusal(engine, read_batch(engine, resolve_transitions, request, gather,
+                                      count * request.windows.n_step), request.choice.selector)
+    if out is None:
+        return batch
+    out.steps = batch.steps
+    return out
+
+
+cdef object _read_sequences(Engine engine, SequenceRequest* request, Need need):
     cdef Runs* runs = &request.runs
     cdef Shape rows, steps, obs_steps
     set_length(&rows, runs.count)
@@ -161,12 +203,11 @@ cdef object _read_sequences(Engine engine, SequenceRequest* request, bint pad):
 
     cdef Gather gather = Gather.create(runs.count, len(states) + len(columns))
     runs.mask = <uint8_t*>data(mask)
-    runs.anchors = <uint32_t*>gather.scratch((3 + runs.length) * sizeof(uint32_t))
-    runs.positions = runs.anchors + 3 * runs.count
-    cdef Selector any_row = _usual_selector(engine)
-    cdef WholeWindows whole = whole_windows(&any_row, runs.length, runs.anchors + runs.count,
-                                            runs.count)
-    request.choice.selector = &any_row if pad else &whole.selector
+    runs.anchors = <uint32_t*>gather.scratch((1 + runs.length) * sizeof(uint32_t))
+    runs.positions = runs.anchors + runs.count
+    cdef Chain chain
+    request.choice.selector = _chain(&chain, engine, need, gather)
+    request.choice.counted = False
     request.choice.scratch = <double*>gather.scratch(sizeof(double))
     plan_columns(engine, gather, columns, runs.positions, runs.length)
     plan_states(engine, gather, states, request.frames, runs.length + 1)
@@ -240,8 +281,8 @@ cdef class BufferSampling(BufferAdding):
         cdef SequenceRequest request
         request.runs.count = _count("batch_size", batch_size, 0)
         request.runs.length = _count("length", length, 1)
-        cdef bint pads = pad
+        cdef Need need = Need(0 if pad else request.runs.length - 1, False, True, INT32_MAX)
         request.choice.beta = _real("beta", beta, INFINITY)
-        if request.runs.length > engine.ring.capacity and not pads:
-            raise _no_window(engine, request.runs.length)
-        return _read_sequences(engine, &request, pads)
+        if need.after >= engine.ring.capacity:
+            raise _no_window(engine, need)
+        return _read_sequences(engine, &request, need)

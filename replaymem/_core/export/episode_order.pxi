@@ -37,7 +37,7 @@ def restore_episodes(LinkedRows rows not None, first_ids, steps, tracks):
     """The reverse of `list_episodes`."""
     cdef Py_ssize_t slot, count = rows.episode_count
     cdef cnp.ndarray table = np.stack([first_ids, steps, tracks], axis=1).astype(np.int64)
-    most = [rows._ring.header.head, rows._ring.header.head, rows._ring.env_count]
+    most = [rows._ring.header.head, rows._ring.header.head, rows._ring.index.track_count - 1]
     if len(table) != count or not ((table >= 0) & (table <= most)).all():
         raise ValueError("its episodes do not fit its rows")
     _take_episodes(rows)
@@ -118,3 +118,22 @@ cdef int _lay_tracks(LinkedRows rows) except -1:
     if not reindex(rows._ring):
         raise ValueError("its episodes do not fit its rows")
     return 0
+
+
+def follow_links(links):
+    """From each row's link: its episode's number, by their oldest rows, and how far along it is."""
+    cdef cnp.ndarray checked = np.ascontiguousarray(links, np.uint32)
+    cdef size_t age, link, size = len(checked)
+    cdef cnp.ndarray numbers = np.empty(size, np.uint32), depths = np.zeros(size, np.uint32)
+    cdef uint32_t* number = <uint32_t*>data(numbers)
+    cdef uint32_t* depth = <uint32_t*>data(depths)
+    cdef uint32_t found = 0
+    for age in range(size):
+        if depth[age] == 0:
+            number[age], found = found, found + 1
+        link = (<const uint32_t*>data(checked))[age]
+        if link:
+            if link >= size - age or depth[age + link]:
+                raise ValueError(f"row {age} links to a row that cannot follow it")
+            number[age + link], depth[age + link] = number[age], depth[age] + 1
+    return numbers, depths

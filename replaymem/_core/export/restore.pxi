@@ -6,6 +6,7 @@ from ..store cimport tree
 from ..store.append cimport refresh_tree
 from ..store.engine cimport Engine
 from ..store.repair cimport mend_links
+from ..store.ring cimport row_count
 from ..store.room cimport commit_slots
 from ..store.slots cimport Slots, release_slot
 
@@ -54,6 +55,8 @@ def restore_counters(Engine engine not None, counters):
     header.max_priority = to_real("max_priority", counters["max_priority"])
     header.max_mass = to_real("max_mass", counters["max_mass"], LARGEST_MASS)
     header.attachments = to_count("attachments", counters.get("attachments", 0), most=1 << 62)
+    header.drawn = to_count("drawn", counters.get("drawn", 0), most=1 << 62)
+    header.counted_from = to_count("counted_from", counters.get("counted_from", 0), 0, header.head)
     if tree.has_leaves(&engine.ring.tree):
         refresh_tree(&engine.ring)
 
@@ -67,3 +70,9 @@ def restore_random_state(Engine engine not None, state):
     engine._seed = np.random.SeedSequence(state["entropy"], spawn_key=state["spawn_key"])
     engine._forks = to_count("the number of forks", state["forks"], most=1 << 62)
     engine.stream.words = words
+
+
+def restart_limit(Engine engine not None):
+    """Start a new rate limit level: the live rows count towards `min_size`, and owe no draws."""
+    cdef int64_t counted = min(<int64_t>row_count(&engine.ring), engine.ring.limit.min_size)
+    engine.ring.header.counted_from, engine.ring.header.drawn = engine.ring.header.head - counted, 0

@@ -106,3 +106,21 @@ cdef inline void list_runs(const Ring* ring, const uint32_t* positions, const In
                 _trace(ring, row, NEXT_STATE, frames, entry + run + 1)
                 prefetch(ring.frames.contents
                          + states_of(row, 0)[NEXT_STATE] * ring.frames.slot_bytes)
+
+
+cdef inline void list_states(const Ring* shared, const uint32_t* positions, int which,
+                             const Indexes* frames, size_t count) noexcept nogil:
+    """Each row's STATE or NEXT_STATE, for the fields whose lists are not NULL."""
+    cdef Ring ring = shared[0]
+    cdef Slots slots
+    cdef uint32_t* out
+    cdef uint32_t state
+    cdef size_t index, last
+    cdef int field
+    for field in range(ring.obs_count):
+        slots, out = ring.frames[field], frames[field]
+        last = min(max(slots.slot_bytes, <size_t>1), <size_t>WARMED_BYTES) - 1
+        for index in range(count if out != NULL else 0):
+            state = states_of(row_at(&ring, positions[index]), field)[which]
+            trace_state(&slots, state, out + index * slots.depth)
+            _warm_frame(slots.contents + state * slots.slot_bytes, last)

@@ -24,16 +24,18 @@ cdef struct Copy:
 @cython.final
 cdef class Gather:
     cdef size_t samples, nbytes  # of the batch
+    cdef size_t run_length  # if samples are consecutive steps, how many in a row
     cdef Copy* _copies
     cdef size_t _copy_count
     cdef size_t _block  # how many samples a thread takes at a time
-    cdef void** _scratch  # a linked list of what `scratch` has allocated
+    cdef void** _scratch  # a linked list of what it has allocated
     cdef char* _stacks  # where each thread decompresses, in `_stack_bytes` of its own
     cdef size_t _stack_bytes
 
     @staticmethod
     cdef Gather create(size_t samples, size_t copies)
     cdef void* scratch(self, size_t per_sample) except NULL
+    cdef void* allocate(self, size_t size) except NULL
     cdef void add(self, const Format* format, const char* source, size_t stride,
                   const uint32_t* index, size_t values, char* out) noexcept
     cdef int unpack_last(self, const Slots* slots) except -1

@@ -29,6 +29,7 @@ cdef enum:
     BLOCK_BYTES = 1 << 16  # samples are copied in blocks, so that shared frames stay in cache
     PARALLEL_BYTES = 1 << 19  # below this, waking a helper takes as long as the copy
     UNPACKING_COST = 4  # a byte that is decompressed, in bytes that are copied
+    LONGEST_RUN = 32  # of compressed states that one thread keeps together
     AHEAD_BYTES = 2048  # how far ahead of the copy its sources are prefetched
 
 rm_pool_init()
@@ -185,9 +186,8 @@ cdef class Gather:
     @staticmethod
     cdef Gather create(size_t samples, size_t copies):
         cdef Gather gather = Gather.__new__(Gather)
-        gather.samples = 1
-        gather._copies = <Copy*>gather.scratch(copies * sizeof(Copy))
         gather.samples = samples
+        gather._copies = <Copy*>gather.allocate(copies * sizeof(Copy))
         return gather
 
     def __dealloc__(self):
@@ -198,10 +198,15 @@ cdef class Gather:
             free(block)
 
     cdef void* scratch(self, size_t per_sample) except NULL:
-        """Memory for each sample that lives as long as the gather."""
+        """Memory for each sample."""
+        cdef bint fits = <double>per_sample * self.samples < SIZE_MAX // 2
+        return self.allocate(per_sample * self.samples if fits else SIZE_MAX // 2)
+
+    cdef void* allocate(self, size_t size) except NULL:
+        """Memory that lives as long as the gather."""
         cdef void** block = NULL
-        if <double>per_sample * self.samples < SIZE_MAX // 2:
-            block = <void**>malloc(2 * sizeof(void*) + per_sample * self.samples)
+        if size < SIZE_MAX // 2:
+            block = <void**>malloc(2 * sizeof(void*) + size)
         if block == NULL:
             raise MemoryError(f"not enough memory for a batch of {self.samples:,}")
         block[0] = self._scratch
@@ -222,7 +227,7 @@ cdef class Gather:
         cdef Copy* last = self._copies + self._copy_count - 1
         cdef size_t index, samples = max(self.samples, <size_t>1)
         for index in range(self._copy_count - 1):
-            if self._copies[index].packed == slots:
+            if self._copies[index].packed == slots and self._copies[index].next_states == NULL:
                 self._copies[index].next_states, last.follows = last, True
         last.packed = slots
         if stack_bytes(slots) > self._stack_bytes:  # one for each thread that may take part
@@ -235,6 +240,8 @@ cdef class Gather:
         if self.nbytes == 0:
             return
         self._block = 1 + BLOCK_BYTES // (self.nbytes // self.samples)
+        if self._stack_bytes:  # each block decompresses its first state whole
+            self._block = max(self._block, min(self.run_length, <size_t>LONGEST_RUN))
         cdef size_t block, blocks = (self.samples + self._block - 1) // self._block
         if self.nbytes * (UNPACKING_COST if self._stack_bytes else 1) >= PARALLEL_BYTES:
             rm_pool_run(_copy_block, <void*>self, blocks)

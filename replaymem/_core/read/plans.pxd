@@ -17,11 +17,14 @@ cdef enum:
 
 cdef inline int plan_states(Engine engine, Gather gather, list arrays, Indexes* frames,
                             size_t states) except -1:
-    """`states` for each sample, whose frames will be listed in `frames`."""
+    """`states` for each sample, whose frames will be listed in `frames`. None is skipped."""
     cdef Column column
     cdef const Slots* slots
     cdef int field
     for field in range(engine.ring.obs_count):
+        if arrays[field] is None:
+            frames[field] = NULL
+            continue
         column, slots = <Column>engine.obs_columns[field], engine.ring.frames + field
         frames[field] = <uint32_t*>gather.scratch(states * slots.depth * sizeof(uint32_t))
         gather.add(&column.format, slots.contents, column.format.size, frames[field], states,
@@ -33,9 +36,11 @@ cdef inline int plan_states(Engine engine, Gather gather, list arrays, Indexes* 
 
 cdef inline int plan_columns(Engine engine, Gather gather, list arrays, const uint32_t* positions,
                              size_t steps) except -1:
-    """`steps` for each sample, whose rows will be listed in `positions`."""
+    """`steps` for each sample, whose rows will be listed in `positions`. None is skipped."""
     cdef int index
     for index in range(engine.ring.column_count):
+        if arrays[index] is None:
+            continue
         gather.add(&(<Column>engine.row_columns[index]).format,
                    engine.ring.rows + engine.ring.columns[index].offset, engine.ring.stride,
                    positions, steps, data(<cnp.ndarray>arrays[index]))

@@ -28,6 +28,8 @@ cdef inline Stack open_stack(const Slots* slots, char* memory) noexcept nogil:
 
 cdef inline void load_state(Stack* stack, const uint32_t* state) noexcept nogil:
     cdef size_t depth = stack.slots.depth, size = stack.slots.frame_bytes
+    if stack.state != NULL and memcmp(stack.state, state, depth * sizeof(uint32_t)) == 0:
+        return
     cdef bint shifted = stack.state != NULL and memcmp(
         stack.state + 1, state, (depth - 1) * sizeof(uint32_t)) == 0
     cdef size_t index, oldest = stack.places[0] + 1 if shifted else 0

@@ -24,6 +24,7 @@ from .ring cimport (
     head_position,
     link_of,
     position_of,
+    raise_ceiling,
     row_at,
     row_count,
     rows_between,
@@ -36,6 +37,7 @@ from .states cimport (
     release_frame,
     shares_frames,
     state_equals,
+    state_offset,
     store_frames,
     trace_state,
 )
@@ -77,8 +79,13 @@ cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char*
     return store_frames(slots, state, next_frames, slots.depth)
 
 
-cdef inline size_t _offset(const Slots* slots, Py_ssize_t index) noexcept nogil:
-    return index * slots.depth * slots.frame_bytes
+cdef inline void _give_mass(Ring* ring, uint32_t position, const NewSteps* steps,
+                            Py_ssize_t index) noexcept nogil:
+    cdef double mass = ring.header.max_mass
+    if steps.priorities != NULL:
+        raise_ceiling(ring.header, steps.priorities[index])
+        mass = steps.priorities[index].mass
+    set_mass(&ring.tree, position, mass)
 
 
 cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, uint32_t track,
@@ -107,7 +114,7 @@ cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, ui
         for field in range(ring.obs_count):
             slots = ring.frames + field
             states[field] = store_frames(
-                slots, 0, steps.states[field] + _offset(slots, index), slots.depth)
+                slots, 0, steps.states[field] + state_offset(slots, index), slots.depth)
     cdef bint evicted_end = row_count(ring) == ring.capacity and _evict(ring, position)
     if previous == NO_ROW:
         episode = start_episode(&ring.index, track, header.head)
@@ -121,13 +128,13 @@ cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, ui
         slots = ring.frames + field
         states_of(row, field)[0] = states[field]
         states_of(row, field)[1] = _store_next_state(
-            slots, states[field], steps.states[field] + _offset(slots, index),
-            steps.next_states[field] + _offset(slots, index))
+            slots, states[field], steps.states[field] + state_offset(slots, index),
+            steps.next_states[field] + state_offset(slots, index))
     for field in range(ring.column_count):
         column = ring.columns + field
         memcpy(<char*>row + column.offset, steps.columns[field] + index * column.size, column.size)
     if has_leaves(&ring.tree):
-        set_mass(&ring.tree, position, header.max_mass)
+        _give_mass(ring, position, steps, index)
     rm_order_stores()
     header.head += 1
     rm_order_stores()
@@ -143,7 +150,7 @@ cdef inline bint _continues(Ring* ring, int64_t previous, const NewSteps* steps,
     for field in range(ring.obs_count):
         slots = ring.frames + field
         if not state_equals(slots, states_of(row, field)[1],
-                            steps.states[field] + _offset(slots, index)):
+                            steps.states[field] + state_offset(slots, index)):
             return False
     return True
 
@@ -162,21 +169,29 @@ cdef inline void append_step(Ring* ring, const NewSteps* steps, Py_ssize_t index
     track.open = 0 if flags else ring.header.head
 
 
-cdef inline Py_ssize_t append_episode(Ring* ring, NewSteps* steps,
-                                      uint32_t last_flags) noexcept nogil:
-    """Append a closed episode whose `states` have one row more than it has steps.
-
-    Returns how many of the evicted rows ended an episode. Room may have been made for the states
-    just as they then were; if another thread has since changed them to need more, it returns -1.
-    """
-    cdef Py_ssize_t index, evicted_ends = 0
+cdef inline void chain_states(const Ring* ring, NewSteps* steps) noexcept nogil:
+    """For an episode, whose `states` have one row more than it has steps."""
     cdef int field
     for field in range(ring.obs_count):
-        steps.next_states[field] = steps.states[field] + _offset(ring.frames + field, 1)
+        steps.next_states[field] = steps.states[field] + state_offset(ring.frames + field, 1)
+
+
+cdef inline bint has_room_for_a_step(const Ring* ring) noexcept nogil:
+    """Room may have been made for a run's states as they were, and a thread can change them."""
+    cdef int field
+    for field in range(ring.obs_count if is_metered(ring.backing) else 0):
+        if not has_room(ring.frames + field, 2 * ring.frames[field].depth):
+            return False
+    return True
+
+
+cdef inline Py_ssize_t append_episode(Ring* ring, const NewSteps* steps,
+                                      uint32_t last_flags) noexcept nogil:
+    """Append a closed episode. Returns how many evicted rows ended one, or -1 if room ran out."""
+    cdef Py_ssize_t index, evicted_ends = 0
     for index in range(steps.count):
-        for field in range(ring.obs_count if is_metered(ring.backing) else 0):
-            if not has_room(ring.frames + field, 2 * ring.frames[field].depth):
-                return -1
+        if not has_room_for_a_step(ring):
+            return -1
         evicted_ends += _append(ring, steps, index, WHOLE_EPISODES,
                                 ring.header.head - 1 if index else NO_ROW,
                                 last_flags if index == steps.count - 1 else 0)
@@ -207,6 +222,7 @@ cdef inline void clear_ring(Ring* ring) noexcept nogil:
             ring.tree.levels[0][advance(ring, start, index)] = 0
         _refresh_rows(ring, start, count)
     ring.header.max_priority = ring.header.max_mass = 1
+    ring.header.counted_from, ring.header.drawn = ring.header.head, 0
     for pool in range(ring.pool_count):
         free = ring.pools[pool].free
         free.high_water = free.count = 0

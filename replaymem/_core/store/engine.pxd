@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t
 from ..values.columns cimport Schema
 from .region cimport Backing, Section
 from .ring cimport PAUSED, Operation, Ring
+from .starts cimport KEPT_STARTS, Starts
 from .stream cimport Stream
 
 # Fills a batch from the ring, and needs no lock. It may first ask the disk for all its pages.
@@ -30,11 +31,15 @@ cdef class Region:
 cdef class Engine:
     cdef Ring ring
     cdef Stream stream  # this process's; drawing from it needs the ring's lock
+    cdef Starts[KEPT_STARTS] starts  # likewise
     cdef Region region
     cdef Schema obs, action, extras
     cdef tuple obs_columns, row_columns  # the leaves of `obs`, and those of the other two
     cdef size_t step_bytes  # what adding a step copies, at most
     cdef readonly object layout, alpha, file
+    cdef readonly object limit  # the rate limit's options as a dict, or None
+    cdef bint closed  # whether calls that wait for their turn must give up
+    cdef tuple summed  # the indexes of the `row_columns` that n-step windows sum
     cdef public dict description  # of the fields, as the buffer's files give them
     cdef public object original  # None unless this is a private copy of a ring that others use
     cdef public bint repairs  # only tests turn this off
@@ -49,6 +54,10 @@ cdef class Engine:
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
                       bint slow) except? PAUSED
+    cdef int64_t _write_later(self, Operation operation, void* request, bint slow,
+                              int64_t result) except? PAUSED
+    cdef int64_t _read(self, Operation resolve, void* request, Copier copy, void* plan,
+                       bint slow) except? PAUSED
     cdef int64_t _locked(self, Operation operation, void* request, bint writes,
                          bint slow) except? PAUSED
     cdef int _entered(self, int outcome) noexcept nogil

@@ -3,11 +3,12 @@
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from ..values.columns cimport Column
 from .append cimport clear_ring
+from .limit cimport ADDS, DRAWS
 from .lock cimport (
     RM_BUSY,
     RM_INHERITED,
@@ -22,10 +23,21 @@ from .lock cimport (
 )
 from .region cimport disk_reads
 from .repair cimport rebuild
-from .ring cimport MAX_FIELDS, NO_MEMORY, PAUSED, Header, Ring, row_count
+from .ring cimport (
+    ADD_WAITS,
+    DRAW_WAITS,
+    MAX_FIELDS,
+    NO_MEMORY,
+    PAUSED,
+    Header,
+    Limit,
+    Ring,
+    row_count,
+)
 from .room cimport map_pools
 from .slots cimport slots_in_use
-from .stream cimport Stream
+from .starts cimport free_starts
+from .stream cimport Stream, next_bits
 
 import threading
 import weakref
@@ -40,6 +52,7 @@ cnp.import_array()
 include "region.pxi"
 include "placing.pxi"
 include "gate.pxi"
+include "turns.pxi"
 include "forks.pxi"
 
 cdef enum:
@@ -47,6 +60,17 @@ cdef enum:
 
 cdef enum:  # how an attempt to take the lock ends
     BUSY, HELD, UNMAPPED
+
+cdef struct Drawing:
+    Stream* stream
+    uint64_t[2] words
+
+
+cdef int64_t _draw_words(Ring* ring, void* request) noexcept nogil:
+    cdef Drawing* drawing = <Drawing*>request
+    drawing.words[0] = next_bits(drawing.stream)
+    drawing.words[1] = next_bits(drawing.stream)
+    return 0
 
 
 cdef int64_t _copy_header(Ring* ring, void* header) noexcept nogil:
@@ -83,12 +107,15 @@ cdef class Engine:
     With a `file`, the ring lies in that, and other processes may share it.
     """
 
-    def __cinit__(self, layout, seed, alpha=None, file=None):
+    def __cinit__(self, layout, seed, alpha=None, file=None, limit=None):
         cdef Column column
         self.layout, self.alpha, self.file, self.repairs = layout, alpha, file, True
         self.obs, self.action, self.extras = layout.obs, layout.action, layout.extras
         self.obs_columns, self.row_columns = layout.obs_columns, layout.row_columns
+        self.summed, self.limit = layout.summed_columns, limit
         self.region = place_ring(&self.ring, layout, file)
+        if limit is not None:
+            self.ring.limit = Limit(limit["samples_per_add"], limit["slack"], limit["min_size"])
         self.step_bytes = self.ring.stride + sum([column.size for column in self.obs_columns])
         self._seed, self.stream.words = seed, seed.generate_state(4, np.uint64).tolist()
         self._growths = -1
@@ -102,7 +129,14 @@ cdef class Engine:
         engines.add(weakref.ref(self, engines.discard))
 
     def __dealloc__(self):
+        free_starts(self.starts)
         free_ring(&self.ring)
+
+    def stop_waiting(self):
+        """Make this process's calls that wait for their turn raise, now and from now on."""
+        self.closed = True
+        if self.limit is not None:
+            wake_everyone(self.ring.header)
 
     def _take_over(self, bint is_new):
         """Set up a ring that no process is using."""
@@ -135,6 +169,13 @@ cdef class Engine:
         stream.words = seed.generate_state(4, np.uint64).tolist()
         self.inspect(_copy_stream, copy, False)  # another thread may be drawing
         self._seed, self._forks = seed, 0
+
+    def draw_seed(self):
+        """Entropy for another generator, taken from this process's stream."""
+        cdef Drawing drawing
+        drawing.stream = &self.stream
+        self.inspect(_draw_words, &drawing, False)
+        return list(drawing.words)
 
     def count_child(self):
         """A number for a process that gets this engine, which no other such process has."""
@@ -213,31 +254,50 @@ cdef class Engine:
         return self._locked(operation, request, False, slow)
 
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED:
-        """Run an operation that changes rows, once no other thread has writes paused."""
+        """Run an operation that changes rows, once no pause or rate limit holds it back."""
         cdef int64_t result = self._locked(operation, request, True, slow)
-        if result == PAUSED:
+        return result if result >= 0 else self._write_later(operation, request, slow, result)
+
+    cdef int64_t _write_later(self, Operation operation, void* request, bint slow,
+                              int64_t result) except? PAUSED:
+        cdef double deadline = 0
+        while result == PAUSED or result == ADD_WAITS:
+            if result == ADD_WAITS:
+                deadline = wait_for_turn(self, ADDS, deadline)
+                result = self._locked(operation, request, True, slow)
+                continue
             gate = self._gate
             gate.acquire()
             try:
                 result = self._locked(operation, request, True, slow)
             finally:
                 gate.release()
-        if result == PAUSED:
-            raise RuntimeError("cannot change a buffer from the thread that has paused it, or "
-                               "from inside the call that is saving it")
+            if result == PAUSED:
+                raise RuntimeError("cannot change a buffer from the thread that has paused it, or "
+                                   "from inside the call that is saving it")
         if result == NO_MEMORY:
             raise self.region.shortage("nothing was added")
         return result
 
     cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
                       bint slow) except? PAUSED:
-        """Fill a batch. `resolve` says what to copy, and returns the oldest id used or a refusal.
+        """Fill a batch. `resolve` says what to copy, and returns its oldest id or a refusal."""
+        cdef double deadline = 0
+        cdef int64_t result = self._read(resolve, request, copy, plan, slow)
+        while result == DRAW_WAITS:
+            deadline = wait_for_turn(self, DRAWS, deadline)
+            result = self._read(resolve, request, copy, plan, slow)
+        return result
 
-        A `slow` batch is copied outside the lock. If a writer evicted one of its rows meanwhile
-        it is resolved again and copied inside, so no row is torn and no reader starves.
+    cdef int64_t _read(self, Operation resolve, void* request, Copier copy, void* plan,
+                       bint slow) except? PAUSED:
+        """A `slow` batch is copied outside the lock.
+
+        If a writer evicted one of its rows meanwhile, or overwrote any columns, it is resolved
+        again and copied inside. So no row is torn and no reader starves.
         """
         cdef Lock* lock = &self.ring.header.lock
-        cdef int64_t oldest = 0
+        cdef int64_t oldest = 0, rewrites = 0
         cdef bint copied = False, on_disk = self.ring.backing.on_disk
         cdef int entry
         if not (slow or on_disk) and self._entered(rm_lock_try(lock)) == HELD:
@@ -251,7 +311,7 @@ cdef class Engine:
             with nogil:
                 entry = self._wait()
                 if entry == HELD and not copied:
-                    oldest = resolve(&self.ring, request)
+                    oldest, rewrites = resolve(&self.ring, request), self.ring.header.rewrites
                     if oldest >= 0:
                         rm_lock_release(lock)
                         if on_disk:
@@ -260,7 +320,8 @@ cdef class Engine:
                             copy(plan, False)
                         copied, entry = True, self._wait()
                 if entry == HELD:
-                    if copied and oldest < self.ring.header.tail:
+                    if copied and (oldest < self.ring.header.tail
+                                   or rewrites != self.ring.header.rewrites):
                         oldest = resolve(&self.ring, request)
                         if oldest >= 0:
                             copy(plan, False)
@@ -302,7 +363,8 @@ cdef class Engine:
         return {"head": header.head, "tail": header.tail, "stale_updates": header.stale_updates,
                 "silent_resets": header.silent_resets,
                 "max_priority": header.max_priority, "max_mass": header.max_mass,
-                "known_from": header.known_from}
+                "known_from": header.known_from, "counted_from": header.counted_from,
+                "drawn": header.drawn}
 
     def usage(self):
         """The live rows, and the slots that each of the layout's pools uses, at one moment."""

@@ -31,15 +31,18 @@ cdef class SharedGate:
         gate._region, gate._header = region, header
         return gate
 
-    def acquire(self):
+    def acquire(self, bint blocking=True):
         cdef int outcome = rm_lock_try(&self._header.gate)
         while outcome == RM_BUSY:
+            if not blocking:
+                return False
             PyErr_CheckSignals()
             with nogil:
                 outcome = rm_lock_wait(&self._header.gate)
         if outcome == RM_INHERITED:
             self._header.pauses = 0
             rm_lock_repaired(&self._header.gate)
+        return True
 
     def release(self):
         rm_lock_release(&self._header.gate)

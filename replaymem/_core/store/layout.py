@@ -26,6 +26,7 @@ _ROWS_A_NODE = 15  # it has 16, and a sixteenth as many nodes lie above
 _NODES_A_TRACK = 16  # those that are partly filled, at both ends of every level
 _SPARE_POOLS = 64  # for what later releases add to a stored buffer
 _EXTENTS_A_POOL = 1024
+_MASS_LOG_BITS = 10, 20  # its entries are about a 16th of the rows, within these powers of two
 
 
 class Packing(NamedTuple):
@@ -60,7 +61,8 @@ class Layout:
     """The parts of a ring of `capacity` rows, planned afresh or checked against a stored plan.
 
     With `masked`, each row keeps whether it terminated as a float32 that users may write to.
-    `eager` slots are used before any freed one is.
+    `eager` slots are used before any freed one is. Rows may be of `past_envs` environments, if
+    that is more than still add.
     """
 
     def __init__(
@@ -71,6 +73,8 @@ class Layout:
         extras: Schema,
         *,
         env_count: int = 0,
+        past_envs: int = 0,
+        summed: Iterable[str] = (),
         prioritized: bool = False,
         compress: bool = False,
         masked: bool = False,
@@ -84,6 +88,14 @@ class Layout:
         self.env_count, self.prioritized, self.compress = env_count, prioritized, compress
         self.obs_columns = tuple(obs.columns())
         self.row_columns = (*action.columns(), *extras.columns())
+        self.past_envs, self.track_count = past_envs, max(env_count, past_envs) + 1
+        self.summed = tuple(summed)
+        self.paths = {"obs": obs.paths(), "action": action.paths(), "extras": extras.paths()}
+        self.summed_columns = tuple(
+            index
+            for index, path in enumerate(self.paths["extras"], len(self.paths["action"]))
+            if path[0] in self.summed
+        )
         if max(len(self.obs_columns), len(self.row_columns)) > MAX_FIELDS:
             raise ValueError(
                 f"a buffer can have {MAX_FIELDS} observation fields at most, and as many others"
@@ -96,6 +108,7 @@ class Layout:
         self.pools = self._list_pools()
         self.placement = placement or self._place()
         self._check_placement()
+        self.mass_log_size = 1 << min(self.placement.sections["mass_log"][1].bit_length(), 32) >> 3
 
     def _pack(self, end: int) -> Packing:
         offsets = []
@@ -123,7 +136,7 @@ class Layout:
     def _list_pools(self) -> list[Pool]:
         """In the engine's order: the index's two, each field's frames, and then any chunks."""
         rows = self.capacity + 1  # a row is begun before the one that it evicts is gone
-        nodes = nodes_for(rows, self.env_count + 1)
+        nodes = nodes_for(rows, self.track_count)
         frames, chunks = [], []
         for field, column in enumerate(self.obs_columns):
             most = max((2 * rows - 1) * column.depth, self.eager)  # if no state is shared
@@ -146,15 +159,19 @@ class Layout:
             "header": HEADER_BYTES,
             "free_lists": pool_count * SIZES["FreeList"],
             "extents": pool_count * _EXTENTS_A_POOL * 8,
-            "tracks": (self.env_count + 1) * SIZES["Track"],
+            "tracks": self.track_count * SIZES["Track"],
             "rows": self.capacity * self.packing.record_bytes,
             "places": self.capacity * SIZES["Place"],
             "tree": _tree_bytes(self.capacity) if self.prioritized else 0,
+            "mass_log": 4 * self.prioritized,
+            "undo": self.packing.record_bytes,
         }
 
     def _place(self) -> Placement:
         sizes = self._fixed_sizes(len(self.pools))
         sizes["free_lists"] += _SPARE_POOLS * SIZES["FreeList"]
+        fewest, most = _MASS_LOG_BITS
+        sizes["mass_log"] <<= min(max(self.capacity.bit_length() - 4, fewest), most)
         sections, end = {}, 0
         for name, size in sizes.items():
             sections[name] = [_rounded(end, _page_of(size)), size]

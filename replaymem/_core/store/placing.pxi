@@ -17,9 +17,10 @@ from . import layout as _layout
 from .codec import lz4_functions
 
 cdef enum:  # the region's sections; each pool then has two, its links and its contents
-    HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, FIRST_POOL
+    HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, MASS_LOG, UNDO, FIRST_POOL
 
-cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows", "places", "tree")
+cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows", "places", "tree",
+                             "mass_log", "undo")
 
 assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
 assert _layout.SIZES == {
@@ -98,9 +99,13 @@ cdef Region place_ring(Ring* ring, layout, file):
     ring.header, ring.rows = <Header*>region.sections[HEADER].start, region.sections[ROWS].start
     ring.index.places = <Place*>region.sections[PLACES].start
     ring.index.tracks = <Track*>region.sections[TRACKS].start
-    ring.index.track_count = ring.env_count + 1
+    ring.index.track_count = layout.track_count
     if layout.prioritized:
         lay_out_tree(&ring.tree, <double*>region.sections[TREE].start, ring.capacity)
+        ring.mass_log = <uint32_t*>region.sections[MASS_LOG].start
+        ring.mass_log_size = layout.mass_log_size
+    if file is not None:
+        ring.undo_bytes = region.sections[UNDO].start
     _place_pools(ring, region, layout)
     _place_frames(ring, layout)
     return region

@@ -7,6 +7,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from .episodes cimport Episode, Index, Place, episode_at
 from .packed cimport Packed, chunks_for, packed_at
+from .rewrite cimport undo_rewrite
 from .ring cimport (
     LINK_SHIFT,
     Ring,
@@ -175,7 +176,7 @@ cdef inline bint mend_masses(Ring* ring, bint everywhere) noexcept nogil:
 
 cdef inline bint rebuild(Ring* ring) noexcept nogil:
     """False if the rows themselves are damaged, which no death of a writer can cause."""
-    if not mend_links(ring):
+    if not (undo_rewrite(ring) and mend_links(ring)):
         return False
     cdef uint32_t age, size = row_count(ring), tail = position_of(ring, ring.header.tail)
     cdef Slots* slots

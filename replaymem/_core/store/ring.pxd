@@ -29,6 +29,12 @@ cdef struct Row:
     uint32_t bits
     float reward
 
+# What a row held before the overwrite that is under way. The bytes lie in `Ring.undo_bytes`.
+cdef struct Undo:
+    int64_t row  # 1 + its position, or 0
+    int64_t start, stop  # in its record
+    float reward
+
 # A file holds it in a section of many times its size, so a new member at its end starts as 0.
 cdef struct Header:
     Lock lock
@@ -42,9 +48,22 @@ cdef struct Header:
     int64_t needs_repair  # a holder of the lock died
     int64_t known_from  # rows below this id came from format 1, which kept no environments
     int64_t has_cuts  # some row may be terminated in mid-episode, which `window_link` minds
+    int64_t rewrites  # changes whenever live rows' columns are overwritten
+    Undo undo
+    int64_t mass_changes  # how many entries the log of masses has ever had
+    int64_t counted_from, drawn  # for a rate limit: the first id that counts, and the rows drawn
+    uint32_t[2] sleepers  # whether any add, and any draw, is waiting for its turn
 
 cdef struct Span:
     size_t offset, size
+
+cdef struct Limit:
+    double samples_per_add  # 0 if there is no limit
+    double slack
+    int64_t min_size
+
+cdef struct Priority:
+    double value, mass
 
 # One process's addresses of a ring's parts.
 cdef struct Ring:
@@ -62,6 +81,10 @@ cdef struct Ring:
     size_t mask_offset  # if not 0, a float32 there stands in for TERMINATED: 0 means set
     Index index
     Tree tree
+    uint32_t* mass_log  # a circle of the positions whose masses were changed last
+    uint32_t mass_log_size  # a power of two
+    char* undo_bytes  # NULL in private memory, which no process outlives
+    Limit limit
 
 # Steps to append, as contiguous arrays in their stored form, with frames oldest first.
 cdef struct NewSteps:
@@ -70,6 +93,7 @@ cdef struct NewSteps:
     Bytes[MAX_FIELDS] next_states
     Bytes[MAX_FIELDS] columns
     const float* rewards
+    const Priority* priorities  # NULL: the largest so far
 
 # Runs under the lock. Returns a count or an id, or else a negative refusal.
 ctypedef int64_t (*Operation)(Ring* ring, void* request) noexcept nogil
@@ -77,7 +101,9 @@ ctypedef int64_t (*Operation)(Ring* ring, void* request) noexcept nogil
 cdef enum:  # refusals that any operation may meet; an operation's own lie below these
     PAUSED = -1
     NO_MEMORY = -2
-    REFUSED = -3
+    ADD_WAITS = -3
+    DRAW_WAITS = -4
+    REFUSED = -5
 
 
 cdef inline uint32_t row_count(const Ring* ring) noexcept nogil:
@@ -118,6 +144,21 @@ cdef inline bint is_open(const Ring* ring, uint32_t position) noexcept nogil:
     cdef int64_t last = track_of(index, episode_of(index, position)).open - 1
     return last >= ring.header.tail and (
         index.places[position_of(ring, last)].episode == index.places[position].episode)
+
+
+cdef inline void raise_ceiling(Header* header, Priority priority) noexcept nogil:
+    if priority.value > header.max_priority:
+        header.max_priority, header.max_mass = priority.value, priority.mass
+
+
+cdef inline Py_ssize_t find_unissued(const Ring* ring, const int64_t* ids,
+                                     size_t count) noexcept nogil:
+    """The index of the first id that no row ever had, or -1."""
+    cdef size_t index
+    for index in range(count):
+        if not 0 <= ids[index] < ring.header.head:
+            return index
+    return -1
 
 
 cdef inline Row* row_at(const Ring* ring, uint32_t position) noexcept nogil:

@@ -1,13 +1,14 @@
 # Commits memory ahead of an add, so that the add itself cannot fail. Needs the ring's lock.
 
 from libc.errno cimport ENOMEM
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp
 
 from .packed cimport chunks_for, compress_to_scratch
 from .region cimport Backing, commit, is_metered, map_section
 from .ring cimport NewSteps, Ring
 from .slots cimport Slots, has_slots, high_water_after
-from .states cimport has_room, is_shift
+from .states cimport has_room, is_shift, state_offset
 from .tracks cimport MOST_NODES_A_ROW, nodes_for_run
 
 cdef enum:
@@ -86,33 +87,62 @@ cdef inline bint make_room_for_steps(Ring* ring, uint64_t count) noexcept nogil:
             and _have_slots(ring, ring.index.nodes, count * MOST_NODES_A_ROW))
 
 
-cdef inline bint _grow_for_episode(Ring* ring, Slots* slots, const char* states,
-                                   size_t steps) noexcept nogil:
-    """Work out what the episode will really take, and leave room for one worst step more."""
-    cdef size_t size = slots.frame_bytes, depth = slots.depth, state, frame, first
-    cdef uint64_t frames = 2 * depth, chunks = 0
+cdef inline uint64_t _chunks_of(Slots* slots, const char* frames, size_t count) noexcept nogil:
+    cdef uint64_t chunks = 0
+    cdef size_t frame
     cdef int packed
-    for state in range(steps + 1):
-        first = depth - 1 if state and is_shift(slots, states - depth * size, states) else 0
-        frames += depth - first
-        for frame in range(first, depth if slots.chunks != NULL else 0):
-            packed = compress_to_scratch(slots, states + frame * size)
-            chunks += chunks_for(slots, <size_t>packed if packed > 0 else size)
-        states += depth * size
+    for frame in range(count if slots.chunks != NULL else 0):
+        packed = compress_to_scratch(slots, frames + frame * slots.frame_bytes)
+        chunks += chunks_for(slots, <size_t>packed if packed > 0 else slots.frame_bytes)
+    return chunks
+
+
+cdef inline bint _grow_for_run(Ring* ring, int field, const NewSteps* steps,
+                               const uint8_t* joins) noexcept nogil:
+    """Work out what the steps will really take, and leave room for one worst step more."""
+    cdef Slots* slots = ring.frames + field
+    cdef size_t step, shared, depth = slots.depth
+    cdef uint64_t frames = 2 * depth, chunks = 0
+    cdef const char* state
+    cdef const char* next_state
+    for step in range(<size_t>steps.count):
+        state = steps.states[field] + state_offset(slots, step)
+        next_state = steps.next_states[field] + state_offset(slots, step)
+        if step == 0 or (joins != NULL and not joins[step]):
+            frames += depth
+            chunks += _chunks_of(slots, state, depth)
+        shared = depth - 1 if is_shift(slots, state, next_state) else 0
+        frames += depth - shared
+        chunks += _chunks_of(slots, next_state + shared * slots.frame_bytes, depth - shared)
     return _have_frames(ring, slots, frames, 2 * depth, chunks)
 
 
-cdef inline bint make_room_for_episode(Ring* ring, const NewSteps* steps) noexcept nogil:
-    if not (_have_slots(ring, ring.index.episodes, 1)
+cdef inline bint make_room_for_run(Ring* ring, const NewSteps* steps, uint64_t episodes,
+                                   const uint8_t* joins) noexcept nogil:
+    """For steps of one track, in at most so many episodes.
+
+    If memory is metered, `joins` says which go on from the one before, or is NULL if all do.
+    """
+    if not (_have_slots(ring, ring.index.episodes, episodes)
             and _have_slots(ring, ring.index.nodes, nodes_for_run(steps.count))):
         return False
+    cdef uint64_t states = steps.count + episodes
     if not is_metered(ring.backing):  # otherwise the worst case would be far too much
-        return _have_states(ring, steps.count + 1)
-    cdef Slots* slots
+        return _have_states(ring, states)
     cdef int field
     for field in range(ring.obs_count):
-        slots = ring.frames + field
-        if not (has_room(slots, (<uint64_t>steps.count + 3) * slots.depth)
-                or _grow_for_episode(ring, slots, steps.states[field], steps.count)):
+        if not (has_room(ring.frames + field, (states + 2) * ring.frames[field].depth)
+                or _grow_for_run(ring, field, steps, joins)):
             return False
     return True
+
+
+cdef inline void find_joins(const Ring* ring, const NewSteps* steps, uint8_t* joins) noexcept nogil:
+    """Clear the entries of the steps that start elsewhere than the one before them stopped."""
+    cdef size_t step, size
+    cdef int field
+    for step in range(1, <size_t>steps.count):
+        for field in range(ring.obs_count if joins[step] else 0):
+            size = state_offset(ring.frames + field, 1)
+            joins[step] &= memcmp(steps.states[field] + step * size,
+                                  steps.next_states[field] + (step - 1) * size, size) == 0

@@ -9,6 +9,11 @@ from .packed cimport chunks_for, pack_frame, release_chunks, unpack_frame
 from .slots cimport Slots, has_slots, link_at, release_slot, slot_at, take_slot
 
 
+cdef inline size_t state_offset(const Slots* slots, size_t index) noexcept nogil:
+    """In an array of whole states."""
+    return index * slots.depth * slots.frame_bytes
+
+
 cdef inline bint has_room(const Slots* slots, uint64_t frames) noexcept nogil:
     """Whether so many more frames would lie in committed memory, even if none compresses."""
     return has_slots(slots, frames) and (slots.chunks == NULL or has_slots(

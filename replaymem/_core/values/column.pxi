@@ -57,6 +57,8 @@ cdef class Column:
         self.format.wide_size = self.format.items * self.dtype.itemsize
         if self.store != self.dtype:
             self.format.widen = widening(self.store, self.dtype)
+        self.to_double = widening(self.store, FLOAT64)
+        self.from_double = narrowing(cnp.NPY_FLOAT64, self.dtype.type_num)
         if stack_last and depth > 1:
             self.format.unit = self.dims.dims[self.dims.ndim - 1] // depth * self.store.itemsize
             if self.format.unit == self.format.size:

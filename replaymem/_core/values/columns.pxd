@@ -1,7 +1,7 @@
 cimport cython
 cimport numpy as cnp
 
-from .format cimport Format
+from .format cimport Format, Kernel
 from .shapes cimport Shape, data, has_shape, is_plain
 
 cdef enum:
@@ -24,6 +24,7 @@ cdef class Column:
     cdef Shape dims  # `shape`, for C
     cdef Format format
     cdef size_t items, size  # of one whole value, as stored
+    cdef Kernel to_double, from_double  # from `store`, and to a float `dtype`; NULL to copy
 
     cdef int convert(self, char* out, cnp.ndarray source) noexcept
     cdef cnp.ndarray accept(self, object value, const Shape* leading)
@@ -37,9 +38,12 @@ cdef class Schema:
     cdef str _name
     cdef Column _leaf  # None unless it is a single array
     cdef tuple _keys, _children  # a tuple has no keys
+    cdef Py_ssize_t _leaf_count
 
     cdef int accept(self, object value, const Shape* leading, list leaves) except -1
     cdef object output(self, const Shape* leading, object given, list leaves)
+    cdef int accept_some(self, object value, const Shape* leading, list leaves) except -1
+    cdef object output_some(self, const Shape* leading, object picks, list leaves)
     cdef object _parts(self, object value)
 
 

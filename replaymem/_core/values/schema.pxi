@@ -21,11 +21,19 @@ cdef class Schema:
             self._keys, self._children = tuple(content), tuple(content.values())
         else:
             self._children = tuple(content)
+        self._leaf_count = len(self.columns())
 
     def columns(self):
         if self._leaf is not None:
             return [self._leaf]
         return [column for child in self._children for column in (<Schema?>child).columns()]
+
+    def paths(self):
+        """The keys that lead to each leaf. In a tuple they are indexes."""
+        if self._leaf is not None:
+            return [()]
+        keys = range(len(self._children)) if self._keys is None else self._keys
+        return [(key, *path) for key, child in zip(keys, self._children) for path in child.paths()]
 
     cdef object _parts(self, object value):
         """The value of each child."""
@@ -69,3 +77,43 @@ cdef class Schema:
                 (<Schema>self._children[index]).output(
                     leading, FRESH if parts is None else parts[index], leaves))
         return built if self._keys is not None else tuple(built)
+
+    cdef int accept_some(self, object value, const Shape* leading, list leaves) except -1:
+        """As `accept`, but a dict may lack keys and a tuple hold None. Their leaves are None."""
+        cdef Schema child
+        cdef Py_ssize_t index
+        if self._leaf is not None:
+            return self.accept(value, leading, leaves)
+        if self._keys is None:
+            parts = [FRESH if part is None else part for part in self._parts(value)]
+        elif isinstance(value, Mapping):
+            parts = self._parts({**dict.fromkeys(self._keys, FRESH), **value})
+        else:
+            parts = self._parts(value)
+        for index in range(len(self._children)):
+            child = <Schema>self._children[index]
+            if parts[index] is FRESH:
+                leaves += [None] * child._leaf_count
+            else:
+                child.accept_some(parts[index], leading, leaves)
+        return 0
+
+    cdef object output_some(self, const Shape* leading, object picks, list leaves):
+        """As `output`, for the leaves that `picks` has true, or for all if it is True.
+
+        The others are None in `leaves` and in a tuple, and absent from a dict.
+        """
+        cdef Schema child
+        cdef Py_ssize_t start = 0
+        if picks is True or (picks and all(picks)):
+            return self.output(leading, FRESH, leaves)
+        if not any(picks):
+            leaves += [None] * self._leaf_count
+            return None
+        parts = []
+        for child in self._children:
+            parts.append(child.output_some(leading, picks[start:start + child._leaf_count], leaves))
+            start += child._leaf_count
+        if self._keys is None:
+            return tuple(parts)
+        return {key: part for key, part in zip(self._keys, parts) if part is not None}

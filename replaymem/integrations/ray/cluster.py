@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..._buffer import spec
+from ..._buffer.joined import Calls
 from ..._util.optional import needs
 from . import checkpoints, shard
 
 with needs("ShardedBuffer", "ray"):
     import ray
     from ray.exceptions import RayActorError, RayTaskError
-
-Calls = Mapping[int, Sequence[Any]]
 
 _ACTOR_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 
@@ -47,8 +46,8 @@ class Cluster:
         self._probes: dict[int, Any] = {}  # a call that waits for each shard that is down
         if checkpoint is not None:
             self.restore_from(checkpoint)
-        options = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
-        kind, self._actors = ray.remote(shard.Shard).options(**options), []
+        for_ray = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
+        kind, self._actors = ray.remote(shard.Shard).options(**for_ray), []
         for number, word in enumerate(shard_seeds(seed, count)):
             own = {
                 key: max(portion(options[key], count, number), 1)

@@ -11,9 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._buffer import spec
+from ..._buffer.members import Ids, Member
 from ..._buffer.parts import Part
+from ..._util.errors import NothingToDrawError
+from ..._util.nested import map_arrays
 from ..._util.optional import needs
-from ...batches import Transitions
+from ...batches import Locations, Transitions
 from ...buffer import ReplayBuffer
 from . import checkpoints
 
@@ -25,6 +28,7 @@ _log = logging.getLogger("replaymem.ray")
 # An id is (life << LIFE_SHIFT | row) * shards + shard. A shard that comes back from a checkpoint
 # numbers new rows as it did the lost ones, so each of its lives has ids of its own.
 LIFE_SHIFT = 40  # leaves 2**23 for the shards times their lives
+CHANGEABLE = ("capacity", "alpha", "num_envs", "compress")  # as a checkpoint is loaded
 
 
 def remember(key: str, value: object) -> None:
@@ -41,6 +45,16 @@ def forget(prefix: str) -> None:
     internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace="replaymem")
 
 
+Ceiling = tuple[float, float]  # the priority that new rows get, and its mass
+
+
+class Added(NamedTuple):
+    first_id: int
+    """Of the rows of an `extend`."""
+    ceiling: Ceiling | None
+    """None unless the rows came with priorities."""
+
+
 class Drawn(NamedTuple):
     batch: Any
     masses: NDArray[np.float64]
@@ -48,17 +62,17 @@ class Drawn(NamedTuple):
     """Where the caller's own stream now stands, if it brought one."""
 
 
-class Shard:
+class Shard(Member):
     def __init__(self, name: str, number: int, count: int, options: spec.Spec, seed: int) -> None:
-        self._number, self._count = number, count
+        super().__init__(ReplayBuffer(**spec.arguments(options), seed=seed), number, count)
         last_life = recall(f"{name}/life/{number}")
         self._life = 0 if last_life is None else int(last_life) + 1
         self._applied: dict[str, int] = {}  # each writer's last add
+        self._extended: dict[str, int] = {}  # the first id that its last `extend` gave
         self._stale = 0
         self._restarts = (
             0 if last_life is None else int(recall(f"{name}/restarts/{number}") or 0) + 1
         )
-        self._buffer = ReplayBuffer(**spec.arguments(options), seed=seed)
         if (noted := recall(f"{name}/checkpoint")) is not None:
             try:
                 folder, files = json.loads(noted)
@@ -70,37 +84,52 @@ class Shard:
                 _log.exception("shard %d cannot read its checkpoint, and starts empty", number)
         remember(f"{name}/life/{number}", self._life)
         remember(f"{name}/restarts/{number}", self._restarts)
-        self._part = Part(self._buffer)
+        self._part, self._first_row = Part(self._buffer), self._life << LIFE_SHIFT
 
     def _restore(self, name: str, folder: str, files: list[str], resuming: bool) -> None:
         manifest = checkpoints.read_manifest(Path(folder))
         if manifest["files"] != files and manifest.get("saved_by") != name:
             raise ValueError(f"another buffer has since been saved to {folder}")
-        self._buffer = ReplayBuffer.load(Path(folder, manifest["files"][self._number]))
+        options = {key: self._buffer._spec[key] for key in CHANGEABLE}
+        self._buffer = ReplayBuffer.load(Path(folder, manifest["files"][self._number]), **options)
         saved = manifest["shards"][self._number]
         self._applied, self._stale = saved["applied"], saved["stale"]
+        self._extended = saved.get("extended", {})
         if resuming:
             self._life = saved["life"]
 
-    def _named(self, rows: Any) -> Any:
-        return ((self._life << LIFE_SHIFT) + rows) * self._count + self._number
+    def _refuse(self, ids: Ids, bad: NDArray[np.bool_], fate: str) -> None:
+        if bad.any():
+            raise ValueError(f"ids holds {ids[bad][0]}, which {fate}")
 
-    def _rows(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Negative for the ids of an earlier life."""
-        return ids // self._count - (self._life << LIFE_SHIFT)
+    def _live_rows(self, ids: Ids) -> Ids:
+        oldest, stop = self.span()
+        self._refuse(ids, (ids < oldest) | (ids >= stop), "is gone or was never issued")
+        return self._rows(ids)
 
-    def add(self, writer: str, serial: int, method: str, arguments: tuple[Any, ...]) -> None:
+    def _of_this_life(self, ids: Ids, values: tuple[Any, ...], rehearses: bool) -> tuple[Any, ...]:
+        """For an update. The ids of an earlier life are as stale as evicted ones."""
+        self._refuse(ids, (ids < 0) | (ids >= self.span()[1]), "was never issued")
+        own = self._rows(ids) >= 0
+        self._stale += 0 if rehearses else int((~own).sum())
+        return *map_arrays(lambda a: None if a is None else a[own], (ids, *values)), rehearses
+
+    def add(self, writer: str, serial: int, method: str, arguments: Any, options: Any) -> Added:
         if serial > self._applied.get(writer, 0):
-            getattr(self._buffer, method)(*arguments)
+            if method == "extend":
+                self._extended[writer] = self.span()[1]
+            getattr(self._buffer, method)(*arguments, **options)
             self._applied[writer] = serial
+        ceiling = None if options["priority"] is None else self._part.ceiling()
+        return Added(self._extended.get(writer, 0), ceiling)
 
-    def mass(self, length: int) -> tuple[float, int]:
-        return self._part.mass(length), len(self._buffer)
+    def mass(self, after: int, across: bool, newest: int | None) -> tuple[float, int]:
+        return self._part.mass(after, across, newest), len(self._buffer)
 
     def end_episode(self, env: int | None) -> None:
         self._buffer.end_episode(env)
 
-    def draw(self, method: str, count: int, options: dict[str, Any], stream: Any) -> Drawn | None:
+    def draw_with(self, method: str, size: int, options: Any, stream: Any) -> Drawn | None:
         """None if there is no longer anything to draw. `stream` is a seed, a state or None."""
         usual = None if stream is None else self._part.stream
         if isinstance(stream, int):
@@ -108,35 +137,31 @@ class Shard:
         elif stream is not None:
             self._part.stream = stream
         try:
-            batch = getattr(self._buffer, method)(count, **options)
-        except ValueError:  # the caller has checked the options
+            batch = self.draw(method, size, options)
+        except NothingToDrawError:
             return None
         finally:
             if usual is not None:
                 stream = self._part.stream
                 self._part.stream = usual
-        masses = self._part.masses(batch.ids)
-        batch.ids = self._named(batch.ids)
-        return Drawn(batch, masses, stream)
+        anchors = batch.ids[:, options["before"]] if batch.ids.ndim == 2 else batch.ids
+        return Drawn(batch, self._part.masses(self._rows(anchors)), stream)
 
     def span(self) -> tuple[int, int]:
         """The oldest live id, and the next."""
         stats = self._buffer.stats()
         return self._named(stats["evicted"]), self._named(stats["added"])
 
-    def get(self, ids: NDArray[np.int64], n_step: int, gamma: float) -> Transitions:
-        oldest, stop = self.span()
-        if len(absent := ids[(ids < oldest) | (ids >= stop)]):
-            raise ValueError(f"ids holds {absent[0]}, which is gone or was never issued")
-        batch = self._buffer.get(self._rows(ids), n_step, gamma)
-        batch.ids = ids
-        return batch
+    def locate(self, ids: Ids) -> Locations:
+        where = super().locate(ids)
+        where.env = np.where(where.env < 0, -1, where.env * self._count + self._number)
+        return where
 
-    def update(self, ids: NDArray[np.int64], priorities: NDArray[Any]) -> tuple[float, float]:
-        """Returns the largest priority, and its mass."""
-        rows = self._rows(ids)
-        self._buffer.update_priorities(rows[rows >= 0], priorities[rows >= 0])
-        self._stale += int((rows < 0).sum())
+    def update(self, ids: Ids, reward: Any, extras: Any, rehearses: bool) -> int:
+        return super().update(*self._of_this_life(ids, (reward, extras), rehearses))
+
+    def update_priorities(self, ids: Ids, priorities: NDArray[Any], rehearses: bool) -> Ceiling:
+        super().update_priorities(*self._of_this_life(ids, (priorities,), rehearses))
         return self._part.ceiling()
 
     def raise_ceiling(self, priority: float, mass: float) -> None:
@@ -144,9 +169,9 @@ class Shard:
 
     def live_between(self, start: int, stop: int) -> Transitions:
         """The rows that are still here, of those from one id up to another."""
-        return self.get(
-            np.arange(min(max(start, self.span()[0]), stop), stop, self._count), 1, 0.99
-        )
+        ids = np.arange(min(max(start, self.span()[0]), stop), stop, self._count)
+        batch: Transitions = self.read(ids, "get")
+        return batch
 
     def set_rewards(self, first: int, rewards: NDArray[np.float32]) -> None:
         if (row := int(self._rows(np.array(first)))) < 0:
@@ -165,4 +190,5 @@ class Shard:
 
     def save(self, path: Path) -> dict[str, Any]:
         self._buffer.save(path)
-        return {"applied": self._applied, "stale": self._stale, "life": self._life}
+        writers: dict[str, Any] = {"applied": self._applied, "extended": self._extended}
+        return writers | {"stale": self._stale, "life": self._life}

@@ -3,50 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import operator
 import os
-import secrets
 import threading
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..._buffer import spec
-from ..._util.coerce import to_count, to_indexes, to_real, to_seed, to_stored
+from ..._buffer import epochs, spec
+from ..._buffer.joined import Calls, Need, merge
+from ..._util.apportion import apportion
+from ..._util.coerce import to_count, to_real, to_seed
+from ..._util.errors import NothingToDrawError
 from ..._util.interrupts import holding
-from ..._util.nested import map_arrays
-from ...batches import Sequences, Transitions
+from ...batches import Transitions
 from ...buffer import Fields, ReplayBuffer
 from . import checkpoints
+from .adding import ShardedAdding
 from .cluster import Cluster, shard_seeds
 
 _MAX_SHARDS = 1024
 
 
-class _Writer(threading.local):
-    """Numbers one thread's adds, so that a shard knows one that Ray sends again."""
-
-    def __init__(self) -> None:
-        self.rename()
-
-    def rename(self) -> None:
-        self.name, self.serial = secrets.token_hex(8), 0
-
-
-_writer = _Writer()
-os.register_at_fork(after_in_child=_writer.rename)
-
-
-class ShardedBuffer:
+class ShardedBuffer(ShardedAdding):
     """A `ReplayBuffer` spread over Ray actors. Pass it to tasks and actors as any argument.
 
     Environment `e` writes to shard ``e % shards``, and episodes go to each in turn. A shard that
-    is lost comes back from the last `save`, or empty; sampling goes on from the others meanwhile.
+    is lost comes back from the last `save`, or empty; sampling goes on from the others meanwhile,
+    and its priorities are not updated. Draws have the distribution and weights of one buffer.
 
     Parameters
     ----------
@@ -55,7 +41,7 @@ class ShardedBuffer:
     actor_options : dict, optional
         Ray's options for the actors, such as ``{"memory": 8e9}``.
     **options
-        Those of `ReplayBuffer`, but for `shared` and `directory`.
+        Those of `ReplayBuffer`, but for `shared`, `directory` and `limit`.
     """
 
     def __init__(
@@ -69,7 +55,7 @@ class ShardedBuffer:
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        if local := [name for name in ["shared", "directory"] if options.get(name)]:
+        if local := [name for name in ["shared", "directory", "limit"] if options.get(name)]:
             raise ValueError(
                 f"{local[0]}= is for one machine, and a ShardedBuffer does not take it"
             )
@@ -81,7 +67,6 @@ class ShardedBuffer:
         self._cluster = Cluster(self._spec, shards, sequence, actor_options)
 
     def _prepare(self, stream: np.random.Generator) -> None:
-        # A buffer of one row refuses here whatever a shard would, before any shard has changed.
         arguments = spec.arguments(self._spec | {"capacity": 1, "compress": False})
         self._checker, self._stream = ReplayBuffer(**arguments), stream
         self._episodes = int(stream.integers(_MAX_SHARDS))
@@ -124,187 +109,93 @@ class ShardedBuffer:
         return self._checker.alpha
 
     @property
+    def summed(self) -> tuple[str, ...]:
+        """The names of the extras that n-step windows sum."""
+        return self._checker.summed
+
+    @property
     def fields(self) -> dict[str, Any]:
         """The fields that it was built with, under the keys obs, action and extras."""
         return self._checker.fields
 
-    def _add(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> None:
-        if method != "add_episode" and self.num_envs < self.shards:
-            message = f"num_envs={self.num_envs} leaves some of the {self.shards} shards empty"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-        _writer.serial += 1
-        stamp = _writer.name, _writer.serial, method
-        self._cluster.call("add", {shard: (*stamp, step) for shard, step in calls.items()})
+    @property
+    def _count(self) -> int:
+        return self._cluster.count
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        env: int = 0,
-        extras: Any = None,
-    ) -> None:
-        """As `ReplayBuffer.add`. It costs a round trip, so prefer the other two."""
-        step = obs, action, reward, next_obs, terminated, truncated
-        self._checker.add(*step, env, extras)
-        local_env, shard = divmod(operator.index(env), self.shards)
-        self._add("add", {shard: (*step, local_env, extras)})
+    def _ask(self, method: str, calls: Calls) -> dict[int, Any]:
+        return self._cluster.call(method, calls)
 
-    def add_vector(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        envs: Any = None,
-        extras: Any = None,
-    ) -> None:
-        """As `ReplayBuffer.add_vector`."""
-        self._checker.add_vector(obs, action, reward, next_obs, terminated, truncated, envs, extras)
-        named = np.arange(self.num_envs) if envs is None else to_indexes("envs", envs)
-        (local_envs, shards), fields = np.divmod(named, self.shards), self.fields
-        shapes = (
-            fields["obs"],
-            fields["action"],
-            None,
-            fields["obs"],
-            None,
-            None,
-            None,
-            fields["extras"],
-        )
-        step = obs, action, reward, next_obs, terminated, truncated, local_envs, extras
-        calls = {
-            shard: map_arrays(
-                lambda _, rows, own=shards == shard: np.asarray(rows)[own], shapes, step
-            )
-            for shard in np.unique(shards).tolist()
-        }
-        self._add("add_vector", calls)
+    def _prioritize(self, calls: Calls, rehearses: bool) -> None:
+        self._checker._rehearse_priorities([], [])
+        own = {shard: (*call, rehearses) for shard, call in calls.items()}
+        ceilings = self._cluster.call_living("update_priorities", own)
+        if not rehearses:
+            self._level_ceilings(ceilings)
 
-    def add_episode(
-        self, obs: Any, action: Any, reward: Any, terminated: Any = True, extras: Any = None
-    ) -> None:
-        """As `ReplayBuffer.add_episode`."""
-        self._episodes += 1
-        episode = obs, action, reward, terminated, extras
-        self._add("add_episode", {self._episodes % self.shards: episode})
-
-    def end_episode(self, env: int | None = None) -> None:
-        """As `ReplayBuffer.end_episode`."""
-        self._checker.end_episode(env)
-        if env is None:
-            self._cluster.call_all("end_episode", None)
-        else:
-            local_env, shard = divmod(operator.index(env), self.shards)
-            self._cluster.call("end_episode", {shard: (local_env,)})
-
-    def sample(
-        self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
-    ) -> Transitions:
-        """As `ReplayBuffer.sample`, with the distribution and weights of one buffer."""
-        self._checker.get([], n_step, gamma)
-        batch: Transitions = self._draw("sample", batch_size, 1, beta, n_step=n_step, gamma=gamma)
-        return batch
-
-    def sample_sequences(
-        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
-    ) -> Sequences:
-        """As `ReplayBuffer.sample_sequences`. Without `pad`, each shard scans its rows."""
-        length = to_count("length", length, 1, 2**31 - 1)
-        whole = 1 if pad else length
-        batch: Sequences = self._draw(
-            "sample_sequences", batch_size, whole, beta, length=length, pad=pad
-        )
-        return batch
-
-    def _draw(self, method: str, size: int, whole: int, beta: float, **options: Any) -> Any:
+    def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
         # Two threads that sent a shard the same stream would get the same rows.
         with holding(self._drawing) if self._own_streams else contextlib.nullcontext():
-            return self._draw_by_mass(method, size, whole, beta, options)
+            before = self._stream.bit_generator.state
+            try:
+                return self._draw_by_mass(method, size, self._share_out(need), options)
+            except (TypeError, ValueError):  # a shard has refused the options
+                self._stream.bit_generator.state = before
+                raise
+
+    def _share_out(self, need: Need) -> dict[int, Need]:
+        """The shards' rows have no common order, so each takes its part of `newest` as it fills."""
+        if need.newest is not None:
+            stats = self._cluster.call_all("stats")
+            if need.newest < sum(part["size"] for part in stats):
+                parts = apportion(need.newest, [part["added"] for part in stats])
+                return {shard: need._replace(newest=rows) for shard, rows in enumerate(parts)}
+        return dict.fromkeys(range(self.shards), need._replace(newest=None))
 
     def _draw_by_mass(
-        self, method: str, size: int, whole: int, beta: float, options: dict[str, Any]
+        self, method: str, size: int, needs: dict[int, Need], options: dict[str, Any]
     ) -> Any:
         """Each row's shard is drawn by the shards' masses, and then the row within it."""
-        size, beta = to_count("batch_size", size, 0, 2**31 - 1), to_real("beta", beta)
-        everyone = dict.fromkeys(range(self.shards), (whole,))
+        beta = to_real("beta", options["beta"])
         while True:
-            found = self._cluster.call_living("mass", everyone)
+            found = self._cluster.call_living("mass", needs)
             if not any(mass for mass, _ in found.values()):
-                found = self._cluster.call("mass", everyone)
+                found = self._cluster.call("mass", needs)
             masses = np.array([mass for mass, _ in found.values()])
             if not masses.any():
-                raise ValueError(_nothing_to_draw(sum(rows for _, rows in found.values()), whole))
+                raise _nothing_to_draw(sum(rows for _, rows in found.values()), needs[0])
             shards = self._stream.choice(list(found), size, p=masses / masses.sum())
             counts = enumerate(np.bincount(shards).tolist())
             wanted = {shard: count for shard, count in counts if count}
-            calls = {
-                shard: (method, count, options, self._own_streams.get(shard))
-                for shard, count in (wanted or {max(found, key=found.__getitem__): 0}).items()
-            }
-            parts = self._cluster.call_living("draw", calls)
+            calls = {}
+            for shard, count in (wanted or {max(found, key=found.__getitem__): 0}).items():
+                own = options | {"newest": needs[shard].newest} if "newest" in options else options
+                calls[shard] = method, count, own, self._own_streams.get(shard)
+            parts = self._cluster.call_living("draw_with", calls)
             if all(parts.get(shard) for shard in calls):
                 break
         self._own_streams |= {shard: part.stream for shard, part in parts.items() if part.stream}
-        batch = _merged([part.batch for part in parts.values()], shards)
-        drawn = _in_order(shards, *(part.masses for part in parts.values()))
+        batch = merge([part.batch for part in parts.values()], shards)
+        (drawn,) = merge([(part.masses,) for part in parts.values()], shards)
         batch.weight = ((drawn.min(initial=np.inf) / drawn) ** beta).astype(np.float32)
         return batch
-
-    def _split(self, ids: NDArray[np.int64], *others: NDArray[Any]) -> dict[int, tuple[Any, ...]]:
-        return {
-            shard: tuple(array[ids % self.shards == shard] for array in (ids, *others))
-            for shard in range(self.shards)
-        }
 
     def ids(self) -> NDArray[np.int64]:
         """The live ids: each shard's in turn, oldest first. They are not consecutive."""
         spans = self._cluster.call_all("span")
         return np.concatenate([np.arange(start, stop, self.shards) for start, stop in spans])
 
-    def get(self, ids: ArrayLike, n_step: int = 1, gamma: float = 0.99) -> Transitions:
-        """As `ReplayBuffer.get`."""
-        wanted = to_indexes("ids", ids)
-        if wanted.ndim != 1:
-            raise ValueError(f"ids has shape {wanted.shape}, expected (count,)")
-        calls = {shard: (*own, n_step, gamma) for shard, own in self._split(wanted).items()}
-        parts = self._cluster.call("get", calls)
-        batch: Transitions = _merged(list(parts.values()), wanted % self.shards)
-        return batch
+    def epoch(
+        self, batch_size: int, *, shuffle: bool = True, n_step: int = 1, gamma: float = 0.99
+    ) -> Iterator[Transitions]:
+        """As `ReplayBuffer.epoch`. Without `shuffle`, the rows come in the order of `ids`."""
 
-    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """As `ReplayBuffer.update_priorities`. Those for a shard that is down are dropped."""
-        named = to_indexes("ids", ids)
-        values = to_stored("priorities", priorities, named.shape, np.dtype(np.float64))
-        self._check_priorities(named, values)
-        calls = self._split(named, values)
-        spans = self._cluster.call_living("span", dict.fromkeys(calls, ()))
-        for shard, (_, stop) in spans.items():
-            if len(unknown := calls[shard][0][(calls[shard][0] < 0) | (calls[shard][0] >= stop)]):
-                raise ValueError(f"ids holds {unknown[0]}, which was never issued")
-        ceilings = self._cluster.call_living("update", {shard: calls[shard] for shard in spans})
-        top = max(ceilings.values(), default=None)
-        lower = {shard: top for shard, ceiling in ceilings.items() if top and ceiling < top}
-        self._cluster.call_living("raise_ceiling", lower)
+        def still_live(ids: NDArray[np.int64]) -> NDArray[np.int64]:
+            oldest = np.array([start for start, _ in self._cluster.call_all("span")])
+            return np.extract(ids >= oldest[ids % self.shards], ids)
 
-    def _check_priorities(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
-        if (bad := ~(np.isfinite(values) & (values >= 0))).any():
-            raise ValueError(
-                f"priorities must be finite and not negative, got {values[bad][0]} "
-                f"for id {ids[bad][0]}"
-            )
-        if not len(self._checker):
-            zeros = map_arrays(lambda field: np.zeros(field.shape, field.dtype), self.fields)
-            self._checker.add(
-                zeros["obs"], zeros["action"], 0, zeros["obs"], True, extras=zeros["extras"]
-            )
-        self._checker.update_priorities(np.zeros(values.shape, np.int64), values)
+        return epochs.begin(
+            self, batch_size, shuffle, n_step, gamma, still_live, lambda: self._stream
+        )
 
     def relabel(self, fn: Callable[[Transitions], ArrayLike]) -> None:
         """As `ReplayBuffer.relabel`. The rows come here for `fn` to see."""
@@ -359,13 +250,23 @@ class ShardedBuffer:
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, actor_options: Mapping[str, Any] | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        capacity: int | None = None,
+        alpha: float | None = spec.KEEP,
+        num_envs: int | None = None,
+        compress: bool | None = None,
     ) -> ShardedBuffer:
-        """Start new shards from what `save` wrote."""
+        """Start new shards from what `save` wrote. Options change as in `ReplayBuffer.load`."""
+        changes = spec.check_changes(alpha=alpha, num_envs=num_envs, compress=compress)
         folder, buffer = Path(path).absolute(), cls.__new__(cls)
         manifest = checkpoints.read_manifest(folder)
+        if capacity is not None:
+            changes["capacity"] = to_count("capacity", capacity, len(manifest["files"]))
         try:
-            buffer._spec = manifest["blueprint"]
+            buffer._spec = manifest["blueprint"] | changes
             buffer._prepare(np.random.default_rng())
             buffer._stream.bit_generator.state = manifest["stream"]
             buffer._own_streams = dict(enumerate(manifest.get("own_streams", [])))
@@ -386,25 +287,12 @@ class ShardedBuffer:
         self.close()
 
 
-def _nothing_to_draw(rows: int, length: int) -> str:
+def _nothing_to_draw(rows: int, need: Need) -> NothingToDrawError:
     if not rows:
-        return "cannot sample from an empty buffer"
-    if length == 1:
-        return "cannot sample: every row has priority 0"
-    return f"no episode in the buffer has {length} consecutive steps to draw; try pad=True"
-
-
-def _in_order(shards: NDArray[Any], *parts: NDArray[Any]) -> NDArray[Any]:
-    """Put each shard's rows at the places that were drawn for it."""
-    out = np.empty((len(shards), *parts[0].shape[1:]), parts[0].dtype)
-    places, start = np.argsort(shards, kind="stable"), 0
-    for part in parts:
-        out[places[start : start + len(part)]] = part
-        start += len(part)
-    return out
-
-
-def _merged(batches: list[Any], shards: NDArray[Any]) -> Any:
-    names = [field.name for field in dataclasses.fields(batches[0])]
-    nested = [tuple(getattr(batch, name) for name in names) for batch in batches]
-    return type(batches[0])(*map_arrays(lambda *parts: _in_order(shards, *parts), *nested))
+        return NothingToDrawError("cannot sample from an empty buffer")
+    if not need.after:
+        return NothingToDrawError("cannot sample: every row has priority 0, of those to draw among")
+    return NothingToDrawError(
+        f"no {'environment' if need.across else 'episode'} in the buffer has {need.after + 1} "
+        "consecutive steps to draw; try pad=True"
+    )

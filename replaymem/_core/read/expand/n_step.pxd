@@ -1,6 +1,6 @@
 # Follows each anchor for up to n steps of its episode, and sums the discounted rewards.
 
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport int32_t, uint8_t, uint32_t
 
 from ...store.prefetch cimport drops_prefetches, prefetch, prefetch_span, touch
 from ...store.ring cimport (
@@ -24,6 +24,7 @@ cdef struct NStep:
     uint32_t* last  # written: the position of each window's last row
     Outcomes out
     float* discount
+    int32_t* steps
     uint32_t* active  # scratch: the windows still being walked, where each has got to, and its sum
     uint32_t* reached
     double* sums
@@ -64,7 +65,7 @@ cdef inline void _walk_together(const Ring* ring, NStep* windows) noexcept nogil
             else:
                 _finish(ring, &windows.out, windows.discount, index, row, reward,
                         scale * windows.gamma)
-                windows.last[index] = position
+                windows.last[index], windows.steps[index] = position, step
         going = still_going
         touch_rows(ring, windows.reached, going)
         scale *= windows.gamma
@@ -89,6 +90,7 @@ cdef inline void _walk_each(const Ring* shared, const NStep* windows,
     cdef float* discount = windows.discount
     cdef const uint32_t* firsts = windows.first
     cdef uint32_t* lasts = windows.last
+    cdef int32_t* steps = windows.steps
     cdef size_t index, step
     cdef double reward, scale, gamma = windows.gamma
     cdef const Row* row
@@ -103,7 +105,7 @@ cdef inline void _walk_each(const Ring* shared, const NStep* windows,
             reward += scale * row.reward
             scale *= gamma
             step += 1
-        lasts[index] = position
+        lasts[index], steps[index] = position, step
         _finish(&ring, &out, discount, index, row, reward, scale)
 
 

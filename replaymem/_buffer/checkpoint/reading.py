@@ -1,0 +1,191 @@
+"""Streams a checkpoint into a fresh engine, whose options may differ from those that were saved."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..._core.arrays import copy_rows
+from ..._core.export import contents
+from ..._core.export.contents import LinkedRows
+from ..._core.store.engine import Engine
+from ..._core.store.layout import PACKED_SIZES
+from ...formats.archive import ArchiveReader
+from ...formats.versions import CHECKPOINT
+from .. import backing, description, spec
+from . import refitting
+from .members import EPISODES, FLAGS, columns, frames_a_chunk, live
+
+_BEST_RATIO = 256  # of LZ4
+
+
+def count_rows(reader: ArchiveReader) -> int:
+    rows: int = reader.manifest["counters"]["head"] - reader.manifest["counters"]["tail"]
+    if not 0 <= rows <= reader.size:
+        raise ValueError(f"it claims {rows:,} rows in {reader.size:,} bytes")
+    return rows
+
+
+def check_sizes(reader: ArchiveReader) -> None:
+    """Refuse fields that the file is too small to hold, before any memory is laid out for them."""
+    fields, rows = reader.manifest["fields"], count_rows(reader)
+    leaves = [
+        leaf for name in ["action", "extras"] for _, leaf in description.leaves(name, fields[name])
+    ]
+    for index, leaf in enumerate(leaves):
+        reader.require(f"column_{index}", leaf["store"], (rows, *leaf["shape"]))
+    for field, (_, leaf) in enumerate(description.leaves("obs", fields["obs"])):
+        fewest = rows + leaf["frame_stack"] if rows else 0
+        size = np.dtype(leaf["store"]).itemsize * math.prod(description.frame_shape(leaf))
+        if reader.manifest.get("compress") and size in PACKED_SIZES:
+            reader.require(f"sizes_{field}", np.uint32, (fewest,))
+            reader.require(f"packed_{field}", np.uint8, (fewest, size // _BEST_RATIO))
+        else:
+            reader.require(
+                f"frames_{field}", leaf["store"], (fewest, *description.frame_shape(leaf))
+            )
+
+
+def read(
+    file: BinaryIO, name: str, shared: bool, directory: backing.Folder | None, changes: spec.Spec
+) -> Engine:
+    backing.check_place(shared, directory)
+    try:
+        # The checksum is compared first, and only then does a directory get its buffer.
+        with contextlib.ExitStack() as created, ArchiveReader(file, name, CHECKPOINT) as reader:
+            check_sizes(reader)
+            saved, seed = spec.from_manifest(reader.manifest)
+            # So that processes which attach do not draw what those of the saved run drew.
+            path = (*seed.spawn_key, reader.manifest["counters"]["head"])
+            seed = np.random.SeedSequence(seed.entropy, spawn_key=path)
+            options = refitting.fit_options(saved, changes)
+            engine = created.enter_context(backing.create(options, seed, shared, directory))
+            _fill(engine, reader)
+            if options["limit"] != saved["limit"]:
+                contents.restart_limit(engine)
+    except refitting.UnfitError as error:
+        raise ValueError(f"cannot load {name} with {changes}: {error}") from None
+    return engine
+
+
+def _fill(engine: Engine, reader: ArchiveReader) -> None:
+    """The oldest rows are dropped if the engine has no room for them."""
+    size, counters = count_rows(reader), dict(reader.manifest["counters"])
+    if size > reader.manifest["capacity"]:
+        raise ValueError(f"it claims {size:,} rows, which is more than its capacity")
+    dropped = max(size - engine.layout.capacity, 0)
+    rows = _Rows(reader, size, dropped)
+    tail = counters["tail"] + dropped
+    contents.restore_ids(engine, tail, counters["head"], counters.get("known_from", 0))
+    contents.restore_random_state(engine, reader.manifest["random_state"])
+    for name, view in columns(engine).items():
+        if name == "mass":
+            _read_masses(engine, rows, counters)
+            continue
+        rows.begin(name, view.dtype, view.shape[1:])
+        for chunk in live(engine, view):
+            copy_rows(reader.read(chunk.dtype, chunk.shape), chunk)
+    if engine.alpha is None:
+        counters |= {"max_priority": 1, "max_mass": 1}
+    contents.restore_counters(engine, counters)
+
+    leaves = [leaf for _, leaf in description.leaves("obs", engine.description["obs"])]
+    repacks = engine.layout.compress != bool(reader.manifest.get("compress"))
+    chains = (
+        refitting.Chains(reader.array("next", np.uint32, (size,))) if dropped or repacks else None
+    )
+    _read_bits(engine, rows, None if chains is None else chains.links[dropped:])
+    linked = LinkedRows(engine)
+    if reader.manifest["version"] == 1:
+        contents.restore_unknown_episodes(linked)
+    else:
+        shape = ((chains or linked).episode_count,)
+        episodes = [reader.array(*kept, shape) for kept in EPISODES.items()]
+        contents.restore_episodes(
+            linked, *(chains.keep(dropped, *episodes) if chains else episodes)
+        )
+    for field, leaf in enumerate(leaves):
+        stacked = leaf["frame_stack"] > 1
+        shifts = reader.array(f"shifted_{field}", np.bool_, (size,)) if stacked else False
+        if chains is None:
+            _read_frames(engine, reader, linked, field, leaf, shifts)
+        else:
+            refitting.read_frames(engine, reader, chains, dropped, field, leaf, shifts)
+
+
+class _Rows:
+    """The members that have an entry for each row."""
+
+    def __init__(self, reader: ArchiveReader, size: int, dropped: int) -> None:
+        self.reader, self.size, self._dropped = reader, size, dropped
+
+    def begin(self, name: str, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> None:
+        """Move on to the first row that is kept."""
+        self.reader.begin(name, dtype, (self.size, *shape))
+        self.reader.skip(dtype, (self._dropped, *shape))
+
+
+def _read_masses(engine: Engine, rows: _Rows, counters: dict[str, Any]) -> None:
+    saved_alpha = rows.reader.manifest["alpha"]
+    if saved_alpha != engine.alpha:
+        counters["max_mass"] = refitting.largest_mass(counters["max_priority"], engine.alpha)
+    if saved_alpha is not None:
+        rows.begin("mass", np.float64)
+    for chunk in live(engine, contents.masses(engine)):
+        masses = np.ones(chunk.shape)
+        if saved_alpha is not None:
+            rows.reader.read_into(masses)
+        if not 0 <= masses.min() <= masses.max() <= contents.LARGEST_MASS:
+            raise ValueError("a priority is out of range")
+        if saved_alpha != engine.alpha:
+            masses = refitting.reweigh(masses, saved_alpha, engine.alpha, counters["max_mass"])
+        chunk[...] = masses
+
+
+def _read_bits(engine: Engine, rows: _Rows, links: NDArray[np.uint32] | None) -> None:
+    """`links` are those of the rows that are kept, if they have been read already."""
+    bits, start = contents.bits(engine), 0
+    if links is None:
+        rows.begin("next", np.uint32)
+    for chunk in live(engine, bits):
+        stop = start + len(chunk)
+        part = rows.reader.read(np.uint32, chunk.shape) if links is None else links[start:stop]
+        # The clamp keeps a wild link wild through the shift, for LinkedRows to refuse.
+        chunk[...], start = np.minimum(part, rows.size) << contents.ROW_LINK_SHIFT, stop
+    for name, bit in FLAGS.items():
+        rows.begin(name, np.bool_)
+        for chunk in live(engine, bits):
+            chunk[np.flatnonzero(rows.reader.read(np.bool_, chunk.shape))] |= bit
+
+
+def _read_frames(
+    engine: Engine,
+    reader: ArchiveReader,
+    linked: LinkedRows,
+    field: int,
+    leaf: description.Description,
+    shifts: Any,
+) -> None:
+    """All of them, in the form that they were saved in."""
+    shifted, frame_shape = int(np.count_nonzero(shifts)), description.frame_shape(leaf)
+    count = (linked.episode_count + count_rows(reader) - shifted) * leaf["frame_stack"] + shifted
+    is_packed = engine.layout.packing.chunk_bytes[field]
+    if is_packed:
+        sizes = reader.array(f"sizes_{field}", np.uint32, (count,))
+        reader.begin(f"packed_{field}", np.uint8, (int(sizes.sum(dtype=np.int64)),))
+    else:
+        reader.begin(f"frames_{field}", leaf["store"], (count, *frame_shape))
+    contents.restore_slots(engine, f"frames_{field}", count)
+    linked.number_frames(field, shifts)
+    if not is_packed:
+        reader.read_into(contents.frames(engine, field, frame_shape))
+        return
+    step = frames_a_chunk(engine, field)
+    for start in range(0, count, step):
+        part = sizes[start : start + step]
+        joined = reader.read(np.uint8, (part.sum(dtype=np.int64),))
+        contents.write_packed(engine, field, start, part, joined)

@@ -1,0 +1,58 @@
+# Waits, with no lock held, until a rate limit lets a call start.
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+
+from .limit cimport ADDS, DRAWS, rm_sleep_on, rm_wake_all
+from .ring cimport Header
+
+from time import monotonic
+
+from ..._util.waiting import while_waiting
+
+cdef double LONGEST_SLEEP = 0.02  # a wake-up that died with its process costs no more
+
+
+cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
+    """Sleep once. `deadline` is 0 the first time, and then what the last call returned."""
+    cdef double left, now = monotonic()
+    if deadline == 0:
+        timeout = engine.limit["timeout"]
+        deadline = INFINITY if timeout is None else now + timeout
+    if engine.closed:
+        raise ValueError("the buffer is closed")
+    if now >= deadline:
+        raise TimeoutError(f"{_standing(engine, side)}; gave up after {engine.limit['timeout']} s")
+    if _has_paused(engine):
+        raise RuntimeError(f"{_standing(engine, side)}, and this thread has paused the adds")
+    left = min(deadline - now, LONGEST_SLEEP)
+    with nogil:
+        rm_sleep_on(engine.ring.header.sleepers + side, left)
+    PyErr_CheckSignals()
+    while_waiting.get()()
+    if engine.closed:
+        raise ValueError("the buffer is closed")
+    return deadline
+
+
+cdef bint _has_paused(Engine engine) except -1:
+    gate = engine._gate
+    if not (engine.ring.header.pauses and gate.acquire(False)):
+        return False
+    cdef bint has_paused = engine.ring.header.pauses != 0
+    gate.release()
+    return has_paused
+
+
+cdef str _standing(Engine engine, int side):
+    counters, limit = engine.counters(), engine.limit
+    wait = "an add wait for draws" if side == ADDS else "a draw wait for adds"
+    return (f"the rate limit makes {wait}: "
+            f"{counters['head'] - counters['counted_from']:,} rows were added and "
+            f"{counters['drawn']:,} drawn, with samples_per_add={limit['samples_per_add']:g} and "
+            f"min_size={limit['min_size']:,}")
+
+
+cdef void wake_everyone(Header* header) noexcept:
+    rm_wake_all(header.sleepers + ADDS)
+    rm_wake_all(header.sleepers + DRAWS)

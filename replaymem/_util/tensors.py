@@ -1,0 +1,84 @@
+"""Turns single arrays into those of PyTorch and JAX, and joins arrays of any of the three."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def pin(array: Any) -> Any:
+    """As a tensor in pinned memory. One on another device stays there."""
+    torch = sys.modules["torch"]
+    tensor = torch.as_tensor(array, device=array.device if torch.is_tensor(array) else "cpu")
+    return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
+
+
+def to_jax(array: Any, device: Any) -> Any:
+    """From a copy, since JAX may keep the memory and a caller may refill it."""
+    jax = sys.modules["jax"]
+    if not isinstance(array, jax.Array):
+        array = np.asarray(array)
+        check_fits_jax("the batch", array)
+        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    return jax.device_put(array, device)
+
+
+def check_fits_jax(name: str, array: Any) -> None:
+    """Refuse integers that JAX would wrap as it narrows them."""
+    if not (isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize == 8):
+        return
+    limits = np.iinfo(sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype))
+    for extreme in (int(array.min(initial=0)), int(array.max(initial=0))):
+        if not limits.min <= extreme <= limits.max:
+            raise OverflowError(
+                f"{name} holds {extreme}, which JAX would wrap to {limits.dtype}. Call "
+                "jax.config.update('jax_enable_x64', True), or keep such values out of JAX, as "
+                "with dataclasses.replace(batch, ids=None)"
+            )
+
+
+def join(name: str, parts: Sequence[Any]) -> Any:
+    """Concatenate arrays that are nested alike along their first axes."""
+    if len(forms := set(map(_form, parts))) > 1:
+        some, others = sorted(forms)[:2]
+        raise ValueError(f"cannot concatenate {name}: some are {some}, and some {others}")
+    first = parts[0]
+    if first is None:
+        return None
+    if isinstance(first, dict):
+        return {key: join(f"{name}[{key!r}]", [part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        columns = enumerate(zip(*parts, strict=True))
+        return tuple(join(f"{name}[{index}]", column) for index, column in columns)
+    if first.ndim == 0:
+        raise ValueError(f"cannot concatenate {name}, which has no axis")
+    return sys.modules[_library_of(first)].concatenate(list(parts))
+
+
+def lengthen(array: Any, more: int) -> Any:
+    """With so many more zeros along its second axis, if it has one."""
+    if array.ndim < 2 or not more:
+        return array
+    library, shape = _library_of(array), (len(array), more, *array.shape[2:])
+    zeros = array.new_zeros(shape) if library == "torch" else np.zeros(shape, array.dtype)
+    return sys.modules[library].concatenate([array, zeros], axis=1)
+
+
+def _library_of(array: Any) -> str:
+    if "torch" in sys.modules and sys.modules["torch"].is_tensor(array):
+        return "torch"
+    return "jax.numpy" if type(array).__module__.startswith("jax") else "numpy"
+
+
+def _form(value: Any) -> str:
+    if value is None:
+        return "None"
+    if isinstance(value, dict):
+        return f"dicts of {sorted(map(repr, value))}"
+    if isinstance(value, tuple):
+        return f"tuples of {len(value)}"
+    rows = f"rows of shape {tuple(value.shape[1:])}" if value.ndim else "single numbers"
+    return f"{_library_of(value)} {rows}"

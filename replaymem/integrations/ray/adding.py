@@ -1,0 +1,155 @@
+"""The methods of `ShardedBuffer` that add rows, each exactly once."""
+
+from __future__ import annotations
+
+import operator
+import os
+import secrets
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._buffer.joined import Joined
+from ..._util.coerce import to_count, to_indexes
+from ..._util.nested import map_arrays
+from ...buffer import ReplayBuffer
+from .cluster import Cluster
+from .shard import Added, Ceiling
+
+
+class _Writer(threading.local):
+    """Numbers one thread's adds, so that a shard knows one that Ray sends again."""
+
+    def __init__(self) -> None:
+        self.rename()
+
+    def rename(self) -> None:
+        self.name, self.serial = secrets.token_hex(8), 0
+
+
+_writer = _Writer()
+os.register_at_fork(after_in_child=_writer.rename)
+
+
+class ShardedAdding(Joined):
+    _cluster: Cluster
+    _checker: ReplayBuffer  # of one row; it refuses what a shard would, before any has changed
+    _episodes: int  # decides which shard gets the next whole one
+
+    def _add(self, method: str, calls: Mapping[int, tuple[Any, Any]]) -> dict[int, Added]:
+        """Each call has its positional arguments, and then its keywords."""
+        if method != "add_episode" and self._checker.num_envs < self._count:
+            message = (
+                f"num_envs={self._checker.num_envs} leaves some of the {self._count} shards empty"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        _writer.serial += 1
+        stamp = _writer.name, _writer.serial, method
+        added = self._cluster.call("add", {shard: (*stamp, *call) for shard, call in calls.items()})
+        self._level_ceilings({shard: reply.ceiling for shard, reply in added.items()})
+        return added
+
+    def _level_ceilings(self, ceilings: Mapping[int, Ceiling | None]) -> None:
+        """Tell the other shards of the largest priority that these have seen."""
+        if top := max(filter(None, ceilings.values()), default=None):
+            lower = [shard for shard in range(self._count) if ceilings.get(shard) != top]
+            self._cluster.call_living("raise_ceiling", dict.fromkeys(lower, top))
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        env: int = 0,
+        extras: Any = None,
+        *,
+        priority: Any = None,
+    ) -> None:
+        """As `ReplayBuffer.add`. It costs a round trip, so prefer the others."""
+        step = obs, action, reward, next_obs, terminated, truncated
+        self._checker.add(*step, env, extras, priority=priority)
+        local_env, shard = divmod(operator.index(env), self._count)
+        self._add("add", {shard: ((*step, local_env, extras), {"priority": priority})})
+
+    def add_vector(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        envs: Any = None,
+        extras: Any = None,
+        *,
+        priority: Any = None,
+    ) -> None:
+        """As `ReplayBuffer.add_vector`."""
+        step = obs, action, reward, next_obs, terminated, truncated
+        self._checker.add_vector(*step, envs, extras, priority=priority)
+        named = np.arange(self._checker.num_envs) if envs is None else to_indexes("envs", envs)
+        (local_envs, shards), fields = np.divmod(named, self._count), self.fields
+        shapes = fields["obs"], fields["action"], None, fields["obs"], None, None, None
+        calls = {}
+        for shard in np.unique(shards).tolist():
+            own = shards == shard
+            arguments = map_arrays(
+                lambda _, rows, own=own: np.asarray(rows)[own],
+                (*shapes, fields["extras"]),
+                (*step, local_envs, extras),
+            )
+            given = None if priority is None else np.broadcast_to(priority, own.shape)[own]
+            calls[shard] = arguments, {"priority": given}
+        self._add("add_vector", calls)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        env: int = 0,
+        extras: Any = None,
+        priority: Any = None,
+    ) -> NDArray[np.int64]:
+        """As `ReplayBuffer.extend`."""
+        self._checker.end_episode(to_count("env", env))
+        local_env, shard = divmod(operator.index(env), self._count)
+        steps = obs, action, reward, next_obs, terminated, truncated
+        options = {"env": local_env, "extras": extras, "priority": priority}
+        first = self._add("extend", {shard: (steps, options)})[shard].first_id
+        return first + self._count * np.arange(len(reward), dtype=np.int64)
+
+    def add_episode(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        terminated: Any = True,
+        extras: Any = None,
+        *,
+        priority: Any = None,
+    ) -> None:
+        """As `ReplayBuffer.add_episode`."""
+        self._episodes += 1
+        episode = obs, action, reward, terminated, extras
+        self._add("add_episode", {self._episodes % self._count: (episode, {"priority": priority})})
+
+    def end_episode(self, env: int | None = None) -> None:
+        """As `ReplayBuffer.end_episode`."""
+        self._checker.end_episode(env)
+        if env is None:
+            self._cluster.call_all("end_episode", None)
+        else:
+            local_env, shard = divmod(operator.index(env), self._count)
+            self._cluster.call("end_episode", {shard: (local_env,)})

@@ -1,0 +1,162 @@
+"""`Mixture`: batches that take a fixed share of their rows from each of several buffers."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._buffer.joined import Calls, Joined, Need
+from ._buffer.members import Member
+from ._util.apportion import apportion
+from ._util.coerce import to_finite, to_indexes
+from ._util.errors import NothingToDrawError
+from ._util.nested import map_arrays
+from .buffer import ReplayBuffer
+
+_FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 10 tie as written
+
+
+class Mixture(Joined):
+    """Draws a fixed share of every batch from each of several buffers with the same fields.
+
+    The counts follow the shares exactly, by the largest remainder, and the rows lie in the members'
+    order. An empty member's share goes to the others. Weights are each member's own. Add to the
+    members themselves.
+
+    A mixture has ids of its own, which its methods take. `update_priorities` skips the members that
+    have no priorities.
+
+    Parameters
+    ----------
+    buffers : list of ReplayBuffer or ShardedBuffer
+    shares : list of float, optional
+        They need not sum to 1. The default is equal shares.
+
+    Examples
+    --------
+    >>> from replaymem import Field
+    >>> demos, online = (ReplayBuffer(9, Field((), "int8"), Field((), "int8")) for _ in range(2))
+    >>> demos.add(1, 0, 0.0, 1, True)
+    >>> online.add(2, 0, 0.0, 2, True)
+    >>> Mixture([demos, online], shares=[0.25, 0.75]).sample(4).obs.tolist()
+    [1, 2, 2, 2]
+    """
+
+    def __init__(self, buffers: Iterable[Any], shares: ArrayLike | None = None) -> None:
+        if not isinstance(buffers, Iterable):
+            raise TypeError(f"buffers must be a list of buffers, got {type(buffers).__name__}")
+        self._buffers = tuple(buffers)
+        _check_alike(self._buffers)
+        self.shares = np.ones(self._count) if shares is None else shares
+
+    @property
+    def buffers(self) -> tuple[Any, ...]:
+        """The members."""
+        return self._buffers
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each member's share of a batch. It can be assigned."""
+        return self._shares[0]
+
+    @shares.setter
+    def shares(self, shares: ArrayLike) -> None:
+        values = to_finite("shares", shares)
+        if values.shape != (self._count,) or values.min() < 0 or not values.any():
+            raise ValueError(
+                f"shares must be {self._count} numbers, none negative and not all 0, "
+                f"got {reprlib.repr(shares)}"
+            )
+        exact = [Fraction(share) for share in (values / values.max()).tolist()]
+        plain = [share.limit_denominator(_FINEST_SHARE) or share for share in exact]
+        unit = math.lcm(*(share.denominator for share in plain))
+        self._shares = tuple(values.tolist()), [int(share * unit) for share in plain]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The first member's fields, under the keys obs, action and extras."""
+        fields: dict[str, Any] = self._buffers[0].fields
+        return fields
+
+    @property
+    def _count(self) -> int:
+        return len(self._buffers)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._buffers))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self._buffers)}, shares={list(self.shares)})"
+
+    def split(self, ids: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each of the mixture's ids, the number of its member and that member's own id."""
+        named = to_indexes("ids", ids)
+        if named.min(initial=0) < 0:
+            raise ValueError(f"ids holds {named.min()}, which was never issued")
+        return named % self._count, named // self._count
+
+    def _ask(self, method: str, calls: Calls) -> dict[int, Any]:
+        replies = {}
+        for number, arguments in calls.items():
+            member = Member(self._buffers[number], number, self._count)
+            try:
+                replies[number] = getattr(member, method)(*arguments)
+            except ValueError as error:
+                raise ValueError(f"{error} (in member {number} of the mixture)") from error
+        return replies
+
+    def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
+        wanted = self._shares[1]
+        weights = [
+            weight if weight and len(buffer) else 0
+            for weight, buffer in zip(wanted, self._buffers, strict=True)
+        ]
+        if not any(weights):
+            # A member with a rate limit waits for its rows.
+            weights = [
+                weight if getattr(buffer, "limit", None) else 0
+                for weight, buffer in zip(wanted, self._buffers, strict=True)
+            ]
+        if not any(weights):
+            raise NothingToDrawError("cannot sample: every member that has a share is empty")
+        counts = dict(enumerate(apportion(size, weights)))
+        counts = {n: count for n, count in counts.items() if count} or {
+            weights.index(max(weights)): 0
+        }
+        parts = self._ask("draw", {n: (method, count, options) for n, count in counts.items()})
+        first, *others = parts.values()
+        return type(first).concatenate(parts.values()) if others else first
+
+    def _prioritize(self, calls: Calls, rehearses: bool) -> None:
+        prioritized = [buffer.alpha is not None for buffer in self._buffers]
+        if not any(prioritized):
+            raise ValueError("no member of the mixture has priorities; build one with alpha=")
+        own = {number: (*call, rehearses) for number, call in calls.items() if prioritized[number]}
+        self._ask("update_priorities", own)
+
+
+def _check_alike(buffers: tuple[Any, ...]) -> None:
+    if not buffers:
+        raise ValueError("a mixture needs at least one buffer")
+    forms = []
+    for buffer in buffers:
+        if not isinstance(buffer, ReplayBuffer | Joined) or isinstance(buffer, Mixture):
+            raise TypeError(
+                "each of buffers must be a ReplayBuffer, a ShardedBuffer or a ReplayMemory's "
+                f"buffer, got {type(buffer).__name__}"
+            )
+        shapes = map_arrays(lambda field: f"{field.dtype}{list(field.shape)}", buffer.fields)
+        forms.append(shapes | {"summed": sorted(buffer.summed)})  # type: ignore[union-attr]
+    for number, form in enumerate(forms):
+        for name, first in forms[0].items():
+            if form[name] != first:
+                raise ValueError(
+                    f"the members must have the same fields, but {name} is {first} in member 0 "
+                    f"and {form[name]} in member {number}"
+                )

@@ -1,0 +1,86 @@
+"""Kills processes inside `update`, `paused` and rate-limited calls, and checks every row.
+
+Run as `python -m tests.update_crashes KILLS [shared|directory] [no-repair]`.
+"""
+
+import sys
+import tempfile
+from functools import partial
+
+import numpy as np
+
+from replaymem import Field, RateLimit, ReplayBuffer, set_threads
+
+from .support.kills import counters, kill_at_random
+
+CAPACITY, WIDTH, WINDOWS, LENGTH, RUN = 200, 4000, 8, 6, 4
+LIMIT = RateLimit(samples_per_add=4, min_size=2 * LENGTH, slack=30)
+WIDE = Field((WIDTH,), "int32")
+
+
+def stamped(stamps):
+    """The reward and extras of rows, every value of which is that row's stamp."""
+    wide = np.repeat(np.int32(stamps)[..., None], WIDTH, -1)
+    return {"reward": stamps, "extras": {"first": wide, "last": wide}}
+
+
+def check(steps):
+    for values in steps.extras.values():
+        assert (values == steps.reward[..., None]).all(), "a row is torn"
+    assert (steps.next_obs == steps.obs + 1).all()
+
+
+def add(buffer, who, done, rng):
+    while True:
+        obs = RUN * done[who] + np.arange(RUN)
+        buffer.extend(obs, obs, next_obs=obs + 1, terminated=np.zeros(RUN), **stamped(obs % 999))
+        done[who] += 1
+
+
+def write_back(buffer, who, done, rng):
+    ids = np.zeros(999, np.int64)
+    values = stamped(rng.integers(1 << 20, size=len(ids)))  # large, so that most kills land inside
+    while True:
+        steps = buffer.sample_windows(WINDOWS, LENGTH, across=True)
+        check(steps)
+        ids[:] = rng.choice(steps.ids.ravel(), len(ids))
+        buffer.update(ids, **values)
+        buffer.update_priorities(ids, rng.random(len(ids)) + 0.1)
+        done[who] += 1
+
+
+def read_in_a_pause(buffer, who, done, rng):
+    while True:
+        buffer.sample_ids(1)
+        with buffer.paused():
+            steps = buffer.take(buffer.ids())
+            assert (buffer.take(buffer.ids(), ["reward"]).reward == steps.reward).all()
+        check(steps)
+        done[who] += 1
+
+
+def audit(buffer):
+    with buffer.paused():
+        stats, steps = buffer.stats(), buffer.take(buffer.ids())
+    check(steps)
+    balance = (stats["added"] - LIMIT.min_size) * LIMIT.samples_per_add - stats["drawn"]
+    assert -LIMIT.slack - WINDOWS <= balance <= LIMIT.slack + RUN * LIMIT.samples_per_add
+
+
+def main(kills, *flags):
+    set_threads(1)
+    options = {"extras": {"first": WIDE, "last": WIDE}, "alpha": 1, "limit": LIMIT, "shared": True}
+    with tempfile.TemporaryDirectory() as folder:
+        options["directory"] = folder if "directory" in flags else None
+        with ReplayBuffer(CAPACITY, *[Field((), "int64")] * 2, **options) as buffer:
+            buffer._engine.repairs = "no-repair" not in flags
+            workers = [
+                partial(job, buffer) for job in [add, write_back, write_back, read_in_a_pause]
+            ]
+            done = counters(len(workers))
+            kill_at_random(int(kills), workers, done, partial(audit, buffer))
+    print(f"{int(kills):,} kills during {done[1:3].sum():,} updates: every row was right")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
