@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from .races import buffer, checkpoint, disk, ray, sb3_training, scaling, study
+from .races import buffer, checkpoint, disk, episodes, ray, sb3_training, scaling, study
 from .timing import Row, keep_freed_memory
 from .workloads import aggregation, memory, prefs, stats
 
@@ -14,6 +14,8 @@ GROUPS = {
     "peers": buffer.against_peers,
     "last-axis": buffer.last_axis,
     "limits": buffer.against_limits,
+    "windows": episodes.hard_cases,
+    "episode-peers": episodes.against_peers,
     "size": buffer.resident_memory,
     "checkpoints": checkpoint.compare,
     "compression": scaling.compression,

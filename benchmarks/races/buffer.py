@@ -62,7 +62,7 @@ def against_peers() -> Iterator[Row]:
     yield from _against_peers(SMALL, {"update": (title, 8)}, prioritized=True)
 
 
-def _cold_copy(size: int) -> Call:
+def cold_copy(size: int) -> Call:
     """Copies `size` contiguous bytes that are never in cache."""
     pieces = np.ones(((1 << 30) // size, size), np.uint8)
     out, sources = np.empty(size, np.uint8), itertools.cycle(pieces)
@@ -71,7 +71,7 @@ def _cold_copy(size: int) -> Call:
 
 def _on_one_thread(workload: Workload) -> list[Row]:
     sample = calls(full_buffer(workload), workload)["sample"]
-    copy = _cold_copy(2 * sample().obs.nbytes)
+    copy = cold_copy(2 * sample().obs.nbytes)
     threads = set_threads(1)
     rows = race(f"One thread: {workload.title}", sample, {"a cold copy": copy}, 1 / 1.2)
     set_threads(threads)
