@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._util.coerce import to_count, to_flag, to_indexes, to_numbers, to_stored
+from .._util.coerce import to_count, to_flag, to_indexes, to_numbers, to_stored, to_walks
 from .._util.nested import map_arrays
 from ..batches import Locations, Sequences, Steps, Transitions
 from ..fields import Field
@@ -156,14 +156,7 @@ class Joined(abc.ABC):
         self, ids: ArrayLike, offsets: ArrayLike, *, across: bool = False
     ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """As `ReplayBuffer.walk`. A walk stays in the buffer that it starts in."""
-        starts, moves = to_indexes("ids", ids), to_indexes("offsets", offsets)
-        try:
-            starts, moves = np.broadcast_arrays(starts, moves)
-        except ValueError:
-            raise ValueError(
-                f"ids of shape {starts.shape} and offsets of shape {moves.shape} cannot be "
-                "broadcast together"
-            ) from None
+        starts, moves = to_walks(ids, offsets)
         rows, valid = self._read("walk", starts, (moves,), across)
         return rows, valid
 

@@ -166,7 +166,24 @@ def to_broadcast(
 
 def to_indexes(name: str, value: Any) -> NDArray[np.int64]:
     """A fresh int64 array of any shape, from integers alone."""
+    if type(value) is np.ndarray and value.dtype == np.int64:
+        return value.copy()
     array = to_numbers(name, value)
     if array.size and array.dtype.kind not in "iu":
         raise ValueError(f"{name} must be integers, got {array.dtype} {reprlib.repr(value)}")
     return to_stored(name, array, array.shape, np.dtype(np.int64))
+
+
+def to_walks(ids: Any, offsets: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The two as fresh int64 arrays of one shape."""
+    starts, moves = to_indexes("ids", ids), to_indexes("offsets", offsets)
+    try:
+        shape = np.broadcast(starts, moves).shape
+    except ValueError:
+        raise ValueError(
+            f"ids of shape {starts.shape} and offsets of shape {moves.shape} cannot be broadcast "
+            "together"
+        ) from None
+    both = np.empty((2, *shape), np.int64)
+    both[0], both[1] = starts, moves
+    return both[0, ...], both[1, ...]

@@ -17,7 +17,7 @@ from ..values.shapes cimport data
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..._util.coerce import to_flag, to_indexes
+from ..._util.coerce import to_flag, to_indexes, to_walks
 from ...batches import Locations
 
 
@@ -117,15 +117,10 @@ cdef class BufferCore(BufferUpdating):
         valid : bool array
             False where it had to stop.
         """
-        starts, moves = to_indexes("ids", ids), to_indexes("offsets", offsets)
         cdef bint follows_env = to_flag("across", across)
         cdef Engine engine = self._open()
         cdef cnp.ndarray wanted, steps
-        try:
-            wanted, steps = [array.copy() for array in np.broadcast_arrays(starts, moves)]
-        except ValueError:
-            raise ValueError(f"ids of shape {starts.shape} and offsets of shape {moves.shape} "
-                             "cannot be broadcast together") from None
+        wanted, steps = to_walks(ids, offsets)
         rows, valid = np.empty_like(wanted), np.empty_like(wanted, bool)
         cdef size_t count = cnp.PyArray_SIZE(wanted)
         cdef Gather memory = Gather.create(count, 0)
