@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import gymnasium
@@ -15,70 +14,22 @@ from benchmarks.timing import median_microseconds
 from benchmarks.workloads.numpy_memory import NumpyMemory
 from replaymem import Batch, ReplayMemory
 
+from .numpy_dqn import Agent
+
 CAPACITY = 100_000
 BATCH_SIZE = 128
 GAMMA = 0.99
-LEARNING_RATE = 1e-3
-TARGET_RATE = 0.01
 WARM_UP_STEPS = 1_000
 EXPLORING_STEPS = 10_000
 RECENT_EPISODES = 20
 GOAL = 150
 
-Layers = list[np.ndarray]  # each a matrix whose last row is the bias
 Episode = tuple[np.ndarray, list[tuple[int, float, np.ndarray]]]
 
 
-def forward(layers: Layers, states: np.ndarray) -> list[np.ndarray]:
-    """Every layer's input, and then the action values."""
-    outputs = [states.astype(np.float32)]
-    for layer in layers:
-        output = outputs[-1] @ layer[:-1] + layer[-1]
-        outputs.append(output if layer is layers[-1] else np.maximum(output, 0))
-    return outputs
-
-
-class Agent:
-    """Double DQN with a squared loss, trained by Adam."""
-
-    def __init__(self, sizes: list[int], total_updates: int) -> None:
-        self.layers = [
-            (np.random.randn(inputs + 1, outputs) / np.sqrt(inputs + 1)).astype(np.float32)
-            for inputs, outputs in pairwise(sizes)
-        ]
-        self.target = [layer.copy() for layer in self.layers]
-        self.means = [np.zeros_like(layer) for layer in self.layers]
-        self.squares = [np.zeros_like(layer) for layer in self.layers]
-        self.updates, self.total_updates = 0, total_updates
-
-    def act(self, state: np.ndarray, epsilon: float) -> int:
-        if np.random.rand() < epsilon:
-            return np.random.randint(self.layers[-1].shape[1])
-        return int(forward(self.layers, state)[-1].argmax())
-
-    def learn(self, batch: Batch) -> None:
-        rows, actions = np.arange(len(batch.action)), batch.action[:, 0].astype(int)
-        best = forward(self.layers, batch.state_2)[-1].argmax(axis=1)
-        future = forward(self.target, batch.state_2)[-1][rows, best]
-        wanted = batch.reward[:, 0] + GAMMA * batch.terminal_mask[:, 0] * future
-
-        *inputs, values = forward(self.layers, batch.state_1)
-        slope = np.zeros_like(values)
-        slope[rows, actions] = (values[rows, actions] - wanted) / len(rows)
-        self.updates += 1
-        for index in reversed(range(len(self.layers))):
-            gradient = np.vstack([inputs[index].T @ slope, slope.sum(axis=0)])
-            slope = (slope @ self.layers[index][:-1].T) * (inputs[index] > 0)
-            self._descend(index, gradient)
-
-    def _descend(self, index: int, gradient: np.ndarray) -> None:
-        mean, square = self.means[index], self.squares[index]
-        mean += 0.1 * (gradient - mean)
-        square += 0.001 * (gradient**2 - square)
-        rate = LEARNING_RATE * (1 - 0.999**self.updates) ** 0.5 / (1 - 0.9**self.updates)
-        rate *= max(0, 1 - self.updates / self.total_updates)
-        self.layers[index] -= rate * mean / (np.sqrt(square) + 1e-8)
-        self.target[index] += TARGET_RATE * (self.layers[index] - self.target[index])
+def learn(agent: Agent, batch: Batch) -> None:
+    actions, discounts = batch.action[:, 0].astype(int), GAMMA * batch.terminal_mask[:, 0]
+    agent.fit(batch.state_1, actions, batch.reward[:, 0], discounts, batch.state_2)
 
 
 def play(env: Any, agent: Agent, epsilon: float) -> Episode:
@@ -107,7 +58,7 @@ def train(total_steps: int, seed: int) -> tuple[float, Episode]:
             memory.add_episode(initial_state, steps)
             if memory.size() >= WARM_UP_STEPS:
                 for _ in steps:
-                    agent.learn(memory.batch(BATCH_SIZE))
+                    learn(agent, memory.batch(BATCH_SIZE))
 
             returns.append(sum(reward for _, reward, _ in steps))
             recent = float(np.mean(returns[-RECENT_EPISODES:]))

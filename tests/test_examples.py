@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from examples import actor_learner, cartpole_dqn, pendulum_preferences
+from examples import actor_learner, cartpole_dqn, hindsight_bits, pendulum_preferences
 
 
 def test_the_demo_learns(capsys):
@@ -10,6 +10,11 @@ def test_the_demo_learns(capsys):
     assert best > 60  # acting at random scores 22
     cartpole_dqn.compare_speed(episode)
     assert "plain NumPy" in capsys.readouterr().out
+
+
+def test_flipping_bits_is_learned_with_hindsight_and_not_without():
+    assert hindsight_bits.train(bits=16, rounds=400, share=0.8) > 0.9
+    assert hindsight_bits.train(bits=16, rounds=400, share=0) < 0.1
 
 
 def test_the_torch_dqn_learns(extra):
