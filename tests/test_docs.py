@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,12 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, extr
         extra(library)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    source = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    if "__main__" in source:  # the processes that it starts must be able to import it
+        Path("page.py").write_text(source, encoding="utf-8")
+        subprocess.run([sys.executable, "-W", "error", "page.py"], check=True, timeout=300)
+    else:
+        exec(source, {})
     for target, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", text):
         path = page.parent / target if target else page
         assert path.exists(), target
