@@ -18,7 +18,8 @@ MODE = os.environ.get("REPLAYMEM_BUILD", "release")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS = {"release": ["-g0"], "checked": ["-O1", "-g1", "-DRM_CHECKED", *SANITIZERS]}
 # Optimising calls to Python takes most of a build and gains nothing, so each gets what it needs.
-LEVELS = {"gather": "-O3", "contents": "-O1", "engine": "-O1", "interrupts": "-O1"}
+LEVELS = dict.fromkeys(["buffer", "gather", "memory"], "-O3")
+LEVELS |= dict.fromkeys(["contents", "engine", "interrupts"], "-O1")
 
 extensions = [
     Extension(

@@ -169,7 +169,8 @@ class ReplayBuffer(PickledByContents, BufferCore):
     @property
     def fields(self) -> dict[str, Any]:
         """The fields that it was built with, under the keys obs, action and extras."""
-        return {name: description.unpack(part)[0] for name, part in self._spec["fields"].items()}
+        described = self._engine.description
+        return {name: description.fields_of(part) for name, part in described.items()}
 
     @property
     def nbytes(self) -> int:

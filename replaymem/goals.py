@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ._buffer.joined import Joined
 from ._util.coerce import to_stored
@@ -63,24 +63,29 @@ def hindsight(
     drawn = buffer._sample_goals(
         batch_size, strategy=strategy, share=share, achieved=achieved, gamma=gamma, beta=beta
     )
-    if len(rows := np.flatnonzero(drawn.picked)):
-        at_rows = operator.itemgetter(rows)
+    if len(rows := drawn.picked.nonzero()[0]):
+
+        def at_rows(array: NDArray[Any]) -> NDArray[Any]:
+            return array.take(rows, axis=0)
+
+        def replace(in_obs: Any, in_next_obs: Any, reached: Any) -> NDArray[Any]:
+            new = at_rows(reached).astype(in_obs.dtype, copy=False)
+            in_obs[rows] = in_next_obs[rows] = new
+            return new
+
         reached = map_arrays(at_rows, _at(drawn.next_obs, achieved))
-        for obs in [drawn.obs, drawn.next_obs]:
-            map_arrays(
-                lambda old, new: operator.setitem(old, rows, new[rows]),
-                _at(obs, goal),
-                _at(drawn.reached, achieved),
-            )
-        rewards = reward_fn(reached, map_arrays(at_rows, _at(drawn.obs, goal)))
-        drawn.reward[rows] = to_stored(
-            "reward_fn's result", rewards, rows.shape, drawn.reward.dtype
+        goals = map_arrays(
+            replace, _at(drawn.obs, goal), _at(drawn.next_obs, goal), _at(drawn.reached, achieved)
         )
-        if not (finite := np.isfinite(drawn.reward[rows])).all():
-            raise ValueError(
-                f"reward_fn's result must be finite, got {drawn.reward[rows][~finite][0]}"
-            )
+        drawn.reward[rows] = _check_rewards(reward_fn(reached, goals), len(rows))
     return Transitions(*drawn._parts()[:-2])
+
+
+def _check_rewards(result: ArrayLike, count: int) -> NDArray[np.float32]:
+    rewards = to_stored("reward_fn's result", result, (count,), np.dtype(np.float32))
+    if not (finite := np.isfinite(rewards)).all():
+        raise ValueError(f"reward_fn's result must be finite, got {rewards[~finite][0]}")
+    return rewards
 
 
 def _at(nested: Any, path: tuple[Any, ...]) -> Any:

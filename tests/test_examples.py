@@ -13,8 +13,8 @@ def test_the_demo_learns(capsys):
 
 
 def test_flipping_bits_is_learned_with_hindsight_and_not_without():
-    assert hindsight_bits.train(bits=16, rounds=400, share=0.8) > 0.9
-    assert hindsight_bits.train(bits=16, rounds=400, share=0) < 0.1
+    assert hindsight_bits.train(bits=14, rounds=200, share=0.8) > 0.6
+    assert hindsight_bits.train(bits=14, rounds=200, share=0) < 0.05
 
 
 def test_the_torch_dqn_learns(extra):

@@ -41,11 +41,15 @@ def _slice_sampler(with_next: bool) -> Call:
         sampler=SliceSampler(slice_len=length, traj_key="env", cache_values=True),
         batch_size=size * length,
     )
+    rollout = []
     for obs, action, reward, next_obs, terminated, truncated in episodes.pixel_steps():
         following = {"reward": reward, "terminated": terminated, "truncated": truncated}
         following |= {"obs": next_obs} if with_next else {}
         step = {"obs": obs, "action": action, "env": torch.arange(envs), "next": following}
-        buffer.extend(TensorDict(step, [envs]).unsqueeze(1))
+        rollout.append(TensorDict(step, [envs]))
+        if len(rollout) == 25:  # as its collectors deliver them
+            buffer.extend(torch.stack(rollout, 1))
+            rollout.clear()
     return buffer.sample
 
 

@@ -6,6 +6,7 @@ or a leaf with the keys shape, dtype, store, frame_stack and stack_axis.
 
 from __future__ import annotations
 
+import functools
 import reprlib
 import warnings
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,8 @@ Description = dict[str, Any]
 
 _MAX_NESTING = 16
 _MAX_FRAME_STACK = 1024
+
+_field = functools.lru_cache(maxsize=1024)(Field)
 
 
 def describe(
@@ -95,6 +98,15 @@ def unpack(description: Description) -> tuple[Any, Any, Any]:
     parts = {key: unpack(child) for key, child in _children(description).items()}
     fields, depths, axes = ({key: part[n] for key, part in parts.items()} for n in range(3))
     return tuple(fields.values()) if "tuple" in description else fields, depths, axes
+
+
+def fields_of(description: Description) -> Any:
+    """The fields alone, of a description that has been checked. Samplers ask for every batch."""
+    if "shape" in description:
+        return _field(tuple(description["shape"]), description["dtype"], description["store"])
+    if "tuple" in description:
+        return tuple(map(fields_of, description["tuple"]))
+    return {key: fields_of(child) for key, child in description["dict"].items()}
 
 
 def _children(description: Description) -> dict[Any, Description]:

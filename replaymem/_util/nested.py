@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+_CONTAINERS = dict, tuple
+
 
 def map_arrays(function: Callable[..., Any], nested: Any, *others: Any) -> Any:
     """Apply a function to each array in nested dicts and tuples, and to its like in `others`."""
-    if not isinstance(nested, dict | tuple):
+    if not isinstance(nested, _CONTAINERS):
         return function(nested, *others)
     parts = {
         key: map_arrays(function, part, *[other[key] for other in others])
