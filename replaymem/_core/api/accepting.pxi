@@ -70,15 +70,18 @@ cdef list _accept(Engine engine, obs, const Shape* obs_rows, action, extras, con
     return leaves
 
 
-cdef inline list _accept_steps(Engine engine, NewSteps* steps, const Shape* rows, obs, action,
-                               next_obs, extras):
-    """Point `steps` at the values. Returns any copies, which must outlive the write."""
-    if extras is None and engine.ring.column_count == 1:
-        steps.states[0] = stored_bytes(engine.obs, obs, rows)
-        steps.next_states[0] = stored_bytes(engine.obs, next_obs, rows)
-        steps.columns[0] = stored_bytes(engine.action, action, rows)
-        if steps.states[0] != NULL and steps.next_states[0] != NULL and steps.columns[0] != NULL:
-            return None
+cdef inline bint _point_at_plain(Engine engine, NewSteps* steps, obs, action, next_obs) noexcept:
+    """For one step. False unless the three are all that it has, and are in their stored form."""
+    steps.states[0] = stored_bytes(engine.obs, obs)
+    steps.next_states[0] = stored_bytes(engine.obs, next_obs)
+    steps.columns[0] = stored_bytes(engine.action, action)
+    return (steps.states[0] != NULL and steps.next_states[0] != NULL and steps.columns[0] != NULL
+            and engine.ring.column_count == 1)
+
+
+cdef list _accept_steps(Engine engine, NewSteps* steps, const Shape* rows, obs, action, next_obs,
+                        extras):
+    """Point `steps` at the values. Returns their arrays, which must outlive the write."""
     cdef list leaves = _accept(engine, obs, rows, action, extras, rows)
     try:
         engine.obs.accept(next_obs, rows, leaves)

@@ -26,7 +26,7 @@ from ..store.ring cimport (
     Operation,
     Ring,
 )
-from ..store.room cimport find_joins, make_room_for_run, make_room_for_steps
+from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
 from ..store.tree cimport has_leaves
 from ..values.columns cimport DETACH_BYTES
 from ..values.scalars cimport read_number
@@ -63,7 +63,8 @@ cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     cdef Py_ssize_t index
     if addition.steps.count and must_wait(ring, ADDS):
         return ADD_WAITS
-    if not make_room_for_steps(ring, addition.steps.count):
+    if not (has_room_for_steps(ring, addition.steps.count)
+            or make_room_for_steps(ring, addition.steps.count)):
         return NO_MEMORY
     for index in range(addition.steps.count):
         append_step(ring, &addition.steps, index,
@@ -184,7 +185,9 @@ cdef class BufferAdding(BufferBase):
         addition.steps.priorities = NULL
         if priority is not None:
             _priorities = _accept_priorities(engine, &addition.steps, priority, &ONE_STEP)
-        _copies = _accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
+        if not (extras is None and _point_at_plain(engine, &addition.steps, obs, action, next_obs)):
+            _copies = _accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs,
+                                    extras)
         _write(engine, _add_steps, &addition)
 
     def add_vector(self, obs: Any, action: Any, reward: ArrayLike, next_obs: Any,

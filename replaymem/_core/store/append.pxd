@@ -65,7 +65,10 @@ cdef inline bint _evict(Ring* ring, uint32_t position) noexcept nogil:
     for field in range(ring.obs_count):
         slots = ring.frames + field
         states = states_of(row, field)
-        _release_state(slots, states[0], shares_frames(slots, states[0], states[1]))
+        if slots.depth == 1:
+            release_frame(slots, states[0])
+        else:
+            _release_state(slots, states[0], shares_frames(slots, states[0], states[1]))
         if ended:
             _release_state(slots, states[1], False)
     forget_row(&ring.index, position, ended)

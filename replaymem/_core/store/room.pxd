@@ -81,8 +81,17 @@ cdef inline bint _have_states(Ring* ring, uint64_t states) noexcept nogil:
     return True
 
 
-cdef inline bint make_room_for_steps(Ring* ring, uint64_t count) noexcept nogil:
+cdef inline bint has_room_for_steps(const Ring* ring, uint64_t count) noexcept nogil:
     """For a step of each of so many environments."""
+    cdef int field
+    for field in range(ring.obs_count):
+        if not has_room(ring.frames + field, 2 * count * ring.frames[field].depth):
+            return False
+    return (has_slots(ring.index.episodes, count)
+            and has_slots(ring.index.nodes, count * MOST_NODES_A_ROW))
+
+
+cdef inline bint make_room_for_steps(Ring* ring, uint64_t count) noexcept nogil:
     return (_have_states(ring, 2 * count) and _have_slots(ring, ring.index.episodes, count)
             and _have_slots(ring, ring.index.nodes, count * MOST_NODES_A_ROW))
 

@@ -58,7 +58,8 @@ cdef inline uint64_t high_water_after(const Slots* slots, uint64_t taken) noexce
 
 cdef inline bint has_slots(const Slots* slots, uint64_t taken) noexcept nogil:
     """Whether so many more would lie in committed memory."""
-    return high_water_after(slots, taken) <= slots.mapped
+    return (slots.free.high_water + taken <= slots.mapped
+            or high_water_after(slots, taken) <= slots.mapped)
 
 
 cdef inline uint32_t slots_in_use(const Slots* slots) noexcept nogil:

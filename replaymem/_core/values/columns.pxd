@@ -2,7 +2,7 @@ cimport cython
 cimport numpy as cnp
 
 from .format cimport Format, Kernel
-from .shapes cimport Shape, data, has_shape, is_plain
+from .shapes cimport Shape, data, is_plain
 
 cdef enum:
     MAX_VALUE_AXES = 24  # leaves room for batch axes
@@ -52,10 +52,15 @@ cdef int read_shape(Shape* shape, object dims) except -1
 cdef bint vector_kernels_chosen() noexcept nogil
 
 
-cdef inline const char* stored_bytes(Schema schema, object value, const Shape* leading) noexcept:
-    """The memory of a single array that is already in its stored form, or else NULL."""
-    if (schema._leaf is not None and schema._leaf.format.unit == 0 and is_plain(value)
+cdef inline const char* stored_bytes(Schema schema, object value) noexcept:
+    """The memory of one value that is a single array in its stored form already, or else NULL."""
+    cdef int axis = 0
+    if not (schema._leaf is not None and schema._leaf.format.unit == 0 and is_plain(value)
             and cnp.PyArray_TYPE(<cnp.ndarray>value) == schema._leaf.store.type_num
-            and has_shape(<cnp.ndarray>value, leading, &schema._leaf.dims)):
-        return data(<cnp.ndarray>value)
-    return NULL
+            and cnp.PyArray_NDIM(<cnp.ndarray>value) == schema._leaf.dims.ndim):
+        return NULL
+    while axis < schema._leaf.dims.ndim:
+        if cnp.PyArray_DIM(<cnp.ndarray>value, axis) != schema._leaf.dims.dims[axis]:
+            return NULL
+        axis += 1
+    return data(<cnp.ndarray>value)
