@@ -69,7 +69,7 @@ def hindsight(
             return array.take(rows, axis=0)
 
         def replace(in_obs: Any, in_next_obs: Any, reached: Any) -> NDArray[Any]:
-            new = at_rows(reached).astype(in_obs.dtype, copy=False)
+            new: NDArray[Any] = at_rows(reached).astype(in_obs.dtype, copy=False)
             in_obs[rows] = in_next_obs[rows] = new
             return new
 

@@ -148,7 +148,7 @@ def test_a_shard_takes_no_other_buffers_rows(ray, buffer, tmp_path):
 def test_a_retried_add_is_stored_once_even_across_a_restart(ray, buffer, tmp_path, monkeypatch):
     sent, call = [], buffer._cluster.call
     with monkeypatch.context() as patch:
-        patch.setattr(buffer._cluster, "call", lambda *both: (sent.append(both), call(*both)))
+        patch.setattr(buffer._cluster, "call", lambda *both: sent.append(both) or call(*both))
         walk(buffer, [7, 8])
     call(*sent[0])
     buffer.save(tmp_path / "saved")

@@ -38,6 +38,7 @@ from .states cimport (
     shares_frames,
     state_equals,
     state_offset,
+    store_frame,
     store_frames,
     trace_state,
 )
@@ -77,8 +78,8 @@ cdef inline bint _evict(Ring* ring, uint32_t position) noexcept nogil:
 
 cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char* frames,
                                        const char* next_frames) noexcept nogil:
-    if is_shift(slots, frames, next_frames):
-        return store_frames(slots, state, next_frames + (slots.depth - 1) * slots.frame_bytes, 1)
+    if slots.depth == 1 or is_shift(slots, frames, next_frames):
+        return store_frame(slots, state, next_frames + (slots.depth - 1) * slots.frame_bytes)
     return store_frames(slots, state, next_frames, slots.depth)
 
 

@@ -20,18 +20,23 @@ cdef inline bint has_room(const Slots* slots, uint64_t frames) noexcept nogil:
         slots.chunks, frames * chunks_for(slots, slots.frame_bytes)))
 
 
+cdef inline uint32_t store_frame(Slots* slots, uint32_t previous, const char* frame) noexcept nogil:
+    """Store a frame after the one at `previous`. Returns its slot."""
+    cdef uint32_t slot = take_slot(slots)
+    slots.links[slot] = previous
+    if slots.chunks == NULL:
+        memcpy(slot_at(slots, slot), frame, slots.frame_bytes)
+    else:
+        pack_frame(slots, slot, frame)
+    return slot
+
+
 cdef inline uint32_t store_frames(Slots* slots, uint32_t previous, const char* frames,
                                   uint32_t count) noexcept nogil:
-    """Store frames, oldest first, after the one at `previous`. Returns the newest's slot."""
-    cdef uint32_t slot, index
+    """The same for several, oldest first. Returns the newest's slot."""
+    cdef uint32_t index
     for index in range(count):
-        slot = take_slot(slots)
-        slots.links[slot] = previous
-        if slots.chunks == NULL:
-            memcpy(slot_at(slots, slot), frames + index * slots.frame_bytes, slots.frame_bytes)
-        else:
-            pack_frame(slots, slot, frames + index * slots.frame_bytes)
-        previous = slot
+        previous = store_frame(slots, previous, frames + index * slots.frame_bytes)
     return previous
 
 

@@ -179,7 +179,7 @@ class Shard(Member):
         self._buffer._set_rewards(row, rewards)
 
     def stats(self) -> dict[str, Any]:
-        stats = self._buffer.stats()
+        stats: dict[str, Any] = self._buffer.stats()
         return stats | {
             "stale_updates": stats["stale_updates"] + self._stale,
             "restarts": self._restarts,

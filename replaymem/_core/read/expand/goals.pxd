@@ -2,9 +2,12 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from ...store.episodes cimport episode_of
+from ...store.prefetch cimport prefetch
 from ...store.reach cimport Reach, position_at, reach_of
-from ...store.ring cimport Ring
+from ...store.ring cimport Ring, prefetch_row
 from ...store.stream cimport Stream, next_below, next_fraction
+from .offsets cimport TOGETHER
 
 cdef enum:
     FUTURE, FINAL, EPISODE
@@ -19,19 +22,39 @@ cdef struct Goals:
     uint8_t* picked
 
 
+cdef inline const uint32_t* _draw_goal(const Ring* ring, const Goals* goals,
+                                       uint32_t anchor) noexcept nogil:
+    """Returns where its position is noted."""
+    cdef Reach reach = reach_of(ring, anchor, False)
+    cdef int64_t earliest = (reach.after if goals.strategy == FINAL
+                             else 0 if goals.strategy == FUTURE else -reach.before)
+    return position_at(ring, &reach,
+                       earliest + next_below(goals.stream, reach.after - earliest + 1))
+
+
+cdef inline void _expand_some_goals(const Ring* ring, const Goals* goals, size_t start,
+                                    size_t stop) noexcept nogil:
+    cdef (const uint32_t*)[TOGETHER] noted
+    cdef size_t entry
+    for entry in range(start, stop):
+        prefetch(episode_of(&ring.index, goals.anchors[entry]))
+    for entry in range(start, stop):
+        noted[entry - start] = (_draw_goal(ring, goals, goals.anchors[entry])
+                                if goals.picked[entry] else goals.anchors + entry)
+        prefetch(noted[entry - start])
+    for entry in range(start, stop):
+        goals.positions[entry] = noted[entry - start][0]
+        prefetch_row(ring, goals.positions[entry])
+
+
 cdef inline void expand_goals(const Ring* ring, const Goals* goals) noexcept nogil:
     """The number picked is the share, rounded at random, and every such subset is as likely."""
-    cdef size_t index, left = <size_t>(goals.share * goals.count)
-    cdef int64_t earliest
-    cdef Reach reach
+    cdef size_t entry, start = 0, left = <size_t>(goals.share * goals.count)
     left += next_fraction(goals.stream) < goals.share * goals.count - left
-    for index in range(goals.count):
-        goals.positions[index] = goals.anchors[index]
-        goals.picked[index] = next_below(goals.stream, goals.count - index) < left
-        if goals.picked[index]:
-            left -= 1
-            reach = reach_of(ring, goals.anchors[index], False)
-            earliest = (reach.after if goals.strategy == FINAL
-                        else 0 if goals.strategy == FUTURE else -reach.before)
-            goals.positions[index] = position_at(
-                ring, &reach, earliest + next_below(goals.stream, reach.after - earliest + 1))[0]
+    for entry in range(goals.count):
+        prefetch(ring.index.places + goals.anchors[entry])
+        goals.picked[entry] = next_below(goals.stream, goals.count - entry) < left
+        left -= goals.picked[entry]
+    while start < goals.count:
+        _expand_some_goals(ring, goals, start, min(start + TOGETHER, goals.count))
+        start += TOGETHER
