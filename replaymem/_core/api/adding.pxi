@@ -58,6 +58,18 @@ cdef inline uint32_t _flags(const Addition* addition, Py_ssize_t index) noexcept
             | (TRUNCATED if addition.truncated[index] else 0))
 
 
+cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
+    """`_add_steps` for one, without the cost of its loops."""
+    cdef const Addition* addition = <Addition*>request
+    if must_wait(ring, ADDS):
+        return ADD_WAITS
+    if not (has_room_for_steps(ring, 1) or make_room_for_steps(ring, 1)):
+        return NO_MEMORY
+    append_step(ring, &addition.steps, 0, addition.envs[0], _flags(addition, 0))
+    wake(ring, DRAWS)
+    return 0
+
+
 cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
     cdef Py_ssize_t index
@@ -188,7 +200,7 @@ cdef class BufferAdding(BufferBase):
         if not (extras is None and _point_at_plain(engine, &addition.steps, obs, action, next_obs)):
             _copies = _accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs,
                                     extras)
-        _write(engine, _add_steps, &addition)
+        _write(engine, _add_step, &addition)
 
     def add_vector(self, obs: Any, action: Any, reward: ArrayLike, next_obs: Any,
                    terminated: ArrayLike, truncated: ArrayLike, envs: ArrayLike | None = None,

@@ -54,7 +54,7 @@ cdef inline void _release_state(Slots* slots, uint32_t state, bint oldest_only) 
         release_frame(slots, frames[index])
 
 
-cdef inline bint _evict(Ring* ring, uint32_t position) noexcept nogil:
+cdef inline bint _evict(Ring* ring, int fields, uint32_t position) noexcept nogil:
     """Drop the oldest row, and free what no later row needs. True if it ended an episode."""
     cdef const Row* row = row_at(ring, position)
     cdef bint ended = link_of(row) == 0
@@ -63,7 +63,7 @@ cdef inline bint _evict(Ring* ring, uint32_t position) noexcept nogil:
     cdef int field
     ring.header.tail += 1
     rm_order_stores()
-    for field in range(ring.obs_count):
+    for field in range(fields):
         slots = ring.frames + field
         states = states_of(row, field)
         if slots.depth == 1:
@@ -92,8 +92,8 @@ cdef inline void _give_mass(Ring* ring, uint32_t position, const NewSteps* steps
     set_mass(&ring.tree, position, mass)
 
 
-cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, uint32_t track,
-                         int64_t previous, uint32_t flags) noexcept nogil:
+cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize_t index,
+                         uint32_t track, int64_t previous, uint32_t flags) noexcept nogil:
     """Append one step, after the live row `previous` or as a new episode's first.
 
     Returns whether the row that it evicted, if any, ended an episode.
@@ -112,14 +112,14 @@ cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, ui
         earlier = rows_between(ring, header.head - previous, position)
         before, episode = row_at(ring, earlier), ring.index.places[earlier].episode
         before.bits |= <uint32_t>(header.head - previous) << LINK_SHIFT
-        for field in range(ring.obs_count):
+        for field in range(fields):
             states[field] = states_of(before, field)[1]
     else:
-        for field in range(ring.obs_count):
+        for field in range(fields):
             slots = ring.frames + field
             states[field] = store_frames(
                 slots, 0, steps.states[field] + state_offset(slots, index), slots.depth)
-    cdef bint evicted_end = row_count(ring) == ring.capacity and _evict(ring, position)
+    cdef bint evicted_end = row_count(ring) == ring.capacity and _evict(ring, fields, position)
     if previous == NO_ROW:
         episode = start_episode(&ring.index, track, header.head)
     index_row(&ring.index, episode, position)
@@ -128,7 +128,7 @@ cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, ui
     row.reward = steps.rewards[index]
     if ring.mask_offset:
         (<float*>(<char*>row + ring.mask_offset))[0] = 0 if flags & TERMINATED else 1
-    for field in range(ring.obs_count):
+    for field in range(fields):
         slots = ring.frames + field
         states_of(row, field)[0] = states[field]
         states_of(row, field)[1] = _store_next_state(
@@ -145,13 +145,13 @@ cdef inline bint _append(Ring* ring, const NewSteps* steps, Py_ssize_t index, ui
     return evicted_end
 
 
-cdef inline bint _continues(Ring* ring, int64_t previous, const NewSteps* steps,
+cdef inline bint _continues(Ring* ring, int fields, int64_t previous, const NewSteps* steps,
                             Py_ssize_t index) noexcept nogil:
     cdef const Row* row = row_at(
         ring, rows_between(ring, ring.header.head - previous, head_position(ring)))
     cdef const Slots* slots
     cdef int field
-    for field in range(ring.obs_count):
+    for field in range(fields):
         slots = ring.frames + field
         if not state_equals(slots, states_of(row, field)[1],
                             steps.states[field] + state_offset(slots, index)):
@@ -159,18 +159,26 @@ cdef inline bint _continues(Ring* ring, int64_t previous, const NewSteps* steps,
     return True
 
 
-cdef inline void append_step(Ring* ring, const NewSteps* steps, Py_ssize_t index, uint32_t env,
-                             uint32_t flags) noexcept nogil:
-    """It joins the environment's open episode only if it starts where that stopped."""
+cdef inline void _append_step(Ring* ring, int fields, const NewSteps* steps, Py_ssize_t index,
+                              uint32_t env, uint32_t flags) noexcept nogil:
     cdef Track* track = ring.index.tracks + env + 1
     cdef int64_t previous = track.open - 1
     if previous < ring.header.tail:  # no episode is open, or a stalled environment's is gone
         previous = NO_ROW
-    elif not _continues(ring, previous, steps, index):
+    elif not _continues(ring, fields, previous, steps, index):
         previous = NO_ROW
         ring.header.silent_resets += 1
-    _append(ring, steps, index, env + 1, previous, flags)
+    _append(ring, fields, steps, index, env + 1, previous, flags)
     track.open = 0 if flags else ring.header.head
+
+
+cdef inline void append_step(Ring* ring, const NewSteps* steps, Py_ssize_t index, uint32_t env,
+                             uint32_t flags) noexcept nogil:
+    """It joins the environment's open episode only if it starts where that stopped."""
+    if ring.obs_count == 1:  # given a constant, the compiler drops the loops over fields
+        _append_step(ring, 1, steps, index, env, flags)
+    else:
+        _append_step(ring, ring.obs_count, steps, index, env, flags)
 
 
 cdef inline void chain_states(const Ring* ring, NewSteps* steps) noexcept nogil:
@@ -196,7 +204,7 @@ cdef inline Py_ssize_t append_episode(Ring* ring, const NewSteps* steps,
     for index in range(steps.count):
         if not has_room_for_a_step(ring):
             return -1
-        evicted_ends += _append(ring, steps, index, WHOLE_EPISODES,
+        evicted_ends += _append(ring, ring.obs_count, steps, index, WHOLE_EPISODES,
                                 ring.header.head - 1 if index else NO_ROW,
                                 last_flags if index == steps.count - 1 else 0)
     return evicted_ends
