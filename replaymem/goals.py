@@ -65,11 +65,11 @@ def hindsight(
     )
     if len(rows := drawn.picked.nonzero()[0]):
 
-        def at_rows(array: NDArray[Any]) -> NDArray[Any]:
+        def at_rows(array: Any) -> Any:
             return array.take(rows, axis=0)
 
-        def replace(in_obs: Any, in_next_obs: Any, reached: Any) -> NDArray[Any]:
-            new: NDArray[Any] = at_rows(reached).astype(in_obs.dtype, copy=False)
+        def replace(in_obs: Any, in_next_obs: Any, reached: Any) -> Any:
+            new = at_rows(reached).astype(in_obs.dtype, copy=False)
             in_obs[rows] = in_next_obs[rows] = new
             return new
 

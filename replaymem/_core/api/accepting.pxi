@@ -70,11 +70,12 @@ cdef list _accept(Engine engine, obs, const Shape* obs_rows, action, extras, con
     return leaves
 
 
-cdef inline bint _point_at_plain(Engine engine, NewSteps* steps, obs, action, next_obs) noexcept:
-    """For one step. False unless the three are all that it has, and are in their stored form."""
-    steps.states[0] = stored_bytes(engine.obs, obs)
-    steps.next_states[0] = stored_bytes(engine.obs, next_obs)
-    steps.columns[0] = stored_bytes(engine.action, action)
+cdef inline bint _point_at_plain(Engine engine, NewSteps* steps, Py_ssize_t rows, obs, action,
+                                 next_obs) noexcept:
+    """False unless the three are all that a step has, and are in their stored form."""
+    steps.states[0] = stored_bytes(engine.obs, obs, rows)
+    steps.next_states[0] = stored_bytes(engine.obs, next_obs, rows)
+    steps.columns[0] = stored_bytes(engine.action, action, rows)
     return (steps.states[0] != NULL and steps.next_states[0] != NULL and steps.columns[0] != NULL
             and engine.ring.column_count == 1)
 

@@ -28,7 +28,7 @@ from ..store.ring cimport (
 )
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
 from ..store.tree cimport has_leaves
-from ..values.columns cimport DETACH_BYTES
+from ..values.columns cimport DETACH_BYTES, ONE_VALUE
 from ..values.scalars cimport read_number
 from ..values.shapes cimport Shape, data, set_length
 
@@ -197,7 +197,8 @@ cdef class BufferAdding(BufferBase):
         addition.steps.priorities = NULL
         if priority is not None:
             _priorities = _accept_priorities(engine, &addition.steps, priority, &ONE_STEP)
-        if not (extras is None and _point_at_plain(engine, &addition.steps, obs, action, next_obs)):
+        if extras is not None or not _point_at_plain(engine, &addition.steps, ONE_VALUE, obs,
+                                                     action, next_obs):
             _copies = _accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs,
                                     extras)
         _write(engine, _add_step, &addition)
@@ -229,7 +230,9 @@ cdef class BufferAdding(BufferBase):
         addition.steps.priorities = NULL
         if priority is not None:
             _priorities = _accept_priorities(engine, &addition.steps, priority, &rows)
-        _copies = _accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
+        if extras is not None or not _point_at_plain(engine, &addition.steps, addition.steps.count,
+                                                     obs, action, next_obs):
+            _copies = _accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
         _write(engine, _add_steps, &addition)
 
     def extend(self, obs: Any, action: Any, reward: ArrayLike, next_obs: Any,

@@ -8,7 +8,7 @@ from .ring cimport Header
 
 from time import monotonic
 
-from ..._util.waiting import while_waiting
+from ..._util import waiting
 
 cdef double LONGEST_SLEEP = 0.02  # a wake-up that died with its process costs no more
 
@@ -29,7 +29,7 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
     with nogil:
         rm_sleep_on(engine.ring.header.sleepers + side, left)
     PyErr_CheckSignals()
-    while_waiting.get()()
+    waiting.while_waiting.get()()
     if engine.closed:
         raise ValueError("the buffer is closed")
     return deadline

@@ -6,6 +6,7 @@ from .shapes cimport Shape, data, is_plain
 
 cdef enum:
     MAX_VALUE_AXES = 24  # leaves room for batch axes
+    ONE_VALUE = -1
     DETACH_BYTES = 1 << 18  # a copy this large is worth releasing the GIL for
 
 cdef enum:  # what Column.convert returns
@@ -52,15 +53,18 @@ cdef int read_shape(Shape* shape, object dims) except -1
 cdef bint vector_kernels_chosen() noexcept nogil
 
 
-cdef inline const char* stored_bytes(Schema schema, object value) noexcept:
-    """The memory of one value that is a single array in its stored form already, or else NULL."""
-    cdef int axis = 0
+cdef inline const char* stored_bytes(Schema schema, object value, Py_ssize_t rows) noexcept:
+    """The memory of a single array that is in its stored form already, or else NULL.
+
+    It must hold so many rows, or with ONE_VALUE have no leading axis.
+    """
+    cdef int axis, leading = rows != ONE_VALUE
     if not (schema._leaf is not None and schema._leaf.format.unit == 0 and is_plain(value)
             and cnp.PyArray_TYPE(<cnp.ndarray>value) == schema._leaf.store.type_num
-            and cnp.PyArray_NDIM(<cnp.ndarray>value) == schema._leaf.dims.ndim):
+            and cnp.PyArray_NDIM(<cnp.ndarray>value) == leading + schema._leaf.dims.ndim
+            and not (leading and cnp.PyArray_DIM(<cnp.ndarray>value, 0) != rows)):
         return NULL
-    while axis < schema._leaf.dims.ndim:
-        if cnp.PyArray_DIM(<cnp.ndarray>value, axis) != schema._leaf.dims.dims[axis]:
+    for axis in range(schema._leaf.dims.ndim):
+        if cnp.PyArray_DIM(<cnp.ndarray>value, leading + axis) != schema._leaf.dims.dims[axis]:
             return NULL
-        axis += 1
     return data(<cnp.ndarray>value)
