@@ -197,11 +197,18 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For a ``with`` block in which several reads agree with one another.
 
-        The changes of other threads and processes wait until it ends, and their sampling goes on.
-        A change from inside the block raises `RuntimeError`, and so does a draw that a rate limit
-        would make wait.
+        The changes, saves and pauses of other threads and processes wait until it ends, and their
+        sampling goes on. A change by the thread that entered the block raises `RuntimeError`, and
+        so does a draw that a rate limit would make wait.
         """
         return self._engine.paused()
+
+    def _wait_to_draw(self, deadline: float) -> float | None:
+        return self._engine.wait_to_draw(deadline)
+
+    def _uncount(self, ids: NDArray[np.int64]) -> None:
+        """Take a draw that failed after all off the rate limit's count."""
+        self._engine.uncount(len(ids))
 
     def ids(self) -> NDArray[np.int64]:
         """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""

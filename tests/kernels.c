@@ -98,7 +98,7 @@ static void check_threads_and_memory(void) {
     char *base = rm_region_reserve(RM_HUGE_PAGE);
     CHECK(base && rm_commit_private(base, 1 << 16) == 0);
     tally *shared = (tally *)base;
-    rm_lock_init(&shared->lock, 0, 0);
+    rm_lock_init(&shared->lock, 0);
     rm_guard_forks();
     rm_pool_init();
     rm_pool_resize(3);

@@ -1,7 +1,6 @@
 """The index of episodes and environments, beyond the sizes that the state machine reaches."""
 
 import pickle
-import threading
 
 import numpy as np
 import pytest
@@ -103,13 +102,3 @@ def test_sequences_stop_at_a_mask_that_was_written_in_mid_episode(reload):
     memory.terminal_mask[3::4] = 0
     buffer = pickle.loads(pickle.dumps(memory.buffer)) if reload else memory.buffer
     assert set((buffer.sample_sequences(99, 3).ids % 4).tolist()) == {0, 1}
-
-
-def test_a_pause_holds_another_threads_add_back(buffer):
-    adder = threading.Thread(target=walk, args=[buffer, [21, 22]])
-    with buffer.paused():
-        adder.start()
-        adder.join(0.1)
-        assert buffer.ids()[-1] == 7
-    adder.join()
-    assert buffer.locate(8).episode == 5

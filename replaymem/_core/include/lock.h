@@ -1,11 +1,11 @@
-/* The locks of a ring, and what keeps fork() from copying one while it is held.
+/* The lock of a ring, and what keeps fork() from copying it while it is held.
  *
  * A holder of the ring's lock runs only C and never waits for the GIL. It
  * either has the GIL, which rules out a fork from Python, or is counted in
  * rm_detached, which a fork waits out.
  *
- * Between processes the locks are robust: when a holder dies, the next to take
- * one gets RM_INHERITED, repairs what it guards, and calls rm_lock_repaired.
+ * Between processes the lock is robust: when a holder dies, the next to take
+ * it gets RM_INHERITED, repairs what it guards, and calls rm_lock_repaired.
  */
 #ifndef RM_LOCK_H
 #define RM_LOCK_H
@@ -23,10 +23,9 @@ typedef union {
 
 enum { RM_BUSY, RM_TAKEN, RM_INHERITED };
 
-static inline void rm_lock_init(rm_lock *lock, int shared, int recursive) {
+static inline void rm_lock_init(rm_lock *lock, int shared) {
     pthread_mutexattr_t options;
     pthread_mutexattr_init(&options);
-    if (recursive) pthread_mutexattr_settype(&options, PTHREAD_MUTEX_RECURSIVE);
 #ifdef __linux__
     if (shared) {
         pthread_mutexattr_setpshared(&options, PTHREAD_PROCESS_SHARED);

@@ -45,7 +45,7 @@ cdef class Engine:
     cdef public bint repairs  # only tests turn this off
     cdef object _seed  # the SeedSequence that the streams of children branch from
     cdef size_t _forks  # how many children there have been
-    cdef object _gate  # held for a pause
+    cdef object _gate  # what a pause holds
     cdef int64_t _growths  # the header's, when this process last caught up with it
     cdef int _cold_reads  # how many more batches ask the disk ahead
     cdef object __weakref__

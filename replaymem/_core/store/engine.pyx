@@ -39,13 +39,9 @@ from .slots cimport slots_in_use
 from .starts cimport free_starts
 from .stream cimport Stream, next_bits
 
-import threading
 import weakref
-from functools import partial
 
 import numpy as np
-
-from ..._util.interrupts import Cleanup
 
 cnp.import_array()
 
@@ -118,8 +114,7 @@ cdef class Engine:
             self.ring.limit = Limit(limit["samples_per_add"], limit["slack"], limit["min_size"])
         self.step_bytes = self.ring.stride + sum([column.size for column in self.obs_columns])
         self._seed, self.stream.words = seed, seed.generate_state(4, np.uint64).tolist()
-        self._growths = -1
-        self._new_gate()
+        self._growths, self._gate = -1, new_gate(file)
         is_new, is_alone = file is None or file.is_new, file is None or not file.in_use
         open_fixed_sections(self.region, is_alone)
         if is_alone:
@@ -138,6 +133,15 @@ cdef class Engine:
         if self.limit is not None:
             wake_everyone(self.ring.header)
 
+    def wait_to_draw(self, double deadline):
+        """As `wait_for_turn`, if the rate limit makes a draw wait. Otherwise None."""
+        if self.inspect(_draw_must_wait, NULL, False):
+            return wait_for_turn(self, DRAWS, deadline)
+
+    def uncount(self, int64_t count):
+        """Tell the rate limit that rows which were drawn never reached the caller."""
+        self.inspect(_uncount, &count, False)
+
     def _take_over(self, bint is_new):
         """Set up a ring that no process is using."""
         cdef Header* header = self.ring.header
@@ -145,17 +149,12 @@ cdef class Engine:
             check_pools(&self.ring, self.file.size())
         header.pauses = header.growths = header.needs_repair = 0
         commit_pools(&self.ring, self.region)
-        rm_lock_init(&header.lock, self.file is not None, False)
-        rm_lock_init(&header.gate, self.file is not None, True)
+        rm_lock_init(&header.lock, self.file is not None)
         if is_new:
             header.max_priority = header.max_mass = 1
             header.has_cuts = self.ring.mask_offset != 0
         else:
             self.rebuild()
-
-    def _new_gate(self):
-        self._gate = (threading.RLock() if self.file is None
-                      else SharedGate.create(self.region, self.ring.header))
 
     def rebuild(self):
         """Recompute the free lists, the index and the tree from the live rows."""
@@ -189,9 +188,8 @@ cdef class Engine:
         self.stream.words = seed.generate_state(4, np.uint64).tolist()
 
     def _become_child(self, ordinal):
-        self._new_gate()
         if self.file is None:
-            self.ring.header.pauses, self.original = 0, True
+            self.ring.header.pauses, self.original, self._gate = 0, True, new_gate(None)
         self.branch(ordinal)
 
     cdef inline int _entered(self, int outcome) noexcept nogil:
@@ -266,12 +264,11 @@ cdef class Engine:
                 deadline = wait_for_turn(self, ADDS, deadline)
                 result = self._locked(operation, request, True, slow)
                 continue
-            gate = self._gate
-            gate.acquire()
+            hold = take_gate(self)
             try:
                 result = self._locked(operation, request, True, slow)
             finally:
-                gate.release()
+                hold.release()
             if result == PAUSED:
                 raise RuntimeError("cannot change a buffer from the thread that has paused it, or "
                                    "from inside the call that is saving it")
@@ -340,20 +337,7 @@ cdef class Engine:
 
     def paused(self):
         """For a `with` block that holds others' writes back, to read the ring at leisure."""
-        gate = self._gate
-        resume = partial(self._resume, gate)
-        gate.acquire()
-        try:
-            self.inspect(_step, &self.ring.header.pauses, False)
-        except BaseException:
-            gate.release()
-            raise
-        return Cleanup(resume)
-
-    def _resume(self, gate):
-        if gate is self._gate:  # a forked child starts with no pause
-            self.ring.header.pauses -= 1
-        gate.release()
+        return Pause(self)
 
     def counters(self):
         """The header's values, as of one moment."""

@@ -18,6 +18,7 @@ def _before_fork():
 
 
 def _in_child():
+    forget_holds()
     for reference in list(engines):
         if (engine := reference()) is not None:
             engine._become_child(forking.ordinals.get(reference, 0))

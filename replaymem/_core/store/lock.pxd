@@ -5,7 +5,7 @@ cdef extern from "lock.h" nogil:
     enum:
         RM_BUSY, RM_TAKEN, RM_INHERITED
 
-    void rm_lock_init(Lock* lock, bint shared, bint recursive)
+    void rm_lock_init(Lock* lock, bint shared)
     int rm_lock_try(Lock* lock)
     int rm_lock_wait(Lock* lock)
     void rm_lock_repaired(Lock* lock)

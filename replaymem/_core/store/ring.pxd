@@ -38,7 +38,6 @@ cdef struct Undo:
 # A file holds it in a section of many times its size, so a new member at its end starts as 0.
 cdef struct Header:
     Lock lock
-    Lock gate  # held for a pause, if other processes share the ring
     int64_t pauses  # how many pauses are under way
     int64_t attachments  # how many times a process has opened it, which numbers their streams
     int64_t head, tail  # the next id, and the oldest live one

@@ -2,15 +2,26 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
 
-from .limit cimport ADDS, DRAWS, rm_sleep_on, rm_wake_all
-from .ring cimport Header
+from .limit cimport ADDS, DRAWS, must_wait, rm_sleep_on, rm_wake_all, wake
+from .ring cimport Header, Ring
 
 from time import monotonic
 
 from ..._util import waiting
 
 cdef double LONGEST_SLEEP = 0.02  # a wake-up that died with its process costs no more
+
+
+cdef int64_t _draw_must_wait(Ring* ring, void* unused) noexcept nogil:
+    return must_wait(ring, DRAWS)
+
+
+cdef int64_t _uncount(Ring* ring, void* count) noexcept nogil:
+    ring.header.drawn -= min((<int64_t*>count)[0], ring.header.drawn)  # it may have been cleared
+    wake(ring, DRAWS)
+    return 0
 
 
 cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
@@ -23,7 +34,7 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
         raise ValueError("the buffer is closed")
     if now >= deadline:
         raise TimeoutError(f"{_standing(engine, side)}; gave up after {engine.limit['timeout']} s")
-    if _has_paused(engine):
+    if engine._gate in holds_of_this_thread():
         raise RuntimeError(f"{_standing(engine, side)}, and this thread has paused the adds")
     left = min(deadline - now, LONGEST_SLEEP)
     with nogil:
@@ -33,15 +44,6 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
     if engine.closed:
         raise ValueError("the buffer is closed")
     return deadline
-
-
-cdef bint _has_paused(Engine engine) except -1:
-    gate = engine._gate
-    if not (engine.ring.header.pauses and gate.acquire(False)):
-        return False
-    cdef bint has_paused = engine.ring.header.pauses != 0
-    gate.release()
-    return has_paused
 
 
 cdef str _standing(Engine engine, int side):
