@@ -63,22 +63,35 @@ def hindsight(
     drawn = buffer._sample_goals(
         batch_size, strategy=strategy, share=share, achieved=achieved, gamma=gamma, beta=beta
     )
-    if len(rows := drawn.picked.nonzero()[0]):
-
-        def at_rows(array: Any) -> Any:
-            return array.take(rows, axis=0)
-
-        def replace(in_obs: Any, in_next_obs: Any, reached: Any) -> Any:
-            new = at_rows(reached).astype(in_obs.dtype, copy=False)
-            in_obs[rows] = in_next_obs[rows] = new
-            return new
-
-        reached = map_arrays(at_rows, _at(drawn.next_obs, achieved))
-        goals = map_arrays(
-            replace, _at(drawn.obs, goal), _at(drawn.next_obs, goal), _at(drawn.reached, achieved)
-        )
-        drawn.reward[rows] = _check_rewards(reward_fn(reached, goals), len(rows))
+    try:
+        _give_goals(drawn, goal, achieved, reward_fn)
+    except BaseException:
+        buffer._uncount(drawn.ids)
+        raise
     return Transitions(*drawn._parts()[:-2])
+
+
+def _give_goals(
+    drawn: Any, goal: tuple[Any, ...], achieved: tuple[Any, ...], reward_fn: Callable[..., Any]
+) -> None:
+    if not len(rows := drawn.picked.nonzero()[0]):
+        return
+
+    def at_rows(array: Any) -> Any:
+        return array.take(rows, axis=0)
+
+    def replace(in_obs: Any, in_next_obs: Any, reached: Any) -> Any:
+        new = at_rows(reached)
+        if new.dtype != in_obs.dtype:
+            new = to_stored("what is achieved", new, new.shape, in_obs.dtype)
+        in_obs[rows] = in_next_obs[rows] = new
+        return new
+
+    reached = map_arrays(at_rows, _at(drawn.next_obs, achieved))
+    goals = map_arrays(
+        replace, _at(drawn.obs, goal), _at(drawn.next_obs, goal), _at(drawn.reached, achieved)
+    )
+    drawn.reward[rows] = _check_rewards(reward_fn(reached, goals), len(rows))
 
 
 def _check_rewards(result: ArrayLike, count: int) -> NDArray[np.float32]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import reprlib
 from collections.abc import Iterable
 from fractions import Fraction
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._buffer.joined import Calls, Joined, Need
-from ._buffer.members import Member
+from ._buffer.members import Ids, Member
 from ._util.apportion import apportion
 from ._util.coerce import to_finite, to_indexes
 from ._util.errors import NothingToDrawError
@@ -108,35 +109,50 @@ class Mixture(Joined):
             try:
                 replies[number] = getattr(member, method)(*arguments)
             except ValueError as error:
-                raise ValueError(f"{error} (in member {number} of the mixture)") from error
+                own = ", whose own ids these are" if str(error).startswith("ids holds") else ""
+                raise ValueError(f"{error} (in member {number} of the mixture{own})") from error
         return replies
 
     def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
-        wanted = self._shares[1]
-        weights = [
-            weight if weight and len(buffer) else 0
-            for weight, buffer in zip(wanted, self._buffers, strict=True)
-        ]
-        if not any(weights):
-            # A member with a rate limit waits for its rows.
-            weights = [
-                weight if getattr(buffer, "limit", None) else 0
-                for weight, buffer in zip(wanted, self._buffers, strict=True)
-            ]
-        if not any(weights):
-            raise NothingToDrawError("cannot sample: every member that has a share is empty")
+        weights = self._weights_once_filled(waits=size > 0)
         counts = dict(enumerate(apportion(size, weights)))
         counts = {n: count for n, count in counts.items() if count} or {
             weights.index(max(weights)): 0
         }
-        parts = self._ask("draw", {n: (method, count, options) for n, count in counts.items()})
+        parts: dict[int, Any] = {}
+        try:
+            for number, count in counts.items():
+                parts |= self._ask("draw", {number: (method, count, options)})
+        except BaseException:
+            for number, part in parts.items():
+                self._buffers[number]._uncount(part.ids)
+            raise
         first, *others = parts.values()
         return type(first).concatenate(parts.values()) if others else first
+
+    def _weights_once_filled(self, waits: bool) -> list[int]:
+        """The shares of the members that have rows. If none has, a rate limit waits for some."""
+        members = list(zip(self._shares[1], self._buffers, strict=True))
+        deadline: float | None = 0 if waits else None
+        while not any(weights := [share if share and len(of) else 0 for share, of in members]):
+            if deadline is None:
+                raise NothingToDrawError("cannot sample: every member that has a share is empty")
+            limited = (of for share, of in members if share and isinstance(of, ReplayBuffer))
+            waited = map(operator.methodcaller("_wait_to_draw", deadline), limited)
+            deadline = next(filter(None, waited), None)
+        return weights
+
+    def _uncount(self, ids: Ids) -> None:
+        for number, (own,) in self._split(ids).items():
+            self._buffers[number]._uncount(own)
 
     def _prioritize(self, calls: Calls, rehearses: bool) -> None:
         prioritized = [buffer.alpha is not None for buffer in self._buffers]
         if not any(prioritized):
             raise ValueError("no member of the mixture has priorities; build one with alpha=")
+        if rehearses:  # an update of nothing checks the ids
+            others = {n: call[0] for n, call in calls.items() if not prioritized[n]}
+            self._ask("update", {n: (ids, None, None, True) for n, ids in others.items()})
         own = {number: (*call, rehearses) for number, call in calls.items() if prioritized[number]}
         self._ask("update_priorities", own)
 

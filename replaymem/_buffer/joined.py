@@ -56,6 +56,9 @@ class Joined(abc.ABC):
     def _prioritize(self, calls: Calls, rehearses: bool) -> None:
         """Call the members' `update_priorities`."""
 
+    def _uncount(self, ids: Ids) -> None:  # noqa: B027
+        """As `ReplayBuffer._uncount`, if its members can have rate limits."""
+
     def sample(
         self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
     ) -> Transitions:

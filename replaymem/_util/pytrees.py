@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .interrupts import holding
+from .nested import map_arrays
 from .optional import needs
 from .tensors import check_fits_jax
 
@@ -37,6 +38,15 @@ def _teach(library: str, register: Callable[[type], None]) -> None:
                 register(kind)
 
 
+def _hide_gaps(nested: Any) -> Any:
+    """A part of a tuple that was left out is None. An empty list has no leaves."""
+    return map_arrays(lambda leaf: [] if leaf is None else leaf, nested)
+
+
+def _show_gaps(nested: Any) -> Any:
+    return map_arrays(lambda leaf: None if type(leaf) is list and not leaf else leaf, nested)
+
+
 @functools.cache
 def load_torch(purpose: str) -> Any:
     with needs(purpose, "torch"):
@@ -48,7 +58,8 @@ def load_torch(purpose: str) -> Any:
         return [name for name in names_of(type(batch)) if getattr(batch, name) is not None]
 
     def flatten(batch: Any) -> tuple[list[Any], list[str]]:
-        return [getattr(batch, name) for name in present(batch)], present(batch)
+        names = present(batch)
+        return [_hide_gaps(getattr(batch, name)) for name in names], names
 
     def flatten_with_keys(batch: Any) -> tuple[list[Any], list[str]]:
         parts, names = flatten(batch)
@@ -56,6 +67,7 @@ def load_torch(purpose: str) -> Any:
 
     def register(kind: type) -> None:
         def unflatten(parts: Any, names: list[str]) -> Any:
+            parts = map(_show_gaps, parts)
             return kind(**dict.fromkeys(names_of(kind)) | dict(zip(names, parts, strict=True)))
 
         _pytree.register_pytree_node(

@@ -28,7 +28,9 @@ def to_jax(array: Any, device: Any) -> Any:
 
 def check_fits_jax(name: str, array: Any) -> None:
     """Refuse integers that JAX would wrap as it narrows them."""
-    if not (isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize == 8):
+    if _library_of(array) == "torch" and array.dtype == sys.modules["torch"].int64:
+        array = array.numpy(force=True)
+    if not (isinstance(array, np.ndarray | np.generic) and array.dtype in (np.int64, np.uint64)):
         return
     limits = np.iinfo(sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype))
     for extreme in (int(array.min(initial=0)), int(array.max(initial=0))):

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from replaymem import PrefDB, Transitions
+from replaymem import Field, PrefDB, ReplayBuffer, Transitions
 from replaymem.prefs import PrefBatch
 
 from ..support.batches import arrays_of, every_kind
@@ -70,6 +70,24 @@ def test_batches_are_pytrees_of_pytorch(extra):
     buffer = every_kind()[0]
     sums = torch.vmap(lambda row: row.reward.sum())(buffer.take([[0, 1]], ["reward"]).torch())
     assert sums.tolist() == [1]
+
+
+def test_pytorch_skips_the_parts_of_a_tuple_that_were_left_out(extra):
+    torch, field = extra("torch"), Field((), "int8")
+    buffer = ReplayBuffer(9, {"pair": (field, field)}, field)
+    buffer.add({"pair": (1, 2)}, 0, 0, {"pair": (3, 4)}, False)
+    steps = torch.vmap(lambda row: row)(buffer.take([0], [("obs", "pair", 1)]).torch())
+    assert (steps.obs["pair"][0], steps.obs["pair"][1].tolist()) == (None, [2])
+
+
+def test_no_id_wraps_as_a_numpy_scalar_or_a_tensor(extra):
+    jax, _ = extra("jax"), extra("torch")
+    batch = every_kind()[0].get([0])
+    batch.jax()
+    batch.ids += 2**31
+    for converted in [batch.map(lambda array: array[0]), batch.torch()]:
+        with pytest.raises(OverflowError, match="which JAX would wrap"):
+            jax.tree.map(jax.numpy.asarray, converted)
 
 
 @pytest.mark.parametrize("library", ["torch", "jax"])

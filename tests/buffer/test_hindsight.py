@@ -82,3 +82,10 @@ def test_bad_options_are_refused_before_anything_is_drawn(options, message):
 def test_a_reward_for_each_row_is_required(result):
     with pytest.raises(ValueError, match="reward_fn's result"):
         hindsight(goal_buffer(), 4, lambda *_: result, share=1)
+
+
+def test_a_goal_that_its_dtype_cannot_hold_is_refused():
+    buffer = ReplayBuffer(9, (Field((), "float16"), Field((), "float32")), GOAL)
+    buffer.add((0, 0), [0], 0, (0, 1e6), False)
+    with pytest.raises(ValueError, match=r"1000000.0, which float16 cannot hold"):
+        hindsight(buffer, 1, np.subtract, share=1, goal=0, achieved=1)

@@ -65,8 +65,12 @@ def test_its_ids_serve_every_read():
     assert set(mix.sample_ids(99, newest=1)[0]) == {2, 39}
     assert mix.update([1, 9, 0], reward=[5, 6, 7]) == 2
     assert mix.take([9, 0]).reward.tolist() == [6, 7]
-    with pytest.raises(ValueError, match=r"0, which has been evicted.*in member 1"):
+    with pytest.raises(ValueError, match=r"0, which has been evicted.*in member 1.*whose own ids"):
         mix.take([1])
+
+
+def uniform_like(mix):
+    return ReplayBuffer(9, **mix.fields)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +83,7 @@ def test_its_ids_serve_every_read():
         lambda mix: mix.update([0, 1], extras={"costs": [1, 1]}),
         lambda mix: mix.update_priorities([0, 99], [1, 1]),
         lambda mix: mix.update_priorities([0, 1], [2, 1e300]),
+        lambda mix: Mixture([mix.buffers[0], uniform_like(mix)]).update_priorities([0, 1], [2, 2]),
         lambda mix: mix.sample(4, n_step=0),
         lambda mix: mix.sample_windows(4, 1, fields=["none"]),
         lambda mix: setattr(mix, "shares", [0, 0]),

@@ -193,6 +193,51 @@ def test_a_refused_draw_does_not_count():
     assert buffer.stats()["drawn"] == 0
 
 
+@pytest.mark.parametrize(("other_states", "error"), [(2, ValueError), (1, TimeoutError)])
+def test_nor_does_one_that_another_member_of_a_mixture_refuses(other_states, error):
+    first = scalar_buffer(limit=RateLimit(1, slack=9))
+    other = scalar_buffer(limit=RateLimit(1, min_size=3 - other_states, timeout=0))
+    walk(first, range(5))
+    walk(other, [0, 1])
+    first.sample(1)
+    with pytest.raises(error):
+        Mixture([first, other]).sample_windows(4, 2)
+    assert first.stats()["drawn"] == 1
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_nor_one_whose_rewards_are_refused(mixed):
+    field = Field((), "int8")
+    buffers = [ReplayBuffer(9, (field,), field, limit=RateLimit(1, slack=9)) for _ in range(2)]
+    for buffer in buffers:
+        buffer.add((0,), 0, 0, (1,), False)
+        buffer.sample(1)
+    source = Mixture(buffers, [1, 3]) if mixed else buffers[0]
+    with pytest.raises(ValueError, match="reward_fn's result"):
+        hindsight(source, 4, lambda *_: None, goal=0, achieved=0, share=1)
+    assert [buffer.stats()["drawn"] for buffer in buffers] == [1, 1]
+
+
+@pytest.mark.parametrize("filled", [0, 1, 2])
+def test_an_empty_mixture_waits_for_whichever_member_gets_rows(filled):
+    limits = [None, RateLimit(1, timeout=60), RateLimit(1, timeout=60)]
+    mix = Mixture([scalar_buffer(limit=limit) for limit in limits])
+    threading.Timer(0.1, walk, [mix.buffers[filled], [0, 1]]).start()
+    assert mix.split(mix.sample(3).ids)[0].tolist() == [filled] * 3
+    with pytest.raises(TimeoutError, match="a draw wait for adds"):
+        Mixture([scalar_buffer(limit=RateLimit(1, timeout=0.03))]).sample(1)
+
+
+def test_loading_with_another_slack_or_timeout_keeps_the_counts(tmp_path):
+    buffer = scalar_buffer(limit=RateLimit(1, slack=99))
+    walk(buffer, range(11))
+    buffer.sample(3)
+    buffer.save(path := tmp_path / "saved")
+    loaded = ReplayBuffer.load(path, limit=RateLimit(1, slack=2, timeout=0))
+    with pytest.raises(TimeoutError, match="10 rows were added and 3 drawn"):
+        walk(loaded, [0, 1])
+
+
 def test_loading_can_drop_a_limit_or_start_another_level(tmp_path):
     buffer = scalar_buffer(limit=RateLimit(1, slack=99))
     walk(buffer, range(11))

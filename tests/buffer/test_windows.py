@@ -167,7 +167,7 @@ def test_what_is_left_out_is_none_or_absent():
         (lambda b: b.sample_ids(1, newest=0), "newest must be at least 1"),
         (lambda b: b.sample_ids(1, across="yes"), "across must be True or False"),
         (lambda b: b.sample_windows(1, 0), "length must be at least 1"),
-        (lambda b: b.sample_windows(1, 4), "use a smaller length, or pad=True"),
+        (lambda b: b.sample_windows(1, 4), "ask for fewer, or draw windows with pad=True"),
         (lambda b: b.sample_windows(1, 2, before=-1), "before must be at least 0"),
         (lambda b: b.sample_windows(1, 2, fields=["mask"]), "fields holds 'mask'"),
         (lambda b: b.sample_windows(1, 2, beta=-1), "beta must be"),

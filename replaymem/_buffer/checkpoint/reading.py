@@ -65,11 +65,16 @@ def read(
             options = refitting.fit_options(saved, changes)
             engine = created.enter_context(backing.create(options, seed, shared, directory))
             _fill(engine, reader)
-            if options["limit"] != saved["limit"]:
+            if _terms(options["limit"]) != _terms(saved["limit"]):
                 contents.restart_limit(engine)
     except refitting.UnfitError as error:
         raise ValueError(f"cannot load {name} with {changes}: {error}") from None
     return engine
+
+
+def _terms(limit: dict[str, Any] | None) -> Any:
+    """What the counts of a rate limit are kept under."""
+    return limit and (limit["samples_per_add"], limit["min_size"])
 
 
 def _fill(engine: Engine, reader: ArchiveReader) -> None:

@@ -121,7 +121,7 @@ cdef object _no_window(Engine engine, Need need):
     return NothingToDrawError(
         f"no {'environment' if need.across else 'episode'} in the buffer has "
         f"{need.after + <size_t>1} consecutive steps{priority}{among}; "
-        "use a smaller length, or pad=True")
+        "ask for fewer, or draw windows with pad=True")
 
 
 cdef int _plan_sums(Engine engine, TransitionRequest* request, Gather gather,

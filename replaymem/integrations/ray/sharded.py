@@ -294,5 +294,5 @@ def _nothing_to_draw(rows: int, need: Need) -> NothingToDrawError:
         return NothingToDrawError("cannot sample: every row has priority 0, of those to draw among")
     return NothingToDrawError(
         f"no {'environment' if need.across else 'episode'} in the buffer has {need.after + 1} "
-        "consecutive steps to draw; try pad=True"
+        "consecutive steps to draw; ask for fewer, or draw windows with pad=True"
     )
