@@ -167,7 +167,7 @@ def test_forging_alone_does_no_harm(path):
         (lambda m, a: m.update(needs=["holograms"]), "needs holograms.*upgrade"),
         (lambda m, a: m.update(format="other"), "not a replaymem checkpoint"),
         (lambda m, a: m.update(capacity=10**15), "capacity must be at most"),
-        (lambda m, a: m.update(capacity=5), "next id must be at most"),
+        (lambda m, a: m.update(capacity=5), "6 rows, which is more than its capacity"),
         (lambda m, a: m.update(num_envs=10**12), "num_envs"),
         (lambda m, a: m.pop("fields"), "manifest lacks 'fields'"),
         (lambda m, a: m["counters"].update(head=10**12), "claims 999,999,999,998 rows"),
