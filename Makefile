@@ -60,16 +60,17 @@ fuzz: $(CORE) .venvs/fuzz/ready
 CROSS_FLAGS := -O3 -Wall -Werror -Wno-unused-function -pthread -I replaymem/_core/include tests/kernels.c -lm
 cross:
 	mkdir -p build
-	$(CC) $(CROSS_FLAGS) -o build/kernels && build/kernels
+	$(CC) $(CROSS_FLAGS) -fsanitize=address,undefined -fno-sanitize-recover=all -o build/kernels
+	build/kernels
 	aarch64-linux-gnu-gcc $(CROSS_FLAGS) -static -o build/kernels-arm && qemu-aarch64 build/kernels-arm
 	x86_64-w64-mingw32-gcc-posix $(CROSS_FLAGS) -o build/kernels.exe
 
 bench: $(CORE) .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(ONLY)
 
-bench-release: $(CORE) .venvs/test/ready build/releases/$(firstword $(RELEASES))/built
-	OPENBLAS_NUM_THREADS=1 .venvs/test/bin/python -m benchmarks.races.release \
-		build/releases/$(firstword $(RELEASES))
+bench-release: $(CORE) .venvs/test-all/ready build/releases/$(firstword $(RELEASES))/built
+	OPENBLAS_NUM_THREADS=1 .venvs/test-all/bin/python -m benchmarks.races.release \
+		build/releases/$(firstword $(RELEASES)) $(ONLY)
 
 lint: $(CORE) .venvs/lint/ready
 	.venvs/lint/bin/ruff check .

@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from .races import buffer, checkpoint, disk, episodes, ray, sb3_training, scaling, study
+from .races import buffer, checkpoint, disk, episodes, ray, sb3_training, scaling, simulator, study
 from .timing import Row, keep_freed_memory
 from .workloads import aggregation, memory, prefs, stats
 
@@ -13,11 +13,13 @@ GROUPS = {
     "memory": memory.compare,
     "peers": buffer.against_peers,
     "last-axis": buffer.last_axis,
+    "simulator": simulator.compare,
     "limits": buffer.against_limits,
     "windows": episodes.hard_cases,
     "episode-peers": episodes.against_peers,
     "size": buffer.resident_memory,
     "checkpoints": checkpoint.compare,
+    "save-waits": checkpoint.waits,
     "compression": scaling.compression,
     "sharing": scaling.sharing,
     "disk": disk.compare,

@@ -45,7 +45,7 @@ def median_microseconds(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            times[name].append(_seconds(call, counts[name]) / counts[name])
+            times[name].append(seconds(call, counts[name]) / counts[name])
     return {name: 1e6 * statistics.median(values) for name, values in times.items()}
 
 
@@ -59,7 +59,7 @@ def race(workload: str, ours: Call, rivals: Mapping[str, Call], target: float | 
     ]
 
 
-def _seconds(call: Call, count: int) -> float:
+def seconds(call: Call, count: int) -> float:
     started = time.perf_counter()
     for _ in repeat(None, count):
         call()
@@ -69,6 +69,6 @@ def _seconds(call: Call, count: int) -> float:
 def _calls_per_turn(call: Call) -> int:
     call()
     count = 1
-    while _seconds(call, count) < TURN_SECONDS:
+    while seconds(call, count) < TURN_SECONDS:
         count *= 2
     return count

@@ -7,8 +7,9 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -17,8 +18,7 @@ from ._buffer import backing, checkpoint, description, epochs, spaces, spec, tra
 from ._buffer.fitting import warn_if_larger_than_ram
 from ._core.api.buffer import BufferCore
 from ._core.store.engine import Engine
-from ._os.atomic import replace_atomically
-from ._util.coerce import to_seed
+from ._util.coerce import to_flag, to_seed
 from ._util.pickling import CONTENTS, PickledByContents, set_attributes
 from .batches import Transitions
 from .fields import Field
@@ -56,7 +56,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
     limit : RateLimit, optional
         Make adds and draws wait for each other, to keep a replay ratio.
     compress : bool
-        Compress each frame of `obs`, without loss. It needs the lz4 package.
+        Compress the frames of `obs` without loss, most as their difference from the one before.
     shared : bool
         Let other processes use this very buffer: see `handle`. Linux only.
     directory : path, optional
@@ -197,7 +197,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For a ``with`` block in which several reads agree with one another.
 
-        The changes, saves and pauses of other threads and processes wait until it ends, and their
+        The changes and pauses of other threads and processes wait until it ends, and their
         sampling goes on. A change by the thread that entered the block raises `RuntimeError`, and
         so does a draw that a rate limit would make wait.
         """
@@ -274,16 +274,31 @@ class ReplayBuffer(PickledByContents, BufferCore):
         row_bytes = layout.bytes_for(1, [2 * column.depth for column in layout.obs_columns])
         return min(max(_RELABEL_BYTES // row_bytes, 1), _RELABEL_ROWS)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint. Whatever happens, `path` holds either the old file or the new.
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: Literal[False]) -> Future[None]: ...
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: bool) -> Future[None] | None: ...
+    def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> Future[None] | None:
+        """Write a checkpoint of the buffer as it is now, while others go on adding and sampling.
 
-        Other threads go on sampling meanwhile, and their changes wait.
+        Whatever happens, `path` holds either the old file or the new. If another save of this
+        buffer is under way, this one starts when that has ended.
+
+        Parameters
+        ----------
+        wait : bool
+            If false, return a `concurrent.futures.Future` as soon as the save has started. A
+            failure is logged, and raised by the future's `result`. Python waits for it at exit.
         """
-        engine = self._engine
+        engine, path = self._engine, os.fspath(path)
         if self.shared and engine.file.path == Path(path).resolve():
             raise ValueError(f"{path} is the file that the buffer lives in")
-        with replace_atomically(path) as file:
-            checkpoint.write(engine, file)
+        if not to_flag("wait", wait):
+            return checkpoint.save_in_background(engine, path)
+        checkpoint.save(engine, path)
+        return None
 
     @classmethod
     def load(

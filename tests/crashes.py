@@ -1,4 +1,4 @@
-"""Kills writers and samplers of a shared buffer at random moments, and checks every row.
+"""Kills writers, samplers and a saver of a shared buffer at random moments, and checks every row.
 
 Run as `python -m tests.crashes KILLS [shared|directory] [compress] [no-repair]`.
 """
@@ -7,6 +7,7 @@ import itertools
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -14,14 +15,18 @@ from replaymem import Field, ReplayBuffer, set_threads
 
 from .support.kills import counters, kill_at_random
 
-WRITERS, SAMPLERS, DEPTH, WIDTH, EPISODE, CAPACITY = 2, 2, 3, 96, 7, 300
+WRITERS, SAMPLERS, DEPTH, WIDTH, EPISODE, CAPACITY = 2, 2, 3, 96, 23, 300
+BACKGROUND = np.random.default_rng(0).integers(1 << 40, size=WIDTH)
 
 
 def stacks(step, env):
-    """Frames that say which step and environment they are of, and compress to varying sizes."""
+    """Frames that say which step and environment they are of, and compress to varying sizes.
+
+    Most of a frame is the same at every step, so that many are stored as deltas.
+    """
     frames = np.asarray(step)[..., None] + np.arange(DEPTH)
     values = (frames * WRITERS + np.asarray(env)[..., None])[..., None] * np.arange(1, WIDTH + 1)
-    return values * (np.arange(WIDTH) <= frames[..., None] * 13 % WIDTH)
+    return np.where(np.arange(WIDTH) <= frames[..., None] * 13 % WIDTH // 2, values, BACKGROUND)
 
 
 def check(batch, n_step):
@@ -54,6 +59,15 @@ def sample(buffer, who, done, rng):
         done[who] += 1
 
 
+def save(buffer, path, who, done, rng):
+    """A file that an earlier saver left must be whole too."""
+    while True:
+        if path.exists():
+            audit(ReplayBuffer.load(path), np.zeros_like(done))
+        buffer.save(path, wait=False).result()
+        done[who] += 1
+
+
 def check_index(buffer, rows, windows):
     where, (step, env) = buffer.locate(rows.ids), rows.action.T
     assert (where.env == env).all()
@@ -82,11 +96,12 @@ def audit(buffer, done):
         assert not len(steps) or steps[-1] >= completed[env] - 1
 
 
-def run(kills, buffer):
-    done = counters(WRITERS + SAMPLERS)
+def run(kills, buffer, path):
+    done = counters(WRITERS + SAMPLERS + 1)
     buffer.add(stacks(0, 0), [0, 0], 1, stacks(1, 0), False)
     done[0] = 1
     workers = [partial(write, buffer)] * WRITERS + [partial(sample, buffer)] * SAMPLERS
+    workers.append(partial(save, buffer, path))
     kill_at_random(kills, workers, done, partial(audit, buffer, done))
     used = buffer.nbytes
     buffer._engine.rebuild()
@@ -110,7 +125,7 @@ def main(kills, *flags):
         )
         with buffer:
             buffer._engine.repairs = "no-repair" not in flags
-            run(int(kills), buffer)
+            run(int(kills), buffer, Path(folder, "saved"))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ def checkpoint(data, path):
     buffer.get(buffer.ids(), n_step=3)
     buffer.locate(buffer.walk(buffer.ids(), [[-3], [3]], across=True)[0])
     buffer.sample_sequences(2, 2, pad=True)
+    replaymem.ReplayBuffer.load(path, capacity=3, compress=True)
 
 
 def event_log(data, path):

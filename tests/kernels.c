@@ -5,6 +5,7 @@
 
 #include "casts.h"
 #include "copy.h"
+#include "delta.h"
 #include "descend.h"
 #include "half.h"
 #include "interleave.h"
@@ -56,7 +57,7 @@ static void check_copies(void) {
     for (size_t unit = 1; unit <= 5; unit++) {
         rm_deinterleave(frames, stack, 4, unit, 600 / unit);
         CHECK(frames[600] == stack[unit]);
-        rm_interleave(got, frames, order, 4, unit, 600 / unit);
+        rm_interleave(got, frames, order, order, 4, unit, 600 / unit);
         CHECK(!memcmp(got, stack, sizeof stack));
     }
     for (size_t size = 64; size < 300; size++) {
@@ -64,6 +65,49 @@ static void check_copies(void) {
         rm_copy_prefetching(got, stack + 1, size, frames);
         CHECK(!memcmp(got, stack + 1, size) && !got[size]);
     }
+}
+
+static uint64_t random_bits(void) {
+    static uint64_t state = 1;
+    return (state = state * 6364136223846793005u + 1442695040888963407u) >> 24;
+}
+
+/* Noise, runs and repeats, over some of what is there. */
+static void scribble(char *frame, size_t size) {
+    for (int stroke = random_bits() % 40; stroke; stroke--) {
+        size_t at = random_bits() % size, length = random_bits() % ((size_t)2 << random_bits() % 10);
+        size_t distance = random_bits() % ((size_t)2 << random_bits() % 8);
+        for (; length-- && at < size; at++)
+            frame[at] = distance && distance <= at ? frame[at - distance] : (char)random_bits();
+    }
+}
+
+/* Each array has just the room that the codec asks for, so that a sanitizer sees any excess. */
+static void check_codec(size_t size) {
+    char *base = calloc(size, 1), *frame = malloc(size), *table = malloc(RM_TABLE_BYTES);
+    char *key_out = malloc(size), *delta_out = malloc(size + 7);
+    char *stored = calloc(size + RM_CODEC_SLACK, 1), *scratch = malloc(rm_delta_scratch_bytes(size));
+    scribble(base, size);
+    scribble(memcpy(frame, base, size), size);
+    for (int is_delta = 0; is_delta < 2; is_delta++) {
+        size_t count = is_delta ? rm_delta_encode(stored, size, frame, base, size, scratch)
+                                : rm_lz4_encode(stored, size, frame, size, table);
+        char *out = is_delta ? delta_out : key_out;
+        for (int damage = 0; count && damage < 30; damage++) {
+            memcpy(out, base, size);
+            int is_sound = is_delta ? rm_delta_apply(out, size, stored, count, scratch)
+                                    : rm_lz4_decode(out, size, stored, count);
+            CHECK(damage || (is_sound && !memcmp(out, frame, size)));
+            stored[random_bits() % count] = random_bits() % 3 ? (char)random_bits() : (char)255;
+            if (damage > 20) count = random_bits() % size + 1;
+        }
+    }
+    uint8_t thinned[80], plain[64] = {0}, vector[64] = {0}, bitmap[8] = {(uint8_t)random_bits()};
+    for (int i = 0; i < 80; i++) thinned[i] = (uint8_t)random_bits();
+    CHECK(rm_thicken_plain(plain, 64, bitmap, thinned, thinned + 72) ==
+          rm_thicken(vector, 64, bitmap, thinned, thinned + 72));
+    CHECK(!memcmp(plain, vector, 64));
+    free(base), free(frame), free(table), free(key_out), free(delta_out), free(stored), free(scratch);
 }
 
 static void check_sums(void) {
@@ -114,6 +158,7 @@ static void check_threads_and_memory(void) {
 int main(void) {
     check_halves();
     check_copies();
+    for (int turn = 0; turn < 20000; turn++) check_codec(256 + random_bits() % (16 << turn % 11));
     check_sums();
     check_searches();
     check_threads_and_memory();

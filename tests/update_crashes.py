@@ -1,4 +1,4 @@
-"""Kills processes inside `update`, `paused` and rate-limited calls, and checks every row.
+"""Kills processes inside `update`, `paused`, `save` and rate-limited calls, and checks every row.
 
 Run as `python -m tests.update_crashes KILLS [shared|directory] [no-repair]`.
 """
@@ -6,6 +6,7 @@ Run as `python -m tests.update_crashes KILLS [shared|directory] [no-repair]`.
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -59,6 +60,14 @@ def read_in_a_pause(buffer, who, done, rng):
         done[who] += 1
 
 
+def save(buffer, path, who, done, rng):
+    while True:
+        if path.exists():
+            audit(ReplayBuffer.load(path))
+        buffer.save(path)
+        done[who] += 1
+
+
 def audit(buffer):
     with buffer.paused():
         stats, steps = buffer.stats(), buffer.take(buffer.ids())
@@ -77,6 +86,7 @@ def main(kills, *flags):
             workers = [
                 partial(job, buffer) for job in [add, write_back, write_back, read_in_a_pause]
             ]
+            workers.append(partial(save, buffer, Path(folder, "saved")))
             done = counters(len(workers))
             kill_at_random(int(kills), workers, done, partial(audit, buffer))
     print(f"{int(kills):,} kills during {done[1:3].sum():,} updates: every row was right")

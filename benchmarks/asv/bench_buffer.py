@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from replaymem import ReplayBuffer
 
+from ..races import simulator
 from ..races.buffer import ATARI, LARGE, SMALL, calls
-from ..races.checkpoint import TITLES, extra_bytes
+from ..races.checkpoint import TITLES, extra_bytes, longest_wait
 from ..races.peers import ALPHA
 from ..workloads.buffer import WORKLOADS, episode, full_buffer, resident_bytes_per_transition
 
@@ -47,6 +49,19 @@ class Prioritized(_Timed):
 class Widened(_Timed):
     def setup(self) -> None:
         self.calls = calls(full_buffer(LARGE, widen_to="float32"), LARGE)
+
+
+class LastAxis(_Timed):
+    def setup(self) -> None:
+        self.buffer = full_buffer(ATARI, stack_axis=-1)
+        obs = self.buffer.sample(1).obs[0]
+        add = partial(self.buffer.add, obs, [0], 0, obs, False)
+        self.calls = calls(self.buffer, ATARI) | {"add": add}
+
+
+class Simulator(_Timed):
+    def setup(self) -> None:
+        self.calls = simulator.calls()
 
 
 class Growth(_Timed):
@@ -98,9 +113,14 @@ class Checkpoints:
 
     track_extra_bytes_to_save.unit = "bytes"
 
+    def track_longest_wait_of_an_add(self, name: str) -> float:
+        return longest_wait(self.buffer, WORKLOADS[name], self.path, learns=False)
+
+    track_longest_wait_of_an_add.unit = "ms"
+
 
 class Placed:
-    """Frames that are half flat and half noise, in each kind of storage."""
+    """Frames of which a still scene has a few rows changed at each step, in each kind of storage."""
 
     params = ("private", "shared", "compressed", "directory")
     param_names = ("storage",)
@@ -108,7 +128,7 @@ class Placed:
     def setup(self, storage):
         workload, self.folder = WORKLOADS["atari"], tempfile.TemporaryDirectory()
         obs, actions, rewards = episode(workload)
-        obs[..., 42:, :] = 0
+        obs[..., 3:, :] = obs[0, 0, 3:] // 64
         self.episode = obs, actions, rewards
         self.buffer = full_buffer(
             workload._replace(capacity=5000),

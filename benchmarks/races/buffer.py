@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import sys
 from collections.abc import Iterator
@@ -9,15 +10,13 @@ from functools import partial
 
 import numpy as np
 
-from replaymem import Field, ReplayBuffer, set_threads
+from replaymem import ReplayBuffer, set_threads
 
 from ..timing import Call, Row, race
 from ..workloads.buffer import (
     WORKLOADS,
     Workload,
     adder,
-    episode,
-    episodes_to_wrap,
     full_buffer,
     resident_bytes,
     resident_bytes_per_transition,
@@ -25,7 +24,7 @@ from ..workloads.buffer import (
 from . import peers
 
 SMALL, LARGE, ATARI = WORKLOADS["small"], WORKLOADS["large"], WORKLOADS["atari"]
-SAMPLE_TARGETS = {"small": 2.5, "medium": 2, "large": 1.3, "atari": 1.7}
+SAMPLE_TARGETS = {"small": 2.5, "medium": 2, "large": 1.7, "atari": 1.7}
 
 
 def calls(buffer: ReplayBuffer, workload: Workload) -> dict[str, Call]:
@@ -51,15 +50,15 @@ def _against_peers(
 
 def against_peers() -> Iterator[Row]:
     if not peers.installed():
-        print("no peer is installed: pip install rlox cpprb stable-baselines3", file=sys.stderr)
+        print("no peer is installed: install the bench extra", file=sys.stderr)
         return
     for name, workload in WORKLOADS.items():
         races = {"sample": (f"Sample {workload.title}", SAMPLE_TARGETS[name])}
         if workload is SMALL:
-            races["add"] = ("Add one step: 17 float32", 1.5)
+            races["add"] = ("Add one step: 17 float32", 1.8)
         yield from _against_peers(workload, races)
     title = f"Prioritized: sample {SMALL.title}, and update"
-    yield from _against_peers(SMALL, {"update": (title, 8)}, prioritized=True)
+    yield from _against_peers(SMALL, {"update": (title, 10)}, prioritized=True)
 
 
 def cold_copy(size: int) -> Call:
@@ -98,6 +97,9 @@ def against_limits() -> Iterator[Row]:
     usual = calls(buffer, SMALL)
     three_steps = partial(buffer.sample, SMALL.batch, n_step=3)
     yield from race(f"`n_step=3`: {SMALL.title}", three_steps, {"1 step": usual["sample"]}, 1 / 1.5)
+    if importlib.util.find_spec("torch"):
+        title, as_tensors = f"`torch()`: {SMALL.title}", lambda: buffer.sample(SMALL.batch).torch()
+        yield from race(title, as_tensors, {"NumPy arrays": usual["sample"]}, 0.45)
     tenfold = calls(full_buffer(SMALL._replace(capacity=10 * SMALL.capacity)), SMALL)
     for call in ["sample", "sequences", "add"]:
         yield from race(f"Capacity 10M: {call}", tenfold[call], {"1M": usual[call]}, 1 / 1.5)
@@ -125,15 +127,10 @@ def last_axis() -> Iterator[Row]:
     """Atari stacks as Stable-Baselines3's wrappers and TensorFlow lay them out."""
     if "cpprb" not in peers.installed():
         return
-    obs, actions, rewards = episode(ATARI)
-    obs = np.ascontiguousarray(np.moveaxis(obs, 1, -1))
-    fields = Field(obs.shape[1:], obs.dtype), Field(actions.shape[1:], actions.dtype)
-    buffer = ReplayBuffer(ATARI.capacity, *fields, frame_stack=4, stack_axis=-1, seed=0)
-    for _ in episodes_to_wrap(ATARI):
-        buffer.add_episode(obs, actions, rewards)
+    buffer = full_buffer(ATARI, stack_axis=-1)
     rivals = {
         "cpprb": peers.installed()["cpprb"](ATARI, False)["sample"],
         "cpprb, next_of and stack_compress": peers.cpprb_sharing_frames(ATARI)["sample"],
     }
     title = f"Sample {ATARI.title}, on the last axis"
-    yield from race(title, partial(buffer.sample, ATARI.batch), rivals, None)
+    yield from race(title, partial(buffer.sample, ATARI.batch), rivals, 1.2)

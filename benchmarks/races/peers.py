@@ -14,13 +14,20 @@ from typing import Any
 import numpy as np
 
 from ..timing import Call
-from ..workloads.buffer import EPISODE_STEPS, Workload, adder, episode, episodes_to_wrap
+from ..workloads.buffer import (
+    EPISODE_STEPS,
+    Workload,
+    adder,
+    aged_priorities,
+    episode,
+    episodes_to_wrap,
+)
 
 ALPHA, BETA = 0.6, 0.4
 
 
 def priorities(workload: Workload) -> np.ndarray:
-    return np.random.default_rng(0).uniform(0.1, 2, workload.batch)
+    return aged_priorities(workload.batch)
 
 
 def _rlox(workload: Workload, prioritized: bool) -> dict[str, Call]:
@@ -42,6 +49,8 @@ def _rlox(workload: Workload, prioritized: bool) -> dict[str, Call]:
 
     for _ in range(len(episodes_to_wrap(workload)) * EPISODE_STEPS):
         add()
+    if prioritized:
+        buffer.update_priorities(np.arange(workload.capacity, dtype=np.uint64), aged_priorities(workload.capacity))
     return {
         "add": add,
         "sample": sample,
@@ -62,6 +71,8 @@ def _cpprb(workload: Workload, prioritized: bool) -> dict[str, Call]:
     for _ in episodes_to_wrap(workload):
         buffer.add(obs=obs[:-1], act=actions, rew=rewards, next_obs=obs[1:], done=0 * rewards)
     errors = priorities(workload)
+    if prioritized:
+        buffer.update_priorities(np.arange(workload.capacity), aged_priorities(workload.capacity))
 
     def add(obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool) -> None:
         buffer.add(obs=obs, act=action, rew=reward, next_obs=next_obs, done=terminated)
@@ -108,7 +119,42 @@ def _sb3(workload: Workload, prioritized: bool, **options: Any) -> dict[str, Cal
     return {"add": add, "sample": partial(buffer.sample, workload.batch)}
 
 
-_PEERS = {"rlox": ("rlox", _rlox), "cpprb": ("cpprb", _cpprb), "SB3": ("stable_baselines3", _sb3)}
+def _torchrl(workload: Workload, prioritized: bool) -> dict[str, Call]:
+    """Contiguous tensors in a `LazyTensorStorage`, which its manual advises for speed."""
+    import torch
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+
+    def row(obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> Any:
+        following = {"obs": next_obs, "reward": reward, "done": done}
+        return TensorDict({"obs": obs, "action": action, "next": following}, np.shape(done))
+
+    buffer = ReplayBuffer(
+        storage=LazyTensorStorage(workload.capacity),
+        sampler=PrioritizedSampler(workload.capacity, ALPHA, BETA) if prioritized else None,
+        batch_size=workload.batch,
+    )
+    obs, actions, rewards = episode(workload)
+    rollout = row(obs[:-1], actions, rewards, obs[1:], rewards < 0)
+    for _ in episodes_to_wrap(workload):
+        buffer.extend(rollout)
+    errors = torch.as_tensor(priorities(workload))
+    if prioritized:
+        aged = torch.as_tensor(aged_priorities(workload.capacity))
+        buffer.update_priority(torch.arange(workload.capacity), aged)
+    return {
+        "add": adder(buffer.add, workload, lambda s, a, r, *rest: (row(s, a, np.float32(r), *rest),)),
+        "sample": buffer.sample,
+        "update": lambda: buffer.update_priority(buffer.sample(return_info=True)[1]["index"], errors),
+    }
+
+
+_PEERS = {
+    "rlox": ("rlox", _rlox),
+    "cpprb": ("cpprb", _cpprb),
+    "SB3": ("stable_baselines3", _sb3),
+    "TorchRL": ("torchrl", _torchrl),
+}
 
 
 def installed() -> dict[str, Callable[[Workload, bool], dict[str, Call]]]:

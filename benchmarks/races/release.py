@@ -5,6 +5,7 @@ Each runs in a process of its own, and they take turns. A ratio above 1 is a gai
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 from ..timing import Call, keep_freed_memory, median_microseconds
 from ..workloads import memory
 from ..workloads.buffer import WORKLOADS, full_buffer
+from . import scaling
 from .buffer import calls
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +26,10 @@ PROCESSES, TURNS = 3, 9  # where a buffer's pages happen to lie matters too
 
 def _of_buffer(workload: str, call: str, alpha: float | None = None) -> Call:
     return calls(full_buffer(WORKLOADS[workload], alpha=alpha), WORKLOADS[workload])[call]
+
+
+def _of_game(game: str) -> Call:
+    return partial(scaling.played(game, 50_000, 60_000, compress=True).sample, 32)
 
 
 def _of_memory(shape: str, adds: bool) -> Call:
@@ -41,6 +47,8 @@ CALLS: dict[str, Callable[[], Call]] = {
     **{f"`add_episode`, {name}": partial(_of_memory, name, True) for name in memory.SHAPES},
     **{f"`batch`, {name}": partial(_of_memory, name, False) for name in memory.SHAPES},
 }
+if importlib.util.find_spec("ale_py"):
+    CALLS |= {f"Compressed {game}: sample 32": partial(_of_game, game) for game in scaling.GAMES}
 
 
 def serve(title: str) -> None:

@@ -55,6 +55,24 @@ def played(game: str, capacity: int, steps: int, **options: Any) -> ReplayBuffer
     return envs.buffer
 
 
+def in_colour(game: str) -> ReplayBuffer:
+    """The emulator's whole screen, unstacked."""
+    import ale_py
+    import gymnasium
+
+    from replaymem.integrations.gymnasium import Record
+
+    gymnasium.register_envs(ale_py)
+    env = gymnasium.make(f"ALE/{game}-v5")
+    env = Record(env, ReplayBuffer.for_env(env, 5000, compress=True, seed=0))
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    for _ in range(6000):
+        if any(env.step(env.action_space.sample())[2:4]):
+            env.reset()
+    return env.buffer
+
+
 def compression() -> Iterator[Row]:
     if not (importlib.util.find_spec("ale_py") and "SB3" in peers.installed()):
         return
@@ -70,6 +88,9 @@ def compression() -> Iterator[Row]:
         yield Row(f"{title}: resident memory a step", sizes[-1], "a frame", 84 * 84, None, "B")
     title = "Compressed, the mean of these games: resident memory a step"
     yield Row(title, statistics.mean(sizes), "a frame", 84 * 84, None, "B")
+    for game in ["Pong", "MsPacman", "Enduro", "Riverraid"]:
+        buffer, title = in_colour(game), f"Compressed {game} in colour: `nbytes` a step"
+        yield Row(title, buffer.nbytes / len(buffer), "a frame", 210 * 160 * 3, None, "B")
 
 
 def _calls(buffer: ReplayBuffer, workload: Any) -> dict[str, Call]:

@@ -14,7 +14,7 @@ from replaymem import Field, ReplayBuffer
 
 from ..timing import Call
 
-EPISODE_STEPS = 500
+EPISODE_STEPS, ENVS = 500, 8
 
 
 class Workload(NamedTuple):
@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     dtype: str
     action_dim: int
     frame_stack: int = 1
+    envs: int = ENVS
 
 
 WORKLOADS = {
@@ -33,6 +34,7 @@ WORKLOADS = {
     "large": Workload("128 of 22k: 15,000 float16", 22_000, 128, (15_000,), "float16", 2),
     "atari": Workload("32 of 50k Atari stacks", 50_000, 32, (4, 84, 84), "uint8", 1, 4),
 }
+SIMULATOR = Workload("32,768 of 1M: 48 float32", 1 << 20, 32_768, (48,), "float32", 12, envs=1024)
 
 
 def episode(workload: Workload) -> tuple[Any, Any, Any]:
@@ -65,19 +67,59 @@ def episodes_to_wrap(workload: Workload) -> range:
     return range(11 * workload.capacity // (10 * EPISODE_STEPS))
 
 
+def play(buffer: ReplayBuffer, obs: Any, actions: Any, rewards: Any) -> ReplayBuffer:
+    """Fill it past the wrap, step by step, from environments that are each elsewhere in an episode."""
+    places = np.arange(buffer.num_envs) * 61 % EPISODE_STEPS
+    for _ in range(11 * buffer.capacity // (10 * buffer.num_envs)):
+        ends = places == EPISODE_STEPS - 1
+        step = obs[places], actions[places], rewards[places], obs[places + 1]
+        buffer.add_vector(*step, ends, ends & False)
+        places = (places + 1) % EPISODE_STEPS
+    return buffer
+
+
+def aged_priorities(capacity: int) -> Any:
+    """As long training leaves them: most are small, and a few very large."""
+    return np.random.default_rng(0).lognormal(-2, 1.5, capacity)
+
+
 def full_buffer(workload: Workload, widen_to: str | None = None, **options: Any) -> ReplayBuffer:
+    obs, actions, rewards = episode(workload)
+    if options.get("stack_axis") == -1:
+        obs = np.ascontiguousarray(np.moveaxis(obs, 1, -1))
     buffer = ReplayBuffer(
         workload.capacity,
-        Field(workload.shape, widen_to or workload.dtype, store=workload.dtype),
+        Field(obs.shape[1:], widen_to or workload.dtype, store=workload.dtype),
         Field((workload.action_dim,), "float32"),
+        num_envs=workload.envs,
         frame_stack=workload.frame_stack,
         seed=0,
         **options,
     )
-    arguments = episode(workload)
-    for _ in episodes_to_wrap(workload):
-        buffer.add_episode(*arguments)
+    play(buffer, obs, actions, rewards)
+    if buffer.alpha is not None:
+        buffer.update_priorities(buffer.ids(), aged_priorities(workload.capacity))
     return buffer
+
+
+def vector_steps(workload: Workload) -> list[tuple[Any, ...]]:
+    """A few steps of every environment, of which the last leads back to the first.
+
+    They stay in cache, as what a simulator has just written does. One step in 500 ends an episode.
+    """
+    rng, count, envs = np.random.default_rng(0), 2, workload.envs
+    obs = rng.random((count, envs, *workload.shape), np.float32)
+    return [
+        (
+            obs[step].copy(),
+            rng.random((envs, workload.action_dim), np.float32),
+            rng.random(envs, np.float32),
+            obs[(step + 1) % count].copy(),
+            rng.random(envs) < 1 / EPISODE_STEPS,
+            np.zeros(envs, bool),
+        )
+        for step in range(count)
+    ]
 
 
 def resident_bytes() -> int:

@@ -24,16 +24,13 @@ def capture(memory: MemoryCore) -> dict[str, Any]:
     with engine.paused():
         size = memory.size()
         high_water, freed = contents.freed_slots(engine, 0)
-        counters, (_, steps, _) = (
-            engine.counters(),
-            contents.list_episodes(contents.LinkedRows(engine)),
-        )
+        counters = engine.counters()
         return {
             "version": MEMORY_PICKLE.version,
             "buffer_size": engine.layout.capacity,
             "state_buffer_size": engine.layout.eager,
             "steps_added": counters["head"],
-            "oldest_step": int(steps[0]) if size else 0,
+            "oldest_step": contents.oldest_step(engine),
             "known_from": counters["known_from"],
             "stats": copy.copy(memory.stats),
             "random_state": engine.random_state,

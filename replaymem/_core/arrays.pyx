@@ -2,7 +2,9 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.errno cimport EINTR, errno
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t
+from posix.unistd cimport pwrite
 
 from .read.choose.global_stream cimport draw_global
 from .read.gather cimport Gather, copy_words
@@ -10,6 +12,8 @@ from .store.stream cimport Stream, next_below
 from .values.columns cimport new_array
 from .values.format cimport Format
 from .values.shapes cimport Shape, data, is_plain, set_length
+
+import os
 
 import numpy as np
 
@@ -116,3 +120,26 @@ def empty_bytes(Py_ssize_t size):
     set_length(&length, size)
     scalar.ndim = 0
     return new_array(&length, &scalar, cnp.PyArray_DescrFromType(cnp.NPY_UINT8))
+
+
+def write_at(int descriptor, list offsets not None, list arrays not None):
+    """Write contiguous arrays into a file. The GIL is released just once, since another thread
+    that is busy keeps it for milliseconds each time.
+    """
+    cdef cnp.ndarray array, table = np.empty((len(arrays), 3), np.int64)
+    cdef int64_t* piece = <int64_t*>data(table)
+    cdef int64_t* end = piece + 3 * len(arrays)
+    cdef ssize_t written = 0
+    cdef int error = 0
+    for index, (offset, array) in enumerate(zip(offsets, arrays, strict=True)):
+        if not cnp.PyArray_IS_C_CONTIGUOUS(array):
+            raise ValueError("write_at needs contiguous arrays")
+        table[index] = <int64_t><size_t>data(array), array.nbytes, offset
+    with nogil:
+        while piece < end and error in (0, EINTR):
+            written = pwrite(descriptor, <char*><size_t>piece[0], piece[1], piece[2])
+            error, written = errno if written < 0 else 0, max(written, 0)
+            piece[0], piece[1], piece[2] = piece[0] + written, piece[1] - written, piece[2] + written
+            piece += 3 * (piece[1] == 0)
+    if error:
+        raise OSError(error, os.strerror(error))

@@ -19,7 +19,7 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 @contextlib.contextmanager
 def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once the block ends without an error.
+    """A file to write and read, which takes the place of `path` if the block ends without error.
 
     A symbolic link is followed, and an existing file's permissions are kept.
     """
@@ -31,7 +31,7 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     folder = os.open(target.parent, os.O_RDONLY)
     try:
         descriptor, named = _create(folder, temporary)
-        with os.fdopen(descriptor, "wb") as file:
+        with os.fdopen(descriptor, "w+b") as file:
             with contextlib.suppress(OSError):  # there may be no old file, or no permissions here
                 os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
             yield file
@@ -85,8 +85,8 @@ def _create(folder: int, name: str) -> tuple[int, bool]:
     """A new file, and whether it has its name yet. One with none cannot outlive a kill."""
     if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
         with contextlib.suppress(OSError):  # not every file system has them
-            return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder), False
-    return os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=folder), True
+            return os.open(".", os.O_TMPFILE | os.O_RDWR, 0o666, dir_fd=folder), False
+    return os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666, dir_fd=folder), True
 
 
 def _sync_folder(folder: int) -> None:

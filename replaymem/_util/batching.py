@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
 
 from . import tensors
 from .nested import map_arrays
@@ -17,6 +20,19 @@ _Self = TypeVar("_Self", bound="Arrays[Any]")
 
 def to_torch(device: Any) -> Callable[[Any], Any]:
     return functools.partial(load_torch("batch.torch()").as_tensor, device=device)
+
+
+def _nested_to_cpu(nested: Any) -> Any:
+    if type(nested) is dict:
+        return {key: _nested_to_cpu(part) for key, part in nested.items()}
+    convert = to_torch("cpu")
+    return map_arrays(lambda array: None if array is None else convert(array), nested)
+
+
+@functools.cache
+def _getter_of(kind: type) -> Callable[[Any], tuple[Any, ...]]:
+    """Every kind has several fields, so it gives a tuple."""
+    return operator.attrgetter(*names_of(kind))
 
 
 def to_pinned() -> Callable[[Any], Any]:
@@ -52,7 +68,7 @@ class Arrays(Generic[_Tensors]):
     """A dataclass of nested arrays, any of which may be None."""
 
     def _parts(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in names_of(type(self))])
+        return _getter_of(type(self))(self)
 
     def as_dict(self) -> dict[str, Any]:
         """The fields by name. The arrays are not copied."""
@@ -70,7 +86,14 @@ class Arrays(Generic[_Tensors]):
 
     def torch(self, device: Any = "cpu") -> _Tensors:
         """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
-        return cast(_Tensors, self.map(to_torch(device)))
+        if type(device) is not str or device != "cpu":
+            return cast(_Tensors, self.map(to_torch(device)))
+        share = load_torch("batch.torch()").from_numpy  # twice as fast, where it will do
+        parts = [
+            share(part) if type(part) is np.ndarray else _nested_to_cpu(part)
+            for part in _getter_of(type(self))(self)
+        ]
+        return type(self)(*parts)  # type: ignore[return-value]
 
     def pin_memory(self) -> _Tensors:
         """The same batch as PyTorch tensors in pinned memory, from which a GPU copies faster.

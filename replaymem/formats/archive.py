@@ -1,12 +1,14 @@
 """The container of checkpoints and other files: a plain zip of `.npy` arrays and a JSON manifest.
 
 The zip's comment, which ends the file, is a checksum of every byte of it. Arrays are written
-and read in one pass, in pieces, so neither direction needs much memory.
+and read in pieces, so neither direction needs much memory.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import io
 import itertools
 import json
 import math
@@ -14,7 +16,7 @@ import operator
 import os
 import struct
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -22,18 +24,23 @@ import xxhash
 from numpy.typing import DTypeLike, NDArray
 from zlib_ng import zlib_ng
 
+from .._core.arrays import write_at
 from .identify import ForeignFileError, foreign, identify_file
 from .versions import CHECKPOINT, PREFERENCES, STATISTICS, Format
 
 __all__: list[str] = []
+
+Form = tuple[DTypeLike, tuple[int, ...]]
 
 _NOUNS = {kind.name: kind.noun for kind in [CHECKPOINT, PREFERENCES, STATISTICS]}
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 16 << 20
 _BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked out
 _PIECE_BYTES = 1 << 19  # hashed while it is still in cache
+_READ_BACK_BYTES = 1 << 22  # each piece has to win the GIL three times
 _WRITEBACK_BYTES = 8 << 20
 _SIZES_FOLLOW = 0x08  # the zip flag that announces a data descriptor
+_SIZES_64, _SIZES_32 = struct.Struct("<4sLQQ"), struct.Struct("<4sLLL")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 # What parsing arbitrary bytes as a zip, JSON, an array header and a manifest can raise.
@@ -54,6 +61,12 @@ def _bytes_of(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def _entry(name: str, offset: int) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name)
+    member.flag_bits, member.header_offset = _SIZES_FOLLOW, offset
+    return member
+
+
 class _Zip(zipfile.ZipFile):
     """Without a finalizer in Python, which would swallow Ctrl-C or write to an abandoned file."""
 
@@ -68,8 +81,21 @@ class _HashingSink:
         self._written = self._handed_over = 0
 
     def write(self, data: bytes | memoryview) -> int:
+        self.file.write(data)
+        return self._pass(data)
+
+    def read_back(self, size: int) -> Iterator[memoryview]:
+        """Pass so many bytes that are in the file already."""
+        room = memoryview(bytearray(min(size, _READ_BACK_BYTES)))
+        while piece := room[:size]:
+            if self.file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
+                raise OSError(errno.EIO, "What was written could not be read back")
+            size -= self._pass(piece)
+            yield piece
+
+    def _pass(self, data: bytes | memoryview) -> int:
         self.hash.update(data)
-        self._written += self.file.write(data)
+        self._written += len(data)
         if self._written - self._handed_over >= _WRITEBACK_BYTES:
             self._start_writeback()
         return len(data)
@@ -104,17 +130,51 @@ class ArchiveWriter:
         pieces = itertools.chain([_npy_header(dtype, shape)], values)
         self._add_member(f"{name}.npy", pieces, zip64=True)
 
-    def _add_member(self, name: str, pieces: Iterable[Any], zip64: bool) -> None:
-        """The bytes bypass ZipFile, whose CRC-32 alone would take longer than the disk."""
-        member, crc, size = zipfile.ZipInfo(name), 0, 0
-        member.flag_bits, member.header_offset = _SIZES_FOLLOW, self._sink.tell()
+    def add_together(
+        self, forms: Mapping[str, Form], blocks: Iterable[Mapping[str, NDArray[Any]]]
+    ) -> None:
+        """Write arrays of which each block brings the next bytes. The file must be readable.
+
+        The values go straight to their places, and are read back afterwards for the checksums.
+        """
+        places, stops, sizes, end = {}, {}, {}, self._sink.tell()
+        for name, (dtype, shape) in forms.items():
+            sizes[name] = np.dtype(dtype).itemsize * math.prod(shape)
+            end += len(_entry(f"{name}.npy", 0).FileHeader(True))
+            places[name] = end + len(_npy_header(dtype, shape))
+            stops[name] = places[name] + sizes[name]
+            end = stops[name] + _SIZES_64.size
+        for block in blocks:
+            self._scatter(list(places.values()), [block[name] for name in places])
+            places = {name: place + block[name].nbytes for name, place in places.items()}
+        if places != stops:
+            raise RuntimeError("the arrays to write are not of the sizes that were announced")
+        self._sink.file.seek(self._sink.tell())
+        for name, form in forms.items():
+            self._add_member(f"{name}.npy", [_npy_header(*form)], True, sizes[name])
+
+    def _scatter(self, offsets: list[int], arrays: list[NDArray[Any]]) -> None:
+        file = self._sink.file
+        if not isinstance(file, io.BytesIO):
+            write_at(file.fileno(), offsets, arrays)
+            return
+        for offset, array in zip(offsets, arrays, strict=True):
+            file.seek(offset)
+            file.write(_bytes_of(array))
+
+    def _add_member(self, name: str, pieces: Iterable[Any], zip64: bool, present: int = 0) -> None:
+        """So many bytes are `present` in the file, after the place of the pieces.
+
+        They all bypass ZipFile, whose CRC-32 alone would take longer than the disk.
+        """
+        member, crc, size = _entry(name, self._sink.tell()), 0, present
         self._sink.write(member.FileHeader(zip64))
         for piece in pieces:
             crc = zlib_ng.crc32(piece, crc)
             size += self._sink.write(piece)
-        self._sink.write(
-            struct.pack("<4sLQQ" if zip64 else "<4sLLL", b"PK\x07\x08", crc, size, size)
-        )
+        for piece in self._sink.read_back(present):
+            crc = zlib_ng.crc32(piece, crc)
+        self._sink.write((_SIZES_64 if zip64 else _SIZES_32).pack(b"PK\x07\x08", crc, size, size))
         member.CRC, member.file_size, member.compress_size = crc, size, size
         self._members.append(member)
 

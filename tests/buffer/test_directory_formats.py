@@ -37,7 +37,10 @@ def assert_is_the_sample(buffer):
     """13 steps in a ring of 8, compressed, stacked and prioritized."""
     rows, steps = buffer.get(buffer.ids(), n_step=2), np.arange(5, 13)
     assert_identical(rows.action, steps)
-    assert (rows.obs["image"] == steps[:, None, None] + [[0], [1]]).all()
+    image = rows.obs["image"]
+    assert (image[..., :20] == steps[:, None, None] + [[0], [1]]).all()
+    has_deltas = buffer.locate(5).env == 0  # in format 2, the rest of a frame never changes
+    assert (image[..., 20:] == (np.arange(280) % 7 if has_deltas else image[..., :1])).all()
     assert rows.next_obs["step"].tolist() == [7, 8, 9, 10, 11, 12, 13, 13]
     assert set(buffer.sample(200).ids) == {5, 6, 7, 8, 9, 10, 11}
 

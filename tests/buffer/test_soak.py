@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from replaymem import Field, ReplayBuffer
+from replaymem._core.store.layout import OLDEST_AGE
 
 from ..support.buffer_model import ListBuffer, as_bytes, leaves, map_leaves, stack
+from ..support.saves import held_save
 from .episode_rules import EpisodeRules, betas
 
 DTYPES = [
@@ -49,7 +51,10 @@ class Key:
 
     def shifted(self, obs, rng):
         frames = np.split(obs, self.depth, self.axis)
-        return np.concatenate([*frames[1:], self.frame(rng)], self.axis)
+        frame = self.frame(rng)
+        if frame.size > 50 and rng.random() < 0.9:  # so that it is stored as a delta, of any size
+            frame = np.where(rng.random(frame.shape) < rng.random() ** 4, frame, frames[-1])
+        return np.concatenate([*frames[1:], frame], self.axis)
 
 
 keys = st.builds(
@@ -389,6 +394,29 @@ class BufferMachine(EpisodeRules):
         self.buffer = loaded
         self.model.end_episode(None)
 
+    @rule(moves=st.lists(moves, max_size=14), clears=st.booleans())
+    def change_during_a_save(self, moves, clears):
+        before, ids = pickle.loads(pickle.dumps(self.buffer)), self.buffer.ids()
+        with held_save(self.buffer, path := Path(self.folder.name, "during.npz")) as go_on:
+            for _ in range(2):
+                self.relabel()
+                self.overwrite_every_row()
+                if self.alpha is not None and len(ids):
+                    self.update_priorities([(age, self.rng.random()) for age in range(len(ids))])
+            room = self.buffer.capacity - len(ids)
+            self.add_while_the_others_stall(0, moves[:room])
+            go_on()
+            self.add_while_the_others_stall(0, moves[room:])
+            if clears:
+                self.clear()
+        assert pickle.dumps(ReplayBuffer.load(path)) == pickle.dumps(before)
+
+    def overwrite_every_row(self):
+        for step in self.model.steps:
+            step.extras = self.act("overwritten")["extras"]
+        if self.model.steps:
+            self.buffer.update(self.buffer.ids(), extras=stack([s.extras for s in self.model.steps]))
+
     @precondition(lambda self: self.buffer.shared)
     @rule(leave_first=st.booleans())
     def attach(self, leave_first):
@@ -429,6 +457,8 @@ class BufferMachine(EpisodeRules):
     def stores_each_frame_once(self):
         steps = self.model.steps
         starts = len(steps) - sum(step.following is not None for step in steps)
+        where = self.buffer.locate(self.buffer.ids())
+        cut = np.count_nonzero((where.before == 0) & (where.step > 0))
         for index, key in enumerate(leaves(self.keys)):
             expected = starts * key.depth
             for step in steps:
@@ -437,7 +467,9 @@ class BufferMachine(EpisodeRules):
                     for obs in (step.obs, step.next_obs)
                 )
                 expected += 1 if as_bytes(old[1:]) == as_bytes(new[:-1]) else key.depth
-            assert self.buffer._engine.usage()[1][f"frames_{index}"] == expected
+            used = self.buffer._engine.usage()[1]
+            bases = OLDEST_AGE * cut * (f"chunks_{index}" in used)  # what live deltas still need
+            assert expected <= used[f"frames_{index}"] <= expected + bases
 
 
 TestBufferMachine = pytest.mark.hypothesis(BufferMachine.TestCase)

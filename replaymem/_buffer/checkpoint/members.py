@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._core.export import contents
 from ..._core.store.engine import Engine
+from ..._core.store.layout import PACKED_SIZES
+from ...formats.archive import ArchiveReader
+from .. import description
 
 CHUNK_BYTES = 1 << 19  # stays in cache from being gathered to being written
 FLAGS = {"terminated": contents.ROW_TERMINATED, "truncated": contents.ROW_TRUNCATED}
@@ -39,3 +43,39 @@ def live(engine: Engine, view: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 def frames_a_chunk(engine: Engine, field: int) -> int:
     return CHUNK_BYTES // max(engine.layout.obs_columns[field].frame_bytes, 1) + 1
+
+
+class FrameListing(NamedTuple):
+    """What a file says of the frames of one observation field."""
+
+    field: int
+    shape: tuple[int, ...]
+    store: np.dtype[Any]
+    count: int  # type: ignore[assignment]
+    shifts: Any  # for each row, or one for all
+    bases: Any  # likewise for each episode
+    sizes: NDArray[np.uint32] | None  # None unless they are compressed
+    ages: NDArray[np.uint8]
+
+
+def list_frames(
+    reader: ArchiveReader, field: int, leaf: description.Description, rows: int, episodes: int
+) -> FrameListing:
+    """Read up to the frames themselves."""
+    depth, shape, store = leaf["frame_stack"], description.frame_shape(leaf), np.dtype(leaf["store"])
+    is_packed = reader.manifest.get("compress") and math.prod(shape) * store.itemsize in PACKED_SIZES
+    has_deltas = is_packed and reader.manifest["version"] > 1
+    shifts = reader.array(f"shifted_{field}", np.bool_, (rows,)) if depth > 1 else False
+    bases = reader.array(f"bases_{field}", np.uint8, (episodes,)) if has_deltas else 0
+    shifted = int(np.count_nonzero(shifts))
+    count = (episodes + rows - shifted) * depth + shifted + int(np.sum(bases, dtype=np.int64))
+    if is_packed:
+        sizes = reader.array(f"sizes_{field}", np.uint32, (count,))
+        ages = np.zeros(count, np.uint8)
+        if has_deltas:
+            ages = reader.array(f"ages_{field}", np.uint8, (count,))
+        reader.begin(f"packed_{field}", np.uint8, (int(sizes.sum(dtype=np.int64)),))
+    else:
+        sizes, ages = None, np.zeros(0, np.uint8)
+        reader.begin(f"frames_{field}", store, (count, *shape))
+    return FrameListing(field, shape, store, count, shifts, bases, sizes, ages)

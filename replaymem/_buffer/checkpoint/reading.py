@@ -13,14 +13,14 @@ from ..._core.arrays import copy_rows
 from ..._core.export import contents
 from ..._core.export.contents import LinkedRows
 from ..._core.store.engine import Engine
-from ..._core.store.layout import PACKED_SIZES
+from ..._core.store.layout import OLDEST_AGE, PACKED_SIZES
 from ...formats.archive import ArchiveReader
 from ...formats.versions import CHECKPOINT
 from .. import backing, description, spec
 from . import refitting
-from .members import EPISODES, FLAGS, columns, frames_a_chunk, live
+from .members import EPISODES, FLAGS, FrameListing, columns, frames_a_chunk, list_frames, live
 
-_BEST_RATIO = 256  # of LZ4
+_BEST_RATIO = 256 * (OLDEST_AGE + 1)  # LZ4's, on the key frames alone
 
 
 def count_rows(reader: ArchiveReader) -> int:
@@ -114,12 +114,11 @@ def _fill(engine: Engine, reader: ArchiveReader) -> None:
             linked, *(chains.keep(dropped, *episodes) if chains else episodes)
         )
     for field, leaf in enumerate(leaves):
-        stacked = leaf["frame_stack"] > 1
-        shifts = reader.array(f"shifted_{field}", np.bool_, (size,)) if stacked else False
+        listing = list_frames(reader, field, leaf, size, (chains or linked).episode_count)
         if chains is None:
-            _read_frames(engine, reader, linked, field, leaf, shifts)
+            _read_frames(engine, reader, linked, listing)
         else:
-            refitting.read_frames(engine, reader, chains, dropped, field, leaf, shifts)
+            refitting.read_frames(engine, reader, chains, dropped, listing)
 
 
 class _Rows:
@@ -168,29 +167,18 @@ def _read_bits(engine: Engine, rows: _Rows, links: NDArray[np.uint32] | None) ->
 
 
 def _read_frames(
-    engine: Engine,
-    reader: ArchiveReader,
-    linked: LinkedRows,
-    field: int,
-    leaf: description.Description,
-    shifts: Any,
+    engine: Engine, reader: ArchiveReader, linked: LinkedRows, listing: FrameListing
 ) -> None:
     """All of them, in the form that they were saved in."""
-    shifted, frame_shape = int(np.count_nonzero(shifts)), description.frame_shape(leaf)
-    count = (linked.episode_count + count_rows(reader) - shifted) * leaf["frame_stack"] + shifted
-    is_packed = engine.layout.packing.chunk_bytes[field]
-    if is_packed:
-        sizes = reader.array(f"sizes_{field}", np.uint32, (count,))
-        reader.begin(f"packed_{field}", np.uint8, (int(sizes.sum(dtype=np.int64)),))
-    else:
-        reader.begin(f"frames_{field}", leaf["store"], (count, *frame_shape))
-    contents.restore_slots(engine, f"frames_{field}", count)
-    linked.number_frames(field, shifts)
-    if not is_packed:
-        reader.read_into(contents.frames(engine, field, frame_shape))
+    field = listing.field
+    contents.restore_slots(engine, f"frames_{field}", listing.count)
+    linked.number_frames(field, listing.shifts, listing.bases)
+    if listing.sizes is None:
+        reader.read_into(contents.frames(engine, field, listing.shape))
         return
     step = frames_a_chunk(engine, field)
-    for start in range(0, count, step):
-        part = sizes[start : start + step]
-        joined = reader.read(np.uint8, (part.sum(dtype=np.int64),))
-        contents.write_packed(engine, field, start, part, joined)
+    for start in range(0, listing.count, step):
+        sizes, ages = listing.sizes[start : start + step], listing.ages[start : start + step]
+        joined = reader.read(np.uint8, (sizes.sum(dtype=np.int64),))
+        contents.write_packed(engine, field, start, sizes, ages, joined)
+    contents.check_chains(engine, field)

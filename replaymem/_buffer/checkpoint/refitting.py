@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from ..._core.export import contents
 from ..._core.store.engine import Engine
-from ..._core.store.layout import PACKED_SIZES
+from ..._core.store.layout import OLDEST_AGE
 from ..._util.coerce import to_real
-from ..._util.optional import needs
 from ...formats.archive import ArchiveReader
-from .. import description, spec
-from .members import frames_a_chunk, live
+from .. import spec
+from .members import FrameListing, frames_a_chunk, live
 
 
 class UnfitError(Exception):
@@ -67,99 +66,84 @@ class Chains:
         numbers = self._numbers[oldest]
         return [first_ids[numbers], steps[numbers] + self._depths[oldest], tracks[numbers]]
 
-    def number_frames(self, depth: int, shifts: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-        """In the file's order of frames: each row's two states, and the frame before each frame."""
-        new_frames = np.broadcast_to(np.where(shifts, 1, depth), self.links.shape)
-        next_states = np.cumsum(new_frames + depth * (self._depths == 0)) - 1
+    def number_frames(self, depth: int, listing: FrameListing) -> tuple[NDArray[Any], NDArray[Any]]:
+        """In the file's order of frames: each row's two states, and the frame before each frame.
+
+        An episode's first frame has itself before it.
+        """
+        new_frames = np.broadcast_to(np.where(listing.shifts, 1, depth), self.links.shape)
+        brought, oldest = new_frames.copy(), np.flatnonzero(self._depths == 0)
+        brought[oldest] += depth + np.int64(listing.bases)
+        next_states = np.cumsum(brought) - 1
         states, linking = next_states - new_frames, np.flatnonzero(self.links)
         states[linking + self.links[linking]] = next_states[linking]
-        before = np.maximum(np.arange(next_states.max(initial=-1) + 1) - 1, 0)
+        before = np.arange(listing.count) - 1
         before[next_states - new_frames + 1] = states
+        before[(next_states - brought + 1)[oldest]] += 1
         return np.stack([states, next_states], axis=1), before
 
 
 def read_frames(
-    engine: Engine,
-    reader: ArchiveReader,
-    chains: Chains,
-    dropped: int,
-    field: int,
-    leaf: description.Description,
-    shifts: Any,
+    engine: Engine, reader: ArchiveReader, chains: Chains, dropped: int, listing: FrameListing
 ) -> None:
     """Store only those that the rows which are kept need."""
-    needed = _give_slots(engine, chains, dropped, field, shifts)
-    shape, slot = description.frame_shape(leaf), 0
-    for frames in _saved_frames(engine, reader, field, leaf, needed):
-        if not len(frames):
-            continue
+    field, slot = listing.field, 0
+    states, before = chains.number_frames(engine.layout.obs_columns[field].depth, listing)
+    needed = _give_slots(engine, field, states[dropped:], before)
+    follows = (needed[before] & (before != np.arange(len(before))))[needed]
+    for frames in _saved_frames(reader, listing, frames_a_chunk(engine, field), needed, before):
+        stop = slot + len(frames)
         if engine.layout.packing.chunk_bytes[field]:
-            contents.write_packed(engine, field, slot, *_pack(frames))
+            contents.pack_frames(engine, field, slot, frames, follows[slot:stop])
         else:
-            contents.frames(engine, field, shape)[slot : slot + len(frames)] = frames
-        slot += len(frames)
+            contents.frames(engine, field, listing.shape)[slot:stop] = frames
+        slot = stop
 
 
 def _give_slots(
-    engine: Engine, chains: Chains, dropped: int, field: int, shifts: Any
+    engine: Engine, field: int, states: NDArray[Any], before: NDArray[Any]
 ) -> NDArray[np.bool_]:
     """Point the rows at slots, and link those. Returns which of the file's frames fill them."""
-    depth = engine.layout.obs_columns[field].depth
-    states, before = chains.number_frames(depth, shifts)
-    needed, frames = np.zeros(len(before), bool), states[dropped:].ravel()
-    for _ in range(depth):
+    needed, frames = np.zeros(len(before), bool), states.ravel()
+    for _ in range(engine.layout.obs_columns[field].depth):
         needed[frames], frames = True, before[frames]
     slots = np.maximum(np.cumsum(needed) - 1, 0)
     contents.restore_slots(engine, f"frames_{field}", int(np.count_nonzero(needed)))
     contents.pool_bytes(engine, f"frames_{field}")[0].view(np.uint32)[:] = slots[before[needed]]
     for chunk in live(engine, contents.state_slots(engine, field, writable=True)):
-        chunk[...] = slots[states[dropped : dropped + len(chunk)]]
-        dropped += len(chunk)
+        chunk[...], states = slots[states[: len(chunk)]], states[len(chunk) :]
     return needed
 
 
 def _saved_frames(
-    engine: Engine,
     reader: ArchiveReader,
-    field: int,
-    leaf: description.Description,
+    listing: FrameListing,
+    step: int,
     needed: NDArray[np.bool_],
+    before: NDArray[Any],
 ) -> Iterator[NDArray[Any]]:
     """Those that are needed, whole, however they were saved."""
-    shape, store = description.frame_shape(leaf), np.dtype(leaf["store"])
-    size, step = math.prod(shape) * store.itemsize, frames_a_chunk(engine, field)
-    chunks = [slice(start, start + step) for start in range(0, len(needed), step)]
-    if not (reader.manifest.get("compress") and size in PACKED_SIZES):
-        reader.begin(f"frames_{field}", store, (len(needed), *shape))
-        yield from (reader.read(store, (len(needed[c]), *shape))[needed[c]] for c in chunks)
+    shape, store = listing.shape, listing.store
+    if listing.sizes is None:
+        for start in range(0, listing.count, step):
+            wanted = needed[start : start + step]
+            yield reader.read(store, (len(wanted), *shape))[wanted]
         return
-    sizes = reader.array(f"sizes_{field}", np.uint32, needed.shape)
-    reader.begin(f"packed_{field}", np.uint8, (int(sizes.sum(dtype=np.int64)),))
-    for chunk in chunks:
-        ends = np.cumsum(sizes[chunk], dtype=np.int64)
-        pieces = np.split(reader.read(np.uint8, (ends[-1],)), ends[:-1])
-        joined = b"".join(_unpack(pieces[n], size) for n in np.flatnonzero(needed[chunk]))
-        yield np.frombuffer(joined, store).reshape(-1, *shape)
-
-
-def _lz4() -> Any:
-    with needs("A checkpoint with compressed frames", "lz4"):
-        import lz4.block
-    return lz4.block
-
-
-def _unpack(stored: NDArray[np.uint8], size: int) -> bytes:
-    lz4 = _lz4()
-    try:
-        frame: bytes = stored.tobytes() if len(stored) == size else lz4.decompress(stored, size)
-    except lz4.LZ4BlockError:
-        frame = b""
-    if len(frame) != size:
-        raise ValueError("a frame does not decompress")
-    return frame
-
-
-def _pack(frames: NDArray[Any]) -> tuple[list[int], NDArray[np.uint8]]:
-    lz4, whole = _lz4(), [frame.tobytes() for frame in frames]
-    stored = [min(frame, lz4.compress(frame, store_size=False), key=len) for frame in whole]
-    return list(map(len, stored)), np.frombuffer(b"".join(stored), np.uint8)
+    decoded, is_base = needed.copy(), np.zeros(listing.count, bool)
+    for _ in range(OLDEST_AGE):
+        is_base[before[decoded & (listing.ages > 0)]] = True
+        decoded |= is_base
+    bases: dict[int, bytes] = {}  # at most one for each episode that is under way
+    for start in range(0, listing.count, step):
+        ends = np.cumsum(listing.sizes[start : start + step], dtype=np.int64)
+        pieces, frames = np.split(reader.read(np.uint8, (ends[-1],)), ends[:-1]), []
+        for n in start + np.flatnonzero(decoded[start : start + step]):
+            base = bases.pop(before[n], b"") if listing.ages[n] else None
+            frame = contents.decode_frame(
+                pieces[n - start].tobytes(), math.prod(shape) * store.itemsize, base
+            )
+            if is_base[n]:
+                bases[n] = frame
+            if needed[n]:
+                frames.append(frame)
+        yield np.frombuffer(b"".join(frames), store).reshape(-1, *shape)

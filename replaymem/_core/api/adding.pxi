@@ -14,18 +14,10 @@ from ..store.append cimport (
     has_room_for_a_step,
 )
 from ..store.engine cimport Engine
-from ..store.limit cimport ADDS, DRAWS, must_wait, wake
+from ..store.journal cimport hindrance, is_saving, wait_for_save
+from ..store.limit cimport ADDS, DRAWS, wake
 from ..store.region cimport is_metered
-from ..store.ring cimport (
-    ADD_WAITS,
-    NO_MEMORY,
-    REFUSED,
-    TERMINATED,
-    TRUNCATED,
-    NewSteps,
-    Operation,
-    Ring,
-)
+from ..store.ring cimport NO_MEMORY, REFUSED, TERMINATED, TRUNCATED, NewSteps, Operation, Ring
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
 from ..store.tree cimport has_leaves
 from ..values.columns cimport DETACH_BYTES, ONE_VALUE
@@ -61,8 +53,9 @@ cdef inline uint32_t _flags(const Addition* addition, Py_ssize_t index) noexcept
 cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
     """`_add_steps` for one, without the cost of its loops."""
     cdef const Addition* addition = <Addition*>request
-    if must_wait(ring, ADDS):
-        return ADD_WAITS
+    cdef int64_t wait = hindrance(ring, 1)
+    if wait:
+        return wait
     if not (has_room_for_steps(ring, 1) or make_room_for_steps(ring, 1)):
         return NO_MEMORY
     append_step(ring, &addition.steps, 0, addition.envs[0], _flags(addition, 0))
@@ -73,8 +66,9 @@ cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
 cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
     cdef Py_ssize_t index
-    if addition.steps.count and must_wait(ring, ADDS):
-        return ADD_WAITS
+    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    if wait:
+        return wait
     if not (has_room_for_steps(ring, addition.steps.count)
             or make_room_for_steps(ring, addition.steps.count)):
         return NO_MEMORY
@@ -91,8 +85,9 @@ cdef int64_t _extend(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
     cdef int64_t first = ring.header.head
     cdef Py_ssize_t index
-    if addition.steps.count and must_wait(ring, ADDS):
-        return ADD_WAITS
+    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    if wait:
+        return wait
     if not make_room_for_run(ring, &addition.steps, addition.steps.count, addition.joins):
         return NO_MEMORY
     for index in range(addition.steps.count):
@@ -105,8 +100,9 @@ cdef int64_t _extend(Ring* ring, void* request) noexcept nogil:
 
 cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
-    if must_wait(ring, ADDS):
-        return ADD_WAITS
+    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    if wait:
+        return wait
     if not make_room_for_run(ring, &addition.steps, 1, NULL):
         return NO_MEMORY
     if append_episode(ring, &addition.steps, _flags(addition, 0)) < 0:
@@ -123,6 +119,8 @@ cdef int64_t _end_episodes(Ring* ring, void* request) noexcept nogil:
 
 
 cdef int64_t _clear(Ring* ring, void* unused) noexcept nogil:
+    if is_saving(ring):
+        return wait_for_save(ring)
     clear_ring(ring)
     wake(ring, ADDS)
     return 0

@@ -12,6 +12,7 @@ from ..read.gather cimport Gather
 from ..read.plans cimport read_batch
 from ..store.append cimport append_episode, chain_states
 from ..store.engine cimport Engine
+from ..store.journal cimport hindrance
 from ..store.prefetch cimport prefetch_span
 from ..store.ring cimport (
     NO_MEMORY,
@@ -67,6 +68,9 @@ cdef inline int64_t _size(const Ring* ring) noexcept nogil:
 
 
 cdef int64_t _add(Ring* ring, void* steps) noexcept nogil:
+    cdef int64_t wait = hindrance(ring, (<NewSteps*>steps).count)
+    if wait:
+        return wait
     chain_states(ring, <NewSteps*>steps)
     if not make_room_for_run(ring, <NewSteps*>steps, 1, NULL):
         return NO_MEMORY

@@ -6,6 +6,15 @@ from libc.stdint cimport int64_t, uint32_t
 
 from ..read.gather cimport Gather
 from ..store.engine cimport Engine
+from ..store.journal cimport (
+    MASS,
+    is_saving,
+    is_unread,
+    make_room_for_notes,
+    note_bytes,
+    note_old,
+    wait_for_save,
+)
 from ..store.lock cimport rm_order_stores
 from ..store.prefetch cimport prefetch
 from ..store.ring cimport REFUSED, Priority, Ring, advance, position_of, raise_ceiling
@@ -40,6 +49,17 @@ cdef inline void _log_changes(Ring* ring, const uint32_t* leaves, size_t count) 
     rm_order_stores()
 
 
+cdef bint _note_masses(Ring* ring, const Update* update) noexcept nogil:
+    cdef size_t index, unread = 0
+    for index in range(update.count):
+        unread += is_unread(ring, update.changes[index].id)
+    if not make_room_for_notes(ring, unread, note_bytes(sizeof(double))):
+        return False
+    for index in range(update.count):
+        note_old(ring, update.changes[index].id, MASS, sizeof(double))
+    return True
+
+
 cdef int64_t _apply(Ring* ring, void* request) noexcept nogil:
     cdef Update* update = <Update*>request
     cdef int64_t id, tail = ring.header.tail
@@ -56,6 +76,8 @@ cdef int64_t _apply(Ring* ring, void* request) noexcept nogil:
             live += 1
     if update.rehearses:
         return 0
+    if is_saving(ring) and not _note_masses(ring, update):
+        return wait_for_save(ring)
     _log_changes(ring, update.leaves, live)
     live = 0
     for index in range(update.count):

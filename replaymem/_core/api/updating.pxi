@@ -6,7 +6,8 @@ from libc.stdint cimport int64_t
 
 from ..read.plans cimport DETACH_STEPS
 from ..store.engine cimport Engine
-from ..store.rewrite cimport Rewrite, rewrite_rows
+from ..store.journal cimport is_saving, make_room_for_notes, note_bytes, note_reward, wait_for_save
+from ..store.rewrite cimport Rewrite, note_rewrite, rewrite_rows
 from ..store.ring cimport REFUSED, Ring, find_unissued, position_of, row_at
 from ..values.columns cimport DETACH_BYTES, read_shape
 from ..values.shapes cimport Shape, data, set_length
@@ -34,14 +35,22 @@ cdef int64_t _overwrite(Ring* ring, void* pointer) noexcept nogil:
     request.unissued = find_unissued(ring, request.rewrite.ids, request.rewrite.count)
     if request.unissued >= 0:
         return REFUSED
-    return 0 if request.rehearses else <int64_t>rewrite_rows(ring, &request.rewrite)
+    if request.rehearses:
+        return 0
+    if is_saving(ring) and not note_rewrite(ring, &request.rewrite):
+        return wait_for_save(ring)
+    return rewrite_rows(ring, &request.rewrite)
 
 
 cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
     cdef const Relabelling* change = <Relabelling*>request
-    cdef int64_t id
-    for id in range(max(change.first, ring.header.tail),
-                    min(change.first + change.count, ring.header.head)):
+    cdef int64_t id, stop = change.first + change.count
+    cdef int64_t unread = (min(stop, ring.header.saving.stop)
+                           - max(change.first, ring.header.saving.unread))
+    if unread > 0 and not make_room_for_notes(ring, unread, note_bytes(sizeof(float))):
+        return wait_for_save(ring)
+    for id in range(max(change.first, ring.header.tail), min(stop, ring.header.head)):
+        note_reward(ring, id)
         row_at(ring, position_of(ring, id)).reward = change.rewards[id - change.first]
     return 0
 

@@ -1,12 +1,13 @@
 # The index of episodes as a file keeps it: in the order of their oldest live rows, each one's first
-# id, the step of that row, and its track. Writes must be paused, or the engine not yet shared.
+# id, the step of that row, and its track.
 
 cimport numpy as cnp
 from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t
 
+from ..store.engine cimport Engine
 from ..store.episodes cimport Episode, Index, Place, episode_at, episode_of, step_of
 from ..store.repair cimport reindex
-from ..store.ring cimport link_of
+from ..store.ring cimport Ring, link_of, position_of, row_count
 from ..values.shapes cimport data
 
 import numpy as np
@@ -14,27 +15,13 @@ import numpy as np
 from ..store.layout import nodes_for
 
 
-def list_episodes(LinkedRows rows not None):
-    """The three arrays."""
-    cdef const Index* index = &rows._ring.index
-    cdef size_t count = rows.episode_count, found = 0
-    cdef cnp.ndarray first_ids = np.empty(count, np.int64), steps = np.empty(count, np.int64)
-    cdef cnp.ndarray tracks = np.empty(count, np.uint32)
-    cdef const uint8_t* continued = <uint8_t*>data(rows._continued)
-    cdef const Episode* episode
-    cdef uint32_t age
-    for age in range(rows._size):
-        if not continued[age]:
-            episode = episode_of(index, _position(rows, age))
-            (<int64_t*>data(first_ids))[found] = episode.first_id
-            (<int64_t*>data(steps))[found] = step_of(index, _position(rows, age))
-            (<uint32_t*>data(tracks))[found] = episode.track
-            found += 1
-    return first_ids, steps, tracks
+def oldest_step(Engine engine not None):
+    """That of the oldest row, or 0. Writes must be paused."""
+    cdef const Ring* ring = &engine.ring
+    return step_of(&ring.index, position_of(ring, ring.header.tail)) if row_count(ring) else 0
 
 
 def restore_episodes(LinkedRows rows not None, first_ids, steps, tracks):
-    """The reverse of `list_episodes`."""
     cdef Py_ssize_t slot, count = rows.episode_count
     cdef cnp.ndarray table = np.stack([first_ids, steps, tracks], axis=1).astype(np.int64)
     most = [rows._ring.header.head, rows._ring.header.head, rows._ring.index.track_count - 1]

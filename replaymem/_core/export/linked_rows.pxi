@@ -1,8 +1,4 @@
-# The order in which a checkpoint lists frames, so that it needs no slot numbers.
-#
-# For each row, oldest first: the frames of its state, unless an earlier row links to it; then
-# the one new frame of its next state if that is a shift, or else all of them.
-# Writes must be paused, or the engine not yet shared.
+# Gives the rows of a fresh engine their slots, in the order in which a checkpoint lists frames.
 
 cimport cython
 cimport numpy as cnp
@@ -11,7 +7,6 @@ from libc.stdint cimport uint8_t, uint32_t
 from ..store.engine cimport Engine
 from ..store.ring cimport Ring, Row, advance, link_of, position_of, row_at, row_count, states_of
 from ..store.slots cimport Slots
-from ..store.states cimport shares_frames, trace_state
 from ..values.shapes cimport data
 
 import numpy as np
@@ -44,55 +39,26 @@ cdef class LinkedRows:
     def episode_count(self):
         return self._size - int(np.count_nonzero(self._continued))
 
-    def shifts(self, size_t field):
-        """For each row, whether its next state is stored as one new frame on its state."""
-        cdef const Slots* slots = _frames(self._engine, field)
-        cdef cnp.ndarray shifts = np.empty(self._size, bool)
-        cdef const uint32_t* states
-        cdef uint32_t age
-        for age in range(self._size):
-            states = states_of(_row(self, age), field)
-            data(shifts)[age] = shares_frames(slots, states[0], states[1])
-        return shifts
-
-    def list_frames(self, size_t field, uint32_t start, uint32_t stop):
-        """The slots of the frames that the rows from age `start` up to `stop` bring."""
-        cdef const Slots* slots = _frames(self._engine, field)
-        cdef cnp.ndarray listed = np.empty(2 * <size_t>(stop - start) * slots.depth, np.uint32)
-        cdef uint32_t* out = <uint32_t*>data(listed)
-        cdef const uint8_t* continued = <uint8_t*>data(self._continued)
-        cdef const uint32_t* states
-        cdef uint32_t age
-        for age in range(start, min(stop, self._size)):
-            states = states_of(_row(self, age), field)
-            if not continued[age]:
-                trace_state(slots, states[0], out)
-                out += slots.depth
-            if shares_frames(slots, states[0], states[1]):
-                out[0] = states[1]
-                out += 1
-            else:
-                trace_state(slots, states[1], out)
-                out += slots.depth
-        return listed[:out - <uint32_t*>data(listed)]
-
-    def number_frames(self, size_t field, shifts):
-        """Give the rows slots from 0 up, in the listed order."""
+    def number_frames(self, size_t field, shifts, bases):
+        """From 0 up. Each episode has so many `bases` before the frames of its oldest state."""
         cdef Slots* slots = _frames(self._engine, field)
         cdef cnp.ndarray shifted = np.ascontiguousarray(np.broadcast_to(shifts, self._size), bool)
         cdef const uint8_t* continued = <uint8_t*>data(self._continued)
+        cdef cnp.ndarray leading = np.array(np.broadcast_to(bases, self.episode_count), np.uint8)
+        cdef const uint8_t* lead = <uint8_t*>data(leading)
         cdef uint32_t age, used = 0
         cdef Row* row
         cdef uint32_t* states
         cdef size_t shifts_count = np.count_nonzero(shifted)
         if ((self.episode_count + self._size - shifts_count) * slots.depth + shifts_count
-                > slots.free.high_water):
+                + int(leading.sum(dtype=np.int64)) > slots.free.high_water):
             raise ValueError("the rows need more frames than there are")
         for age in range(self._size):
             row = _row(self, age)
             states = states_of(row, field)
             if not continued[age]:
-                states[0] = _number(slots, &used, 0, slots.depth)
+                states[0] = _number(slots, &used, 0, lead[0] + slots.depth)
+                lead += 1
             states[1] = _number(slots, &used, states[0],
                                 1 if data(shifted)[age] else slots.depth)
             if link_of(row):

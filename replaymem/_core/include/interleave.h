@@ -40,10 +40,39 @@ RM_SPECIALISED void rm_split(size_t depth, size_t unit, size_t groups, char *res
                    stack + (group * depth + frame) * unit, unit);
 }
 
-/* Joins the frames at `slots` of a frame array into one stack. */
+/* Four frames of bytes, 64 at a time, while as much of each of the `upcoming` frames is loaded. */
+#define RM_DEFINE_JOIN_FOUR(name)                                                         \
+    static void name(char *restrict stack, const char *restrict frames, const uint32_t *slots, \
+                     const uint32_t *upcoming, size_t size) {                             \
+        const char *a = frames + slots[0] * size, *b = frames + slots[1] * size;          \
+        const char *c = frames + slots[2] * size, *d = frames + slots[3] * size;          \
+        for (size_t next = 0; next < size; next += 64) {                                  \
+            size_t line = next + 64 <= size ? next : size - 64; /* the last may overlap */\
+            char *restrict out = stack + 4 * line;                                        \
+            for (int frame = 0; frame < 4; frame++)                                       \
+                __builtin_prefetch(frames + upcoming[frame] * size + next, 0, 2);         \
+            _Pragma("GCC unroll 1") for (size_t i = 0; i < 64; i++) {                     \
+                out[4 * i] = a[line + i], out[4 * i + 1] = b[line + i];                   \
+                out[4 * i + 2] = c[line + i], out[4 * i + 3] = d[line + i];               \
+            }                                                                             \
+        }                                                                                 \
+    }
+
+RM_DEFINE_JOIN_FOUR(rm_join_four_baseline)
+
+#if defined(__x86_64__)
+__attribute__((target("avx2"))) RM_DEFINE_JOIN_FOUR(rm_join_four_avx2)
+#define rm_join_four (__builtin_cpu_supports("avx2") ? rm_join_four_avx2 : rm_join_four_baseline)
+#else
+#define rm_join_four rm_join_four_baseline
+#endif
+
+/* Joins the frames at `slots` of a frame array into one stack. Those at `upcoming` come next. */
 static inline void rm_interleave(char *stack, const char *frames, const uint32_t *slots,
-                                 size_t depth, size_t unit, size_t groups) {
-    RM_BY_DEPTH_AND_UNIT(rm_join, groups, stack, frames, slots)
+                                 const uint32_t *upcoming, size_t depth, size_t unit,
+                                 size_t groups) {
+    if (depth == 4 && unit == 1 && groups >= 64) rm_join_four(stack, frames, slots, upcoming, groups);
+    else RM_BY_DEPTH_AND_UNIT(rm_join, groups, stack, frames, slots)
 }
 
 /* Splits one stack into `depth` consecutive frames. */

@@ -5,18 +5,20 @@ from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
+from ..store.packed cimport packed_at, warm_chunks
 from ..store.prefetch cimport prefetch_span
 from ..store.region cimport request_pages
 from ..store.slots cimport Slots
 from ..values.format cimport Format
-from .unpack cimport Stack, load_state, open_stack, stack_bytes, warm_chunks
+from .unpack cimport Stack, load_state, open_stack, request_chunks, stack_bytes
 
 
 cdef extern from "copy.h" nogil:
     void rm_copy_prefetching(char* out, const char* source, size_t size, const char* upcoming)
 
 cdef extern from "interleave.h" nogil:
-    void rm_interleave(char*, const char*, const uint32_t*, size_t depth, size_t unit, size_t runs)
+    void rm_interleave(char* stack, const char* frames, const uint32_t* slots,
+                       const uint32_t* upcoming, size_t depth, size_t unit, size_t groups)
 
 cdef extern from "pool.h" nogil:
     int RM_MAX_HELPERS
@@ -80,9 +82,10 @@ cdef inline void _copy_long(const Copy* copy, size_t start, size_t stop,
             rm_copy_prefetching(out, source, format.size, upcoming)
 
 
-cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop) noexcept nogil:
+cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop,
+                                   size_t end) noexcept nogil:
     cdef const Format* format = &copy.format
-    cdef size_t frame = start
+    cdef size_t ahead, frame = start
     cdef char* out
     cdef char* narrow
     while frame < stop:
@@ -92,8 +95,11 @@ cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop) 
         if copy.index[frame] == PADDING:
             memset(out, 0, format.depth * format.wide_size)
         else:
-            rm_interleave(narrow, copy.source, copy.index + frame, format.depth, format.unit,
-                          format.size // format.unit)
+            ahead = frame + format.depth
+            if ahead >= end or copy.index[ahead] == PADDING:
+                ahead = frame
+            rm_interleave(narrow, copy.source, copy.index + frame, copy.index + ahead, format.depth,
+                          format.unit, format.size // format.unit)
             if format.widen != NULL:
                 format.widen(out, narrow, format.depth * format.items)
         frame += format.depth
@@ -102,7 +108,7 @@ cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop) 
 cdef void _copy_frames(const Copy* copy, size_t start, size_t stop, size_t end) noexcept nogil:
     cdef size_t size = copy.format.size
     if copy.format.unit:
-        _copy_interleaved(copy, start, stop)
+        _copy_interleaved(copy, start, stop, end)
     elif size > SHORT_FRAME or copy.format.widen != NULL:
         _copy_long(copy, start, stop, end)
     elif size >= 32:
@@ -121,7 +127,7 @@ cdef inline void _warm_sample(const Copy* copy, size_t sample) noexcept nogil:
     cdef size_t frame
     for frame in range(sample * copy.frames, (sample + 1) * copy.frames):
         if copy.index[frame] != PADDING:
-            warm_chunks(copy.packed, copy.index[frame], False)
+            warm_chunks(copy.packed, packed_at(copy.packed, copy.index[frame])[0])
 
 
 cdef void _copy_packed(const Copy* first, size_t start, size_t stop, size_t end,
@@ -156,7 +162,7 @@ cdef void _request_frames(const Copy* copy, size_t count) noexcept nogil:
             continue
         run += 1
         if copy.packed != NULL:
-            warm_chunks(copy.packed, index[frame], True)
+            request_chunks(copy.packed, index[frame], index[frame - 1] if frame else PADDING)
         elif frame + 1 == count or index[frame + 1] != index[frame] + 1:
             request_pages(copy.source + (index[frame] + 1 - run) * copy.stride,
                           (run - 1) * copy.stride + copy.format.size)

@@ -11,7 +11,6 @@ from .lock cimport rm_order_stores
 from .region cimport is_metered
 from .ring cimport (
     LINK_SHIFT,
-    MAX_DEPTH,
     MAX_FIELDS,
     NO_ROW,
     TERMINATED,
@@ -30,28 +29,21 @@ from .ring cimport (
     rows_between,
     states_of,
 )
-from .slots cimport FreeList, Slots
+from .slots cimport NO_SLOT, FreeList, Slots
 from .states cimport (
     has_room,
     is_shift,
+    oldest_frame,
     release_frame,
+    release_state,
     shares_frames,
     state_equals,
     state_offset,
     store_frame,
-    store_frames,
-    trace_state,
+    store_state,
 )
 from .tracks cimport Track
 from .tree cimport has_leaves, refresh_range, set_mass
-
-
-cdef inline void _release_state(Slots* slots, uint32_t state, bint oldest_only) noexcept nogil:
-    cdef uint32_t[MAX_DEPTH] frames
-    cdef uint32_t index
-    trace_state(slots, state, frames)
-    for index in range(1 if oldest_only else slots.depth):
-        release_frame(slots, frames[index])
 
 
 cdef inline bint _evict(Ring* ring, int fields, uint32_t position) noexcept nogil:
@@ -67,20 +59,23 @@ cdef inline bint _evict(Ring* ring, int fields, uint32_t position) noexcept nogi
         slots = ring.frames + field
         states = states_of(row, field)
         if slots.depth == 1:
-            release_frame(slots, states[0])
+            release_frame(slots, states[0], states[1])
+        elif shares_frames(slots, states[0], states[1]):
+            release_state(slots, states[0], True, states[1])
         else:
-            _release_state(slots, states[0], shares_frames(slots, states[0], states[1]))
+            release_state(slots, states[0], False, oldest_frame(slots, states[1]))
         if ended:
-            _release_state(slots, states[1], False)
+            release_state(slots, states[1], False, NO_SLOT)
     forget_row(&ring.index, position, ended)
     return ended
 
 
 cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char* frames,
                                        const char* next_frames) noexcept nogil:
+    cdef size_t newest = (slots.depth - 1) * slots.frame_bytes
     if slots.depth == 1 or is_shift(slots, frames, next_frames):
-        return store_frame(slots, state, next_frames + (slots.depth - 1) * slots.frame_bytes)
-    return store_frames(slots, state, next_frames, slots.depth)
+        return store_frame(slots, state, frames + newest, next_frames + newest)
+    return store_state(slots, state, frames + newest, next_frames)
 
 
 cdef inline void _give_mass(Ring* ring, uint32_t position, const NewSteps* steps,
@@ -117,8 +112,8 @@ cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize
     else:
         for field in range(fields):
             slots = ring.frames + field
-            states[field] = store_frames(
-                slots, 0, steps.states[field] + state_offset(slots, index), slots.depth)
+            states[field] = store_state(
+                slots, 0, NULL, steps.states[field] + state_offset(slots, index))
     cdef bint evicted_end = row_count(ring) == ring.capacity and _evict(ring, fields, position)
     if previous == NO_ROW:
         episode = start_episode(&ring.index, track, header.head)
@@ -237,5 +232,5 @@ cdef inline void clear_ring(Ring* ring) noexcept nogil:
     ring.header.counted_from, ring.header.drawn = ring.header.head, 0
     for pool in range(ring.pool_count):
         free = ring.pools[pool].free
-        free.high_water = free.count = 0
+        free.high_water = free.count = free.filled_bytes = 0
     memset(ring.index.tracks, 0, ring.index.track_count * sizeof(Track))

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from ..values.columns cimport Schema
 from .region cimport Backing, Section
-from .ring cimport PAUSED, Operation, Ring
+from .ring cimport PAUSED, Header, Operation, Ring
 from .starts cimport KEPT_STARTS, Starts
 from .stream cimport Stream
 
@@ -45,7 +45,7 @@ cdef class Engine:
     cdef public bint repairs  # only tests turn this off
     cdef object _seed  # the SeedSequence that the streams of children branch from
     cdef size_t _forks  # how many children there have been
-    cdef object _gate  # what a pause holds
+    cdef tuple _gates  # what a pause holds, and what a save does
     cdef int64_t _growths  # the header's, when this process last caught up with it
     cdef int _cold_reads  # how many more batches ask the disk ahead
     cdef object __weakref__
@@ -54,6 +54,10 @@ cdef class Engine:
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
                       bint slow) except? PAUSED
+    cdef dict describe_counters(self, const Header* header)
+    cdef dict describe_stream(self, Stream* stream)
+    cdef int64_t _write_after_pause(self, Operation operation, void* request,
+                                    bint slow) except? PAUSED
     cdef int64_t _write_later(self, Operation operation, void* request, bint slow,
                               int64_t result) except? PAUSED
     cdef int64_t _read(self, Operation resolve, void* request, Copier copy, void* plan,

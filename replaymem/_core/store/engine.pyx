@@ -29,6 +29,7 @@ from .ring cimport (
     MAX_FIELDS,
     NO_MEMORY,
     PAUSED,
+    SAVE_WAITS,
     Header,
     Limit,
     Ring,
@@ -114,7 +115,7 @@ cdef class Engine:
             self.ring.limit = Limit(limit["samples_per_add"], limit["slack"], limit["min_size"])
         self.step_bytes = self.ring.stride + sum([column.size for column in self.obs_columns])
         self._seed, self.stream.words = seed, seed.generate_state(4, np.uint64).tolist()
-        self._growths, self._gate = -1, new_gate(file)
+        self._growths, self._gates = -1, new_gates(file)
         is_new, is_alone = file is None or file.is_new, file is None or not file.in_use
         open_fixed_sections(self.region, is_alone)
         if is_alone:
@@ -147,7 +148,7 @@ cdef class Engine:
         cdef Header* header = self.ring.header
         if not is_new:
             check_pools(&self.ring, self.file.size())
-        header.pauses = header.growths = header.needs_repair = 0
+        header.pauses = header.growths = header.needs_repair = header.saving.stop = 0
         commit_pools(&self.ring, self.region)
         rm_lock_init(&header.lock, self.file is not None)
         if is_new:
@@ -189,7 +190,8 @@ cdef class Engine:
 
     def _become_child(self, ordinal):
         if self.file is None:
-            self.ring.header.pauses, self.original, self._gate = 0, True, new_gate(None)
+            self.ring.header.pauses = self.ring.header.saving.stop = 0
+            self.original, self._gates = True, new_gates(None)
         self.branch(ordinal)
 
     cdef inline int _entered(self, int outcome) noexcept nogil:
@@ -252,29 +254,35 @@ cdef class Engine:
         return self._locked(operation, request, False, slow)
 
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED:
-        """Run an operation that changes rows, once no pause or rate limit holds it back."""
+        """Run an operation that changes rows, once no pause, rate limit or save holds it back."""
         cdef int64_t result = self._locked(operation, request, True, slow)
         return result if result >= 0 else self._write_later(operation, request, slow, result)
 
     cdef int64_t _write_later(self, Operation operation, void* request, bint slow,
                               int64_t result) except? PAUSED:
         cdef double deadline = 0
-        while result == PAUSED or result == ADD_WAITS:
+        while result in (PAUSED, ADD_WAITS, SAVE_WAITS):
+            if result == PAUSED:
+                result = self._write_after_pause(operation, request, slow)
+                continue
             if result == ADD_WAITS:
                 deadline = wait_for_turn(self, ADDS, deadline)
-                result = self._locked(operation, request, True, slow)
-                continue
-            hold = take_gate(self)
-            try:
-                result = self._locked(operation, request, True, slow)
-            finally:
-                hold.release()
-            if result == PAUSED:
-                raise RuntimeError("cannot change a buffer from the thread that has paused it, or "
-                                   "from inside the call that is saving it")
+            else:
+                wait_for_saver(self)
+            result = self._locked(operation, request, True, slow)
         if result == NO_MEMORY:
             raise self.region.shortage("nothing was added")
         return result
+
+    cdef int64_t _write_after_pause(self, Operation operation, void* request,
+                                    bint slow) except? PAUSED:
+        if is_held_here(self, PAUSE_GATE):
+            raise RuntimeError("cannot change a buffer from the thread that has paused it")
+        cdef Hold hold = take_gate(self, PAUSE_GATE, True)
+        try:
+            return self._locked(operation, request, False, slow)
+        finally:
+            hold.release()
 
     cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
                       bint slow) except? PAUSED:
@@ -337,13 +345,25 @@ cdef class Engine:
 
     def paused(self):
         """For a `with` block that holds others' writes back, to read the ring at leisure."""
-        return Pause(self)
+        return Holding(self, PAUSE_GATE)
+
+    def saving(self):
+        """For a `with` block in which one `Snapshot` may guard its rows from others' writes."""
+        return Holding(self, SAVE_GATE)
+
+    @property
+    def is_saving(self):
+        """Whether this thread is in such a block."""
+        return is_held_here(self, SAVE_GATE)
 
     def counters(self):
         """The header's values, as of one moment."""
         cdef Header header
         memset(&header, 0, sizeof(header))
         self.inspect(_copy_header, &header, False)
+        return self.describe_counters(&header)
+
+    cdef dict describe_counters(self, const Header* header):
         return {"head": header.head, "tail": header.tail, "stale_updates": header.stale_updates,
                 "silent_resets": header.silent_resets,
                 "max_priority": header.max_priority, "max_mass": header.max_mass,
@@ -362,5 +382,8 @@ cdef class Engine:
         cdef Stream stream = Stream([0, 0, 0, 0])
         cdef (Stream*)[2] copy = [&stream, &self.stream]
         self.inspect(_copy_stream, copy, False)
+        return self.describe_stream(&stream)
+
+    cdef dict describe_stream(self, Stream* stream):
         return {"entropy": self._seed.entropy, "spawn_key": list(self._seed.spawn_key),
                 "forks": self._forks, "words": list(stream.words)}

@@ -14,6 +14,7 @@ from ..values.columns import Schema
 MAX_CAPACITY = 1_000_000_000  # a link has 30 bits
 MAX_FIELDS = 256  # of observations, and as many others
 PACKED_SIZES = range(256, 0x7E000000)  # smaller frames would gain nothing; LZ4 takes no larger
+OLDEST_AGE = 15  # the most deltas that lead from a key frame to another frame
 LINK_BYTES = 4  # each slot has one, beside its contents
 
 # The sizes of the structs that a file holds. The engine checks them against its own.
@@ -47,6 +48,9 @@ class Pool(NamedTuple):
     @property
     def reserved(self) -> int:
         return min(self.most, _MAX_SLOTS)
+
+
+_JOURNAL = Pool("journal", 4096, 16384)  # 64 MiB, for what updates overwrite during a save
 
 
 class Placement(NamedTuple):
@@ -116,7 +120,7 @@ class Layout:
             offsets.append(_rounded(end, min(column.store.itemsize, 4)))
             end = offsets[-1] + column.frame_bytes
         chunk_bytes = [
-            max(64, 1 << (column.frame_bytes // 64).bit_length())
+            _chunk_bytes(column.frame_bytes, self.capacity)
             if self.compress and column.frame_bytes in PACKED_SIZES
             else 0
             for column in self.obs_columns
@@ -134,7 +138,7 @@ class Layout:
             to_count(f"the size of a chunk of {column.name}", size, most=most)
 
     def _list_pools(self) -> list[Pool]:
-        """In the engine's order: the index's two, each field's frames, and then any chunks."""
+        """In the engine's order: the index's two, each field's frames, any chunks, the journal."""
         rows = self.capacity + 1  # a row is begun before the one that it evicts is gone
         nodes = nodes_for(rows, self.track_count)
         frames, chunks = [], []
@@ -146,13 +150,15 @@ class Layout:
                     f"and the limit is {_MAX_SLOTS:,}"
                 )
             size = self.packing.chunk_bytes[field]
+            if size:  # each track's oldest frame keeps those that it depends on
+                most += OLDEST_AGE * min(self.track_count, rows)
             frames.append(
                 Pool(f"frames_{field}", SIZES["Packed"] if size else column.frame_bytes, most)
             )
             if size:
                 chunks.append(Pool(f"chunks_{field}", size, most * -(-column.frame_bytes // size)))
         index = Pool("episodes", SIZES["Episode"], rows), Pool("nodes", SIZES["Node"], nodes)
-        return [*index, *frames, *chunks]
+        return [*index, *frames, *chunks, _JOURNAL]
 
     def _fixed_sizes(self, pool_count: int) -> dict[str, int]:
         return {
@@ -216,6 +222,12 @@ class Layout:
             for pool in self.pools
             if pool.name != "nodes"
         )
+
+
+def _chunk_bytes(frame_bytes: int, capacity: int) -> int:
+    """Small, for deltas; but noise should pay little for links, and not run out of chunks."""
+    wanted = max(127, frame_bytes >> 10, capacity * frame_bytes >> 30)
+    return max(64, 1 << min(frame_bytes // 64, wanted).bit_length())
 
 
 def nodes_for(rows: int, tracks: int) -> int:

@@ -12,7 +12,7 @@ cdef extern from "sleep.h" nogil:
     void rm_wake_all(uint32_t* word)
 
 cdef enum:  # indexes of `Header.sleepers`
-    ADDS, DRAWS
+    ADDS, DRAWS, SAVES
 
 
 cdef inline bint is_limited(const Ring* ring) noexcept nogil:

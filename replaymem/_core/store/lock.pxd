@@ -10,6 +10,7 @@ cdef extern from "lock.h" nogil:
     int rm_lock_wait(Lock* lock)
     void rm_lock_repaired(Lock* lock)
     void rm_lock_release(Lock* lock)
+    int rm_lock_byte(int file, int byte, bint locks, bint waits)
     void rm_detached_begin()
     void rm_detached_end()
     void rm_guard_forks()

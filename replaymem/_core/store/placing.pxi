@@ -4,17 +4,17 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ..values.columns cimport Column
+from .codec cimport OLDEST_AGE, encoding_bytes, padded
 from .episodes cimport Episode, Place
 from .packed cimport Packed
 from .region cimport GROWING, Section, commit, map_section, survey, whole_pages
 from .ring cimport MAX_FIELDS, Header, Ring, Row, Span
 from .room cimport commit_slots
-from .slots cimport Compress, Decompress, FreeList, Slots
+from .slots cimport FreeList, Slots
 from .tracks cimport NODE_ENTRIES, Track
 from .tree cimport lay_out_tree
 
 from . import layout as _layout
-from .codec import lz4_functions
 
 cdef enum:  # the region's sections; each pool then has two, its links and its contents
     HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, MASS_LOG, UNDO, FIRST_POOL
@@ -23,6 +23,7 @@ cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows"
                              "mass_log", "undo")
 
 assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
+assert _layout.OLDEST_AGE == OLDEST_AGE
 assert _layout.SIZES == {
     "FreeList": sizeof(FreeList), "Track": sizeof(Track),
     "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
@@ -56,6 +57,7 @@ cdef int _place_pools(Ring* ring, Region region, layout) except -1:
         slots.slot_bytes, slots.reserved = pool.slot_bytes, pool.reserved
         slots.capped = pool.most > pool.reserved
     ring.index.episodes, ring.index.nodes = ring.pools, ring.pools + 1
+    ring.journal = ring.pools + ring.pool_count - 1
     return 0
 
 
@@ -63,16 +65,13 @@ cdef int _place_frames(Ring* ring, layout) except -1:
     cdef Slots* chunks = ring.frames + ring.obs_count
     cdef Slots* slots = ring.frames
     cdef Column column
-    codec = lz4_functions() if layout.compress or any(layout.packing.chunk_bytes) else None
     for column, chunk_bytes in zip(layout.obs_columns, layout.packing.chunk_bytes):
         slots.frame_bytes, slots.depth = column.format.size, column.format.depth
         slots.eager = layout.eager
         if chunk_bytes:
-            slots.compress = <Compress><size_t>codec[0]
-            slots.decompress = <Decompress><size_t>codec[1]
-            slots.scratch = <char*>PyMem_Malloc(2 * slots.frame_bytes)
-            slots.codec_state = PyMem_Malloc(codec[2])
-            if slots.scratch == NULL or slots.codec_state == NULL:
+            slots.scratch = <char*>PyMem_Malloc(
+                padded(slots.frame_bytes) + encoding_bytes(slots.frame_bytes))
+            if slots.scratch == NULL:
                 raise MemoryError()
             slots.chunks = chunks
             chunks += 1
@@ -159,6 +158,5 @@ cdef void free_ring(Ring* ring) noexcept:
     cdef int pool
     for pool in range(ring.pool_count):
         PyMem_Free(ring.pools[pool].scratch)
-        PyMem_Free(ring.pools[pool].codec_state)
     PyMem_Free(ring.pools)
     PyMem_Free(ring.columns)

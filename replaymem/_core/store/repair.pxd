@@ -6,7 +6,7 @@
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from .episodes cimport Episode, Index, Place, episode_at
-from .packed cimport Packed, chunks_for, packed_at
+from .packed cimport Packed, age_at, age_of, chunks_for, packed_at, size_of
 from .rewrite cimport undo_rewrite
 from .ring cimport (
     LINK_SHIFT,
@@ -20,7 +20,8 @@ from .ring cimport (
     row_count,
     states_of,
 )
-from .slots cimport Slots, link_at, release_slot
+from .slots cimport NO_SLOT, Slots, link_at, release_slot
+from .states cimport oldest_frame
 from .tracks cimport Track, find_position, push_row
 from .tree cimport MAX_MASS, Arc, has_leaves, mend_tree
 
@@ -36,26 +37,40 @@ cdef inline bint _claim(Slots* slots, uint32_t slot) noexcept nogil:
     return True
 
 
-cdef inline bint _claim_frame(Slots* slots, uint32_t slot) noexcept nogil:
+cdef inline bint _claim_packed(Slots* slots, uint32_t slot, uint32_t age) noexcept nogil:
     if not _claim(slots, slot):
         return False
-    if slots.chunks == NULL:
-        return True
     cdef Packed packed = packed_at(slots, slot)[0]
-    for _ in range(chunks_for(slots, packed.size)):
+    for _ in range(chunks_for(slots, size_of(packed))):
         if not _claim(slots.chunks, packed.first_chunk):
             return False
         packed.first_chunk = link_at(slots.chunks, packed.first_chunk)
-    return 0 < packed.size <= slots.frame_bytes
+    slots.chunks.free.filled_bytes += size_of(packed)
+    return 0 < size_of(packed) <= slots.frame_bytes and age_of(packed) == age
 
 
-cdef inline bint _claim_state(Slots* slots, uint32_t state, bint oldest_only) noexcept nogil:
+cdef inline bint _claim_frame(Slots* slots, uint32_t slot, uint32_t heir) noexcept nogil:
+    """What `release_frame` would free."""
+    if slots.chunks == NULL:
+        return _claim(slots, slot)
+    if age_at(slots, heir):
+        return link_at(slots, heir) == slot
+    cdef uint32_t age
+    for age in reversed(range(age_at(slots, slot) + 1)):
+        if not _claim_packed(slots, slot, age):
+            return False
+        slot = link_at(slots, slot)
+    return True
+
+
+cdef inline bint _claim_state(Slots* slots, uint32_t state, bint oldest_only,
+                              uint32_t heir) noexcept nogil:
     cdef uint32_t younger
     for younger in reversed(range(slots.depth)):
         if state >= slots.free.high_water or not (
-                (oldest_only and younger) or _claim_frame(slots, state)):
+                (oldest_only and younger) or _claim_frame(slots, state, heir)):
             return False
-        state = link_at(slots, state)
+        heir, state = state, link_at(slots, state)
     return True
 
 
@@ -65,10 +80,11 @@ cdef inline bint _claim_row(Ring* ring, uint32_t position, int field) noexcept n
     cdef const Row* row = row_at(ring, position)
     cdef const uint32_t* states = states_of(row, field)
     if states[1] >= slots.free.high_water or not _claim_state(
-            slots, states[0], slots.depth > 1 and link_at(slots, states[1]) == states[0]):
+            slots, states[0], slots.depth > 1 and link_at(slots, states[1]) == states[0],
+            oldest_frame(slots, states[1])):
         return False
     if link_of(row) == 0:
-        return _claim_state(slots, states[1], False)
+        return _claim_state(slots, states[1], False, NO_SLOT)
     return states_of(row_at(ring, advance(ring, position, link_of(row))), field)[0] == states[1]
 
 
@@ -174,20 +190,28 @@ cdef inline bint mend_masses(Ring* ring, bint everywhere) noexcept nogil:
     return mend_tree(&ring.tree, live, everywhere) and 0 <= ring.header.max_mass <= MAX_MASS
 
 
+cdef inline bint rebuild_frames(Ring* ring, int field) noexcept nogil:
+    """The links of the rows must be sound."""
+    cdef uint32_t age, tail = position_of(ring, ring.header.tail)
+    cdef Slots* slots = ring.frames + field
+    _unmark(slots)
+    _unmark(slots.chunks)
+    if slots.chunks != NULL:
+        slots.chunks.free.filled_bytes = 0
+    for age in range(row_count(ring)):
+        if not _claim_row(ring, advance(ring, tail, age), field):
+            return False
+    _free_unmarked(slots)
+    _free_unmarked(slots.chunks)
+    return True
+
+
 cdef inline bint rebuild(Ring* ring) noexcept nogil:
     """False if the rows themselves are damaged, which no death of a writer can cause."""
     if not (undo_rewrite(ring) and mend_links(ring)):
         return False
-    cdef uint32_t age, size = row_count(ring), tail = position_of(ring, ring.header.tail)
-    cdef Slots* slots
     cdef int field
     for field in range(ring.obs_count):
-        slots = ring.frames + field
-        _unmark(slots)
-        _unmark(slots.chunks)
-        for age in range(size):
-            if not _claim_row(ring, advance(ring, tail, age), field):
-                return False
-        _free_unmarked(slots)
-        _free_unmarked(slots.chunks)
+        if not rebuild_frames(ring, field):
+            return False
     return reindex(ring) and (not has_leaves(&ring.tree) or mend_masses(ring, False))

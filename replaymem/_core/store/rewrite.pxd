@@ -5,6 +5,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
+from .journal cimport is_unread, make_room_for_notes, note_bytes, note_old, note_reward
 from .lock cimport rm_order_stores
 from .ring cimport (
     MAX_FIELDS,
@@ -27,6 +28,25 @@ cdef struct Rewrite:
     int column_count
     Span[MAX_FIELDS] columns  # in the record's order
     Bytes[MAX_FIELDS] values
+
+
+cdef inline bint note_rewrite(Ring* ring, const Rewrite* change) noexcept nogil:
+    """Note what it would overwrite, for the save that is under way. False if there is no room."""
+    cdef size_t index, unread = 0, each = note_bytes(sizeof(float)) * (change.rewards != NULL)
+    cdef int number
+    for index in range(change.count):
+        unread += is_unread(ring, change.ids[index])
+    for number in range(change.column_count):
+        each += note_bytes(change.columns[number].size)
+    if not make_room_for_notes(ring, unread, each):
+        return False
+    for index in range(change.count):
+        if change.rewards != NULL:
+            note_reward(ring, change.ids[index])
+        for number in range(change.column_count):
+            note_old(ring, change.ids[index], change.columns[number].offset,
+                     change.columns[number].size)
+    return True
 
 
 cdef inline void _put_aside(Ring* ring, const Rewrite* change, uint32_t position) noexcept nogil:

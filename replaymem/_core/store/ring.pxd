@@ -16,7 +16,7 @@ from .tree cimport Tree
 
 cdef enum:
     MAX_FIELDS = 256  # of observations, and as many columns; such arrays lie on the stack
-    MAX_DEPTH = 1024
+    JOURNAL_LISTS = 256
     NO_ROW = -1
     # Row.bits: two flags, and above them how many rows on the next step lies (0: none).
     TERMINATED = 1
@@ -35,7 +35,13 @@ cdef struct Undo:
     int64_t start, stop  # in its record
     float reward
 
-# A file holds it in a section of many times its size, so a new member at its end starts as 0.
+# The save that is under way, if `unread` is below `stop`.
+cdef struct Saving:
+    int64_t first, unread, stop  # ids
+    int64_t used_bytes  # of the journal
+    uint32_t[JOURNAL_LISTS] newest  # each list's newest note
+
+# A file holds it in a section with much to spare, so a new member at its end starts as 0.
 cdef struct Header:
     Lock lock
     int64_t pauses  # how many pauses are under way
@@ -51,7 +57,8 @@ cdef struct Header:
     Undo undo
     int64_t mass_changes  # how many entries the log of masses has ever had
     int64_t counted_from, drawn  # for a rate limit: the first id that counts, and the rows drawn
-    uint32_t[2] sleepers  # whether any add, and any draw, is waiting for its turn
+    uint32_t[4] sleepers  # whether any add, and any draw, waits for its turn, or any write for a save
+    Saving saving
 
 cdef struct Span:
     size_t offset, size
@@ -74,7 +81,8 @@ cdef struct Ring:
     int64_t lap_start  # an id at position 0, which spares most adds a division
     uint32_t env_count  # 0 if only whole episodes are added
     int obs_count, column_count, pool_count
-    Slots* pools  # the index's two, then `frames`, then the chunks of compressed frames
+    Slots* pools  # the index's two, then `frames`, the chunks of compressed frames, and `journal`
+    Slots* journal
     Slots* frames  # by observation field
     Span* columns  # where each lies in a record
     size_t mask_offset  # if not 0, a float32 there stands in for TERMINATED: 0 means set
@@ -102,7 +110,8 @@ cdef enum:  # refusals that any operation may meet; an operation's own lie below
     NO_MEMORY = -2
     ADD_WAITS = -3
     DRAW_WAITS = -4
-    REFUSED = -5
+    SAVE_WAITS = -5
+    REFUSED = -6
 
 
 cdef inline uint32_t row_count(const Ring* ring) noexcept nogil:

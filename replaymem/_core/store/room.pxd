@@ -4,7 +4,8 @@ from libc.errno cimport ENOMEM
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp
 
-from .packed cimport chunks_for, compress_to_scratch
+from .codec cimport encode_key
+from .packed cimport chunks_for, codec_scratch
 from .region cimport Backing, commit, is_metered, map_section
 from .ring cimport NewSteps, Ring
 from .slots cimport Slots, has_slots, high_water_after
@@ -97,12 +98,12 @@ cdef inline bint make_room_for_steps(Ring* ring, uint64_t count) noexcept nogil:
 
 
 cdef inline uint64_t _chunks_of(Slots* slots, const char* frames, size_t count) noexcept nogil:
+    """At most, since a delta takes no more than a key frame."""
     cdef uint64_t chunks = 0
-    cdef size_t frame
-    cdef int packed
+    cdef size_t frame, size = slots.frame_bytes
     for frame in range(count if slots.chunks != NULL else 0):
-        packed = compress_to_scratch(slots, frames + frame * slots.frame_bytes)
-        chunks += chunks_for(slots, <size_t>packed if packed > 0 else slots.frame_bytes)
+        chunks += chunks_for(
+            slots, encode_key(frames + frame * size, size, codec_scratch(slots)).size)
     return chunks
 
 

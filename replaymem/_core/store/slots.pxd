@@ -9,15 +9,16 @@ from libc.stdint cimport INT32_MAX, uint32_t, uint64_t
 from .bounds cimport bounded
 from .region cimport Section
 
-ctypedef int (*Compress)(void* state, const char* source, char* out, int size, int room,
-                         int acceleration) noexcept nogil
-ctypedef int (*Decompress)(const char* source, char* out, int size, int room) noexcept nogil
+
+cdef extern from "<stdint.h>":
+    const uint32_t NO_SLOT "UINT32_MAX"
 
 cdef struct FreeList:
     uint32_t high_water  # slots from here up have never been used
     uint32_t committed  # slots from here up have no memory yet
     uint32_t first, last, count
-    uint32_t[11] spare  # 0 until some release has a use for it
+    uint32_t[9] spare  # 0 until some release has a use for it
+    uint64_t filled_bytes  # of the used slots, if they are chunks
 
 cdef struct Slots:
     FreeList* free
@@ -33,10 +34,7 @@ cdef struct Slots:
     size_t frame_bytes
     uint32_t depth
     Slots* chunks  # NULL unless frames are compressed; then a slot holds a Packed
-    Compress compress
-    Decompress decompress
-    char* scratch  # two frames, for the lock's holder
-    void* codec_state  # likewise
+    char* scratch  # a frame and the codec's scratch, for the lock's holder
 
 
 cdef inline char* slot_at(const Slots* slots, uint32_t slot) noexcept nogil:

@@ -5,8 +5,11 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from .bounds cimport bounded
-from .packed cimport chunks_for, pack_frame, release_chunks, unpack_frame
-from .slots cimport Slots, has_slots, link_at, release_slot, slot_at, take_slot
+from .packed cimport chunks_for, codec_scratch, pack_frame, release_packed, unpack_frame
+from .slots cimport NO_SLOT, Slots, has_slots, link_at, release_slot, slot_at, take_slot
+
+cdef enum:
+    MAX_DEPTH = 1024
 
 
 cdef inline size_t state_offset(const Slots* slots, size_t index) noexcept nogil:
@@ -20,30 +23,45 @@ cdef inline bint has_room(const Slots* slots, uint64_t frames) noexcept nogil:
         slots.chunks, frames * chunks_for(slots, slots.frame_bytes)))
 
 
-cdef inline uint32_t store_frame(Slots* slots, uint32_t previous, const char* frame) noexcept nogil:
-    """Store a frame after the one at `previous`. Returns its slot."""
+cdef inline uint32_t store_frame(Slots* slots, uint32_t previous, const char* base,
+                                 const char* frame) noexcept nogil:
+    """Store a frame after the one at `previous`, which equals `base`. Returns its slot.
+
+    An episode's first frame has no `base`.
+    """
     cdef uint32_t slot = take_slot(slots)
     slots.links[slot] = previous
     if slots.chunks == NULL:
         memcpy(slot_at(slots, slot), frame, slots.frame_bytes)
     else:
-        pack_frame(slots, slot, frame)
+        pack_frame(slots, slot, frame, base)
     return slot
 
 
-cdef inline uint32_t store_frames(Slots* slots, uint32_t previous, const char* frames,
-                                  uint32_t count) noexcept nogil:
-    """The same for several, oldest first. Returns the newest's slot."""
-    cdef uint32_t index
-    for index in range(count):
-        previous = store_frame(slots, previous, frames + index * slots.frame_bytes)
+cdef inline uint32_t store_state(Slots* slots, uint32_t previous, const char* base,
+                                 const char* frames) noexcept nogil:
+    """The same for all the frames of a state, oldest first. Returns the newest's slot."""
+    for _ in range(slots.depth):
+        previous = store_frame(slots, previous, base, frames)
+        base = frames
+        frames += slots.frame_bytes
     return previous
 
 
-cdef inline void release_frame(Slots* slots, uint32_t slot) noexcept nogil:
-    if slots.chunks != NULL:
-        release_chunks(slots, slot)
-    release_slot(slots, slot)
+cdef inline void release_frame(Slots* slots, uint32_t slot, uint32_t heir) noexcept nogil:
+    """`heir` is the next frame of its episode, or NO_SLOT."""
+    if slots.chunks == NULL:
+        release_slot(slots, slot)
+    else:
+        release_packed(slots, slot, heir)
+
+
+cdef inline uint32_t oldest_frame(const Slots* slots, uint32_t state) noexcept nogil:
+    """NO_SLOT if the links are damaged."""
+    for _ in range(slots.depth - 1):
+        if state < slots.free.high_water:
+            state = link_at(slots, state)
+    return state if state < slots.free.high_water else NO_SLOT
 
 
 cdef inline void trace_state(const Slots* slots, uint32_t state, uint32_t* out) noexcept nogil:
@@ -56,18 +74,38 @@ cdef inline void trace_state(const Slots* slots, uint32_t state, uint32_t* out) 
         out[index] = bounded(state, slots.free.high_water)
 
 
-cdef inline const char* _frame(const Slots* slots, uint32_t slot) noexcept nogil:
-    if slots.chunks == NULL:
-        return slot_at(slots, slot)
-    unpack_frame(slots, slot, slots.scratch, slots.scratch + slots.frame_bytes)
-    return slots.scratch
+cdef inline void release_state(Slots* slots, uint32_t state, bint oldest_only,
+                               uint32_t heir) noexcept nogil:
+    """`heir` is the frame that follows the state's newest, or NO_SLOT."""
+    cdef uint32_t[MAX_DEPTH + 1] frames
+    cdef uint32_t index
+    trace_state(slots, state, frames)
+    frames[slots.depth] = heir
+    for index in range(1 if oldest_only else slots.depth):
+        release_frame(slots, frames[index], frames[index + 1])
+
+
+cdef inline bint _packed_state_equals(const Slots* slots, uint32_t state,
+                                      const char* frames) noexcept nogil:
+    cdef uint32_t[MAX_DEPTH + 1] listed
+    cdef uint32_t index
+    listed[0] = NO_SLOT
+    trace_state(slots, state, &listed[1])
+    for index in range(slots.depth):
+        unpack_frame(slots, listed[index + 1], slots.scratch, codec_scratch(slots), listed[index],
+                     slots.scratch)
+        if memcmp(slots.scratch, frames + index * slots.frame_bytes, slots.frame_bytes):
+            return False
+    return True
 
 
 cdef inline bint state_equals(const Slots* slots, uint32_t state,
                               const char* frames) noexcept nogil:
+    if slots.chunks != NULL:
+        return _packed_state_equals(slots, state, frames)
     cdef size_t size = slots.frame_bytes
     cdef uint32_t index = slots.depth - 1
-    while memcmp(_frame(slots, state), frames + index * size, size) == 0:
+    while memcmp(slot_at(slots, state), frames + index * size, size) == 0:
         if index == 0:
             return True
         state = link_at(slots, state)

@@ -1,10 +1,10 @@
-# Waits, with no lock held, until a rate limit lets a call start.
+# Waits, with no lock held, until a rate limit or a save lets a call start.
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from .limit cimport ADDS, DRAWS, must_wait, rm_sleep_on, rm_wake_all, wake
+from .limit cimport ADDS, DRAWS, SAVES, must_wait, rm_sleep_on, rm_wake_all, wake
 from .ring cimport Header, Ring
 
 from time import monotonic
@@ -34,7 +34,7 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
         raise ValueError("the buffer is closed")
     if now >= deadline:
         raise TimeoutError(f"{_standing(engine, side)}; gave up after {engine.limit['timeout']} s")
-    if engine._gate in holds_of_this_thread():
+    if is_held_here(engine, PAUSE_GATE):
         raise RuntimeError(f"{_standing(engine, side)}, and this thread has paused the adds")
     left = min(deadline - now, LONGEST_SLEEP)
     with nogil:
@@ -44,6 +44,17 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
     if engine.closed:
         raise ValueError("the buffer is closed")
     return deadline
+
+
+cdef int wait_for_saver(Engine engine) except -1:
+    """Sleep once."""
+    if is_held_here(engine, SAVE_GATE):
+        raise RuntimeError("cannot change a buffer from inside the call that is saving it")
+    with nogil:
+        rm_sleep_on(engine.ring.header.sleepers + SAVES, LONGEST_SLEEP)
+    if engine.ring.header.sleepers[SAVES]:  # nothing has woken it
+        end_abandoned_save(engine)
+    return PyErr_CheckSignals()
 
 
 cdef str _standing(Engine engine, int side):

@@ -1,0 +1,219 @@
+# Reads a ring as it was at one instant, a block of rows at a time, as a checkpoint's members.
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from ..store.codec cimport OLDEST_AGE
+from ..store.engine cimport Engine
+from ..store.journal cimport begin_save, mark_read, restore_noted
+from ..store.packed cimport Packed, age_of, join_chunks, packed_at
+from ..store.prefetch cimport prefetch
+from ..store.ring cimport MAX_FIELDS, REFUSED, Header, Ring, Row, is_terminated, is_truncated, link_of
+from ..store.slots cimport Slots, slot_at, slots_in_use
+from ..store.stream cimport Stream
+from ..values.columns cimport Column
+from ..values.shapes cimport data
+from .listing cimport BLOCK_BYTES, BLOCK_ROWS, Block, FrameList, list_block
+
+import numpy as np
+
+
+cdef struct Instant:
+    bint guards  # whether writers go on meanwhile
+    Header header
+    Stream stream
+    const Stream* source
+    uint32_t episodes
+    uint32_t* frames  # by field, like the next
+    uint64_t* packed_bytes
+
+cdef struct Reading:
+    bint guards
+    Block block
+
+# Where a block's values go.
+cdef struct Outputs:
+    float* rewards
+    uint32_t* links
+    uint8_t* terminated
+    uint8_t* truncated
+    char* columns  # one after another, like the fields in `frames`
+    char* frames
+    uint32_t** sizes  # by field, like the next
+    uint8_t** ages
+
+
+cdef int64_t _begin(Ring* ring, void* request) noexcept nogil:
+    cdef Instant* instant = <Instant*>request
+    cdef int field
+    instant.header, instant.stream = ring.header[0], instant.source[0]
+    instant.episodes = slots_in_use(ring.index.episodes)
+    for field in range(ring.obs_count):
+        instant.frames[field] = slots_in_use(ring.frames + field)
+        if ring.frames[field].chunks != NULL:
+            instant.packed_bytes[field] = ring.frames[field].chunks.free.filled_bytes
+    if instant.guards:
+        begin_save(ring)
+    return 0
+
+
+cdef int64_t _list(Ring* ring, void* request) noexcept nogil:
+    cdef Block* block = &(<Reading*>request).block
+    if block.first < ring.header.tail:
+        return REFUSED
+    list_block(ring, block)
+    if (<Reading*>request).guards:
+        restore_noted(ring, block.first, block.rows, block.records, block.masses)
+    return 0
+
+
+cdef int64_t _mark_read(Ring* ring, void* unread) noexcept nogil:
+    mark_read(ring, (<int64_t*>unread)[0])
+    return 0
+
+
+cdef void _split_records(const Ring* ring, const Block* block, const Outputs* out) noexcept nogil:
+    cdef const Row* row
+    cdef size_t index, size
+    cdef char* values = out.columns
+    cdef int column
+    for index in range(block.rows):
+        row = <const Row*>(block.records + index * ring.stride)
+        out.rewards[index] = row.reward
+        out.links[index] = link_of(row) * (block.first + <int64_t>index + link_of(row) < block.stop)
+        out.terminated[index], out.truncated[index] = is_terminated(ring, row), is_truncated(row)
+    for column in range(ring.column_count):
+        size = ring.columns[column].size
+        for index in range(block.rows):
+            memcpy(values, block.records + index * ring.stride + ring.columns[column].offset, size)
+            values += size
+
+
+cdef void _copy_listed(const Ring* ring, const Block* block, const Outputs* out) noexcept nogil:
+    """It needs no lock, since frames never change while their rows are live."""
+    cdef const FrameList* listed
+    cdef const Slots* slots
+    cdef char* values = out.frames
+    cdef Packed packed
+    cdef size_t index, size
+    cdef int field
+    for field in range(ring.obs_count):
+        slots, listed = ring.frames + field, block.fields + field
+        for index in range(listed.count):
+            prefetch(slot_at(slots, listed.slots[min(index + 8, listed.count - 1)]))
+            if slots.chunks == NULL:
+                size = slots.frame_bytes
+                memcpy(values, slot_at(slots, listed.slots[index]), size)
+            else:
+                packed = packed_at(slots, listed.slots[index])[0]
+                size = join_chunks(slots, packed, values)
+                out.sizes[field][index], out.ages[field][index] = size, age_of(packed)
+            values += size
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Snapshot:
+    """With `guards`, the caller must hold `engine.saving()`, and otherwise a pause."""
+
+    cdef readonly dict counters, random_state
+    cdef readonly size_t episode_count
+    cdef readonly list frame_counts, packed_bytes
+    cdef Engine _engine
+    cdef Reading _reading
+    cdef Outputs _out
+    cdef dict _arrays
+
+    def __cinit__(self, Engine engine not None, bint guards):
+        cdef uint32_t[MAX_FIELDS] frames
+        cdef uint64_t[MAX_FIELDS] packed_bytes
+        cdef Instant instant
+        cdef int field, fields = engine.ring.obs_count
+        self._engine, self._arrays = engine, {}
+        self._allocate()
+        instant.guards, instant.source = guards, &engine.stream
+        instant.frames, instant.packed_bytes = frames, packed_bytes
+        engine.inspect(_begin, &instant, False)
+        self._reading.guards, self.episode_count = guards, instant.episodes
+        self._reading.block.first, self._reading.block.stop = instant.header.tail, instant.header.head
+        self.counters = engine.describe_counters(&instant.header)
+        self.random_state = engine.describe_stream(&instant.stream)
+        self.frame_counts = [frames[field] for field in range(fields)]
+        self.packed_bytes = [None if engine.ring.frames[field].chunks == NULL
+                             else packed_bytes[field] for field in range(fields)]
+
+    cdef void* _new(self, str name, size_t count, dtype) except NULL:
+        self._arrays[name] = np.empty(count or 1, dtype)
+        return data(<cnp.ndarray>self._arrays[name])
+
+    cdef int _allocate(self) except -1:
+        cdef const Ring* ring = &self._engine.ring
+        cdef Block* block = &self._reading.block
+        cdef Outputs* out = &self._out
+        cdef size_t rows = min(<size_t>ring.capacity, <size_t>BLOCK_ROWS, BLOCK_BYTES // ring.stride + 1)
+        cdef size_t most, frames, last_row_bytes = 0, all_bytes = 0
+        cdef int field
+        block.records = <char*>self._new("records", rows * ring.stride, np.uint8)
+        block.masses = <double*>self._new("mass", rows, np.float64)
+        block.first_ids = <int64_t*>self._new("episode_first", rows, np.int64)
+        block.steps = <int64_t*>self._new("episode_step", rows, np.int64)
+        block.tracks = <uint32_t*>self._new("episode_track", rows, np.uint32)
+        block.awaited = <int64_t*>self._new("awaited", ring.index.track_count, np.int64)
+        self._arrays["awaited"].fill(-1)
+        out.rewards = <float*>self._new("reward", rows, np.float32)
+        out.links = <uint32_t*>self._new("next", rows, np.uint32)
+        out.terminated = <uint8_t*>self._new("terminated", rows, bool)
+        out.truncated = <uint8_t*>self._new("truncated", rows, bool)
+        out.columns = <char*>self._new("columns", rows * ring.stride, np.uint8)
+        block.fields = <FrameList*>self._new("lists", ring.obs_count * sizeof(FrameList), np.uint8)
+        out.sizes = <uint32_t**>self._new("sizes", ring.obs_count, np.uintp)
+        out.ages = <uint8_t**>self._new("ages", ring.obs_count, np.uintp)
+        for field in range(ring.obs_count):
+            most = 2 * ring.frames[field].depth + OLDEST_AGE * (ring.frames[field].chunks != NULL)
+            frames = min(rows * most, BLOCK_ROWS + most)
+            last_row_bytes += most * ring.frames[field].frame_bytes
+            all_bytes += frames * ring.frames[field].frame_bytes
+            block.fields[field].slots = <uint32_t*>self._new(f"slots_{field}", frames, np.uint32)
+            block.fields[field].shifts = <uint8_t*>self._new(f"shifted_{field}", rows, bool)
+            block.fields[field].bases = <uint8_t*>self._new(f"bases_{field}", rows, np.uint8)
+            out.sizes[field] = <uint32_t*>self._new(f"sizes_{field}", frames, np.uint32)
+            out.ages[field] = <uint8_t*>self._new(f"ages_{field}", frames, np.uint8)
+        out.frames = <char*>self._new("frames", min(all_bytes, BLOCK_BYTES + last_row_bytes), np.uint8)
+        return 0
+
+    def read(self):
+        """The next block's values by member, good until the next call. None after the last."""
+        cdef Block* block = &self._reading.block
+        cdef const Ring* ring = &self._engine.ring
+        if block.first == block.stop:
+            return None
+        if self._engine.inspect(_list, &self._reading, ring.backing.on_disk) == REFUSED:
+            raise RuntimeError("rows were lost while they were being saved")
+        with nogil:
+            _split_records(ring, block, &self._out)
+            _copy_listed(ring, block, &self._out)
+        block.first += block.rows
+        if self._reading.guards:
+            self._engine.inspect(_mark_read, &block.first, False)
+        return self._members()
+
+    cdef dict _members(self):
+        cdef const Block* block = &self._reading.block
+        cdef size_t index, start = 0
+        cdef Column column
+        counts = dict.fromkeys(["reward", "mass", "next", "terminated", "truncated"], block.rows)
+        counts |= dict.fromkeys(["episode_first", "episode_step", "episode_track"], block.episodes)
+        members = {}
+        for index, column in enumerate(self._engine.row_columns):
+            members[f"column_{index}"] = self._arrays["columns"][start:][:block.rows * column.size]
+            start += block.rows * column.size
+        start = 0
+        for index in range(<size_t>self._engine.ring.obs_count):
+            values = self._arrays["frames"][start:][:block.fields[index].nbytes]
+            members[f"frames_{index}"] = members[f"packed_{index}"] = values
+            start += block.fields[index].nbytes
+            counts[f"shifted_{index}"], counts[f"bases_{index}"] = block.rows, block.episodes
+            counts[f"sizes_{index}"] = counts[f"ages_{index}"] = block.fields[index].count
+        return members | {name: self._arrays[name][:count] for name, count in counts.items()}
