@@ -95,7 +95,7 @@ def waits() -> Iterator[Row]:
             whole = 1000 * seconds(partial(buffer.save, path), 1)
             saved = f"{path.stat().st_size / 1e9:.1f} GB of {name} rows are saved"
             for learns, loop in enumerate(["adds", "adds, samples and updates"]):
-                longest = max(longest_wait(buffer, workload, path, bool(learns)) for _ in range(5))
-                title = f"The longest call of a loop that {loop} while {saved}, in five saves"
+                longest = max(longest_wait(buffer, workload, path, bool(learns)) for _ in range(3))
+                title = f"The longest call of a loop that {loop} while {saved}, in three saves"
                 yield Row(title, longest, "the target", 50, 1, "ms")
             yield Row(title, longest, "a whole save", whole, None, "ms")

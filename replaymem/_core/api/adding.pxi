@@ -16,6 +16,7 @@ from ..store.append cimport (
 from ..store.engine cimport Engine
 from ..store.journal cimport hindrance, is_saving, wait_for_save
 from ..store.limit cimport ADDS, DRAWS, wake
+from ..store.lockstep cimport append_usual_steps, suits_lockstep
 from ..store.region cimport is_metered
 from ..store.ring cimport NO_MEMORY, REFUSED, TERMINATED, TRUNCATED, NewSteps, Operation, Ring
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
@@ -65,17 +66,23 @@ cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
 
 cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
-    cdef Py_ssize_t index
+    cdef Py_ssize_t index = 0
     cdef int64_t wait = hindrance(ring, addition.steps.count)
     if wait:
         return wait
     if not (has_room_for_steps(ring, addition.steps.count)
             or make_room_for_steps(ring, addition.steps.count)):
         return NO_MEMORY
-    for index in range(addition.steps.count):
-        append_step(ring, &addition.steps, index,
-                    index if addition.envs == NULL else addition.envs[index],
-                    _flags(addition, index))
+    cdef bint in_lockstep = addition.envs == NULL and suits_lockstep(ring)
+    while index < addition.steps.count:
+        if in_lockstep:
+            index = append_usual_steps(ring, &addition.steps, addition.terminated,
+                                       addition.truncated, index)
+        if index < addition.steps.count:
+            append_step(ring, &addition.steps, index,
+                        index if addition.envs == NULL else addition.envs[index],
+                        _flags(addition, index))
+            index += 1
     wake(ring, DRAWS)
     return 0
 

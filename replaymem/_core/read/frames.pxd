@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint32_t
 
-from ..store.prefetch cimport drops_prefetches, prefetch, touch
+from ..store.prefetch cimport CACHED_SAMPLES, drops_prefetches, prefetch, touch
 from ..store.ring cimport Ring, Row, row_at, states_of
 from ..store.slots cimport Slots
 from ..store.states cimport trace_state
@@ -88,7 +88,8 @@ cdef inline void list_ends(const Ring* shared, const uint32_t* firsts, const uin
                         out + index * slots.depth)
             trace_state(&slots, states_of(row_at(&ring, lasts[index]), field)[NEXT_STATE],
                         next_out + index * slots.depth)
-    _warm(shared, frames, next_frames, count)
+    if count <= CACHED_SAMPLES:
+        _warm(shared, frames, next_frames, count)
 
 
 cdef inline void list_runs(const Ring* ring, const uint32_t* positions, const Indexes* frames,

@@ -29,8 +29,8 @@ cdef class Gather:
     cdef size_t _copy_count
     cdef size_t _block  # how many samples a thread takes at a time
     cdef void** _scratch  # a linked list of what it has allocated
-    cdef char* _stacks  # where each thread decompresses, in `_stack_bytes` of its own
-    cdef size_t _stack_bytes
+    cdef char* _unpackers  # where each thread decompresses, in `_unpacker_bytes` of its own
+    cdef size_t _unpacker_bytes
 
     @staticmethod
     cdef Gather create(size_t samples, size_t copies)

@@ -6,11 +6,18 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from ..store.packed cimport packed_at, warm_chunks
-from ..store.prefetch cimport prefetch_span
+from ..store.prefetch cimport CACHED_SAMPLES, prefetch_span
 from ..store.region cimport request_pages
 from ..store.slots cimport Slots
 from ..values.format cimport Format
-from .unpack cimport Stack, load_state, open_stack, request_chunks, stack_bytes
+from .unpack cimport (
+    Unpacker,
+    free_stage,
+    open_unpacker,
+    request_chunks,
+    unpack_state,
+    unpacker_bytes,
+)
 
 
 cdef extern from "copy.h" nogil:
@@ -57,6 +64,23 @@ cdef inline void _copy_short(const Copy* copy, size_t start, size_t stop,
             memset(out, 0, size)
         else:
             copy_words(out, base + index[frame] * stride, size, word)
+        out += size
+
+
+cdef void _copy_cold(const Copy* copy, size_t start, size_t stop, size_t end) noexcept nogil:
+    """Short frames of a batch that is too large to have been loaded ahead."""
+    cdef const char* base = copy.source
+    cdef const uint32_t* index = copy.index
+    cdef size_t frame, size = copy.format.size, stride = copy.stride
+    cdef size_t ahead = AHEAD_BYTES // max(size, <size_t>64)
+    cdef char* out = copy.out + start * size
+    for frame in range(start, stop):
+        if frame + ahead < end and index[frame + ahead] != PADDING:
+            prefetch_span(base + index[frame + ahead] * stride, size)
+        if index[frame] == PADDING:
+            memset(out, 0, size)
+        else:
+            copy_words(out, base + index[frame] * stride, size, 32)
         out += size
 
 
@@ -111,6 +135,8 @@ cdef void _copy_frames(const Copy* copy, size_t start, size_t stop, size_t end) 
         _copy_interleaved(copy, start, stop, end)
     elif size > SHORT_FRAME or copy.format.widen != NULL:
         _copy_long(copy, start, stop, end)
+    elif size >= 32 and end > CACHED_SAMPLES:
+        _copy_cold(copy, start, stop, end)
     elif size >= 32:
         _copy_short(copy, start, stop, 32)
     elif size >= 16:
@@ -130,26 +156,35 @@ cdef inline void _warm_sample(const Copy* copy, size_t sample) noexcept nogil:
             warm_chunks(copy.packed, packed_at(copy.packed, copy.index[frame])[0])
 
 
+cdef inline void _copy_packed_state(const Copy* copy, size_t state,
+                                    Unpacker* unpacker) noexcept nogil:
+    """Straight into the batch if it can be, and else into a stage that is copied as any source."""
+    cdef size_t depth = copy.format.depth
+    cdef Copy staged = copy[0]
+    staged.index += state * depth
+    staged.out += state * depth * copy.format.wide_size
+    if staged.index[0] != PADDING:
+        if copy.format.widen == NULL and copy.format.unit == 0 and copy.format.size % 8 == 0:
+            unpack_state(unpacker, staged.index, staged.out)
+            return
+        unpack_state(unpacker, staged.index, free_stage(unpacker))
+        staged.source, staged.index = unpacker.last_frames, unpacker.in_order
+    _copy_frames(&staged, 0, depth, depth)
+
+
 cdef void _copy_packed(const Copy* first, size_t start, size_t stop, size_t end,
                        char* memory) noexcept nogil:
-    """Each state is decompressed into a small stack, and copied from there as any other."""
-    cdef Stack stack = open_stack(first.packed, memory)
     cdef size_t sample, state, depth = first.format.depth
-    cdef Copy staged = first[0]
     cdef const Copy* copy
-    staged.source = stack.frames
+    cdef Unpacker unpacker
+    open_unpacker(&unpacker, first.packed, memory)
     for sample in range(start, stop):
         copy = first
         while copy != NULL:
             if sample + 1 < end and copy.frames == depth:
                 _warm_sample(copy, sample + 1)
             for state in range(sample * copy.frames // depth, (sample + 1) * copy.frames // depth):
-                staged.index = copy.index + state * depth
-                staged.out = copy.out + state * depth * copy.format.wide_size
-                if staged.index[0] != PADDING:
-                    load_state(&stack, staged.index)
-                    staged.index = stack.places
-                _copy_frames(&staged, 0, depth, depth)
+                _copy_packed_state(copy, state, &unpacker)
             copy = copy.next_states
 
 
@@ -180,7 +215,7 @@ cdef void _copy_block(void* gather, size_t block, int worker) noexcept nogil:
             _copy_frames(copy, start * copy.frames, stop * copy.frames, samples * copy.frames)
         elif not copy.follows:
             _copy_packed(copy, start, stop, samples,
-                         (<Gather>gather)._stacks + worker * (<Gather>gather)._stack_bytes)
+                         (<Gather>gather)._unpackers + worker * (<Gather>gather)._unpacker_bytes)
 
 
 @cython.final
@@ -236,20 +271,20 @@ cdef class Gather:
             if self._copies[index].packed == slots and self._copies[index].next_states == NULL:
                 self._copies[index].next_states, last.follows = last, True
         last.packed = slots
-        if stack_bytes(slots) > self._stack_bytes:  # one for each thread that may take part
-            self._stack_bytes = stack_bytes(slots)
-            self._stacks = <char*>self.scratch(
-                self._stack_bytes * min(samples, <size_t>RM_MAX_HELPERS + 1) // samples + 1)
+        if unpacker_bytes(slots) > self._unpacker_bytes:  # one for each thread that may take part
+            self._unpacker_bytes = unpacker_bytes(slots)
+            self._unpackers = <char*>self.scratch(
+                self._unpacker_bytes * min(samples, <size_t>RM_MAX_HELPERS + 1) // samples + 1)
         return 0
 
     cdef void run(self) noexcept nogil:
         if self.nbytes == 0:
             return
         self._block = 1 + BLOCK_BYTES // (self.nbytes // self.samples)
-        if self._stack_bytes:  # each block decompresses its first state whole
+        if self._unpacker_bytes:  # each block decompresses its first state whole
             self._block = max(self._block, min(self.run_length, <size_t>LONGEST_RUN))
         cdef size_t block, blocks = (self.samples + self._block - 1) // self._block
-        if self.nbytes * (UNPACKING_COST if self._stack_bytes else 1) >= PARALLEL_BYTES:
+        if self.nbytes * (UNPACKING_COST if self._unpacker_bytes else 1) >= PARALLEL_BYTES:
             rm_pool_run(_copy_block, <void*>self, blocks)
         else:
             for block in range(blocks):

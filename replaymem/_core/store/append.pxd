@@ -78,8 +78,8 @@ cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char*
     return store_state(slots, state, frames + newest, next_frames)
 
 
-cdef inline void _give_mass(Ring* ring, uint32_t position, const NewSteps* steps,
-                            Py_ssize_t index) noexcept nogil:
+cdef inline void give_mass(Ring* ring, uint32_t position, const NewSteps* steps,
+                           Py_ssize_t index) noexcept nogil:
     cdef double mass = ring.header.max_mass
     if steps.priorities != NULL:
         raise_ceiling(ring.header, steps.priorities[index])
@@ -133,7 +133,7 @@ cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize
         column = ring.columns + field
         memcpy(<char*>row + column.offset, steps.columns[field] + index * column.size, column.size)
     if has_leaves(&ring.tree):
-        _give_mass(ring, position, steps, index)
+        give_mass(ring, position, steps, index)
     rm_order_stores()
     header.head += 1
     rm_order_stores()

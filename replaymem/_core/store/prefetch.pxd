@@ -18,6 +18,9 @@ cdef extern from * nogil:
     bint drops_prefetches "rm_drops_prefetches"() noexcept
     void touch "rm_touch"(const void* address) noexcept
 
+cdef enum:
+    CACHED_SAMPLES = 2048  # what is loaded ahead for more is out of the cache before it is used
+
 
 cdef inline void prefetch_span(const char* start, size_t size) noexcept nogil:
     """Start loading every cache line of a short span, with no branch on its alignment."""
