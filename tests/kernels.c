@@ -75,7 +75,8 @@ static uint64_t random_bits(void) {
 /* Noise, runs and repeats, over some of what is there. */
 static void scribble(char *frame, size_t size) {
     for (int stroke = random_bits() % 40; stroke; stroke--) {
-        size_t at = random_bits() % size, length = random_bits() % ((size_t)2 << random_bits() % 10);
+        size_t at = random_bits() % size;
+        size_t length = random_bits() % ((size_t)2 << random_bits() % 10);
         size_t distance = random_bits() % ((size_t)2 << random_bits() % 8);
         for (; length-- && at < size; at++)
             frame[at] = distance && distance <= at ? frame[at - distance] : (char)random_bits();
@@ -86,7 +87,8 @@ static void scribble(char *frame, size_t size) {
 static void check_codec(size_t size) {
     char *base = calloc(size, 1), *frame = malloc(size), *table = malloc(RM_TABLE_BYTES);
     char *key_out = malloc(size), *delta_out = malloc(size + 7);
-    char *stored = calloc(size + RM_CODEC_SLACK, 1), *scratch = malloc(rm_delta_scratch_bytes(size));
+    char *stored = calloc(size + RM_CODEC_SLACK, 1);
+    char *scratch = malloc(rm_delta_scratch_bytes(size));
     scribble(base, size);
     scribble(memcpy(frame, base, size), size);
     for (int is_delta = 0; is_delta < 2; is_delta++) {
@@ -107,7 +109,8 @@ static void check_codec(size_t size) {
     CHECK(rm_thicken_plain(plain, 64, bitmap, thinned, thinned + 72) ==
           rm_thicken(vector, 64, bitmap, thinned, thinned + 72));
     CHECK(!memcmp(plain, vector, 64));
-    free(base), free(frame), free(table), free(key_out), free(delta_out), free(stored), free(scratch);
+    free(base), free(frame), free(table), free(key_out), free(delta_out);
+    free(stored), free(scratch);
 }
 
 static void check_sums(void) {
@@ -158,7 +161,8 @@ static void check_threads_and_memory(void) {
 int main(void) {
     check_halves();
     check_copies();
-    for (int turn = 0; turn < 20000; turn++) check_codec(256 + random_bits() % (16 << turn % 11));
+    for (int turn = 0; turn < 20000; turn++)
+        check_codec(256 + random_bits() % (16 << turn % 11));
     check_sums();
     check_searches();
     check_threads_and_memory();

@@ -120,7 +120,7 @@ class Checkpoints:
 
 
 class Placed:
-    """Frames of which a still scene has a few rows changed at each step, in each kind of storage."""
+    """A still scene with a few rows changed at each step, in each kind of storage."""
 
     params = ("private", "shared", "compressed", "directory")
     param_names = ("storage",)

@@ -50,7 +50,9 @@ def _rlox(workload: Workload, prioritized: bool) -> dict[str, Call]:
     for _ in range(len(episodes_to_wrap(workload)) * EPISODE_STEPS):
         add()
     if prioritized:
-        buffer.update_priorities(np.arange(workload.capacity, dtype=np.uint64), aged_priorities(workload.capacity))
+        buffer.update_priorities(
+            np.arange(workload.capacity, dtype=np.uint64), aged_priorities(workload.capacity)
+        )
     return {
         "add": add,
         "sample": sample,
@@ -143,9 +145,13 @@ def _torchrl(workload: Workload, prioritized: bool) -> dict[str, Call]:
         aged = torch.as_tensor(aged_priorities(workload.capacity))
         buffer.update_priority(torch.arange(workload.capacity), aged)
     return {
-        "add": adder(buffer.add, workload, lambda s, a, r, *rest: (row(s, a, np.float32(r), *rest),)),
+        "add": adder(
+            buffer.add, workload, lambda s, a, r, *rest: (row(s, a, np.float32(r), *rest),)
+        ),
         "sample": buffer.sample,
-        "update": lambda: buffer.update_priority(buffer.sample(return_info=True)[1]["index"], errors),
+        "update": lambda: buffer.update_priority(
+            buffer.sample(return_info=True)[1]["index"], errors
+        ),
     }
 
 

@@ -68,7 +68,7 @@ def episodes_to_wrap(workload: Workload) -> range:
 
 
 def play(buffer: ReplayBuffer, obs: Any, actions: Any, rewards: Any) -> ReplayBuffer:
-    """Fill it past the wrap, step by step, from environments that are each elsewhere in an episode."""
+    """Fill it past the wrap, step by step, from environments whose episodes are out of phase."""
     places = np.arange(buffer.num_envs) * 61 % EPISODE_STEPS
     for _ in range(11 * buffer.capacity // (10 * buffer.num_envs)):
         ends = places == EPISODE_STEPS - 1

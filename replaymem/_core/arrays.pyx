@@ -127,7 +127,7 @@ def write_at(int descriptor, list offsets not None, list arrays not None):
     that is busy keeps it for milliseconds each time.
     """
     cdef cnp.ndarray array, table = np.empty((len(arrays), 3), np.int64)
-    cdef int64_t* piece = <int64_t*>data(table)
+    cdef int64_t* piece = <int64_t*>data(table)  # an address, a size and an offset
     cdef int64_t* end = piece + 3 * len(arrays)
     cdef ssize_t written = 0
     cdef int error = 0
@@ -139,7 +139,9 @@ def write_at(int descriptor, list offsets not None, list arrays not None):
         while piece < end and error in (0, EINTR):
             written = pwrite(descriptor, <char*><size_t>piece[0], piece[1], piece[2])
             error, written = errno if written < 0 else 0, max(written, 0)
-            piece[0], piece[1], piece[2] = piece[0] + written, piece[1] - written, piece[2] + written
+            piece[0] += written
+            piece[1] -= written
+            piece[2] += written
             piece += 3 * (piece[1] == 0)
     if error:
         raise OSError(error, os.strerror(error))

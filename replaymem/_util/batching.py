@@ -29,10 +29,10 @@ def _nested_to_cpu(nested: Any) -> Any:
     return map_arrays(lambda array: None if array is None else convert(array), nested)
 
 
-@functools.cache
-def _getter_of(kind: type) -> Callable[[Any], tuple[Any, ...]]:
-    """Every kind has several fields, so it gives a tuple."""
-    return operator.attrgetter(*names_of(kind))
+# Every kind has several fields, so its getter gives a tuple.
+_getter_of: Callable[[type], Callable[[Any], tuple[Any, ...]]] = functools.cache(
+    lambda kind: operator.attrgetter(*names_of(kind))
+)
 
 
 def to_pinned() -> Callable[[Any], Any]:

@@ -102,8 +102,7 @@ def test_an_update_that_the_journal_cannot_hold_waits(path, shared):
     buffer = scalar_buffer(2, extras={"wide": Field(20_000_000, "uint8")}, shared=shared)
     buffer.add(0, 0, 0, 1, False, extras={"wide": (wide := np.zeros(20_000_000, np.uint8))})
     with held_save(buffer, path):
-        for value in [1, 2, 3]:
-            buffer.update(0, extras={"wide": wide + value})
+        buffer.update(0, extras={"wide": wide + 1})
         updater = started(buffer.update, 0, extras={"wide": wide + 4})
         assert updater.is_alive()
     updater.join(60)

@@ -415,7 +415,9 @@ class BufferMachine(EpisodeRules):
         for step in self.model.steps:
             step.extras = self.act("overwritten")["extras"]
         if self.model.steps:
-            self.buffer.update(self.buffer.ids(), extras=stack([s.extras for s in self.model.steps]))
+            self.buffer.update(
+                self.buffer.ids(), extras=stack([s.extras for s in self.model.steps])
+            )
 
     @precondition(lambda self: self.buffer.shared)
     @rule(leave_first=st.booleans())

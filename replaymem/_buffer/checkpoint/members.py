@@ -62,8 +62,14 @@ def list_frames(
     reader: ArchiveReader, field: int, leaf: description.Description, rows: int, episodes: int
 ) -> FrameListing:
     """Read up to the frames themselves."""
-    depth, shape, store = leaf["frame_stack"], description.frame_shape(leaf), np.dtype(leaf["store"])
-    is_packed = reader.manifest.get("compress") and math.prod(shape) * store.itemsize in PACKED_SIZES
+    depth, shape, store = (
+        leaf["frame_stack"],
+        description.frame_shape(leaf),
+        np.dtype(leaf["store"]),
+    )
+    is_packed = (
+        reader.manifest.get("compress") and math.prod(shape) * store.itemsize in PACKED_SIZES
+    )
     has_deltas = is_packed and reader.manifest["version"] > 1
     shifts = reader.array(f"shifted_{field}", np.bool_, (rows,)) if depth > 1 else False
     bases = reader.array(f"bases_{field}", np.uint8, (episodes,)) if has_deltas else 0

@@ -137,7 +137,7 @@ def _saved_frames(
     for start in range(0, listing.count, step):
         ends = np.cumsum(listing.sizes[start : start + step], dtype=np.int64)
         pieces, frames = np.split(reader.read(np.uint8, (ends[-1],)), ends[:-1]), []
-        for n in start + np.flatnonzero(decoded[start : start + step]):
+        for n in (start + np.flatnonzero(decoded[start : start + step])).tolist():
             base = bases.pop(before[n], b"") if listing.ages[n] else None
             frame = contents.decode_frame(
                 pieces[n - start].tobytes(), math.prod(shape) * store.itemsize, base

@@ -8,6 +8,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from ..store.episodes cimport Episode, episode_of, step_of
+from ..store.limit cimport SAVES
 from ..store.packed cimport age_at, packed_at, size_of
 from ..store.ring cimport Ring, Row, advance, link_of, position_of, row_at, states_of
 from ..store.slots cimport Slots, link_at
@@ -71,10 +72,12 @@ cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
     cdef const Row* row
     cdef bint starts, full = False
     cdef int field
+    # A writer that waits will wait again while this block is written, so it is kept short.
+    cdef size_t most_bytes = BLOCK_BYTES // (4 if ring.header.sleepers[SAVES] else 1)
     block.rows = block.episodes = block.nbytes = 0
     for field in range(ring.obs_count):
         block.fields[field].count = block.fields[field].nbytes = 0
-    while not (full or id == block.stop or block.rows == BLOCK_ROWS or block.nbytes >= BLOCK_BYTES):
+    while not (full or id == block.stop or block.rows == BLOCK_ROWS or block.nbytes >= most_bytes):
         row, episode = row_at(ring, position), episode_of(&ring.index, position)
         memcpy(block.records + block.rows * ring.stride, row, ring.stride)
         if has_leaves(&ring.tree):

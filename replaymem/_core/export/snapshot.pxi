@@ -10,7 +10,16 @@ from ..store.engine cimport Engine
 from ..store.journal cimport begin_save, mark_read, restore_noted
 from ..store.packed cimport Packed, age_of, join_chunks, packed_at
 from ..store.prefetch cimport prefetch
-from ..store.ring cimport MAX_FIELDS, REFUSED, Header, Ring, Row, is_terminated, is_truncated, link_of
+from ..store.ring cimport (
+    MAX_FIELDS,
+    REFUSED,
+    Header,
+    Ring,
+    Row,
+    is_terminated,
+    is_truncated,
+    link_of,
+)
 from ..store.slots cimport Slots, slot_at, slots_in_use
 from ..store.stream cimport Stream
 from ..values.columns cimport Column
@@ -137,7 +146,8 @@ cdef class Snapshot:
         instant.frames, instant.packed_bytes = frames, packed_bytes
         engine.inspect(_begin, &instant, False)
         self._reading.guards, self.episode_count = guards, instant.episodes
-        self._reading.block.first, self._reading.block.stop = instant.header.tail, instant.header.head
+        self._reading.block.first = instant.header.tail
+        self._reading.block.stop = instant.header.head
         self.counters = engine.describe_counters(&instant.header)
         self.random_state = engine.describe_stream(&instant.stream)
         self.frame_counts = [frames[field] for field in range(fields)]
@@ -152,7 +162,8 @@ cdef class Snapshot:
         cdef const Ring* ring = &self._engine.ring
         cdef Block* block = &self._reading.block
         cdef Outputs* out = &self._out
-        cdef size_t rows = min(<size_t>ring.capacity, <size_t>BLOCK_ROWS, BLOCK_BYTES // ring.stride + 1)
+        cdef size_t rows = min(<size_t>ring.capacity, <size_t>BLOCK_ROWS,
+                               BLOCK_BYTES // ring.stride + 1)
         cdef size_t most, frames, last_row_bytes = 0, all_bytes = 0
         cdef int field
         block.records = <char*>self._new("records", rows * ring.stride, np.uint8)
@@ -180,7 +191,8 @@ cdef class Snapshot:
             block.fields[field].bases = <uint8_t*>self._new(f"bases_{field}", rows, np.uint8)
             out.sizes[field] = <uint32_t*>self._new(f"sizes_{field}", frames, np.uint32)
             out.ages[field] = <uint8_t*>self._new(f"ages_{field}", frames, np.uint8)
-        out.frames = <char*>self._new("frames", min(all_bytes, BLOCK_BYTES + last_row_bytes), np.uint8)
+        all_bytes = min(all_bytes, BLOCK_BYTES + last_row_bytes)
+        out.frames = <char*>self._new("frames", all_bytes, np.uint8)
         return 0
 
     def read(self):

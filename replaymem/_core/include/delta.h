@@ -79,8 +79,8 @@ static size_t rm_delta_encode(char *delta, size_t room, const char *frame, const
     uint8_t *bitmap = (uint8_t *)scratch, *zeros = bitmap + lines, *out = (uint8_t *)delta;
     uint8_t *head = zeros + lines, *masks = head + lines + top + lines / 8 + 2 * RM_CODEC_SLACK;
     rm_thinned body = {masks, out};
-    if (!rm_thin(bitmap, &body, out + room - 1, (const uint8_t *)frame, (const uint8_t *)base, size))
-        return 0;
+    const uint8_t *after = (const uint8_t *)frame, *before = (const uint8_t *)base;
+    if (!rm_thin(bitmap, &body, out + room - 1, after, before, size)) return 0;
 
     uint8_t *head_bytes = head + top + lines / 8 + 1;
     rm_thinned thinned = {head + top, head_bytes};
@@ -159,7 +159,8 @@ RM_DEFINE_THICKEN(rm_thicken, rm_spread_vector)
 #endif
 
 /* Turns the frame before into this one. Whether the delta was one for a frame of this size. */
-static int rm_delta_apply(char *frame, size_t size, const char *delta, size_t count, char *scratch) {
+static int rm_delta_apply(char *frame, size_t size, const char *delta, size_t count,
+                          char *scratch) {
     size_t lines = rm_bitmap_bytes(size), top = rm_bitmap_bytes(lines);
     if (count < top) return 0;
     const uint8_t *in = (const uint8_t *)delta, *stop = in + count;

@@ -71,7 +71,8 @@ __attribute__((target("avx2"))) RM_DEFINE_JOIN_FOUR(rm_join_four_avx2)
 static inline void rm_interleave(char *stack, const char *frames, const uint32_t *slots,
                                  const uint32_t *upcoming, size_t depth, size_t unit,
                                  size_t groups) {
-    if (depth == 4 && unit == 1 && groups >= 64) rm_join_four(stack, frames, slots, upcoming, groups);
+    if (depth == 4 && unit == 1 && groups >= 64)
+        rm_join_four(stack, frames, slots, upcoming, groups);
     else RM_BY_DEPTH_AND_UNIT(rm_join, groups, stack, frames, slots)
 }
 

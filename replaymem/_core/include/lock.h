@@ -85,7 +85,7 @@ static inline int rm_lock_wait(rm_lock *lock) {
 
 enum { RM_OFD_SETLK = 37, RM_OFD_SETLKW = 38 }; /* an old C library has no names for them */
 
-/* Locks a byte of a file, or unlocks it, on behalf of an open file. Returns 0 or an error number. */
+/* Locks or unlocks a byte on behalf of an open file. Returns 0 or an error number. */
 static inline int rm_lock_byte(int file, int byte, int locks, int waits) {
     struct flock range = {.l_type = locks ? F_WRLCK : F_UNLCK, .l_start = byte, .l_len = 1};
     if (fcntl(file, waits ? RM_OFD_SETLKW : RM_OFD_SETLK, &range) == 0) return 0;

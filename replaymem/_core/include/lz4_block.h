@@ -87,7 +87,8 @@ static size_t rm_lz4_encode(char *block, size_t room, const char *frame, size_t 
         }
         const uint8_t *end = at + RM_SHORTEST_MATCH;
         end += rm_match_length(end, distance, last_end);
-        while (at > pending && (size_t)(at - first) > distance && at[-1] == *(at - 1 - distance)) at--;
+        while (at > pending && (size_t)(at - first) > distance && at[-1] == *(at - 1 - distance))
+            at--;
         out = rm_put_sequence(out, stop, pending, at - pending, distance, end - at);
         if (!out) return 0;
         pending = at = end, misses = 0;
@@ -135,7 +136,7 @@ static inline void rm_repeat(uint8_t *out, size_t distance, size_t length) {
     }
 }
 
-/* Whether the block is one of exactly `size` bytes. It writes no others, whatever the block holds. */
+/* Whether the block is one of exactly `size` bytes. Whatever it holds, no more are written. */
 static int rm_lz4_decode(char *frame, size_t size, const char *block, size_t count) {
     const uint8_t *in = (const uint8_t *)block, *stop = in + count;
     uint8_t *out = (uint8_t *)frame, *end = out + size;

@@ -26,7 +26,8 @@ cdef inline size_t unpacker_bytes(const Slots* slots) noexcept nogil:
 
 cdef inline void open_unpacker(Unpacker* self, const Slots* slots, char* memory) noexcept nogil:
     cdef size_t index, stage = padded(slots.depth * slots.frame_bytes)
-    self.slots, self.in_order, self.last_state, self.last_frames = slots, <uint32_t*>memory, NULL, NULL
+    self.slots, self.in_order = slots, <uint32_t*>memory
+    self.last_state, self.last_frames = NULL, NULL
     self.stages[0] = memory + padded(slots.depth * sizeof(uint32_t))
     self.stages[1], self.scratch = self.stages[0] + stage, self.stages[0] + 2 * stage
     for index in range(slots.depth):

@@ -66,9 +66,8 @@ cdef inline Coded encode(const char* frame, size_t size, const char* base, uint3
     if 0 < delta.size <= chunk_bytes:
         return delta
     key = encode_key(frame, size, scratch)
-    if 0 < delta.size < key.size and <size_t>delta.size * delta.age <= <size_t>key.size * CHAIN_COST:
-        return delta
-    return key
+    cdef bint is_quick = <size_t>delta.size * delta.age <= <size_t>key.size * CHAIN_COST
+    return delta if 0 < delta.size < key.size and is_quick else key
 
 
 cdef inline bint decode(char* frame, size_t size, char* scratch, size_t count,

@@ -67,13 +67,15 @@ cdef inline uint64_t note_bytes(uint64_t size) noexcept nogil:
 
 
 cdef inline bint make_room_for_notes(Ring* ring, uint64_t rows, uint64_t each) noexcept nogil:
+    """Half the journal is free at once and the rest as rows are read, so that waits are short."""
+    cdef const Saving* saving = &ring.header.saving
     cdef Slots* journal = ring.journal
-    if <double>rows * each > <double>journal.reserved * journal.slot_bytes:
+    cdef double read = <double>(saving.unread - saving.first) / (saving.stop - saving.first)
+    cdef double slots = (saving.used_bytes + <double>rows * each) / journal.slot_bytes
+    if slots > journal.reserved * (1 + read) / 2:
         return False
-    cdef uint64_t slots = (ring.header.saving.used_bytes + rows * each + journal.slot_bytes - 1)
-    slots //= journal.slot_bytes
-    return slots <= journal.mapped or (slots <= journal.reserved and commit_slots(
-        ring, journal, min(slots + GROWTH_SLOTS, <uint64_t>journal.reserved)))
+    return slots <= journal.mapped or commit_slots(
+        ring, journal, min(<uint64_t>slots + GROWTH_SLOTS, <uint64_t>journal.reserved))
 
 
 cdef inline size_t _list_of(const Saving* saving, int64_t id) noexcept nogil:

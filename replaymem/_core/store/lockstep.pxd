@@ -99,7 +99,8 @@ cdef inline size_t append_usual_steps(Ring* ring, const NewSteps* steps, const u
         memcpy(frames + next_state * size, next_states + env * size, size)
         for index in range(ring.column_count):
             column = ring.columns + index
-            memcpy(<char*>row + column.offset, steps.columns[index] + env * column.size, column.size)
+            memcpy(<char*>row + column.offset, steps.columns[index] + env * column.size,
+                   column.size)
         if has_leaves(&ring.tree):
             give_mass(ring, position, steps, env)
         rm_order_stores()

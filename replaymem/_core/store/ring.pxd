@@ -57,7 +57,7 @@ cdef struct Header:
     Undo undo
     int64_t mass_changes  # how many entries the log of masses has ever had
     int64_t counted_from, drawn  # for a rate limit: the first id that counts, and the rows drawn
-    uint32_t[4] sleepers  # whether any add, and any draw, waits for its turn, or any write for a save
+    uint32_t[4] sleepers  # whether any call waits: an add, a draw, or any write for a save
     Saving saving
 
 cdef struct Span:
