@@ -11,7 +11,7 @@ from replaymem import ReplayBuffer
 
 from ..races import simulator
 from ..races.buffer import ATARI, LARGE, SMALL, calls
-from ..races.checkpoint import TITLES, extra_bytes, longest_wait
+from ..races.checkpoint import TITLES, extra_bytes, longest_waits
 from ..races.peers import ALPHA
 from ..workloads.buffer import WORKLOADS, episode, full_buffer, resident_bytes_per_transition
 
@@ -114,7 +114,7 @@ class Checkpoints:
     track_extra_bytes_to_save.unit = "bytes"
 
     def track_longest_wait_of_an_add(self, name: str) -> float:
-        return longest_wait(self.buffer, WORKLOADS[name], self.path, learns=False)
+        return longest_waits(self.buffer, WORKLOADS[name], self.path, learns=False)["add"]
 
     track_longest_wait_of_an_add.unit = "ms"
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 import tracemalloc
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,8 @@ import xxhash
 from replaymem import ReplayBuffer
 
 from ..timing import Call, Row, median_microseconds, seconds
-from ..workloads.buffer import WORKLOADS, Workload, adder, aged_priorities, full_buffer
+from ..workloads.buffer import WORKLOADS, Workload, adder, full_buffer
+from .peers import ALPHA, priorities
 
 ROUNDS = 7
 TITLES = {"small": "1M of 17 float32", "atari": "50k Atari stacks"}
@@ -66,36 +67,34 @@ def compare() -> Iterator[Row]:
             yield from _compare(title, full_buffer(WORKLOADS[name]), Path(folder))
 
 
-def _stepper(buffer: ReplayBuffer, workload: Workload, learns: bool) -> Callable[[], float]:
-    """Each call adds a step, and returns the seconds of the longest call that it made."""
-    add, errors = adder(buffer.add, workload, lambda *step: step), aged_priorities(workload.batch)
-
-    def learn() -> None:
-        buffer.update_priorities(buffer.sample(workload.batch).ids, errors)
-
-    return lambda: max(seconds(call, 1) for call in [add, learn][: 1 + learns])
-
-
-def longest_wait(buffer: ReplayBuffer, workload: Workload, path: Path, learns: bool) -> float:
-    """In ms, of the call that starts a save and of a loop that runs flat out until it ends."""
-    step, started = _stepper(buffer, workload, learns), time.perf_counter()
+def longest_waits(
+    buffer: ReplayBuffer, workload: Workload, path: Path, learns: bool
+) -> dict[str, float]:
+    """In ms, for each call of a loop that runs flat out during a save, and for the save's start."""
+    calls, errors = {"add": adder(buffer.add, workload, lambda *s: s)}, priorities(workload)
+    if learns:
+        calls["sample and update"] = lambda: buffer.update_priorities(
+            buffer.sample(workload.batch).ids, errors
+        )
+    started = time.perf_counter()
     saving = buffer.save(path, wait=False)
-    longest = time.perf_counter() - started
+    longest = {"start": time.perf_counter() - started} | dict.fromkeys(calls, 0.0)
     while not saving.done():
-        longest = max(longest, step())
+        longest |= {name: max(longest[name], seconds(call, 1)) for name, call in calls.items()}
     saving.result()
-    return 1000 * longest
+    return {name: 1000 * wait for name, wait in longest.items()}
 
 
 def waits() -> Iterator[Row]:
     for name, capacity in [("atari", 285_000), ("small", 19_000_000)]:
         workload = WORKLOADS[name]._replace(capacity=capacity)
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            buffer, path = full_buffer(workload, alpha=0.6), Path(folder, "buffer.npz")
+            buffer, path = full_buffer(workload, alpha=ALPHA), Path(folder, "buffer.npz")
             whole = 1000 * seconds(partial(buffer.save, path), 1)
-            saved = f"{path.stat().st_size / 1e9:.1f} GB of {name} rows are saved"
-            for learns, loop in enumerate(["adds", "adds, samples and updates"]):
-                longest = max(longest_wait(buffer, workload, path, bool(learns)) for _ in range(3))
-                title = f"The longest call of a loop that {loop} while {saved}, in three saves"
-                yield Row(title, longest, "the target", 50, 1, "ms")
-            yield Row(title, longest, "a whole save", whole, None, "ms")
+            saved = f"{path.stat().st_size / 1e9:.1f} GB of {name} rows"
+            for learns in [False, True]:
+                runs = [longest_waits(buffer, workload, path, learns) for _ in range(3)]
+                for call in runs[0]:
+                    title = f"Three saves of {saved}{', learning' * learns}: the longest {call}"
+                    longest = max(run[call] for run in runs)
+                    yield Row(title, longest, "a whole save", whole, None, "ms")

@@ -140,9 +140,9 @@ def _torchrl(workload: Workload, prioritized: bool) -> dict[str, Call]:
     rollout = row(obs[:-1], actions, rewards, obs[1:], rewards < 0)
     for _ in episodes_to_wrap(workload):
         buffer.extend(rollout)
-    errors = torch.as_tensor(priorities(workload))
+    errors = torch.as_tensor(priorities(workload)).float()
     if prioritized:
-        aged = torch.as_tensor(aged_priorities(workload.capacity))
+        aged = torch.as_tensor(aged_priorities(workload.capacity)).float()
         buffer.update_priority(torch.arange(workload.capacity), aged)
     return {
         "add": adder(

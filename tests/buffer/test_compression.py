@@ -117,6 +117,24 @@ def test_frames_that_do_not_follow_from_one_another_are_refused(tmp_path, change
         ReplayBuffer.load(path, **changes)
 
 
+def test_only_a_tracks_oldest_episode_may_depend_on_evicted_frames(tmp_path):
+    """The pool has room for no more."""
+    buffer, frames = frames_buffer(2, num_envs=2, compress=True), moving_scene(5)
+    for step in range(5):
+        for env in range(2):
+            buffer.add(frames[step], 0, 0, frames[step + 1], False, env=env)
+    buffer.save(path := tmp_path / "saved")
+    forge(path, lambda manifest, arrays: arrays["episode_track"].fill(1))
+    with pytest.raises(ValueError, match="do not follow from one another"):
+        ReplayBuffer.load(path)
+
+
+def test_the_most_fields_can_all_be_compressed():
+    buffer = ReplayBuffer(2, (Field(256, "uint8"),) * 256, Field((), "int8"), compress=True)
+    buffer.add((np.zeros(256),) * 256, 0, 0, (np.ones(256),) * 256, False)
+    assert 0 < pickle.loads(pickle.dumps(buffer)).nbytes == buffer.nbytes
+
+
 @pytest.mark.parametrize("game", ["pong", "breakout", "seaquest"])
 def test_real_frames_come_back_exactly_from_under_400_bytes(extra, game, tmp_path):
     envs = extra("ale_py.vector_env").AtariVectorEnv(game, 2)

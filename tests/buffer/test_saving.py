@@ -14,6 +14,7 @@ from replaymem import Field, ReplayBuffer, ReplayMemory
 from replaymem._buffer.checkpoint import writing
 
 from ..support.helpers import numbered_episode, pairs, run_python, scalar_buffer, walk
+from ..support.redis_server import wait_until
 from ..support.saves import held_save
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
@@ -163,6 +164,45 @@ def test_a_signals_handler_may_save_during_a_save_but_not_evict(path):
     assert pairs(ReplayBuffer.load(path.with_name("inner"))) == pairs(ReplayBuffer.load(path))
 
 
+def test_what_such_a_handler_saves_is_not_replaced_by_older_rows(path):
+    walk(buffer := scalar_buffer(), [0, 1])
+    write, patches = writing._write, contextlib.ExitStack()
+
+    def handle_and_write(*arguments):
+        patches.close()
+        walk(buffer, [1, 2])
+        buffer.save(path)
+        write(*arguments)
+
+    with patches:
+        patches.enter_context(mock.patch.object(writing, "_write", handle_and_write))
+        buffer.save(path)
+    assert len(ReplayBuffer.load(path)) == 2
+
+
+def test_one_that_ctrl_c_meets_in_the_queue_never_runs(path, caplog):
+    walk(buffer := scalar_buffer(), [0, 1])
+    with held_save(buffer, path):
+        with (
+            mock.patch.object(writing, "wait", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            buffer.save(path, wait=False)
+        walk(buffer, [1, 2])
+    wait_until(lambda: all(thread.name != "replaymem-save" for thread in threading.enumerate()))
+    assert (len(ReplayBuffer.load(path)), caplog.records) == (1, [])
+
+
+@on_linux
+@pytest.mark.parametrize("name", ["saved", "missing/saved"])
+def test_its_future_does_not_keep_a_directory_open(tmp_path, name):
+    buffer = scalar_buffer(directory=tmp_path / "live")
+    (future := buffer.save(tmp_path / name, wait=False)).exception(60)
+    buffer.close()
+    assert future.done()
+    assert not (tmp_path / "live/in-use").exists()
+
+
 SLOW_SAVE = """
     import os, signal, sys, time, warnings, replaymem as rm
     from replaymem._buffer.checkpoint import writing
@@ -188,6 +228,15 @@ def test_python_waits_for_it_at_exit_and_a_forked_child_does_not(path):
     run_python(SLOW_SAVE + source, path, "False")
     assert pairs(ReplayBuffer.load(path)) == [(1, 2)]
     assert pairs(ReplayBuffer.load(f"{path}-child")) == [(2, 3)]
+
+
+def test_one_that_starts_as_python_exits_is_finished(path):
+    source = """
+    import atexit
+    atexit.register(buffer.save, sys.argv[1], wait=False)
+    """
+    run_python(SLOW_SAVE + source, path, "False")
+    assert pairs(ReplayBuffer.load(path)) == [(1, 2)]
 
 
 @on_linux

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
+import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import BinaryIO
 
 import numpy as np
@@ -18,6 +20,8 @@ from ...formats.versions import CHECKPOINT
 from .. import description, spec
 from .members import EPISODES, FLAGS, columns
 
+_saved_by_handlers: set[str] = set()
+
 
 def write(engine: Engine, file: BinaryIO) -> None:
     """With writes paused, which suits a copy in memory, and waits for no save."""
@@ -27,38 +31,55 @@ def write(engine: Engine, file: BinaryIO) -> None:
 
 def save(engine: Engine, path: str, on_begun: Callable[[], object] = tuple) -> None:
     """Writes go on meanwhile. Saves take turns up to their renames, so the newest comes last."""
+    target = os.path.realpath(path)
     if engine.is_saving:  # this is a signal's handler, and the save that it interrupted must wait
         with replace_atomically(path) as file:
-            return write(engine, file)
+            write(engine, file)
+        _saved_by_handlers.add(target)
+        return
     with engine.saving(), replace_atomically(path) as file:
+        _saved_by_handlers.discard(target)
         snapshot = Snapshot(engine, True)
         on_begun()
-        return _write(engine, snapshot, file)
+        _write(engine, snapshot, file)
+    if target in _saved_by_handlers:  # a newer file has just been replaced
+        save(engine, path)
 
 
 def save_in_background(engine: Engine, path: str) -> Future[None]:
-    """Returns once the instant is fixed."""
+    """Returns once the instant is fixed. If Ctrl-C comes sooner, nothing is saved."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
-    begun = threading.Event()
+    begun: Future[None] = Future()
+    engines = [engine]  # so that a closed buffer is gone by the time that the future is done
 
     def run() -> None:
         try:
-            save(engine, path, begun.set)
-        except BaseException as error:  # nobody may ever ask the future
-            logging.getLogger("replaymem").error("Saving %s failed: %r", path, error)
+            save(engines.pop(), path, lambda: begun.set_result(None))
+        except BaseException as error:
+            if not begun.cancelled():  # nobody may ever ask the future
+                logging.getLogger("replaymem").error("Saving %s failed: %r", path, error)
+            _drop_locals(error)
             future.set_exception(error)
         else:
             future.set_result(None)
-        finally:
-            begun.set()
 
-    if engine.is_saving:
-        run()
-    else:
-        threading.Thread(target=run, name="replaymem-save", daemon=False).start()
-    begun.wait()
+    try:
+        # Python waits for no thread that starts once it has begun to exit.
+        if engine.is_saving or not threading.main_thread().is_alive():
+            run()
+        else:
+            threading.Thread(target=run, name="replaymem-save", daemon=False).start()
+        wait([begun, future], return_when=FIRST_COMPLETED)
+    finally:
+        begun.cancel()  # if the save has yet to begin, `set_result` then stops it
     return future
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _write(engine: Engine, snapshot: Snapshot, file: BinaryIO) -> None:

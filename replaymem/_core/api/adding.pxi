@@ -16,11 +16,11 @@ from ..store.append cimport (
 from ..store.engine cimport Engine
 from ..store.journal cimport hindrance, is_saving, wait_for_save
 from ..store.limit cimport ADDS, DRAWS, wake
-from ..store.lockstep cimport append_usual_steps, suits_lockstep
 from ..store.region cimport is_metered
 from ..store.ring cimport NO_MEMORY, REFUSED, TERMINATED, TRUNCATED, NewSteps, Operation, Ring
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
 from ..store.tree cimport has_leaves
+from ..store.usual_steps cimport append_usual_steps, has_plain_states
 from ..values.columns cimport DETACH_BYTES, ONE_VALUE
 from ..values.scalars cimport read_number
 from ..values.shapes cimport Shape, data, set_length
@@ -59,7 +59,10 @@ cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
         return wait
     if not (has_room_for_steps(ring, 1) or make_room_for_steps(ring, 1)):
         return NO_MEMORY
-    append_step(ring, &addition.steps, 0, addition.envs[0], _flags(addition, 0))
+    if not (has_plain_states(ring) and append_usual_steps(
+            ring, &addition.steps, addition.terminated, addition.truncated, 0, 1,
+            addition.envs[0])):
+        append_step(ring, &addition.steps, 0, addition.envs[0], _flags(addition, 0))
     wake(ring, DRAWS)
     return 0
 
@@ -73,11 +76,11 @@ cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     if not (has_room_for_steps(ring, addition.steps.count)
             or make_room_for_steps(ring, addition.steps.count)):
         return NO_MEMORY
-    cdef bint in_lockstep = addition.envs == NULL and suits_lockstep(ring)
+    cdef bint in_lockstep = addition.envs == NULL and has_plain_states(ring)
     while index < addition.steps.count:
         if in_lockstep:
             index = append_usual_steps(ring, &addition.steps, addition.terminated,
-                                       addition.truncated, index)
+                                       addition.truncated, index, addition.steps.count, 0)
         if index < addition.steps.count:
             append_step(ring, &addition.steps, index,
                         index if addition.envs == NULL else addition.envs[index],

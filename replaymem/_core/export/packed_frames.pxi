@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 from ..store.codec cimport DELTA_SIZE_BITS, OLDEST_AGE, Coded, decode, decoding_bytes, padded
 from ..store.engine cimport Engine
 from ..store.packed cimport chunks_for, codec_scratch, pack_frame, store_packed, unpack_frame
-from ..store.repair cimport rebuild_frames
+from ..store.repair cimport bases_fit, rebuild_frames
 from ..store.room cimport commit_slots
 from ..store.slots cimport NO_SLOT, Slots, link_at
 from ..values.shapes cimport data
@@ -53,7 +53,7 @@ def write_packed(Engine engine not None, size_t field, uint32_t first_slot, size
 
 def check_chains(Engine engine not None, size_t field):
     _frames(engine, field)
-    if not rebuild_frames(&engine.ring, field):
+    if not (rebuild_frames(&engine.ring, field) and bases_fit(&engine.ring, field)):
         raise ValueError("its compressed frames do not follow from one another")
 
 

@@ -101,7 +101,7 @@ cdef inline bint map_section(Backing* backing, Section* section, size_t size) no
     """Let this process address the first `size` bytes. In a file, they must have been claimed."""
     cdef Survey found
     cdef char* start
-    cdef size_t piece
+    cdef size_t piece, small
     size = whole_pages(size)
     while section.mapped < size:
         start, piece, found.offset = section.start + section.mapped, size - section.mapped, 0
@@ -117,8 +117,11 @@ cdef inline bint map_section(Backing* backing, Section* section, size_t size) no
             backing.error = rm_commit_private(start, piece)
         if backing.error:
             return False
-        if section.limit >= 2 * HUGE_PAGE and not backing.on_disk:
-            rm_advise_huge_pages(start, piece)
+        # A pool may stay far below its limit, and its first huge page would then be mostly waste.
+        small = HUGE_PAGE - section.mapped if (
+            section.offset == GROWING and backing.file < 0 and section.mapped < HUGE_PAGE) else 0
+        if section.limit >= 2 * HUGE_PAGE and not backing.on_disk and piece > small:
+            rm_advise_huge_pages(start + small, piece - small)
         section.mapped += piece
     return True
 

@@ -5,7 +5,7 @@
 
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
-from .episodes cimport Episode, Index, Place, episode_at
+from .episodes cimport Episode, Index, Place, episode_at, episode_of, steps_before
 from .packed cimport Packed, age_at, age_of, chunks_for, packed_at, size_of
 from .rewrite cimport undo_rewrite
 from .ring cimport (
@@ -206,12 +206,32 @@ cdef inline bint rebuild_frames(Ring* ring, int field) noexcept nogil:
     return True
 
 
+cdef inline bint bases_fit(const Ring* ring, int field) noexcept nogil:
+    """A pool has room only for each track's oldest row to depend on frames of evicted ones.
+
+    The frames and the index must be sound.
+    """
+    cdef const Slots* slots = ring.frames + field
+    cdef uint32_t age, position, state, tail = position_of(ring, ring.header.tail)
+    cdef const Episode* episode
+    for age in range(row_count(ring) if slots.chunks != NULL else 0):
+        position = advance(ring, tail, age)
+        episode = episode_of(&ring.index, position)
+        state = states_of(row_at(ring, position), field)[0]
+        if (steps_before(&ring.index, position) == 0
+                and <uint32_t>(episode.base + ring.index.places[position].step)
+                != ring.index.tracks[episode.track].oldest
+                and age_at(slots, oldest_frame(slots, state))):
+            return False
+    return True
+
+
 cdef inline bint rebuild(Ring* ring) noexcept nogil:
     """False if the rows themselves are damaged, which no death of a writer can cause."""
-    if not (undo_rewrite(ring) and mend_links(ring)):
+    if not (undo_rewrite(ring) and mend_links(ring) and reindex(ring)):
         return False
     cdef int field
     for field in range(ring.obs_count):
-        if not rebuild_frames(ring, field):
+        if not (rebuild_frames(ring, field) and bases_fit(ring, field)):
             return False
-    return reindex(ring) and (not has_leaves(&ring.tree) or mend_masses(ring, False))
+    return not has_leaves(&ring.tree) or mend_masses(ring, False)
