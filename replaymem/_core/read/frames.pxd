@@ -15,6 +15,7 @@ cdef enum:
 
 cdef enum:
     TOUCHED_BYTES = 4096
+    TWO_LINES = 68  # a frame of floats that is no longer lies in the lines of its two ends
     WARMED_BYTES = 128  # of each frame; the gather prefetches longer ones as it goes
 
 
@@ -48,16 +49,19 @@ cdef inline void _warm(const Ring* ring, const Indexes* frames, const Indexes* n
                        size_t count) noexcept nogil:
     """Start loading the listed frames. The tighter this loop, the more page walks overlap."""
     cdef const char* base
-    cdef size_t index, size, last
+    cdef size_t index, size, last, warmed
+    cdef bint touches
     cdef int field
     for field in range(ring.obs_count):
         base, size = ring.frames[field].contents, ring.frames[field].slot_bytes
         last = min(max(size, <size_t>1), <size_t>WARMED_BYTES) - 1
-        for index in range(count * ring.frames[field].depth):
+        # The gather streams long frames by itself, and the disk must not be awaited in the lock.
+        touches = drops_prefetches() and 0 < size <= TOUCHED_BYTES and not ring.backing.on_disk
+        warmed = 0 if touches and size <= TWO_LINES else count * ring.frames[field].depth
+        for index in range(warmed):
             _warm_frame(base + frames[field][index] * size, last)
             _warm_frame(base + next_frames[field][index] * size, last)
-        # The gather streams long frames by itself, and the disk must not be awaited in the lock.
-        if drops_prefetches() and 0 < size <= TOUCHED_BYTES and not ring.backing.on_disk:
+        if touches:
             _touch_frames(base, size, frames[field], next_frames[field],
                           count * ring.frames[field].depth)
 
