@@ -84,14 +84,13 @@ def old_pickle(data, path):
 
 
 def vote_table(data, path):
-    from replaymem.formats.vote_table import read_votes
-    from replaymem.prefs import reports
+    import replaymem
 
     path.write_bytes(data)
-    table = read_votes(path)
-    votes = reports.by_pair(table.left, table.right, table.worker, table.label)
-    reports.pair_report(votes, "majority")
-    reports.worker_report(*votes[1:], "majority")
+    for flags in [[], ["--workers"]]:
+        out = io.TextIOWrapper(io.BytesIO())
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(io.StringIO()):
+            replaymem.cli.main(["aggregate", str(path), "--method", "majority", *flags])
 
 
 def seeds():
