@@ -72,6 +72,8 @@ class Exercise:
 
     def footprint(self):
         gc.collect()
+        # Python's cache of attribute lookups keeps up to 4,096 names alive.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         references = sum(map(sys.getrefcount, self.watched))
         return resident_bytes(), sys.getallocatedblocks(), references
 

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from replaymem import Mixture, ReplayBuffer, hindsight
 
 from ..support.buffer_model import as_bytes, leaves, map_leaves, stack
+from ..support.machines import only_if
 
 NAMES = ["obs", "action", "reward", "next_obs", "terminated", "truncated", "extras"]
 betas = st.sampled_from([0, 0.4, 1])
@@ -68,7 +69,7 @@ class EpisodeRules(RuleBasedStateMachine):
     def check_weights(self, weight, ids, beta):
         np.testing.assert_allclose(weight, self.model.weights(ids, self.alpha, beta), 1e-5)
 
-    @precondition(lambda self: self.model.steps)
+    @only_if(lambda self: self.model.steps)
     @rule(shape=st.sampled_from([(), (5,), (2, 3), (1, 2, 2)]), numbers=choices)
     def take(self, shape, numbers):
         ids, wanted = self.rng.choice(self.buffer.ids(), shape), self.some_fields(numbers)
@@ -132,7 +133,7 @@ class EpisodeRules(RuleBasedStateMachine):
         extras = {key: map_leaves(values, fields[key]) for key in keys if key in fields}
         return self.rng.normal(size=count) if rewards else None, extras
 
-    @precondition(lambda self: self.model.next_id)
+    @only_if(lambda self: self.model.next_id)
     @rule(ages=ages, rewards=st.booleans(), keys=st.sets(st.sampled_from(["log_prob", "hidden"])))
     def update(self, ages, rewards, keys):
         ids = [max(self.model.next_id - 1 - age, 0) for age in ages]
@@ -140,7 +141,7 @@ class EpisodeRules(RuleBasedStateMachine):
         written = self.buffer.update(ids, reward=reward, extras=extras)
         assert written == self.model.update(ids, reward, extras)
 
-    @precondition(lambda self: self.model.steps)
+    @only_if(lambda self: self.model.steps)
     @rule(fault=st.sampled_from(["id", "reward", "key"]))
     def refused_update(self, fault):
         ids = [self.model.next_id - 1, self.model.next_id - (fault != "id")]
@@ -151,7 +152,7 @@ class EpisodeRules(RuleBasedStateMachine):
                 ids, reward=reward, extras=extras | {"x": 1} if fault == "key" else extras
             )
 
-    @precondition(lambda self: isinstance(self.keys, dict | tuple) and self.drawable())
+    @only_if(lambda self: isinstance(self.keys, dict | tuple) and self.drawable())
     @rule(strategy=st.sampled_from(["future", "final", "episode"]), number=st.integers(0, 9))
     def relabel_in_hindsight(self, strategy, number):
         paths = list(paths_in(self.model.fields["obs"], ()))[1:]
@@ -176,7 +177,7 @@ class EpisodeRules(RuleBasedStateMachine):
             goals = [as_bytes(at(self.model.step(each).next_obs, path)) for each in episode[start:]]
             assert as_bytes(map_leaves(lambda array, n=n: array[n], given[1])) in goals
 
-    @precondition(lambda self: self.drawable())
+    @only_if(lambda self: self.drawable())
     @rule(first=st.integers(0, 6))
     def mix_with_a_copy(self, first):
         twin = pickle.loads(pickle.dumps(self.buffer))

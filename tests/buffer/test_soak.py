@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import initialize, invariant, precondition, rule
+from hypothesis.stateful import initialize, invariant, rule
 
 from replaymem import Field, ReplayBuffer
 from replaymem._core.store.layout import OLDEST_AGE
 
 from ..support.buffer_model import ListBuffer, as_bytes, leaves, map_leaves, stack
+from ..support.machines import only_if
 from ..support.saves import held_save
 from .episode_rules import EpisodeRules, betas
 
@@ -254,7 +255,7 @@ class BufferMachine(EpisodeRules):
         self.buffer.end_episode(env)
         self.model.end_episode(env)
 
-    @precondition(lambda self: self.drawable())
+    @only_if(lambda self: self.drawable())
     @rule(seed=st.integers(0, 2**70))
     def seed(self, seed):
         drawn = []
@@ -347,7 +348,7 @@ class BufferMachine(EpisodeRules):
             clips.weight, self.model.weights(clips.ids, self.alpha, beta), 1e-5
         )
 
-    @precondition(lambda self: self.alpha is not None and self.model.next_id)
+    @only_if(lambda self: self.alpha is not None and self.model.next_id)
     @rule(
         changes=st.lists(
             st.tuples(st.integers(0, 15), st.sampled_from([0, 0, 1e-9, 0.5, 2.5, 1e9]))
@@ -359,7 +360,7 @@ class BufferMachine(EpisodeRules):
         self.buffer.update_priorities(ids, priorities)
         self.model.update_priorities(ids, priorities)
 
-    @precondition(lambda self: self.model.steps)
+    @only_if(lambda self: self.model.steps)
     @rule(
         offsets=st.lists(st.integers(-20, 20) | st.sampled_from([-(2**63), 2**63 - 1])),
         across=st.booleans(),
@@ -419,7 +420,7 @@ class BufferMachine(EpisodeRules):
                 self.buffer.ids(), extras=stack([s.extras for s in self.model.steps])
             )
 
-    @precondition(lambda self: self.buffer.shared)
+    @only_if(lambda self: self.buffer.shared)
     @rule(leave_first=st.booleans())
     def attach(self, leave_first):
         handle = self.buffer.handle()
@@ -433,7 +434,7 @@ class BufferMachine(EpisodeRules):
         self.buffer._engine.rebuild()
         assert self.buffer.nbytes == before
 
-    @precondition(lambda self: self.model.next_id % 4 == 3)
+    @only_if(lambda self: self.model.next_id % 4 == 3)
     @rule()
     def clear(self):
         self.buffer.clear()

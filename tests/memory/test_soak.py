@@ -6,12 +6,13 @@ import pickle
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from benchmarks.workloads.numpy_memory import NumpyMemory
 from replaymem import ReplayMemory
 
 from ..support.helpers import assert_identical, numbered_episode
+from ..support.machines import only_if
 
 SPELLINGS = {
     "float32": lambda state: state,
@@ -70,7 +71,7 @@ class MemoryMachine(RuleBasedStateMachine):
         with pytest.raises(ValueError, match=f"step {where}: {name}"):
             self.memory.add_episode(initial, sequence)
 
-    @precondition(lambda self: self.reference.size())
+    @only_if(lambda self: self.reference.size())
     @rule(
         size=st.one_of(st.none(), st.integers(0, 40), st.just((2, 3))),
         seed=st.integers(0, 2**32 - 1),
@@ -84,7 +85,7 @@ class MemoryMachine(RuleBasedStateMachine):
         for got, wanted in zip(actual, expected, strict=True):
             assert_identical(got, wanted)
 
-    @precondition(lambda self: self.reference.size())
+    @only_if(lambda self: self.reference.size())
     @rule(row=st.integers(0, 11), mask=st.sampled_from([0, 1, 0.5]))
     def write_mask(self, row, mask):
         row %= self.reference.size()

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from replaymem.formats import study_file
 from replaymem.prefs import Crowd, Study, draw_pairs
@@ -22,6 +22,7 @@ from replaymem.prefs.labelling.desk import Desk
 from replaymem.prefs.study import listing, turns
 
 from ..support.helpers import run_python
+from ..support.machines import only_if
 from ..support.studies import clip, frames, make_study
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -299,7 +300,7 @@ class StudyMachine(RuleBasedStateMachine):
             self.note([(*offered[0], "left", worker)])
             self.by_page.append((self.votes[-1], offer["pairs"][0]["query"]))
 
-    @precondition(lambda self: self.by_page)
+    @only_if(lambda self: self.by_page)
     @rule()
     def undo(self):
         vote, query = self.by_page.pop()
