@@ -40,7 +40,7 @@ def test_one_changed_bit_or_a_lost_row_is_a_difference():
         return digest({"rows": buffer.get(buffer.ids()), **more})
 
     assert not list(differences(reading(9), reading(9, added=1)))
-    (fault,) = differences(reading(9), reading(np.nextafter(np.float32(9), 10)))
+    (fault,) = differences(reading(9), reading(np.nextafter(*np.float32([9, 10]))))
     assert fault.startswith("it['rows']['next_obs'] was")
     assert list(differences(reading(9), reading(9, steps=2)))
     assert list(differences(reading(9, added=1), reading(9)))
