@@ -72,7 +72,8 @@ def test_pickling_and_dropping_buffers_neither_swallows_nor_disguises_it(shared)
 def test_a_study_stays_unlocked_and_whole(tmp_path):
     source = """
     study = rm.prefs.Study(sys.argv[1])
-    ids, other = study.add_clips([[1], [2]]), sqlite3.connect(sys.argv[1], timeout=0)
+    ids = study.add_clips([[1], [2]]).tolist()  # NumPy can swallow Ctrl-C as it unpacks strings
+    other = sqlite3.connect(sys.argv[1], timeout=0)
     calls = lambda: (study.add_clips([[3], [4]]), study.add_vote(*ids, "tie", "ann"), study.votes())
     calls()
     for _ in interrupt(calls, 150, within=0.03):
