@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import reprlib
 from collections.abc import Iterable
 from fractions import Fraction
@@ -137,10 +136,19 @@ class Mixture(Joined):
         while not any(weights := [share if share and len(of) else 0 for share, of in members]):
             if deadline is None:
                 raise NothingToDrawError("cannot sample: every member that has a share is empty")
-            limited = (of for share, of in members if share and isinstance(of, ReplayBuffer))
-            waited = map(operator.methodcaller("_wait_to_draw", deadline), limited)
-            deadline = next(filter(None, waited), None)
+            deadline = self._wait_once(deadline)
         return weights
+
+    def _wait_once(self, deadline: float) -> float | None:
+        """Sleep on the first member whose limit holds draws back. None if there is no such one."""
+        for share, buffer in zip(self._shares[1], self._buffers, strict=True):
+            if (
+                share
+                and isinstance(buffer, ReplayBuffer)
+                and (kept := buffer._wait_to_draw(deadline))
+            ):
+                return kept
+        return None
 
     def _uncount(self, ids: Ids) -> None:
         for number, (own,) in self._split(ids).items():

@@ -58,6 +58,12 @@ class FrameListing(NamedTuple):
     ages: NDArray[np.uint8]
 
 
+def holds_packed(reader: ArchiveReader, leaf: description.Description) -> bool:
+    """Whether the file has this observation field's frames compressed."""
+    size = np.dtype(leaf["store"]).itemsize * math.prod(description.frame_shape(leaf))
+    return bool(reader.manifest.get("compress")) and size in PACKED_SIZES
+
+
 def list_frames(
     reader: ArchiveReader, field: int, leaf: description.Description, rows: int, episodes: int
 ) -> FrameListing:
@@ -67,9 +73,7 @@ def list_frames(
         description.frame_shape(leaf),
         np.dtype(leaf["store"]),
     )
-    is_packed = (
-        reader.manifest.get("compress") and math.prod(shape) * store.itemsize in PACKED_SIZES
-    )
+    is_packed = holds_packed(reader, leaf)
     has_deltas = is_packed and reader.manifest["version"] > 1
     shifts = reader.array(f"shifted_{field}", np.bool_, (rows,)) if depth > 1 else False
     bases = reader.array(f"bases_{field}", np.uint8, (episodes,)) if has_deltas else 0

@@ -13,12 +13,21 @@ from ..._core.arrays import copy_rows
 from ..._core.export import contents
 from ..._core.export.contents import LinkedRows
 from ..._core.store.engine import Engine
-from ..._core.store.layout import OLDEST_AGE, PACKED_SIZES
+from ..._core.store.layout import OLDEST_AGE
 from ...formats.archive import ArchiveReader
 from ...formats.versions import CHECKPOINT
 from .. import backing, description, spec
 from . import refitting
-from .members import EPISODES, FLAGS, FrameListing, columns, frames_a_chunk, list_frames, live
+from .members import (
+    EPISODES,
+    FLAGS,
+    FrameListing,
+    columns,
+    frames_a_chunk,
+    holds_packed,
+    list_frames,
+    live,
+)
 
 _BEST_RATIO = 256 * (OLDEST_AGE + 1)  # LZ4's, on the key frames alone
 
@@ -41,7 +50,7 @@ def check_sizes(reader: ArchiveReader) -> None:
     for field, (_, leaf) in enumerate(description.leaves("obs", fields["obs"])):
         fewest = rows + leaf["frame_stack"] if rows else 0
         size = np.dtype(leaf["store"]).itemsize * math.prod(description.frame_shape(leaf))
-        if reader.manifest.get("compress") and size in PACKED_SIZES:
+        if holds_packed(reader, leaf):
             reader.require(f"sizes_{field}", np.uint32, (fewest,))
             reader.require(f"packed_{field}", np.uint8, (fewest, size // _BEST_RATIO))
         else:
