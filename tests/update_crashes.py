@@ -72,8 +72,12 @@ def audit(buffer):
     with buffer.paused():
         stats, steps = buffer.stats(), buffer.take(buffer.ids())
     check(steps)
-    balance = (stats["added"] - LIMIT.min_size) * LIMIT.samples_per_add - stats["drawn"]
-    assert -LIMIT.slack - WINDOWS <= balance <= LIMIT.slack + RUN * LIMIT.samples_per_add
+    spare = stats["added"] - LIMIT.min_size
+    if spare < 0:  # the first save may come before the first add
+        assert stats["drawn"] == 0, stats
+        return
+    balance = spare * LIMIT.samples_per_add - stats["drawn"]
+    assert -LIMIT.slack - WINDOWS <= balance <= LIMIT.slack + RUN * LIMIT.samples_per_add, stats
 
 
 def main(kills, *flags):
