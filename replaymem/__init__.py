@@ -1,6 +1,6 @@
 """Fast, small and exact replay memory for reinforcement learning."""
 
-from . import integrations
+from . import datasets, integrations
 from ._core.returns import discounted_returns
 from .batches import Batch, Locations, Sequences, Steps, Transitions
 from .buffer import ReplayBuffer
@@ -28,6 +28,7 @@ __all__ = [
     "Sequences",
     "Steps",
     "Transitions",
+    "datasets",
     "discounted_returns",
     "hindsight",
     "integrations",

@@ -8,6 +8,7 @@ import bz2
 import contextlib
 import gzip
 import io
+import logging
 import shutil
 import struct
 import subprocess
@@ -22,6 +23,8 @@ import xxhash
 DATA = Path(__file__).parent / "data"
 LOGS = DATA / "dqn_replay/Toy/1/replay_logs"
 COLUMNS = [*sorted(LOGS.glob("$store$*.1.gz")), LOGS / "add_count_ckpt.1.gz"]
+SEPARATOR = b"<next>"
+HDF5_SHARE = 20  # of the runs, since each starts a process
 
 
 def sealed(data):
@@ -93,9 +96,55 @@ def vote_table(data, path):
             replaymem.cli.main(["aggregate", str(path), "--method", "majority", *flags])
 
 
+def _load(path):
+    import replaymem
+
+    with contextlib.suppress(MemoryError):
+        buffer = replaymem.datasets.load(path, 50)
+        buffer.get(buffer.ids(), n_step=3)
+
+
+def dataset(data, path):
+    """A pickle, or the members of an .npz file with their names, between separators."""
+    if data.startswith(b"\x80"):
+        path.write_bytes(data)
+    else:
+        parts = data.split(SEPARATOR)
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, contents in zip(parts[::2], parts[1::2], strict=False):
+                archive.writestr(f"{repr(name[:99])[2:-1]}.npy", contents)
+    _load(path)
+
+
+def hdf5(data, path):
+    path.write_bytes(data)
+    _load(path)
+
+
+def _dataset_seeds():
+    import numpy as np
+
+    from .datasets import layouts
+
+    def joined(arrays):
+        for name, array in arrays.items():
+            np.save(file := io.BytesIO(), array)
+            yield from [name.encode(), file.getvalue()]
+
+    episodes = layouts.play()
+    zipped = [layouts.flat(episodes, False), layouts.ogbench(episodes), layouts.drq(episodes[0])]
+    zipped += [layouts.flat(episodes), layouts.imitation(episodes)]
+    with tempfile.TemporaryDirectory() as folder:
+        path, write = Path(folder, "seed"), layouts.WRITERS
+        pickles = [write[name](path, episodes).read_bytes() for name in ["sb3", "sb3 protocol 4"]]
+        pickles.append(write["sb3"](path, layouts.play(width=1500)).read_bytes())
+        files = [write[name](path, episodes[:2]).read_bytes() for name in ["d4rl", "robomimic"]]
+    return {dataset: [SEPARATOR.join(joined(each)) for each in zipped] + pickles, hdf5: files}
+
+
 def seeds():
     table = 'Votes\nleft;right;choice;worker;note\nc1;c2;c2;Zoë;"a\nb"\n\nc2;c1;Tie;\'=b;\n'
-    return {
+    return _dataset_seeds() | {
         checkpoint: [path.read_bytes() for path in sorted(DATA.glob("*_format_?.npz"))],
         event_log: [path.read_bytes() for path in sorted(DATA.glob("event_log/*.log*"))],
         dqn_replay: [bytes([n]) + gzip.decompress(c.read_bytes()) for n, c in enumerate(COLUMNS)],
@@ -131,7 +180,16 @@ def fuzz(target, runs, folder):
     for number, seed in enumerate(seeds()[target]):
         (folder / "corpus" / str(number)).write_bytes(seed)
     warnings.simplefilter("ignore")
-    limits = [f"-runs={runs}", "-seed=1", "-timeout=10", "-rss_limit_mb=2048", "-verbosity=0"]
+    logging.disable()
+    # The HDF5 library gets 10 seconds before it is stopped.
+    runs, seconds = (int(runs) // HDF5_SHARE, 60) if target is hdf5 else (runs, 10)
+    limits = [
+        f"-runs={runs}",
+        "-seed=1",
+        f"-timeout={seconds}",
+        "-rss_limit_mb=2048",
+        "-verbosity=0",
+    ]
     prefix = f"-artifact_prefix=build/{target.__name__}-"
     atheris.Setup([sys.argv[0], str(folder / "corpus"), prefix, *limits], attempt)
     atheris.Fuzz()
@@ -149,9 +207,7 @@ def main(runs, *names):
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         failed |= result.returncode != 0
         report = result.stdout[-3000:] + result.stderr[-1000:]
-        print(
-            f"{name}: {report if result.returncode else f'no finding in {runs} runs'}", flush=True
-        )
+        print(f"{name}: {report if result.returncode else 'no finding'}", flush=True)
     return failed
 
 

@@ -13,7 +13,7 @@ LAYERS = [
     ["_core.arrays", "_core.moments", "_core.returns", "_core.api", "_core.export"],
     ["formats", "fields", "limit", "threads"], ["_buffer"], ["buffer"],
     ["memory", "mixture", "goals"],
-    ["prefs", "stats", "training"], ["integrations"], ["compat", "cli"], ["__main__"],
+    ["prefs", "stats", "training"], ["integrations"], ["datasets"], ["compat", "cli"], ["__main__"],
 ]  # fmt: skip
 ENGINE = ("_core.values", "_core.store", "_core.read", "_core.api", "_core.export")
 ITS_USERS = ("_core", "_buffer", "buffer", "memory", "fields", "threads")

@@ -17,3 +17,10 @@ def map_arrays(function: Callable[..., Any], nested: Any, *others: Any) -> Any:
         for key, part in (nested.items() if isinstance(nested, dict) else enumerate(nested))
     }
     return parts if isinstance(nested, dict) else tuple(parts.values())
+
+
+def leaves(nested: Any) -> list[Any]:
+    """The arrays, in the order that `map_arrays` meets them."""
+    found: list[Any] = []
+    map_arrays(found.append, nested)
+    return found

@@ -1,28 +1,30 @@
-"""`replaymem inspect`: what a checkpoint holds, read without loading its states."""
+"""`replaymem inspect`: what a checkpoint or a dataset holds, without keeping its states."""
 
 from __future__ import annotations
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._buffer import checkpoint, description, spec
+from ..datasets._sources import MINARI_PREFIX, NOUNS, open_source
 from ..formats import identify
 from ..formats.archive import ArchiveReader
 from ..formats.versions import CHECKPOINT
-from . import inspect_prefs
+from . import inspect_prefs, sources
 from .crowd import add_trusted_flag
 from .episodes import Episodes, find_episodes, plot_episodes
+from .tally import Tally
 
 
 def register(commands: Any) -> None:
-    summary = "describe a checkpoint or a preference file, and check its integrity"
+    summary = "describe a checkpoint, a dataset or a preference file, and check its integrity"
     parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("file", metavar="FILE", type=Path)
+    parser.add_argument("file", metavar="FILE", help="a file, a folder, or minari:ID")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--plot",
@@ -32,39 +34,63 @@ def register(commands: Any) -> None:
         help="draw the episodes' returns and lengths (default: FILE.png)",
     )
     add_trusted_flag(parser)
+    sources.add_flags(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> None:
+    path = Path(options.file)
     try:
-        found = inspect_prefs.examine(options.file, options.trusted)
-        report, episodes = _examine(options.file) if found is None else (found, None)
+        report, episodes = _examine(path, options)
     except ValueError as error:
         if options.json:
             verdict = "unchecked" if isinstance(error, identify.ForeignFileError) else "failed"
-            print(
-                json.dumps({"file": str(options.file), "integrity": verdict, "error": str(error)})
-            )
+            print(json.dumps({"file": str(path), "integrity": verdict, "error": str(error)}))
         raise
     if options.plot is not None:
         if episodes is None:
-            raise ValueError(f"--plot draws a checkpoint's episodes, and {options.file} has none")
-        image = Path(options.plot or f"{options.file}.png")
-        if image.exists() and image.samefile(options.file):
-            raise ValueError(f"the plot would overwrite the checkpoint {options.file}")
-        plot_episodes(episodes, options.file.name, image)
+            raise ValueError(f"--plot draws episodes, and {path} has none")
+        image = Path(options.plot or f"{path}.png")
+        if image.exists() and path.exists() and image.samefile(path):
+            raise ValueError(f"the plot would overwrite {path}")
+        plot_episodes(episodes, path.name, image)
         report["plot"] = str(image)
     if options.json:
         print(json.dumps(report, indent=2, allow_nan=False))
         return
-    lines = report if episodes is None else _checkpoint_lines(report)
+    lines = report if episodes is None else _lines(report)
     for name, value in lines.items():
         text = ", ".join(f"{n} {key}" for key, n in value.items()) if type(value) is dict else value
         print(f"{name:<{max(map(len, lines))}}  {text}")
 
 
-def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
-    identify.refuse_foreign(path, "a checkpoint or a preference file", surely=False)
+def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], Episodes | None]:
+    is_minari = options.file.startswith(MINARI_PREFIX) or options.format == "minari"
+    if not is_minari and (report := inspect_prefs.examine(path, options.trusted)):
+        return report, None
+    with open_source(sources.located(options.file, options), options.format) as found:
+        given = sources.reading_options(options, found.format)
+        if found.format == "checkpoint":
+            return _of_checkpoint(path)
+        job = sources.job_for(options.file, options)
+        job.build = Tally
+        tally = cast(Tally, found.read(job, None, **given))
+    episodes = tally.episodes()
+    report = {
+        "file": options.file,
+        "kind": "dataset",
+        "format": found.format,
+        "integrity": "ok",
+        "rows": int(episodes.lengths.sum()),
+        "num_envs": tally.num_envs,
+        "fields": _leaves(tally._spec["fields"]),
+        **_summary(episodes),
+        "notes": job.repairs.sentences(),
+    }
+    return report, episodes
+
+
+def _of_checkpoint(path: Path) -> tuple[dict[str, Any], Episodes]:
     with path.open("rb") as file, ArchiveReader(file, str(path), CHECKPOINT) as reader:
         manifest, rows, size = reader.manifest, checkpoint.count_rows(reader), reader.size
         options, _ = spec.from_manifest(manifest)
@@ -75,7 +101,6 @@ def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
             reader.array("terminated", np.bool_, (rows,)),
             reader.array("truncated", np.bool_, (rows,)),
         )
-        ended = episodes.terminated | episodes.truncated
         report = {
             "file": str(path),
             "kind": "checkpoint",
@@ -85,19 +110,26 @@ def _examine(path: Path) -> tuple[dict[str, Any], Episodes]:
             **{name: options[name] for name in ["capacity", "num_envs", "alpha", "compress"]},
             "bytes": size,
             "bytes_per_transition": round(size / rows, 1) if rows else None,
-            "fields": {
-                name: leaf
-                for root, part in options["fields"].items()
-                for name, leaf in description.leaves(root, part)
-            },
-            "episodes": len(ended),
-            "terminated": int(episodes.terminated.sum()),
-            "truncated": int((episodes.truncated & ~episodes.terminated).sum()),
-            "unfinished": int((~ended).sum()),
-            "returns": _spread(episodes.returns[ended]),
-            "lengths": _spread(episodes.lengths[ended]),
+            "fields": _leaves(options["fields"]),
+            **_summary(episodes),
         }
     return report, episodes
+
+
+def _leaves(fields: dict[str, Any]) -> dict[str, Any]:
+    return {n: leaf for root, part in fields.items() for n, leaf in description.leaves(root, part)}
+
+
+def _summary(episodes: Episodes) -> dict[str, Any]:
+    ended = episodes.terminated | episodes.truncated
+    return {
+        "episodes": len(ended),
+        "terminated": int(episodes.terminated.sum()),
+        "truncated": int((episodes.truncated & ~episodes.terminated).sum()),
+        "unfinished": int((~ended).sum()),
+        "returns": _spread(episodes.returns[ended]),
+        "lengths": _spread(episodes.lengths[ended]),
+    }
 
 
 def _spread(values: NDArray[Any]) -> dict[str, float] | None:
@@ -109,7 +141,7 @@ def _spread(values: NDArray[Any]) -> dict[str, float] | None:
 
 def _checkpoint_lines(report: dict[str, Any]) -> dict[str, Any]:
     each = report["bytes_per_transition"]
-    lines = {
+    return {
         "file": f"{report['file']} (checkpoint format {report['format']})",
         "integrity": "ok, the checksum matches",
         "rows": f"{report['rows']:,} of {report['capacity']:,}",
@@ -118,6 +150,20 @@ def _checkpoint_lines(report: dict[str, Any]) -> dict[str, Any]:
         + (", compressed" if report["compress"] else ""),
         "envs": report["num_envs"],
         "sampling": "uniform" if report["alpha"] is None else f"alpha {report['alpha']}",
+    }
+
+
+def _lines(report: dict[str, Any]) -> dict[str, Any]:
+    if report["kind"] == "checkpoint":
+        lines = _checkpoint_lines(report)
+    else:
+        lines = {
+            "file": f"{report['file']} ({NOUNS[report['format']]})",
+            "integrity": "ok, every row was read",
+            "rows": f"{report['rows']:,}",
+            "envs": report["num_envs"],
+        }
+    lines |= {
         **{name: _describe_field(leaf) for name, leaf in report["fields"].items()},
         "episodes": "{episodes:,}: {terminated:,} terminated, {truncated:,} truncated, "
         "{unfinished:,} unfinished".format(**report),
@@ -125,6 +171,8 @@ def _checkpoint_lines(report: dict[str, Any]) -> dict[str, Any]:
     for name in ["returns", "lengths"]:
         if report[name]:
             lines[name] = "min {min:g}, mean {mean:g}, max {max:g}".format(**report[name])
+    if report.get("notes"):
+        lines["notes"] = "; ".join(report["notes"])
     if "plot" in report:
         lines["plot"] = report["plot"]
     return lines

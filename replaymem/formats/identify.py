@@ -27,6 +27,8 @@ class Kind(NamedTuple):
     advice: str = ""
     is_certain: bool = True
     """False where the damage of a file of ours could look the same."""
+    tag: str = ""
+    """For a kind that `datasets.load` may be able to read."""
 
 
 class ForeignFileError(ValueError):
@@ -34,9 +36,12 @@ class ForeignFileError(ValueError):
 
 
 PICKLE = Kind("a Python pickle")
-EVENT_LOG = Kind("an event log", "`replaymem convert` turns it into a checkpoint", False)
-MINARI = Kind("a Minari dataset", "`replaymem convert` turns it into a checkpoint")
-DQN_REPLAY = Kind("a folder of DQN Replay logs", "`replaymem convert` turns it into a checkpoint")
+_CONVERTS = "`replaymem convert` turns it into a checkpoint"
+EVENT_LOG = Kind("an event log", _CONVERTS, False, "event-log")
+MINARI = Kind("a Minari dataset", _CONVERTS, tag="minari")
+DQN_REPLAY = Kind("a folder of DQN Replay logs", _CONVERTS, tag="dqn-replay")
+_SB3_BUFFER = Kind("a pickled replay buffer of Stable-Baselines3", _CONVERTS, tag="sb3")
+_MAY_CONVERT = "if it holds transitions, `replaymem convert` may turn it into a checkpoint"
 NPY = Kind("a NumPy .npy array")
 _TEXT = Kind("a text file", "`replaymem aggregate` reads tables of votes", False)
 _OUR_SB3_BUFFER = Kind(
@@ -48,7 +53,7 @@ _OUR_SB3_BUFFER = Kind(
 _BY_START = {
     b"version https://git-lfs": Kind("a Git LFS pointer", "fetch the file with `git lfs pull`"),
     b"/annex/objects/": Kind("a git-annex pointer", "fetch the file with `git annex get`"),
-    b"\x89HDF\r\n\x1a\n": Kind("an HDF5 file"),
+    b"\x89HDF\r\n\x1a\n": Kind("an HDF5 file", _MAY_CONVERT, tag="hdf5"),
     b"\x93NUMPY": NPY,
     SQLITE_MAGIC: Kind("an SQLite database"),
     b"replaymem ring\n": Kind("a buffer's live file", "pass its folder to ReplayBuffer.open"),
@@ -67,8 +72,9 @@ _BY_START = {
 }
 _PICKLES = {
     b"replaymem.integrations.sb3": _OUR_SB3_BUFFER,
-    b"stable_baselines3": Kind("a pickle of one of Stable-Baselines3's own objects"),
     b"replaymem": Kind("a pickle of a replaymem object", "pickle.load reads it"),
+    b"ReplayBuffer": _SB3_BUFFER,
+    b"stable_baselines3": Kind("a pickle of one of Stable-Baselines3's own objects"),
 }
 _ZIPS = {
     "policy.pth": Kind("a Stable-Baselines3 model"),
@@ -170,8 +176,13 @@ def _of_zip(file: IO[bytes]) -> Kind | None:
         return known
     if not all(name.endswith(".npy") for name in names):
         return Kind("a zip archive")
-    arrays = ", ".join(ascii(name.removesuffix(".npy")[:40]) for name in names[:_MOST_NAMES])
-    return Kind(f"a NumPy .npz archive of {arrays}{' and more' * (len(names) > _MOST_NAMES)}")
+    arrays = listed([name.removesuffix(".npy") for name in names])
+    return Kind(f"a NumPy .npz archive of {arrays}", _MAY_CONVERT, tag="npz")
+
+
+def listed(names: list[str]) -> str:
+    some = ", ".join(ascii(name[:40]) for name in names[:_MOST_NAMES]) or "nothing"
+    return some + " and more" * (len(names) > _MOST_NAMES)
 
 
 def _of_folder(folder: Path) -> Kind:
@@ -184,4 +195,6 @@ def _of_folder(folder: Path) -> Kind:
         return Kind("a buffer's directory", "ReplayBuffer.open resumes it, and can then save it")
     if "manifest.json" in names and any(name.startswith("shard-") for name in names):
         return Kind("a sharded checkpoint", "each of its shard files is a checkpoint")
+    if any(name.endswith(".npz") and not name.startswith(".") for name in names):
+        return Kind("a folder of .npz files", _MAY_CONVERT, tag="episodes")
     return Kind("a folder")

@@ -35,6 +35,9 @@ _MAX_KEY_PARTS = 1000
 _MAX_LINE = 1 << 20
 _MAX_REUSE = 64  # how many times over the parts of a pickle may be referred to, on average
 _DTYPE_CODE = re.compile(r"[biufcOSU]\d{1,7}")
+_HOW_TO_TRUST = (
+    "; pass trusted=True or --trusted only if you would run a program from the same source"
+)
 
 _SYMPTOMS = (
     ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError, TypeError,
@@ -52,15 +55,13 @@ class _NotAllowedError(Exception):
 
 
 @contextlib.contextmanager
-def reading(name: object) -> Iterator[None]:
+def reading(name: object, can_trust: bool = True) -> Iterator[None]:
     """Report whatever a bad file causes inside the block as a `ValueError` that names it."""
     try:
         yield
     except _NotAllowedError as error:
-        raise ValueError(
-            f"{name} names {error}, which is not allowed; pass trusted=True or --trusted only if "
-            "you would run a program from the same source"
-        ) from None
+        advice = _HOW_TO_TRUST * can_trust
+        raise ValueError(f"{name} names {error}, which is not allowed{advice}") from None
     except identify.ForeignFileError as error:
         raise identify.ForeignFileError(f"{name} is not the file expected: {error}") from None
     except _SYMPTOMS as error:
@@ -82,7 +83,7 @@ def load(file: Any, classes: Mapping[str, type], trusted: bool) -> Any:
     if trusted:
         value = _TrustingUnpickler(file, classes).load()
     else:
-        unpickler = _CheckingUnpickler(file, classes)
+        unpickler = CheckingUnpickler(file, classes)
         value = unpickler.load()
         _check_expansion(value, set(classes.values()), unpickler.source.instructions)
     file.read(1)  # a compressed stream checks its checksum only on reaching its end
@@ -219,7 +220,7 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _CheckingUnpickler(pickle._Unpickler):
+class CheckingUnpickler(pickle._Unpickler):
     """The pure-Python unpickler, since only it lets each instruction be checked."""
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
@@ -323,8 +324,8 @@ class _CheckingUnpickler(pickle._Unpickler):
     dispatch[pickle.BYTEARRAY8[0]] = _read_bytearray
 
 
-def _guard(load_one: Callable[[Any], None], keys: slice | None) -> Callable[[Any], None]:
-    def guarded(unpickler: _CheckingUnpickler) -> None:
+def guard(load_one: Callable[[Any], None], keys: slice | None = None) -> Callable[[Any], None]:
+    def guarded(unpickler: CheckingUnpickler) -> None:
         unpickler.source.instructions += 1
         if unpickler.source.instructions > MAX_INSTRUCTIONS:
             raise ValueError(f"it passes the limit of {MAX_INSTRUCTIONS:,} instructions")
@@ -343,9 +344,8 @@ _KEYS = {
     pickle.ADDITEMS[0]: slice(None),
     pickle.FROZENSET[0]: slice(None),
 }
-_CheckingUnpickler.dispatch = {
-    code: _guard(load_one, _KEYS.get(code))
-    for code, load_one in _CheckingUnpickler.dispatch.items()
+CheckingUnpickler.dispatch = {
+    code: guard(load_one, _KEYS.get(code)) for code, load_one in CheckingUnpickler.dispatch.items()
 }
 
 

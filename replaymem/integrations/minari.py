@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from tqdm import tqdm
 from .._buffer import description
 from .._buffer.spaces import check_shapes, fields_of, spaces_of, stack_axes
 from .._os.atomic import create_folder_atomically
-from .._util.nested import map_arrays
+from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
 from ..batches import Transitions
 from ..buffer import ReplayBuffer
@@ -45,7 +46,8 @@ def import_dataset(
 ) -> ReplayBuffer:
     """A buffer that holds a dataset's episodes, in the dtypes that they were written in.
 
-    Rewards that are not float32 are also kept whole, as ``extras["exact_reward"]``.
+    Rewards that are not float32 are also kept whole, as ``extras["exact_reward"]``. Text is left
+    out, with a warning.
 
     Parameters
     ----------
@@ -59,15 +61,36 @@ def import_dataset(
     **options
         Passed on to `ReplayBuffer`: `frame_stack` and `alpha`, say.
     """
+    messages: list[str] = []
+    buffer = _fill(ReplayBuffer, dataset, capacity, infos, messages.append, options)
+    for message in messages:
+        warnings.warn(message, UserWarning, stacklevel=2)
+    return buffer
+
+
+class UnstorableError(TypeError):
+    pass
+
+
+def _fill(
+    build: Callable[..., ReplayBuffer],
+    dataset: Any,
+    capacity: int | None,
+    infos: bool,
+    warn: Callable[[str], None],
+    options: dict[str, Any],
+) -> ReplayBuffer:
     dataset = _open(dataset)
     total = int(dataset.total_steps)
     for name in ["observation_space", "action_space"]:
-        fields_of(name, getattr(dataset, name))  # refuses text by name
-    fields = _common_fields(dataset, infos)
-    buffer = _build(
-        total if capacity is None else capacity, fields, dataset.storage.metadata, options
-    )
-    for episode, arrays in _read(dataset, infos, "Importing"):
+        _check_space(name, getattr(dataset, name))
+    left_out: set[str] = set()
+    fields = _common_fields(dataset, infos, left_out)
+    if left_out:
+        warn(f"{dataset.id}: left out {', '.join(sorted(left_out))}, since text cannot be kept")
+    options = _with_stacks(fields, dataset.storage.metadata, options)
+    buffer = build(total if capacity is None else capacity, **fields, **options)
+    for episode, arrays in _read(dataset, infos, "Importing", left_out):
         with _naming(dataset, episode):
             _add(buffer, episode, arrays)
     if (read := buffer.stats()["added"]) != total:
@@ -75,11 +98,26 @@ def import_dataset(
     return buffer
 
 
-def _read(dataset: Any, infos: bool, task: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _check_space(name: str, space: Any, is_part: bool = False) -> None:
+    """Text is left out where it is a part, and refused where there is nothing else."""
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space.spaces, dict) else enumerate(space.spaces)
+        for key, part in parts:
+            _check_space(f"{name}[{key!r}]", part, True)
+    elif not (is_part and space.dtype is not None and space.dtype.kind == "U"):
+        try:
+            fields_of(name, space)
+        except TypeError as error:
+            raise UnstorableError(str(error)) from None
+
+
+def _read(
+    dataset: Any, infos: bool, task: str, left_out: set[str]
+) -> Iterator[tuple[Any, dict[str, Any]]]:
     episodes = tqdm(_episodes(dataset), task, dataset.total_episodes, unit="episode", disable=None)
     for episode in filter(len, episodes):
         with _naming(dataset, episode):
-            arrays = _arrays(episode, infos)
+            arrays = _arrays(episode, infos, left_out)
         yield episode, arrays
 
 
@@ -91,14 +129,14 @@ def _naming(dataset: Any, episode: Any) -> Iterator[None]:
         raise ValueError(f"episode {episode.id} of {dataset.id}: {error}") from error
 
 
-def _common_fields(dataset: Any, infos: bool) -> dict[str, Any]:
+def _common_fields(dataset: Any, infos: bool, left_out: set[str]) -> dict[str, Any]:
     """Fields that hold every episode. A reward that is 0 throughout one is written as integers."""
 
     def wider(one: Field, other: Field) -> Field:
         return Field(one.shape, np.result_type(one.dtype, other.dtype))
 
     fields: dict[str, Any] = {}
-    for episode, arrays in _read(dataset, infos, "Reading"):
+    for episode, arrays in _read(dataset, infos, "Reading", left_out):
         own = _fields(arrays)
         shapes = [map_arrays(lambda field: field.shape, part) for part in [own, fields or own]]
         if different := [name for name in own if shapes[0][name] != shapes[1][name]]:
@@ -118,11 +156,15 @@ def _common_fields(dataset: Any, infos: bool) -> dict[str, Any]:
 def _open(dataset: Any) -> Any:
     if isinstance(dataset, minari.MinariDataset):
         return dataset
+    with _reading(folder := _folder_of(dataset)):
+        return minari.MinariDataset(folder)
+
+
+def _folder_of(dataset: Any) -> Path:
     folders = [Path(dataset), Path(dataset) / "data", get_dataset_path(str(dataset)) / "data"]
     for folder in folders:
         if (folder / "metadata.json").is_file():
-            with _reading(folder):
-                return minari.MinariDataset(folder)
+            return Path(folder)
     raise FileNotFoundError(f"there is no Minari dataset at {dataset} or {folders[-1].parent}")
 
 
@@ -135,16 +177,15 @@ def _episodes(dataset: Any) -> Iterator[Any]:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (AssertionError, LookupError, OSError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
         raise ValueError(f"Minari cannot read the dataset at {folder}: {error!r}") from error
 
 
-def _arrays(episode: Any, infos: bool) -> dict[str, Any]:
+def _arrays(episode: Any, infos: bool, left_out: set[str]) -> dict[str, Any]:
     steps, extras = len(episode), {}
     by_obs = {}
-    for key, values in (episode.infos or {} if infos else {}).items():
-        lengths: set[int] = set()
-        map_arrays(lambda array, k=key, seen=lengths: seen.add(_info_rows(k, array)), values)
+    for key, values in _numbers("infos", episode.infos or {} if infos else {}, left_out).items():
+        lengths = {len(array) if np.ndim(array) else -1 for array in leaves(values)}
         if lengths == {steps + 1}:
             by_obs[key] = values
         elif lengths == {steps} and key not in {"info", "next_info", "exact_reward"}:
@@ -155,27 +196,35 @@ def _arrays(episode: Any, infos: bool) -> dict[str, Any]:
         extras["info"] = map_arrays(lambda array: array[:-1], by_obs)
         extras["next_info"] = map_arrays(lambda array: array[1:], by_obs)
     extras["exact_reward"] = episode.rewards.reshape(steps)
-    return {"obs": episode.observations, "action": episode.actions, "extras": extras}
+    obs = _numbers("observations", episode.observations, left_out)
+    return {"obs": obs, "action": _numbers("actions", episode.actions, left_out), "extras": extras}
 
 
-def _info_rows(key: str, array: Any) -> int:
-    if np.asarray(array).dtype.kind not in "biufc":
-        raise ValueError(f"infos[{key!r}] is not numbers; pass infos=False to leave infos out")
-    return len(array) if np.ndim(array) else -1
+def _numbers(name: str, nested: Any, left_out: set[str]) -> Any:
+    """Without the parts that are text, whose names are added to `left_out`."""
+    if not isinstance(nested, dict | tuple):
+        return np.asarray(nested)
+    kept = {}
+    for key, part in nested.items() if isinstance(nested, dict) else enumerate(nested):
+        if isinstance(part, dict | tuple) or np.asarray(part).dtype.kind in "biufc":
+            kept[key] = _numbers(f"{name}[{key!r}]", part, left_out)
+        else:
+            left_out.add(f"{name}[{key!r}]")
+    return kept if isinstance(nested, dict) else tuple(kept.values())
 
 
 def _fields(arrays: Any) -> Any:
     return map_arrays(lambda array: Field(array.shape[1:], array.dtype), arrays)
 
 
-def _build(
-    capacity: int, fields: dict[str, Any], metadata: dict[str, Any], options: dict[str, Any]
-) -> ReplayBuffer:
+def _with_stacks(
+    fields: dict[str, Any], metadata: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
     options = dict(options)
     if "frame_stack" not in options and _STACKS in metadata:
         _, options["frame_stack"], options["stack_axis"] = description.unpack(metadata[_STACKS])
     options.setdefault("stack_axis", stack_axes(fields["obs"], options.get("frame_stack")))
-    return ReplayBuffer(capacity, **fields, **options)
+    return options
 
 
 def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -150,6 +150,17 @@ def load_dqn_replay(
     **options
         Passed on to `ReplayBuffer`: `alpha` and `seed`, say.
     """
+    return fill_from_dqn_replay(ReplayBuffer, folder, suffixes, capacity, frame_stack, **options)
+
+
+def fill_from_dqn_replay(
+    build: Callable[..., ReplayBuffer],
+    folder: str | os.PathLike[str],
+    suffixes: Suffixes,
+    capacity: int | None,
+    frame_stack: int = 1,
+    **options: Any,
+) -> ReplayBuffer:
     from tqdm import tqdm
 
     chosen = sorted(choose_suffixes(folder, suffixes))
@@ -160,7 +171,7 @@ def load_dqn_replay(
         logs[0].action,
     )
     depth = to_count("frame_stack", frame_stack, 1)
-    buffer = ReplayBuffer(
+    buffer = build(
         max(total, 1) if capacity is None else capacity,
         Field((depth,) * (depth > 1) + frames.shape[1:], frames.dtype),
         Field(actions.shape[1:], actions.dtype),

@@ -10,6 +10,7 @@ import sqlite3
 import zipfile
 from contextlib import closing
 
+import h5py
 import numpy as np
 import pytest
 
@@ -35,9 +36,14 @@ def zipped(file, name):
         archive.writestr(name, "text")
 
 
+def hdf5(file):
+    with h5py.File(file, "w") as opened:
+        opened["x"] = [1]
+
+
 NPY = written(lambda file: np.save(file, [1]))
 FILES = {
-    "an HDF5 file": b"\x89HDF\r\n\x1a\n" + bytes(99),
+    "an HDF5 file of 'x'": written(hdf5),
     "a NumPy .npz archive of 'obs', 'acts'": written(lambda f: np.savez(f, obs=[1], acts=[2])),
     "a NumPy .npz archive of 'x'": written(lambda file: np.savez_compressed(file, x=[1])),
     "a NumPy .npy array": NPY,
@@ -76,18 +82,12 @@ def test_the_commands_say_what_a_file_is(noun, tmp_path, capsys):
 
 
 def test_the_commands_name_this_packages_other_files_and_folders(data, tmp_path, capsys):
-    (tmp_path / "minari/data").mkdir(parents=True)
-    (tmp_path / "minari/data/metadata.json").write_text("{}")
     with closing(sqlite3.connect(tmp_path / "other.db")) as db:
         db.execute("CREATE TABLE t (x)")
     for path, noun in {
-        tmp_path / "minari": "a Minari dataset",
         tmp_path / "other.db": "another SQLite database",
         tmp_path: "a folder",
-        data / "dqn_replay/Toy/1/replay_logs": "DQN Replay logs",
         data / "sharded_format_1": "a sharded checkpoint",
-        data / "event_log/lowdim.log": "an event log",
-        data / "event_log/lowdim.log.gz": "an event log",
     }.items():
         assert noun in complaint(capsys, "inspect", path)
     for name, noun in {

@@ -1,3 +1,5 @@
+import json
+
 import gymnasium
 import numpy as np
 import pytest
@@ -140,3 +142,31 @@ def test_dtypes_and_credits_carry_over(minari, ours):
     assert_identical(copy[0].rewards, original[0].rewards)
     assert [each.infos["cost"][0] for each in copy] == [0, 0.5]
     assert copy.storage.metadata["author"] == {"a test"}
+
+
+def test_text_is_left_out_with_a_warning(minari, capsys):
+    spaces = gymnasium.spaces
+    steps = {"observations": {"at": [0, 1, 2], "mission": ["go"] * 3}, "actions": [0, 1]}
+    steps |= {"rewards": [0, 1], "terminations": [False, True], "truncations": [False, False]}
+    infos = {"cost": np.arange(3), "words": np.array([b"a"] * 3)}
+    minari.create_dataset_from_buffers(
+        "text-v0",
+        [minari.data_collector.EpisodeBuffer(**steps, infos=infos)],
+        observation_space=spaces.Dict(at=spaces.Discrete(3), mission=spaces.Text(9)),
+        action_space=spaces.Discrete(2),
+    )
+    with pytest.warns(UserWarning, match=r"left out infos\['words'\], observations\['mission'\]"):
+        batch = replaymem.datasets.load("minari:text-v0").take([0, 1])
+    assert map_arrays(np.ndarray.tolist, batch.next_obs) == {"at": [1, 2]}
+    assert map_arrays(np.ndarray.tolist, batch.extras["next_info"]) == {"cost": [1, 2]}
+    assert main(["inspect", "minari:text-v0"]) == 0
+    assert "1 terminated" in capsys.readouterr().out
+
+
+def test_a_dataset_that_would_have_its_environment_run_is_refused(minari):
+    folder = collect(minari, gymnasium.make("CartPole-v1"), "pole-v0").storage.data_path
+    declared = json.loads((folder / "metadata.json").read_text())
+    del declared["action_space"]
+    (folder / "metadata.json").write_text(json.dumps(declared))
+    with pytest.raises(ValueError, match="would run the code"):
+        replaymem.datasets.load(folder.parent)

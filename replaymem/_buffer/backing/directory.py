@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 import stat
 import threading
 import time
@@ -24,7 +25,7 @@ from ...formats.mapped_file import MappedFile
 from . import format_1
 from .shared_memory import pid_namespace
 
-_RING, _UNFINISHED, _IN_USE = "ring", "ring.unfinished", "in-use"
+_RING, _UNFINISHED, _STAGED, _IN_USE = "ring", "ring.unfinished", "ring.staged", "in-use"
 _closing = threading.local()
 
 
@@ -33,9 +34,7 @@ def create(folder: Path) -> Iterator[MappedFile]:
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        if (folder / _RING).exists():
-            advice = "It already holds a buffer; ReplayBuffer.open resumes that"
-            raise FileExistsError(errno.EEXIST, advice, str(folder))
+        _refuse_a_second(folder)
         unfinished = folder / _UNFINISHED
         unfinished.unlink(missing_ok=True)
         try:
@@ -46,6 +45,28 @@ def create(folder: Path) -> Iterator[MappedFile]:
             unfinished.rename(folder / _RING)
         finally:
             unfinished.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A directory to fill and close, whose buffer becomes `folder`'s if the block has no error."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        _refuse_a_second(folder)
+        aside = folder / _STAGED
+        shutil.rmtree(aside, ignore_errors=True)  # what a killed process left
+        try:
+            yield aside
+            (aside / _RING).rename(folder / _RING)
+            sync_path(folder)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+
+
+def _refuse_a_second(folder: Path) -> None:
+    if (folder / _RING).exists():
+        advice = "It already holds a buffer; ReplayBuffer.open resumes that"
+        raise FileExistsError(errno.EEXIST, advice, str(folder))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,164 @@
+"""`load` and `from_arrays`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._buffer.backing import check_place, directory
+from .._util.coerce import to_count, to_seed
+from .._util.nested import map_arrays
+from ..buffer import ReplayBuffer
+from ._filling import Job, fill
+from ._sources import NOUNS, ONLY_FOR, open_source
+from ._table import Table
+
+
+def load(
+    source: str | os.PathLike[str],
+    capacity: int | None = None,
+    *,
+    format: str | None = None,
+    last: str = "drop",
+    **options: Any,
+) -> ReplayBuffer:
+    """A buffer with the transitions of a file or a folder, which is read a block at a time.
+
+    Nothing in a file is run. Further columns of numbers become extras, text is left out with a
+    warning, and an episode that ends with no flag is truncated.
+
+    Parameters
+    ----------
+    source : path, or ``"minari:ID"``
+    capacity : int, optional
+        The default holds every step. A smaller one keeps the last.
+    format : str, optional
+        "d4rl", "ogbench", "robomimic", "imitation", "episodes", "sb3", "minari", "dqn-replay",
+        "event-log" or "checkpoint". It is needed only where the content fits two.
+    last : "drop" or "repeat"
+        What becomes of a truncated step whose final state is missing. Either it is dropped, and
+        the step before it is truncated, or its own observation stands in. A terminated step always
+        repeats its own. The logger ``replaymem`` says how many there were.
+    **options
+        Those of `ReplayBuffer`, and `store` as in `for_env`. ``infos=False`` leaves the extras out.
+        With `tolerance`, a next observation that is so near the following row is set to it. `mask`
+        chooses among robomimic's demonstrations, and `suffixes` among DQN Replay's files.
+
+    Raises
+    ------
+    ValueError
+        If the source is damaged, inconsistent, or of no known format.
+    """
+    with open_source(source, format) as found:
+        for name in ONLY_FOR.keys() & options.keys():
+            if found.format not in ONLY_FOR[name]:
+                raise ValueError(f"{name} does not apply to {NOUNS[found.format]}")
+        return _run(found.read, os.fspath(source), capacity, last, options)
+
+
+def from_arrays(
+    obs: Any,
+    action: Any,
+    reward: Any = None,
+    terminated: Any = None,
+    truncated: Any = None,
+    next_obs: Any = None,
+    *,
+    capacity: int | None = None,
+    last: str = "drop",
+    extras: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> ReplayBuffer:
+    """A buffer with consecutive steps, from arrays that have a row for each.
+
+    The arrays are read a block at a time, so they may be memory maps or h5py's datasets. `obs`,
+    `action` and `next_obs` may be dicts or tuples of them. A missing reward is 0.
+
+    Without `next_obs`, a step leads to the following row of `obs`, which may have one more row for
+    the very last state. With it, a change of state that has no flag is a truncation. `capacity`,
+    `last` and the options are those of `load`.
+
+    Examples
+    --------
+    >>> buffer = from_arrays(obs=[0.0, 0.5, 1.0], action=[1, 0])
+    >>> steps = buffer.take(buffer.ids())
+    >>> steps.next_obs.tolist(), steps.truncated.tolist()
+    ([0.5, 1.0], [False, True])
+    """
+    parts = map_arrays(_sliceable, (obs, action, reward, terminated, truncated, next_obs))
+    by_path = dict(_paths(extras or {}))
+
+    def read(job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+        def tables() -> list[Table]:
+            table = Table(job.name, *parts)
+            for path, array in by_path.items():
+                if array.shape[:1] != (table.rows,):
+                    raise ValueError(
+                        f"extras[{path!r}] has shape {array.shape}, and needs {table.rows:,} rows"
+                    )
+            table.extras = by_path
+            return [table]
+
+        return fill(job, tables, capacity, **options)
+
+    return _run(read, "the data", capacity, last, options)
+
+
+def _sliceable(array: Any) -> Any:
+    is_ready = isinstance(getattr(array, "dtype", None), np.dtype) and not hasattr(array, "iloc")
+    return array if array is None or is_ready else np.asarray(array)
+
+
+def _paths(extras: Any, prefix: str = "") -> Any:
+    if not (isinstance(extras, Mapping) and all(isinstance(key, str) for key in extras)):
+        raise TypeError("extras must be a dict of arrays, with strings for keys")
+    for key, part in extras.items():
+        if isinstance(part, Mapping):
+            yield from _paths(part, f"{prefix}{key}/")
+        else:
+            yield prefix + key, _sliceable(() if part is None else part)
+
+
+def check_choices(capacity: int | None, last: str) -> None:
+    if capacity is not None:
+        to_count("capacity", capacity, 1)
+    if last not in ("drop", "repeat"):
+        raise ValueError(f"last must be 'drop' or 'repeat', got {last!r}")
+
+
+def _run(
+    read: Callable[..., ReplayBuffer],
+    name: str,
+    capacity: int | None,
+    last: str,
+    options: dict[str, Any],
+) -> ReplayBuffer:
+    check_choices(capacity, last)
+    check_place(options.get("shared", False), folder := options.get("directory"))
+    to_seed(seed := options.get("seed"))
+    if options.get("limit") is not None:
+        raise ValueError(
+            "a rate limit would make the load wait for draws; save the buffer, and give the limit "
+            "to ReplayBuffer.load"
+        )
+    messages: list[str] = []
+    job = Job(name, messages.append, last=last)
+    if folder is None:
+        buffer = read(job, capacity, **options)
+    else:
+        with directory.staged(Path(folder)) as aside:
+            read(job, capacity, **(options | {"directory": aside})).close()
+        buffer = ReplayBuffer.open(folder)
+    if seed is not None:
+        buffer.seed(seed)
+    for message in messages:
+        warnings.warn(message, UserWarning, stacklevel=3)
+    for sentence in job.repairs.sentences():
+        logging.getLogger("replaymem").warning("%s: %s", name, sentence)
+    return buffer

@@ -1,0 +1,201 @@
+"""Tells which format a file or a folder is in, and hands it to that format's reader."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..buffer import ReplayBuffer
+from ..formats import identify, sb3_pickle
+from ..formats.columns import holds_rows, open_npz
+from ..formats.hdf5 import HDF5File, open_hdf5
+from ..prefs.clips import fill_from_dqn_replay
+from . import _layouts as layouts
+from ._filling import Job, fill
+from ._sb3 import sb3
+
+MINARI_PREFIX = "minari:"
+NOUNS = {
+    "checkpoint": "a checkpoint",
+    "d4rl": "a D4RL file",
+    "dqn-replay": "DQN Replay logs",
+    "episodes": "a folder of episodes",
+    "event-log": "an event log",
+    "imitation": "a file of imitation's trajectories",
+    "minari": "a Minari dataset",
+    "ogbench": "an OGBench file",
+    "robomimic": "a robomimic file",
+    "sb3": "a Stable-Baselines3 buffer",
+}
+ONLY_FOR = {
+    "suffixes": {"dqn-replay"},
+    "mask": {"robomimic"},
+    "tolerance": {"d4rl", "robomimic", "sb3"},
+    "infos": NOUNS.keys() - {"checkpoint", "dqn-replay", "event-log"},
+    "store": NOUNS.keys() - {"checkpoint", "dqn-replay", "minari"},
+    "frame_stack": NOUNS.keys() - {"checkpoint"},
+}
+_WANTED = "a dataset in a known layout"
+_BY_HAND = "replaymem.datasets.from_arrays takes arrays that you read yourself"
+_FLAT = {"d4rl": layouts.d4rl, "ogbench": layouts.ogbench, "imitation": layouts.imitation}
+
+
+@dataclasses.dataclass
+class Source:
+    format: str
+    read: Callable[..., ReplayBuffer]
+    """Called with a `Job`, the capacity and the options."""
+
+
+@contextlib.contextmanager
+def open_source(source: Any, format: str | None) -> Iterator[Source]:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a path, got {type(source).__name__}; {_BY_HAND}")
+    if format not in [None, *NOUNS]:
+        raise ValueError(f"format must be one of {', '.join(NOUNS)}, got {format!r}")
+    with contextlib.ExitStack() as opened:
+        readers = _readers(os.fspath(source), format, opened)
+        if format is not None and format not in readers:
+            raise ValueError(f"{source} cannot be {NOUNS[format]}; it fits {' or '.join(readers)}")
+        if format is None and len(readers) > 1:
+            choices = " or ".join(f"format={name!r}" for name in readers)
+            raise ValueError(f"{source} fits more than one format: pass {choices} (or --format)")
+        chosen = format or next(iter(readers))
+        yield Source(chosen, readers[chosen])
+
+
+def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> dict[str, Any]:
+    """One for each format that the source may be in. A format that is asked for gets a try."""
+    path, bound = Path(source), functools.partial
+    if source.startswith(MINARI_PREFIX) or format == "minari":
+        return {"minari": bound(_read_minari, source.removeprefix(MINARI_PREFIX))}
+    if not path.is_dir() and not path.is_file():
+        path.stat()
+        raise ValueError(f"{path} is not a regular file, and a dataset is read more than once")
+    kind = identify.identify(path)
+    tag = _tag_of_unknown(path) if kind is None else kind.tag
+    if tag == "hdf5":
+        return _of_hdf5(opened.enter_context(open_hdf5(path)), format)
+    if tag == "npz":
+        columns = opened.enter_context(open_npz(path))
+        if found := _of_flat(path, columns, format, is_npz=True):
+            return found
+    if tag == "sb3" or (format == "sb3" and kind is identify.PICKLE):
+        attributes = sb3_pickle.read_attributes(opened.enter_context(path.open("rb")), path)
+        return {"sb3": _from_tables(sb3, source, attributes)}
+    simple = {
+        "checkpoint": bound(_read_checkpoint, path),
+        "dqn-replay": bound(_read_dqn_replay, path),
+        "episodes": _from_tables(lambda: layouts.episodes(layouts.episode_files(path))),
+        "event-log": _from_tables(layouts.event_log, path),
+        "minari": bound(_read_minari, path),
+    }
+    if tag in simple:
+        return {tag: simple[tag]}
+    assert kind is not None
+    advice = _BY_HAND if tag == "npz" else kind.advice
+    raise identify.foreign(path, kind._replace(advice=advice), _WANTED)
+
+
+def _tag_of_unknown(path: Path) -> str:
+    """Which reader can best say what is wrong with it, if it is no checkpoint."""
+    with path.open("rb") as file:
+        return "checkpoint" if file.read(4) == b"PK\x03\x04" else "event-log"
+
+
+def _from_tables(layout: Callable[..., Any], *arguments: Any) -> Callable[..., ReplayBuffer]:
+    def read(job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+        return fill(job, functools.partial(layout, *arguments), capacity, **options)
+
+    return read
+
+
+def _of_flat(
+    path: Path, columns: dict[str, Any], format: str | None, is_npz: bool
+) -> dict[str, Any]:
+    names = {name.partition("/")[0] for name in columns}
+    fitting = [name for name in _FLAT if name == format]
+    if not fitting and {"observations", "actions", "terminals"} <= names:
+        is_bare = is_npz and not names & {"rewards", "timeouts", "next_observations"}
+        ends = columns.get("terminals")
+        is_closed = ends is not None and holds_rows(ends) and ends[-1:].any()
+        fitting = ["ogbench"] * is_bare + ["d4rl"] * (not (is_bare and is_closed))
+    if format is None and {"obs", "acts", "indices"} <= names:
+        fitting.append("imitation")
+    readers = {name: _from_tables(_FLAT[name], str(path), columns) for name in fitting}
+    if "d4rl" in readers and not names & {"timeouts", "next_observations"}:
+        readers["d4rl"] = functools.partial(_warn_of_unseen_resets, readers["d4rl"])
+    is_episode = {"action", "reward"} <= names and names & {"discount", "is_terminal"}
+    if is_npz and (format == "episodes" or (format is None and is_episode)):
+        readers["episodes"] = _from_tables(layouts.episodes, [path])
+    return readers
+
+
+def _warn_of_unseen_resets(read: Any, job: Job, capacity: int | None, **options: Any) -> Any:
+    job.warn(
+        f"{job.name} has neither timeouts nor next_observations. If a time limit ended its "
+        "episodes, those ends cannot be seen: mark them as `truncated` for datasets.from_arrays"
+    )
+    return read(job, capacity, **options)
+
+
+def _of_hdf5(file: HDF5File, format: str | None) -> dict[str, Any]:
+    readers, names = {}, file.names("/")
+    if file.names("data"):
+        readers["robomimic"] = functools.partial(_read_robomimic, file)
+    if "observations" in names or format in ("d4rl", "ogbench"):
+        readers |= _of_flat(file.path, file.columns("/"), format, is_npz=False)
+    if not readers:
+        is_minari = "episode_0" in names
+        advice = "if it is Minari's, pass the dataset's folder" if is_minari else _BY_HAND
+        kind = identify.Kind(f"an HDF5 file of {identify.listed(names)}", advice)
+        raise identify.foreign(file.path, kind, _WANTED)
+    return readers
+
+
+def _read_robomimic(
+    file: HDF5File, job: Job, capacity: int | None, mask: str | None = None, **options: Any
+) -> ReplayBuffer:
+    demos, observed = layouts.robomimic_demos(file, mask), "obs"
+    parts = next((names for d in demos if "actions" in (names := file.names(f"data/{d}"))), [])
+    if "obs" not in parts and "states" in parts:
+        job.warn(f"{job.name} has no obs, so its simulator's states serve as the observations")
+        observed = "states"
+    return fill(job, lambda: layouts.robomimic(file, demos, observed), capacity, **options)
+
+
+def _read_checkpoint(path: Path, job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+    options.pop("seed", None)  # `load` sees to it
+    return ReplayBuffer.load(path, capacity=capacity, **options)
+
+
+def _read_dqn_replay(
+    path: Path, job: Job, capacity: int | None, suffixes: Any = None, **options: Any
+) -> ReplayBuffer:
+    return fill_from_dqn_replay(job.build, path, suffixes, capacity, **options)
+
+
+def _read_minari(
+    dataset: Any, job: Job, capacity: int | None, infos: bool = True, **options: Any
+) -> ReplayBuffer:
+    from ..integrations import minari
+
+    folder = minari._folder_of(dataset)
+    with minari._reading(folder):
+        declared = json.loads((folder / "metadata.json").read_bytes())
+        has_spaces = declared.get("observation_space") and declared.get("action_space")
+    if not has_spaces:
+        raise ValueError(
+            f"{job.name} does not declare its spaces, so Minari would run the code of the "
+            "environment that it names; if you trust it, use integrations.minari.import_dataset"
+        )
+    try:
+        return minari._fill(job.build, folder, capacity, infos, job.warn, options)
+    except minari.UnstorableError as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,117 @@
+"""`Table`: consecutive steps as a file has them, which is what every layout is turned into."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .._util.nested import leaves, map_arrays
+from ..formats.columns import Column, holds_rows
+
+
+@dataclasses.dataclass
+class Table:
+    """Its arrays are only sliced, so they may lie in a file. Its end is an episode's end.
+
+    Without `next_obs`, a step leads to the following row's `obs`, and `obs` may have a last row
+    more, for the final state. The rows of several `envs` take turns.
+    """
+
+    name: str
+    obs: Any
+    action: Any
+    reward: Any = None
+    terminated: Any = None
+    truncated: Any = None
+    next_obs: Any = None
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """By their paths, with slashes. Those that have no numbers for each step are left out."""
+    envs: int = 1
+    has_dummy_ends: bool = False
+    """Whether a truncated row is no step, and is there only for its observation."""
+
+    def __post_init__(self) -> None:
+        for name in ["obs", "action", "reward", "terminated", "truncated", "next_obs"]:
+            arrays = leaves(part := getattr(self, name))
+            if part is None and name not in ("obs", "action"):
+                continue
+            if part is None or not arrays or not all(map(holds_rows, arrays)):
+                raise ValueError(f"{self.name} has no rows of numbers for {name}")
+        self.rows = leaves(self.action)[0].shape[0]
+        longer = self.rows + self.envs
+        self.has_final_obs = self.next_obs is None and leaves(self.obs)[0].shape[0] == longer
+        self._check_shapes()
+
+    def _check_shapes(self) -> None:
+        for name in ["obs", "action", "next_obs"]:
+            wanted = self.rows + self.envs * (name == "obs" and self.has_final_obs)
+            for array in leaves(getattr(self, name)):
+                if array is not None and array.shape[0] != wanted:
+                    raise ValueError(
+                        f"{self.name} has {self.rows:,} actions, but {array.shape[0]:,} rows of "
+                        f"{name} where {wanted:,} are needed"
+                    )
+        for name in ["reward", "terminated", "truncated"]:
+            part = getattr(self, name)
+            shape = getattr(part, "shape", "several arrays")
+            if part is not None and shape not in [(self.rows,), (self.rows, 1)]:
+                raise ValueError(
+                    f"{self.name} has {self.rows:,} actions, so {name} needs the shape "
+                    f"({self.rows},), and has {shape}"
+                )
+        if self.next_obs is not None and row_shapes(self.next_obs) != row_shapes(self.obs):
+            raise ValueError(
+                f"{self.name} has observations of shape {row_shapes(self.obs)}, and next ones of "
+                f"shape {row_shapes(self.next_obs)}"
+            )
+
+
+def row_shapes(nested: Any) -> Any:
+    return map_arrays(lambda array: list(array.shape[1:]), nested)
+
+
+def take(columns: dict[str, Any], name: str) -> Any:
+    """Remove an array, or the numbers in the group of that name, which come nested. Else None."""
+    if name in columns:
+        return columns.pop(name)
+    paths = [path for path in columns if path.startswith(f"{name}/") and holds_rows(columns[path])]
+    return nest((path.removeprefix(f"{name}/"), columns.pop(path)) for path in paths) or None
+
+
+def nest(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Paths with slashes become dicts within dicts."""
+    nested: dict[str, Any] = {}
+    for path, value in items:
+        *groups, last = path.split("/")
+        parent: Any = nested
+        for group in groups:
+            parent = parent.setdefault(group, {}) if isinstance(parent, dict) else None
+        if not isinstance(parent, dict) or last in parent:
+            raise ValueError(f"{path!r} uses one name for both an array and a group")
+        parent[last] = value
+    return nested
+
+
+def part_of(nested: Any, first: int, stop: int | None = None) -> Any:
+    """Some of the rows of each array. One that has no rows of numbers stays as it is."""
+
+    def part(array: Any) -> Any:
+        if array is None or not holds_rows(array):
+            return array
+        count = len(range(array.shape[0])[first:stop])
+        shape = (count, *array.shape[1:])
+        return Column(shape, array.dtype, lambda start, end: array[first + start : first + end])
+
+    return map_arrays(part, nested)
+
+
+def flags_from(count: int, function: Callable[[Any], Any]) -> Column:
+    """Flags that are worked out from a slice of rows."""
+    return Column([count], np.dtype(bool), lambda start, stop: function(slice(start, stop)))
+
+
+def on_the_last_step(count: int, flag: Any) -> Column:
+    return flags_from(count, lambda rows: (np.r_[rows] == count - 1) & bool(flag))

@@ -1,0 +1,104 @@
+from unittest import mock
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from replaymem import datasets
+from replaymem.datasets import _steps
+from replaymem.formats.columns import Column
+
+from ..support.helpers import run_python
+from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=6),
+    st.booleans(),
+    st.sampled_from(["drop", "repeat"]),
+    st.integers(1, 7),
+)
+def test_any_episodes_in_any_blocks_give_what_the_plain_loop_gives(forms, finals, last, block):
+    episodes = play(*zip(*forms, strict=True))
+    assume(steps := expected(episodes, finals, last))
+    arrays = flat(episodes, finals)
+    arrays["timeouts"][-1] = False  # the end of the data is an end
+    with mock.patch.object(_steps, "_BLOCK_ROWS", block):
+        buffer = datasets.from_arrays(*arrays.values(), last=last)
+    assert (loaded(buffer), buffer.capacity) == (steps, len(steps))
+    assert buffer.stats()["silent_resets"] == 0
+
+
+@given(st.integers(1, 9), st.lists(st.slices(20)))
+def test_a_column_slices_as_an_array_does(grain, slices):
+    def read(start, stop):
+        assert start % grain == 0
+        return np.arange(start, stop)
+
+    column = Column([20], np.dtype(int), read, grain)
+    for rows in (slice(each.start, each.stop) for each in slices):
+        assert column[rows].tolist() == list(range(20))[rows]
+
+
+def test_nested_observations_extras_and_lazy_arrays(tmp_path):
+    with h5py.File(write_hdf5(tmp_path / "file", {"x": [0.0, 1.0, 2.0]})) as file:
+        obs, extras = {"x": file["x"], "pair": ([3, 4, 5], np.eye(3))}, {"a": {"b": [7, 8]}}
+        buffer = datasets.from_arrays(obs, [1, 0], terminated=[0, 1], extras=extras)
+    steps = buffer.take([0, 1])
+    assert (steps.next_obs["x"].tolist(), steps.next_obs["pair"][0].tolist()) == ([1, 2], [4, 5])
+    assert (steps.extras["a"]["b"].tolist(), steps.terminated.tolist()) == ([7, 8], [False, True])
+
+
+def test_states_that_hold_nan_still_link():
+    obs = np.array([[np.nan, 0], [np.nan, 1], [np.nan, 2]])
+    buffer = datasets.from_arrays(obs[:-1], [0, 0], next_obs=obs[1:])
+    assert buffer.locate([0, 1]).step.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"obs": [0] * 5}, "3 actions, but 5 rows of obs"),
+        ({"obs": ["a"] * 3}, "no rows of numbers for obs"),
+        ({"action": 1}, "no rows of numbers for action"),
+        ({"reward": np.ones((3, 2))}, r"reward needs the shape \(3,\)"),
+        ({"reward": [0, np.nan, 0]}, "rows 0 to 2 of the data: .*finite"),
+        ({"terminated": [0, 0.99, 0]}, "0.99 for terminated in row 1"),
+        ({"next_obs": np.ones((3, 2))}, r"next ones of shape \[2\]"),
+        ({"truncated": [1, 1, 1]}, "holds no whole transition"),
+        ({"extras": {"cost": [1]}}, "needs 3 rows"),
+        ({"last": "keep"}, "'drop' or 'repeat'"),
+        ({"capacity": 0}, "capacity"),
+        ({"tolerance": -1}, "tolerance"),
+    ],
+)
+def test_bad_arrays_are_refused_by_name(changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        datasets.from_arrays(**({"obs": [0, 1, 2], "action": [0, 0, 0]} | changes))
+
+
+def test_more_than_memory_holds_is_refused_before_it_is_read():
+    frames = np.broadcast_to(np.uint8(0), (10**4, 10**5, 10**4))
+    with pytest.raises(MemoryError, match=r"needs at least 9,999.0 GB"):
+        datasets.from_arrays(frames, np.zeros(10**4))
+
+
+@pytest.mark.parametrize("layout", WRITERS)
+def test_memory_beyond_the_buffer_is_flat(layout, tmp_path):
+    script = """
+        import sys, tracemalloc, h5py, tqdm, replaymem
+        replaymem.datasets._steps._BLOCK_BYTES = 1 << 17
+        for path in sys.argv[1:]:
+            tracemalloc.start()
+            replaymem.datasets.load(path, 1)
+            print(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+    """
+    paths = [
+        WRITERS[layout](tmp_path / str(count), play([200] * count, [1] * count, width=500))
+        for count in [1, 4, 40]
+    ]
+    _, small, large = map(int, run_python(script, *paths).split())
+    assert large < small + 3_000_000  # of 16 MB of states

@@ -1,0 +1,63 @@
+"""Pickles that the real Stable-Baselines3 wrote."""
+
+import json
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from replaymem import datasets
+from replaymem.cli import main
+from replaymem.datasets import _steps
+
+from ..support.helpers import assert_identical
+from .layouts import expected, flat, loaded, play
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+WIDTH = 3000  # so that the states stay in the file
+
+
+@pytest.fixture
+def sb3(extra):
+    return extra("stable_baselines3")
+
+
+@pytest.mark.parametrize("block", [3, 1000])
+@pytest.mark.parametrize("size", [4, 11, 20])
+@pytest.mark.parametrize("lean", [False, True])
+def test_each_environments_steps_come_back_in_order(sb3, lean, size, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(_steps, "_BLOCK_ROWS", block)
+    ends = [[1, 1, 1, 1, 0], [1, 1, 0]] if lean else [[1, 0, 0, 1, 0], [0, 1, 1]]
+    played = [play([3, 1, 4, 1, 2], ends[0], WIDTH), play([5, 5, 1], ends[1], WIDTH)]
+    box = spaces.Box(0, 1, (WIDTH,))
+    stock = sb3.common.buffers.ReplayBuffer(
+        2 * size, box, spaces.Box(0, 1), "cpu", 2, lean, not lean
+    )
+    rows = {name: np.stack([flat(each)[name] for each in played], 1) for name in flat(played[0])}
+    rows["timeouts"][-1] = False  # those episodes are still open
+    for obs, action, reward, terminal, timeout, next_obs in zip(*rows.values(), strict=True):
+        infos = [{"TimeLimit.truncated": flag} for flag in timeout]
+        stock.add(obs, next_obs, action, reward, terminal | timeout, infos)
+    sb3.common.save_util.save_to_pkl(tmp_path / "buffer.pkl", stock)
+
+    buffer, kept = datasets.load(tmp_path / "buffer.pkl"), size - (lean and size <= 11)
+    assert buffer.locate(buffer.ids()).env.tolist() == [0, 1] * min(kept, 11)
+    for env, episodes in enumerate(played):
+        steps = expected(episodes[:-1], finals=not lean) + expected(episodes[-1:])
+        assert loaded(buffer, ids=buffer.ids()[env::2]) == steps[-kept:]
+
+
+def test_a_models_buffer_with_hindsight_loads_and_is_inspected(sb3, tmp_path, capsys):
+    from stable_baselines3.common.envs import BitFlippingEnv
+
+    env = sb3.common.vec_env.DummyVecEnv([lambda: BitFlippingEnv(4)] * 2)
+    options = {"replay_buffer_class": sb3.HerReplayBuffer, "buffer_size": 99, "seed": 0}
+    model = sb3.DQN("MultiInputPolicy", env, learning_starts=99, **options).learn(40)
+    model.save_replay_buffer(tmp_path / "buffer.pkl")
+    stock, steps = model.replay_buffer, datasets.load(tmp_path / "buffer.pkl").take(range(40))
+    for key, array in stock.next_observations.items():
+        assert_identical(steps.next_obs[key], array[:20].reshape(40, -1))
+    assert_identical(steps.action, stock.actions[:20].reshape(40, 1))
+    assert main(["inspect", str(tmp_path / "buffer.pkl"), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["terminated"] == (stock.dones * (1 - stock.timeouts)).sum()
