@@ -5,12 +5,14 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+INTEGRATIONS = ["gymnasium", "sb3", "cleanrl", "torchrl", "minari", "torch", "ray"]
 MODULES = [
     "replaymem",
+    "replaymem.datasets",
     "replaymem.prefs",
     "replaymem.prefs.labelling",
     "replaymem.integrations",
-    *(f"replaymem.integrations.{name}" for name in ["gymnasium", "sb3", "minari", "torch", "ray"]),
+    *(f"replaymem.integrations.{name}" for name in INTEGRATIONS),
     "replaymem.stats",
     "replaymem.training",
     "replaymem.formats.event_log",

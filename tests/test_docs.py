@@ -14,7 +14,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, extra):
     text = page.read_text(encoding="utf-8")
-    for library in re.findall(r"^from .*(stable_baselines3|minari) import", text, re.MULTILINE):
+    for library in re.findall(
+        r"^from .*(stable_baselines3|minari|torchrl)\b.* import", text, re.MULTILINE
+    ):
         extra(library)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -36,6 +38,6 @@ def anchors(page):
 
 
 def test_the_reference_follows_the_docstrings(extra):
-    for library in ["stable_baselines3", "minari", "ray"]:
+    for library in ["stable_baselines3", "minari", "ray", "torchrl"]:
         extra(library)
     assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == write_api.page(), "run `make api`"

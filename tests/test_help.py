@@ -12,7 +12,7 @@ import pytest
 import replaymem
 from docs.write_api import MODULES, _members
 
-HEAVY = ("sb3", "minari", "torch", "ray")
+HEAVY = ("sb3", "minari", "torch", "ray", "cleanrl", "torchrl")
 
 
 def public_things(path):
@@ -45,7 +45,7 @@ def test_every_public_call_has_a_docstring_and_types(path):
 
 @pytest.mark.parametrize("path", [path for path in MODULES if path.endswith(HEAVY)])
 def test_those_of_the_heavy_integrations_have_too(extra, path):
-    for package in ["stable_baselines3", "minari", "ray"]:
+    for package in ["stable_baselines3", "minari", "ray", "torchrl"]:
         extra(package)
     assert list(faults(path)) == []
 

@@ -104,10 +104,16 @@ def _likely_axis(shape: tuple[int, ...], depth: Any) -> int | None:
     return axes[-1] if axes else None
 
 
+def is_envpool(env: Any) -> bool:
+    return hasattr(type(getattr(env, "unwrapped", env)), "all_env_ids")
+
+
 def _declared_depth(env: Any) -> int:
     with contextlib.suppress(AttributeError):
         return int(env.stacked_obs.n_stack)  # Stable-Baselines3's VecFrameStack
     inner = getattr(env, "unwrapped", env)
+    if is_envpool(inner):
+        return int(inner.config.get("stack_num", inner.config.get("frame_stack", 1)))
     if type(inner).__name__ == "AtariVectorEnv":
         return int(inner.single_observation_space.shape[0])
     # Asking a worker process for an attribute that it lacks would shut it down.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._buffer.spaces import check_shapes
+from .._buffer.spaces import check_shapes, is_envpool
 from .._util.coerce import to_count
 from .._util.nested import map_arrays
 from .._util.optional import needs
@@ -34,16 +34,30 @@ class Record:
     ----------
     first_env : int
         The buffer's `env` number for the first environment, when several wrappers share a buffer.
+    extras : callable, optional
+        Gets a step's info, and returns the buffer's extras for that step. For a vector environment
+        both have a row for each environment, and one that reset has the info of its last step.
     """
+
+    _extras: Any = None  # for a wrapper that was pickled without it
 
     def __new__(cls, env: Any = None, *arguments: Any, **options: Any) -> Any:
         if cls is not Record:
             return super().__new__(cls)
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise TypeError(f"env must be a gymnasium.Env or VectorEnv, got {type(env).__name__}")
+        if is_envpool(env):
+            return super().__new__(_RecordPool)
         return super().__new__(_RecordVector if isinstance(env, VectorEnv) else _RecordSingle)
 
-    def __init__(self, env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> None:
+    def __init__(
+        self,
+        env: Any,
+        buffer: ReplayBuffer,
+        *,
+        first_env: int = 0,
+        extras: Callable[[Any], Mapping[str, Any]] | None = None,
+    ) -> None:
         super().__init__(env)  # type: ignore[call-arg]  # Gymnasium's wrapper comes next
         self.buffer, self._first = buffer, to_count("first_env", first_env)
         self._fields = buffer.fields
@@ -51,8 +65,14 @@ class Record:
         needed = self._first + (env.num_envs if isinstance(env, VectorEnv) else 1)
         if needed > buffer.num_envs:
             raise ValueError(f"the buffer needs num_envs={needed}, and has {buffer.num_envs}")
-        if self._fields["extras"]:
-            raise ValueError(f"Record cannot fill the extras {list(self._fields['extras'])}")
+        if not (extras is None or callable(extras)):
+            raise TypeError(f"extras must be a function of a step's info, got {extras!r}")
+        if self._fields["extras"] and extras is None:
+            names = list(self._fields["extras"])
+            raise ValueError(f"Record cannot fill the extras {names} without extras=")
+        if extras is not None and not self._fields["extras"]:
+            raise ValueError("the buffer has no extras to fill")
+        self._extras = extras
         check_shapes(env, self._fields)
         self._obs: Any = None
         self._start()
@@ -108,13 +128,15 @@ class _RecordSingle(Record, gymnasium.Wrapper):
             raise gymnasium.error.ResetNeeded(_NOT_RESET)
         self._refuse_a_copy()
         taken = self._each("action", _copied, action)
-        next_obs, reward, terminated, truncated, _ = result = self.env.step(action)
+        next_obs, reward, terminated, truncated, info = result = self.env.step(action)
         obs, real = self._obs, not (self._autoresets and self._ended)
         self._obs, self._ended = self._each("obs", _copied, next_obs), terminated or truncated
         try:
             if real:
-                self.buffer.add(obs, taken, reward, self._obs, terminated, truncated, self._first)
-        except (MemoryError, OSError, ValueError):
+                outcome = reward, self._obs, terminated, truncated
+                extras = self._extras and self._extras(info)
+                self.buffer.add(obs, taken, *outcome, self._first, extras)
+        except Exception:
             self._end_episodes([0])  # no window may pass over the missing step
             raise
         return result
@@ -130,9 +152,7 @@ class _RecordVector(Record, VectorWrapper):
         if mode is None:
             raise ValueError(f"{self.env} does not declare metadata['autoreset_mode']")
         self._mode, self._ale = AutoresetMode(mode), hasattr(inner, "ale")
-        self._action = map_arrays(
-            lambda field: np.zeros((count, *field.shape), field.dtype), self._fields["action"]
-        )
+        self._action = map_arrays(self._zeros, self._fields["action"])
         self._envs = np.arange(count)  # whose rows came last, and so whose actions go next
         self._acted, self._ended = np.zeros(count, bool), np.zeros(count, bool)
         self._episode_start = np.zeros(count, np.int64)
@@ -162,6 +182,9 @@ class _RecordVector(Record, VectorWrapper):
     def recv(self) -> Any:
         """The second half of `step`, for ALE."""
         return self._record(self.env.recv())
+
+    def _zeros(self, field: Any) -> NDArray[Any]:
+        return np.zeros((self.num_envs, *field.shape), field.dtype)
 
     def _room_for(self, rows: Any) -> NDArray[Any]:
         rows = np.asarray(rows)
@@ -199,14 +222,10 @@ class _RecordVector(Record, VectorWrapper):
         returned, reward, terminated, truncated, info = result
         self._route(info)
         envs, ended = self._envs, np.logical_or(terminated, truncated)
-        same_step = self._mode == AutoresetMode.SAME_STEP
-        if self._ale:  # with life_loss_info, an end need not reset
-            was_reset = _episode_starts(info) != self._episode_start[envs]
-        elif same_step:
-            was_reset = ended
-        else:
-            was_reset = self._ended[envs] & (self._mode == AutoresetMode.NEXT_STEP)
-        rows = np.flatnonzero(self._acted[envs] & (same_step | ~was_reset))
+        was_reset = self._were_reset(ended, info)
+        rows = np.flatnonzero(
+            self._acted[envs] & ((self._mode == AutoresetMode.SAME_STEP) | ~was_reset)
+        )
 
         obs = self._each("obs", lambda kept: kept[envs[rows]], self._obs)
         self._remember(returned, info)  # before the add, which may refuse
@@ -218,15 +237,87 @@ class _RecordVector(Record, VectorWrapper):
             final = info["final_obs"][rows[place]]
             self._each("obs", lambda a, b, n=place: a.__setitem__(n, b), next_obs, final)
         action = self._each("action", lambda kept: kept[envs[rows]], self._action)
-        reward, *flags = (np.asarray(part)[rows] for part in [reward, terminated, truncated])
+        reward, terminated, truncated = (
+            np.asarray(a)[rows] for a in [reward, terminated, truncated]
+        )
+        steps = obs, action, reward, next_obs, terminated, truncated
         try:
-            self.buffer.add_vector(
-                obs, action, reward, next_obs, flags[0], flags[1], envs=self._first + envs[rows]
-            )
-        except (MemoryError, OSError, ValueError):
+            if len(rows):
+                extras = self._extras and self._extras_at(rows, info, was_reset)
+                self.buffer.add_vector(*steps, envs=self._first + envs[rows], extras=extras)
+        except Exception:
             self._end_episodes(envs[rows])  # no window may pass over the missing steps
             raise
         return result
+
+    def _were_reset(self, ended: Any, info: Any) -> Any:
+        if self._ale:  # with life_loss_info, an end need not reset
+            return _episode_starts(info) != self._episode_start[self._envs]
+        if self._mode == AutoresetMode.SAME_STEP:
+            return ended
+        return self._ended[self._envs] & (self._mode == AutoresetMode.NEXT_STEP)
+
+    def _extras_at(self, rows: Any, info: dict[str, Any], was_reset: Any) -> Any:
+        def at_rows(values: Any) -> Any:
+            if np.shape(values)[:1] != was_reset.shape:
+                raise ValueError(
+                    f"an extra has shape {np.shape(values)}, and needs a row for each of the "
+                    f"{len(was_reset)} environments"
+                )
+            return np.asarray(values)[rows]
+
+        if "final_info" in info:
+            info = _before_resets(info, info["final_info"], was_reset)
+        return map_arrays(at_rows, dict(self._extras(info)))
+
+
+class _RecordPool(_RecordVector):
+    """EnvPool names the environments of each batch of steps, and is told those of the actions."""
+
+    def reset(self, env_id: Any = None, *, seed: Any = None, options: Any = None) -> Any:
+        if env_id is not None:
+            options = {"reset_mask": np.isin(np.arange(self.num_envs), env_id)}
+        return super().reset(seed=seed, options=options)
+
+    def async_reset(self) -> None:
+        """The first half of `reset`."""
+        self._refuse_a_copy()
+        self._end_episodes(range(self.num_envs))
+        self.env.async_reset()
+        self._acted[:] = False
+        self._obs = map_arrays(self._zeros, self._fields["obs"])
+
+    def step(self, actions: Any, env_id: Any = None) -> Any:
+        self._address(actions, env_id)
+        return self._record(self.env.step(actions, *[env_id] * (env_id is not None)))
+
+    def send(self, actions: Any, env_id: Any = None) -> None:
+        self._address(actions, env_id)
+        self.env.send(actions, env_id)
+
+    def _address(self, actions: Any, env_id: Any) -> None:
+        self._envs = np.arange(self.num_envs) if env_id is None else np.array(env_id, np.int64)
+        self._note(actions)
+
+    def _route(self, info: Any) -> None:
+        super()._route(info)
+        self._envs = np.array(info["env_id"], np.int64)
+
+    def _were_reset(self, ended: Any, info: Any) -> Any:
+        return self._ended[self._envs] | (info["elapsed_step"] == 0)  # a lost life keeps the count
+
+
+def _before_resets(info: dict[str, Any], final: dict[str, Any], was_reset: Any) -> dict[str, Any]:
+    """Where an environment reset within the step, its row of `info` is of the reset."""
+    merged: dict[str, Any] = {}
+    for key in (info | final).keys() - {"final_info", "_final_info", "final_obs", "_final_obs"}:
+        own, last = info.get(key), final.get(key)
+        if isinstance(own, dict) or isinstance(last, dict):
+            merged[key] = _before_resets(own or {}, last or {}, was_reset)
+            continue
+        own, last = (np.zeros_like(b) if a is None else a for a, b in [(own, last), (last, own)])
+        merged[key] = np.where(was_reset.reshape(-1, *[1] * (np.ndim(own) - 1)), last, own)
+    return merged
 
 
 def _episode_starts(info: dict[str, Any]) -> Any:

@@ -275,3 +275,28 @@ def test_an_environment_can_be_reset_after_its_buffer_is_closed():
     with ReplayBuffer.for_env(lake(), 9) as buffer:
         env = Record(lake(), buffer)
     assert env.reset()[0] == 0
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_extras_come_from_the_info_of_the_step_and_never_of_a_reset(mode):
+    make = partial(Wanderer, reuse=False)
+    env = SyncVectorEnv([make] * 3, autoreset_mode=mode) if mode else wrappers.Autoreset(make())
+    buffer = ReplayBuffer.for_env(env, 999, extras={"twice": Field((), "int64")})
+    env = Record(env, buffer, extras=lambda info: {"twice": 2 * info["steps"]})
+    env.reset(seed=0)
+    for _ in range(60):
+        env.step(np.ones(3, int) if mode else 1)
+    twice, ids = buffer.take(buffer.ids()).extras["twice"], buffer.ids()
+    assert twice.tolist() == (2 * buffer.locate(ids).step + 2).tolist()
+
+
+def test_a_step_whose_extras_fail_ends_the_episode():
+    buffer = ReplayBuffer.for_env(Wanderer(), 9, extras={"x": Field((), "int64")})
+    env = Record(Wanderer(), buffer, extras=lambda info: {"x": {1: 5}[info["steps"]]})
+    env.reset(seed=0)
+    env.step(0)
+    with pytest.raises(KeyError):
+        env.step(0)
+    assert buffer.locate(buffer.ids()).open.tolist() == [False]
+    with pytest.raises(ValueError, match="no extras to fill"):
+        Record(Wanderer(), ReplayBuffer.for_env(Wanderer(), 9), extras=dict)

@@ -109,7 +109,7 @@ def test_a_time_out_is_done_only_if_not_handled(ours, handled):
 
 
 def test_positions_follow_the_stock_buffer_through_a_reset_and_a_pickle(sb3, ours):
-    both = [kind(4, BOX, spaces.Discrete(2), "cpu") for kind in [ours, ours.__base__]]
+    both = [kind(4, BOX, spaces.Discrete(2), "cpu") for kind in [ours, ours.__bases__[-1]]]
     for step in range(20):
         seen = []
         for buffer in both:
@@ -144,7 +144,7 @@ def test_real_atari_frames_come_back_exactly_in_a_seventh_of_the_bytes(
     layout = replaymem.ReplayBuffer.for_env(env, 9)._spec["fields"]["obs"]
     assert (layout["frame_stack"], layout["stack_axis"]) == (4, 0 if transposed else -1)
     arguments = 400, env.observation_space, env.action_space, "cpu", 2
-    both, obs = [ours(*arguments, frame_stack=4), ours.__base__(*arguments)], env.reset()
+    both, obs = [ours(*arguments, frame_stack=4), ours.__bases__[-1](*arguments)], env.reset()
     for _ in range(200):
         next_obs, rewards, dones, infos = env.step(np.array([2, 3]))
         for buffer in both:

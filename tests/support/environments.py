@@ -32,3 +32,20 @@ class Wanderer(gymnasium.Env):
         terminated, truncated = bool(self.np_random.random() < 0.15), self.steps == 6
         reward = float(self.position[0]) / 3
         return self._observe(), reward, terminated, truncated, {"steps": self.steps}
+
+
+class Corridor(gymnasium.Env):
+    """Each of five doors opens to one action in two. A wrong one ends it, and the last pays 1."""
+
+    observation_space, action_space = spaces.Box(0, 1, (6,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.door = 0
+        return np.eye(6, dtype=np.float32)[0], {}
+
+    def step(self, action):
+        opens = bool(action == [1, 0, 0, 1, 0][self.door])
+        self.door += opens
+        is_out = self.door == 5
+        return np.eye(6, dtype=np.float32)[self.door], float(is_out), is_out or not opens, False, {}

@@ -1,0 +1,135 @@
+"""Takes TorchRL's tensordicts apart into a buffer's fields, and puts batches together again."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.optional import needs
+from ...batches import Transitions
+
+with needs("This buffer", "torchrl"):
+    import torch
+    from tensordict import TensorDict, is_non_tensor
+
+Key = tuple[str, ...]
+
+_FLAGS = ["done", "terminated", "truncated"]
+_OF_A_SAMPLE = [("index",), ("priority_weight",), ("collector", "mask")]
+_REWARD, _TRAJECTORY = ("next", "reward"), ("collector", "traj_ids")
+
+
+class Rows(NamedTuple):
+    """In the order of the arguments of `extend`, with an entry for each step."""
+
+    obs: dict[str, Any]
+    action: Any
+    reward: NDArray[Any]
+    next_obs: dict[str, Any]
+    terminated: NDArray[Any]
+    truncated: NDArray[Any]
+    extras: dict[str, Any]
+
+
+class Parts(NamedTuple):
+    rows: Rows
+    trajectories: NDArray[Any]
+    priority: NDArray[Any] | None
+    has_one_reward: bool
+
+
+def take_apart(data: Any, priority_key: Any) -> Parts:
+    """An entry that is both at the root and under "next" is observed. The rest are extras."""
+    if not isinstance(getattr(data, "batch_size", None), torch.Size) or not data.batch_size:
+        raise TypeError(f"data must be a tensordict with a batch of steps, got {data!r:.200}")
+    count, length = data.numel(), data.batch_size[-1]
+    arrays = _arrays(data.reshape(-1))
+    # Without their ids, each row of the batch is a trajectory.
+    trajectories = arrays.get(_TRAJECTORY, -1 - np.arange(count) // length).reshape(count)
+    if (mask := arrays.get(("collector", "mask"))) is not None:
+        trajectories = trajectories[mask := mask.reshape(count)]
+        arrays = {key: array[mask] for key, array in arrays.items()}
+    priority = arrays.pop(
+        priority_key if isinstance(priority_key, tuple) else (priority_key,), None
+    )
+    arrays = {key: array for key, array in arrays.items() if key not in _OF_A_SAMPLE}
+    count = len(trajectories)
+    terminated, truncated = _take_flags(arrays, count)
+    observed = [
+        key for key in arrays if ("next", *key) in arrays and key[-1] not in [*_FLAGS, "reward"]
+    ]
+    if not observed:
+        raise ValueError('no entry is both at the root and under "next", so nothing is observed')
+    obs = _nested({key: arrays.pop(key) for key in observed})
+    next_obs = _nested({key: arrays.pop(("next", *key)) for key in observed})
+    given = arrays.get(_REWARD, np.empty((count, 0)))
+    has_one_reward = given.shape[1:] in [(), (1,)]
+    if given.shape[1:] == (1,) and given.dtype == np.float32:  # any other stays an extra too
+        del arrays[_REWARD]
+    reward = given.reshape(count) if has_one_reward else np.zeros(count)
+    action: Any = arrays.pop(("action",), {})
+    rows = Rows(obs, action, reward, next_obs, terminated, truncated, _nested(arrays))
+    return Parts(rows, trajectories, priority, has_one_reward)
+
+
+def _arrays(steps: Any) -> dict[Key, NDArray[Any]]:
+    arrays = {}
+    for key, value in steps.items(include_nested=True):
+        if is_non_tensor(value):
+            warnings.warn(f"{key!r} is left out, since it is no tensor", UserWarning, stacklevel=4)
+        elif torch.is_tensor(value):
+            arrays[key if isinstance(key, tuple) else (key,)] = value.numpy(force=True)
+    return arrays
+
+
+def _take_flags(arrays: dict[Key, Any], count: int) -> tuple[Any, Any]:
+    flags = {name: arrays.pop(("next", name)) for name in _FLAGS if ("next", name) in arrays}
+    if not flags.keys() & {"done", "terminated"} or any(f.size != count for f in flags.values()):
+        raise ValueError('each step needs one flag in ("next", "done") or ("next", "terminated")')
+    flags = {name: flag.reshape(count) != 0 for name, flag in flags.items()}
+    never = np.zeros(count, bool)
+    done = flags.get("done", flags.get("truncated", never))
+    terminated = flags.get("terminated", done & ~flags.get("truncated", never))
+    # Trainers write over "truncated" as they flatten a batch, and leave "done" as it was.
+    return terminated, done & ~terminated
+
+
+def _nested(arrays: dict[Key, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for (*groups, last), array in sorted(arrays.items()):
+        parent = nested
+        for group in groups:
+            parent = parent.setdefault(group, {})
+        parent[last] = array
+    return nested
+
+
+def put_together(batch: Transitions, summed: bool) -> Any:
+    """If the rewards are `summed` over several steps, they replace any among the extras."""
+
+    def of(part: Any, name: str = "") -> Any:
+        return TensorDict(_as_dicts(part if isinstance(part, dict) else {name: part}), [len(batch)])
+
+    ended = batch.terminated | batch.truncated
+    flags = zip(_FLAGS, [ended, batch.terminated, batch.truncated], strict=True)
+    outcome = {"reward": batch.reward[:, None]} | {name: flag[:, None] for name, flag in flags}
+    has_action = not isinstance(batch.action, dict) or batch.action
+    steps = of(batch.obs, "observation").update(of({"action": batch.action} if has_action else {}))
+    steps["next"] = of(batch.next_obs, "observation").update(of(outcome))
+    steps.update(of(batch.extras))
+    if summed:
+        steps[_REWARD] = torch.from_numpy(outcome["reward"])
+        steps["steps_to_next_obs"] = torch.from_numpy(batch.steps[:, None].astype(np.int64))
+    steps["index"] = torch.from_numpy(batch.ids)
+    return steps
+
+
+def _as_dicts(nested: Any) -> Any:
+    """Of tensors. A tensordict has no tuples, so their places become keys."""
+    if isinstance(nested, np.ndarray):
+        return torch.from_numpy(nested)
+    items = nested.items() if isinstance(nested, dict) else enumerate(nested)
+    return {str(key): _as_dicts(part) for key, part in items}

@@ -1,0 +1,185 @@
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+from replaymem import datasets
+
+from ..support.environments import Corridor, Wanderer
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:(torch|tensordict).*",
+    "ignore::DeprecationWarning",
+    "ignore::FutureWarning",
+    "ignore:.*experimental",
+)
+
+
+@pytest.fixture
+def torch(extra):
+    library = extra("torch")
+    library.set_num_threads(1)
+    library.manual_seed(0)
+    return library
+
+
+@pytest.fixture
+def rl(extra, torch):
+    for name in ["collectors", "envs", "modules", "objectives", "trainers.algorithms"]:
+        extra(f"torchrl.{name}")
+    return extra("torchrl")
+
+
+@pytest.fixture
+def ours(extra, rl):
+    return extra("replaymem.integrations.torchrl").ReplayBuffer
+
+
+def collector(rl, make, envs, frames, total, policy=None, **options):
+    wrapped = rl.envs.SerialEnv(envs, lambda: rl.envs.GymWrapper(make()))
+    env = rl.envs.TransformedEnv(wrapped, rl.envs.StepCounter())
+    env.set_seed(0)
+    return rl.collectors.Collector(
+        env, policy, frames_per_batch=frames, total_frames=total, **options
+    )
+
+
+@pytest.fixture
+def batches(rl):
+    return [batch.clone() for batch in collector(rl, lambda: Wanderer(reuse=False), 3, 12, 120)]
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_sample_is_the_rows_that_were_given(rl, ours, torch, batches, flatten):
+    buffer, given = ours(50), torch.cat([batch.reshape(-1) for batch in batches])
+    hook = rl.trainers.ReplayBufferTrainer(buffer, 500, flatten_tensordicts=flatten)
+    for batch in batches:
+        hook.extend(batch.clone())
+    sample = hook.sample(None)
+    assert (len(buffer), buffer.write_count, sample["index"].min()) == (50, 120, 70)
+    given["next", "truncated"] = given["next", "done"] & ~given["next", "terminated"]
+    assert set(sample.keys(True, True)) == {*given.keys(True, True), "index"}
+    for key, values in given[sample["index"]].items(True, True):
+        torch.testing.assert_close(sample[key], values, rtol=0, atol=0)
+    steps = buffer.buffer.locate(sample["index"]).step
+    assert steps.tolist() == sample["step_count"].ravel().tolist()  # across the batches too
+
+
+def test_n_step_windows_follow_each_trajectory(rl, ours, torch, batches):
+    buffer, given = ours(999, n_step=3, gamma=0.5), torch.cat([b.reshape(-1) for b in batches])
+    given["next", "row"] = torch.arange(120)
+    for part in given.split(12):
+        buffer.extend(part)
+    trajectories = given["collector", "traj_ids"]
+    for row in buffer.sample(100):
+        later = (trajectories == trajectories[row["index"]]) & (
+            given["next", "row"] >= row["index"]
+        )
+        window = given[later][:3]["next"]
+        assert row["steps_to_next_obs"] == len(window)
+        rewards = window["reward"].ravel() * 0.5 ** torch.arange(len(window))
+        torch.testing.assert_close(row["next", "reward"][0], rewards.sum())
+        for key in ["observation", "terminated", "done", "row"]:
+            assert (row["next", key] == window[-1][key]).all()
+
+
+def test_equal_states_join_no_two_trajectories(ours, torch, batches):
+    steps = batches[0].reshape(-1)[:4].select("action", ("next", "reward"))
+    for key in ["observation", ("next", "observation"), ("next", "done")]:
+        steps[key] = torch.zeros(4, 1, dtype=torch.bool)
+    buffer = ours(99, num_envs=2)
+    buffer.extend(steps.reshape(2, 2))
+    steps["collector", "traj_ids"] = torch.tensor([0, 1, 2, 1])
+    named = ours(99, num_envs=2)
+    named.extend(steps)
+    assert buffer.buffer.locate(range(4)).episode.tolist() == [0, 0, 2, 2]
+    assert named.buffer.locate(range(4)).episode.tolist() == [0, 1, 2, 1]
+
+
+def test_priorities_state_and_emptying(ours, torch, batches):
+    buffer = ours(99, alpha=1, beta=1, batch_size=400, seed=0)
+    assert buffer.extend(batches[0]).tolist() == list(range(12))
+    buffer.update_priority(torch.arange(12), 0.0)
+    sample = buffer.sample(2).update({"index": torch.tensor([3, 5])})
+    buffer.update_tensordict_priority(sample.set("td_error", torch.tensor([[1.0, 0], [1, 4]])))
+    torch.save(buffer.state_dict(), file := io.BytesIO())
+    loaded = ours(99, beta=1, batch_size=400)
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for each in [pickle.loads(pickle.dumps(buffer)), buffer, loaded]:
+        sample = next(iter(each))
+        drawn = zip(sample["index"].tolist(), sample["priority_weight"].tolist(), strict=True)
+        assert dict(drawn) == {3: 1, 5: 0.25}
+    loaded.empty(empty_write_count=False)
+    assert (len(loaded), loaded.write_count) == (0, 12)
+    loaded.empty()
+    loaded.add(batches[1][0, 0])
+    assert (len(loaded), loaded.write_count) == (1, 1)
+
+
+def test_a_bad_batch_changes_nothing(ours, torch, batches):
+    buffer = ours(99)
+    with pytest.raises(RuntimeError, match="empty"):
+        buffer.sample(1)
+    buffer.extend(batches[0])
+    batches[1]["next", "reward"][-1, -1] = torch.inf
+    batches[2]["observation"] = batches[2]["observation"].double()
+    batches[2]["observation"][-1, -1] = 1e300
+    for bad, cause in [(1, "not finite"), (2, "cannot hold")]:
+        with pytest.raises(ValueError, match=cause):
+            buffer.extend(batches[bad])
+    with pytest.raises(ValueError, match="extras"):
+        buffer.extend(batches[3].set("more", torch.ones(3, 4)))
+    assert len(buffer) == 12
+
+
+def test_a_dataset_is_drawn_from_through_a_transform(rl, ours):
+    buffer = ours(datasets.from_arrays(np.float32([[0], [1]]), [4], [2], [True]))
+    sample = buffer.append_transform(rl.envs.RewardScaling(1, 10, [("next", "reward")])).sample(1)
+    keys = ["observation", "action", ("next", "observation"), ("next", "reward"), ("next", "done")]
+    assert [sample[key].item() for key in keys] == [0, 4, 1, 21, True]
+
+
+def test_a_transforms_state_is_saved_too(rl, ours, torch):
+    saved, loaded = (ours(9, transform=rl.envs.RewardScaling(loc, 1)) for loc in [5, 0])
+    loaded.load_state_dict(saved.state_dict())
+    assert loaded.transforms[0].loc == 5
+
+
+def test_a_collector_writes_into_it(rl, ours):
+    buffer = ours(99)
+    list(collector(rl, Corridor, 2, 10, 30, replay_buffer=buffer))
+    assert len(buffer) == 30
+
+
+def test_the_dqn_trainer_learns_across_a_save_and_a_load(rl, ours, torch, extra, tmp_path):
+    def trainer(total):
+        spec = rl.envs.GymWrapper(Corridor()).action_spec
+        q = rl.modules.QValueActor(torch.nn.Linear(6, 2), in_keys=["observation"], spec=spec)
+        loss = rl.objectives.DQNLoss(q, action_space=spec, delay_value=True)
+        loss.make_value_estimator(gamma=0.9)
+        random = rl.modules.EGreedyModule(spec, eps_init=1, eps_end=1)
+        policy = extra("tensordict.nn").TensorDictSequential(q, random)
+        return q, rl.trainers.algorithms.DQNTrainer(
+            collector=collector(rl, Corridor, 2, 50, total, policy),
+            total_frames=total,
+            frame_skip=1,
+            optim_steps_per_batch=20,
+            loss_module=loss,
+            optimizer=torch.optim.Adam(loss.parameters(), 0.02),
+            replay_buffer=ours(2000, batch_size=128, alpha=0.6, n_step=2, gamma=0.9, seed=0),
+            target_net_updater=rl.objectives.SoftUpdate(loss, tau=0.2),
+            greedy_module=random,
+            progress_bar=False,
+            enable_logging=False,
+            save_trainer_file=tmp_path / "saved",
+            checkpoint=extra("torchrl.checkpoint").Checkpoint(),
+        )
+
+    trainer(200)[1].train()
+    q, resumed = trainer(1000)
+    assert len(resumed.load_from_file(tmp_path / "saved").replay_buffer) == 200
+    resumed.train()
+    assert len(resumed.replay_buffer) == 1000
+    assert q(torch.eye(6)[:5])[0].argmax(1).tolist() == [1, 0, 0, 1, 0]
+    assert resumed.replay_buffer.sample()["priority_weight"].min() < 0.9
