@@ -5,7 +5,18 @@ from __future__ import annotations
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from .races import buffer, checkpoint, disk, episodes, ray, sb3_training, scaling, simulator, study
+from .races import (
+    buffer,
+    checkpoint,
+    datasets,
+    disk,
+    episodes,
+    ray,
+    sb3_training,
+    scaling,
+    simulator,
+    study,
+)
 from .timing import Row, keep_freed_memory
 from .workloads import aggregation, memory, prefs, stats
 
@@ -20,6 +31,7 @@ GROUPS = {
     "size": buffer.resident_memory,
     "checkpoints": checkpoint.compare,
     "save-waits": checkpoint.waits,
+    "datasets": datasets.compare,
     "compression": scaling.compression,
     "sharing": scaling.sharing,
     "disk": disk.compare,
