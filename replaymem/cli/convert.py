@@ -31,7 +31,7 @@ def _run(options: argparse.Namespace) -> None:
     job = sources.job_for(options.source, options)
     with open_source(source, options.format) as found:
         given = sources.reading_options(options, found.format)
-        _check_target(target, options.force)
+        _check_target(target, Path(source), found.format, options.force)
         compress = {"compress": True} if options.compress else {}
         buffer = found.read(job, options.capacity, **given, **compress)
     if target.startswith(MINARI_PREFIX):
@@ -45,14 +45,21 @@ def _run(options: argparse.Namespace) -> None:
         buffer.save(target)
     evicted = buffer.stats()["evicted"] if found.format != "checkpoint" else 0
     note = f"; the first {evicted:,} did not fit --capacity" if evicted else ""
+    if found.format == "checkpoint" and len(buffer) == options.capacity:
+        note = "; those are the newest that fit --capacity"
     print(f"wrote {len(buffer):,} transitions from {NOUNS[found.format]} to {target}{note}")
     for sentence in job.repairs.sentences():
         print(sentence)
 
 
-def _check_target(target: str, force: bool) -> None:
+def _check_target(target: str, source: Path, format: str, force: bool) -> None:
     if target.startswith(MINARI_PREFIX):
         return
+    place = Path(target).resolve()
+    if format != "checkpoint" and source.resolve() == (
+        place.parent if format == "episodes" and source.is_dir() else place
+    ):
+        raise ValueError(f"writing {target} would spoil the source; choose another place")
     if Path(target).exists() and not force:
         raise FileExistsError(f"{target} exists; pass --force to replace it")
     if not Path(target).absolute().parent.is_dir():

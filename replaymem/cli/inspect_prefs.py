@@ -18,7 +18,8 @@ from ..stats import RunningStats
 
 def examine(path: Path, trusted: bool) -> dict[str, Any] | None:
     """A report, or None if the file is of no such kind."""
-    if path.is_dir() or identify.identify(path) is identify.EVENT_LOG:
+    known = identify.identify(path)
+    if path.is_dir() or (known and (known.tag or known.advice == identify.UNPACK_IT)):
         return None
     with path.open("rb") as file:
         magic = file.read(3)

@@ -24,6 +24,12 @@ Tables = Callable[[], Iterable[Table]]
 
 _MAX_ROWS = 1_000_000_000
 _MOST_NAMED = 8
+_OTHER_NAMES = {
+    "reward": {"reward", "rewards", "rew", "rews"},
+    "next_obs": {"next_obs", "next_observation", "next_observations", "next_state", "next_states"},
+    "terminated": {"terminal", "terminals", "terminated", "terminations", "done", "dones"},
+    "truncated": {"timeout", "timeouts", "truncated", "truncations", "truncates"},
+}
 _SHRINKING_OPTIONS = ["compress", "frame_stack", "store"]
 
 
@@ -52,11 +58,15 @@ class _Survey:
         self.action: Any = None
         self.extras: dict[str, Field] = {}
         self.left_out: set[str] = set()
+        self.unused: dict[str, str] = {}  # columns that sound like a part that a table lacks
         self.steps, self.envs, self._infos = 0, 1, infos
 
     def add(self, table: Table, last: str) -> None:
         if table.rows > _MAX_ROWS:
             raise ValueError(f"{table.name} passes the limit of {_MAX_ROWS:,} rows")
+        for part, names in _OTHER_NAMES.items():
+            if getattr(table, part) is None and not table.has_dummy_ends:
+                self.unused |= dict.fromkeys(sorted(names & table.extras.keys()), part)
         extras = _usable_extras(table) if self._infos else {}
         if self.obs is None:
             self.obs, self.action, self.extras = _fields((table.obs, table.action, extras))
@@ -114,6 +124,11 @@ def fill(
         job.warn(
             f"{job.name}: left out {', '.join(map(repr, names[:_MOST_NAMED]))}{more}, since only "
             "numbers of one shape for every step can be kept, and no text"
+        )
+    for name, part in survey.unused.items():
+        job.warn(
+            f"{job.name}: in this format {name!r} is only an extra, so the steps have no {part}; "
+            "to use it as that, pass the arrays to datasets.from_arrays"
         )
     buffer = _build(job, survey, survey.steps if capacity is None else capacity, options)
     with progress("Loading", survey.steps) as bar:

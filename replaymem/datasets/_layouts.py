@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..formats.columns import holds_rows, open_npz
+from .._util.nested import map_arrays
+from ..formats.columns import Column, holds_rows, open_npz, row_bytes
 from ..formats.hdf5 import HDF5File
-from ._table import Table, flags_from, nest, on_the_last_step, part_of, take
+from ._table import Table, flags_from, nest, on_the_last_step, part_of, row_shapes, take
 
 Columns = dict[str, Any]
 
 D4RL_NAMES = ["observations", "actions", "rewards", "terminals", "timeouts", "next_observations"]
+BY_HAND = "replaymem.datasets.from_arrays takes arrays that you read yourself"
 _DREAMER_FLAGS = ["is_first", "is_last"]
 
 
@@ -97,16 +99,27 @@ def robomimic(file: HDF5File, demos: list[str], observed: str) -> Iterator[Table
     """A demonstration is one episode, though its `dones` stay true from its success on."""
     for demo in demos:
         rest, name = file.columns(f"data/{demo}"), f"{demo} of {file.path}"
-        if all(path.startswith("initial_state/") for path in rest):  # it took no step
-            continue
+        initial = take(rest, "initial_state")
+        if not rest and demo.startswith("demo_") and (initial or not file.is_array(f"data/{demo}")):
+            continue  # it took no step
         _require(name, rest, "actions", observed)
-        rest = {path: a for path, a in rest.items() if not path.startswith("initial_state/")}
         keys = [observed, "actions", "rewards", f"next_{observed}"]
         obs, action, reward, next_obs = (take(rest, key) for key in keys)
+        if observed == "states" and initial is not None:  # Isaac Lab notes a state after its step
+            if row_shapes(initial) != row_shapes(obs):
+                raise ValueError(f"the initial_state of {name} has other arrays than its states")
+            obs = map_arrays(_preceded, obs, initial)
         table = Table(name, obs, action, reward, rest.get("dones"), None, next_obs, rest)
         if table.terminated is not None:
             table.terminated = on_the_last_step(table.rows, table.terminated[-1:].any())
         yield table
+
+
+def _preceded(rest: Any, first: Any) -> Column:
+    def read(start: int, stop: int) -> Any:
+        return np.concatenate([first[start:1], rest[max(start - 1, 0) : stop - 1]])
+
+    return Column([len(rest) + 1, *rest.shape[1:]], np.result_type(rest.dtype, first.dtype), read)
 
 
 def episode_files(folder: Path) -> list[Path]:
@@ -121,9 +134,31 @@ def episodes(paths: list[Path]) -> Iterator[Table]:
             yield _episode(str(path), columns)
 
 
+def is_episode(names: Collection[str]) -> bool:
+    has_ends = "discount" in names or "is_terminal" in names
+    return "action" in names and has_ends and not any(n.startswith("next_") for n in names)
+
+
+def _refuse_several_episodes(name: str, columns: Columns) -> None:
+    """A row for each step is small, so these are read whole."""
+    if "stepid" in columns:
+        raise ValueError(f"{name} is a chunk of DreamerV3's stream, and no episode; {BY_HAND}")
+    inner_bounds = {"is_first": 1, "is_last": 1, "is_terminal": 1, "discount": 0, "step_type": 0}
+    for key, mark in inner_bounds.items():
+        if key in columns and holds_rows(column := columns[key]) and row_bytes(column) <= 8:
+            inner = column[:][1 : None if key in ("is_first", "step_type") else -1]
+            if (inner == mark).any():
+                raise ValueError(f"by its {key}, {name} holds more than one episode; {BY_HAND}")
+
+
 def _episode(name: str, columns: Columns) -> Table:
     """Each row holds what led to its observation, so the first is a dummy but for that."""
-    _require(name, columns, "action")
+    if not is_episode(columns):
+        raise ValueError(
+            f"{name} has {sorted(columns)[:20]}, and an episode of DrQ-v2, ExORL or DreamerV2 has "
+            f"action, and discount or is_terminal, with no next observation; {BY_HAND}"
+        )
+    _refuse_several_episodes(name, columns)
     rest = {path: array for path, array in columns.items() if path not in _DREAMER_FLAGS}
     action, reward, terminal, discount = part_of(
         tuple(take(rest, key) for key in ["action", "reward", "is_terminal", "discount"]), 1

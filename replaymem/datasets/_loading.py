@@ -111,6 +111,8 @@ def from_arrays(
 
 
 def _sliceable(array: Any) -> Any:
+    if isinstance(array, Mapping):  # such as a group of h5py's
+        return {key: _sliceable(part) for key, part in array.items()}
     is_ready = isinstance(getattr(array, "dtype", None), np.dtype) and not hasattr(array, "iloc")
     return array if array is None or is_ready else np.asarray(array)
 

@@ -42,7 +42,7 @@ ONLY_FOR = {
     "frame_stack": NOUNS.keys() - {"checkpoint"},
 }
 _WANTED = "a dataset in a known layout"
-_BY_HAND = "replaymem.datasets.from_arrays takes arrays that you read yourself"
+_OGBENCH_NAMES = {"observations", "actions", "terminals", "qpos", "qvel", "button_states", "valids"}
 _FLAT = {"d4rl": layouts.d4rl, "ogbench": layouts.ogbench, "imitation": layouts.imitation}
 
 
@@ -56,7 +56,7 @@ class Source:
 @contextlib.contextmanager
 def open_source(source: Any, format: str | None) -> Iterator[Source]:
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source must be a path, got {type(source).__name__}; {_BY_HAND}")
+        raise TypeError(f"source must be a path, got {type(source).__name__}; {layouts.BY_HAND}")
     if format not in [None, *NOUNS]:
         raise ValueError(f"format must be one of {', '.join(NOUNS)}, got {format!r}")
     with contextlib.ExitStack() as opened:
@@ -80,6 +80,8 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
         raise ValueError(f"{path} is not a regular file, and a dataset is read more than once")
     kind = identify.identify(path)
     tag = _tag_of_unknown(path) if kind is None else kind.tag
+    if path.is_dir() and format in ("episodes", "dqn-replay"):
+        tag = format
     if tag == "hdf5":
         return _of_hdf5(opened.enter_context(open_hdf5(path)), format)
     if tag == "npz":
@@ -99,7 +101,7 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
     if tag in simple:
         return {tag: simple[tag]}
     assert kind is not None
-    advice = _BY_HAND if tag == "npz" else kind.advice
+    advice = layouts.BY_HAND if tag == "npz" else kind.advice
     raise identify.foreign(path, kind._replace(advice=advice), _WANTED)
 
 
@@ -122,19 +124,25 @@ def _of_flat(
     names = {name.partition("/")[0] for name in columns}
     fitting = [name for name in _FLAT if name == format]
     if not fitting and {"observations", "actions", "terminals"} <= names:
-        is_bare = is_npz and not names & {"rewards", "timeouts", "next_observations"}
-        ends = columns.get("terminals")
-        is_closed = ends is not None and holds_rows(ends) and ends[-1:].any()
-        fitting = ["ogbench"] * is_bare + ["d4rl"] * (not (is_bare and is_closed))
+        fitting = _d4rl_or_ogbench(names, columns.get("terminals"), is_npz)
     if format is None and {"obs", "acts", "indices"} <= names:
         fitting.append("imitation")
     readers = {name: _from_tables(_FLAT[name], str(path), columns) for name in fitting}
     if "d4rl" in readers and not names & {"timeouts", "next_observations"}:
         readers["d4rl"] = functools.partial(_warn_of_unseen_resets, readers["d4rl"])
-    is_episode = {"action", "reward"} <= names and names & {"discount", "is_terminal"}
-    if is_npz and (format == "episodes" or (format is None and is_episode)):
+    if is_npz and (format == "episodes" or (format is None and layouts.is_episode(names))):
         readers["episodes"] = _from_tables(layouts.episodes, [path])
     return readers
+
+
+def _d4rl_or_ogbench(names: set[str], terminals: Any, is_npz: bool) -> list[str]:
+    """They give their `terminals` different meanings, so a doubtful file fits both."""
+    if "valids" in names and "next_observations" not in names:
+        return ["ogbench"]
+    if not is_npz or names & {"rewards", "timeouts", "next_observations"}:
+        return ["d4rl"]
+    is_closed = terminals is not None and holds_rows(terminals) and terminals[-1:].any()
+    return ["ogbench"] if is_closed and names <= _OGBENCH_NAMES else ["ogbench", "d4rl"]
 
 
 def _warn_of_unseen_resets(read: Any, job: Job, capacity: int | None, **options: Any) -> Any:
@@ -147,13 +155,13 @@ def _warn_of_unseen_resets(read: Any, job: Job, capacity: int | None, **options:
 
 def _of_hdf5(file: HDF5File, format: str | None) -> dict[str, Any]:
     readers, names = {}, file.names("/")
-    if file.names("data"):
+    if (demos := file.names("data")) and not file.is_array(f"data/{demos[0]}"):
         readers["robomimic"] = functools.partial(_read_robomimic, file)
     if "observations" in names or format in ("d4rl", "ogbench"):
         readers |= _of_flat(file.path, file.columns("/"), format, is_npz=False)
     if not readers:
         is_minari = "episode_0" in names
-        advice = "if it is Minari's, pass the dataset's folder" if is_minari else _BY_HAND
+        advice = "if it is Minari's, pass the dataset's folder" if is_minari else layouts.BY_HAND
         kind = identify.Kind(f"an HDF5 file of {identify.listed(names)}", advice)
         raise identify.foreign(file.path, kind, _WANTED)
     return readers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,24 +35,26 @@ class Table:
 
     def __post_init__(self) -> None:
         for name in ["obs", "action", "reward", "terminated", "truncated", "next_obs"]:
-            arrays = leaves(part := getattr(self, name))
-            if part is None and name not in ("obs", "action"):
+            if (part := getattr(self, name)) is None and name not in ("obs", "action"):
                 continue
-            if part is None or not arrays or not all(map(holds_rows, arrays)):
-                raise ValueError(f"{self.name} has no rows of numbers for {name}")
+            for path, array in list(_named(name, part)) or [(name, None)]:
+                if array is None or not holds_rows(array):
+                    raise ValueError(f"{self.name} has no rows of numbers for {path}")
         self.rows = leaves(self.action)[0].shape[0]
         longer = self.rows + self.envs
-        self.has_final_obs = self.next_obs is None and leaves(self.obs)[0].shape[0] == longer
+        self.has_final_obs = self.next_obs is None and all(
+            array.shape[0] == longer for array in leaves(self.obs)
+        )
         self._check_shapes()
 
     def _check_shapes(self) -> None:
         for name in ["obs", "action", "next_obs"]:
             wanted = self.rows + self.envs * (name == "obs" and self.has_final_obs)
-            for array in leaves(getattr(self, name)):
+            for path, array in _named(name, getattr(self, name)):
                 if array is not None and array.shape[0] != wanted:
                     raise ValueError(
                         f"{self.name} has {self.rows:,} actions, but {array.shape[0]:,} rows of "
-                        f"{name} where {wanted:,} are needed"
+                        f"{path} where {wanted:,} are needed"
                     )
         for name in ["reward", "terminated", "truncated"]:
             part = getattr(self, name)
@@ -67,6 +69,14 @@ class Table:
                 f"{self.name} has observations of shape {row_shapes(self.obs)}, and next ones of "
                 f"shape {row_shapes(self.next_obs)}"
             )
+
+
+def _named(name: str, nested: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(nested, dict | tuple):
+        yield name, nested
+        return
+    for key, part in nested.items() if isinstance(nested, dict) else enumerate(nested):
+        yield from _named(f"{name}[{key!r}]", part)
 
 
 def row_shapes(nested: Any) -> Any:

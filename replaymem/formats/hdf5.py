@@ -31,6 +31,9 @@ class HDF5File:
         """What lies directly in a group. Nothing does, if there is no such group."""
         return list(self._ask("names", group))
 
+    def is_array(self, name: str) -> bool:
+        return bool(self._ask("is_array", name))
+
     def texts(self, name: str) -> list[str]:
         return list(self._ask("texts", name))
 

@@ -40,6 +40,9 @@ class _Reader:
         found = self._file[group] if group in self._file else None  # noqa: SIM401
         return list(map(str, found)) if isinstance(found, self._h5py.Group) else []
 
+    def is_array(self, name: str) -> bool:
+        return isinstance(self._file[name], self._h5py.Dataset)
+
     def texts(self, name: str) -> list[str]:
         array = self._checked(self._file[name])
         if array.size > _MAX_NAMES or array.nbytes > self._most_bytes:

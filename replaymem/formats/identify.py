@@ -18,6 +18,8 @@ __all__: list[str] = []
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 
+UNPACK_IT = "unpack it first"
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HEAD_BYTES = 4096
 _MOST_NAMES = 6
 
@@ -53,7 +55,7 @@ _OUR_SB3_BUFFER = Kind(
 _BY_START = {
     b"version https://git-lfs": Kind("a Git LFS pointer", "fetch the file with `git lfs pull`"),
     b"/annex/objects/": Kind("a git-annex pointer", "fetch the file with `git annex get`"),
-    b"\x89HDF\r\n\x1a\n": Kind("an HDF5 file", _MAY_CONVERT, tag="hdf5"),
+    _HDF5_MAGIC: Kind("an HDF5 file", _MAY_CONVERT, tag="hdf5"),
     b"\x93NUMPY": NPY,
     SQLITE_MAGIC: Kind("an SQLite database"),
     b"replaymem ring\n": Kind("a buffer's live file", "pass its folder to ReplayBuffer.open"),
@@ -66,9 +68,9 @@ _BY_START = {
     b"\xff\xd8\xff": Kind("a JPEG image"),
     b"GIF89a": Kind("a GIF image"),
     b"%PDF-": Kind("a PDF document"),
-    b"\xfd7zXZ\0": Kind("an xz archive", "unpack it first"),
-    b"\x28\xb5\x2f\xfd": Kind("a zstd archive", "unpack it first"),
-    b"7z\xbc\xaf": Kind("a 7-Zip archive", "unpack it first"),
+    b"\xfd7zXZ\0": Kind("an xz archive", UNPACK_IT),
+    b"\x28\xb5\x2f\xfd": Kind("a zstd archive", UNPACK_IT),
+    b"7z\xbc\xaf": Kind("a 7-Zip archive", UNPACK_IT),
 }
 _PICKLES = {
     b"replaymem.integrations.sb3": _OUR_SB3_BUFFER,
@@ -136,10 +138,14 @@ def of_head(head: bytes) -> Kind | None:
     for start, kind in _BY_START.items():
         if head.startswith(start):
             return kind
+    if any(
+        head.startswith(_HDF5_MAGIC, start) for start in (512, 1024, 2048)
+    ):  # after a user block
+        return _BY_START[_HDF5_MAGIC]
     if re.match(rb"\x80[\x02-\x05]", head) and not _starts_an_event_log(head):
         return next((kind for name, kind in _PICKLES.items() if name in head[:200]), PICKLE)
     if head.startswith((b"ustar\0", b"ustar  \0"), 257):
-        return Kind("a tar archive", "unpack it first")
+        return Kind("a tar archive", UNPACK_IT)
     if _starts_an_event_log(head):
         return EVENT_LOG
     if re.match(rb"\s*<(!doctype html|html)", head, re.IGNORECASE):
@@ -164,7 +170,8 @@ def _of_packed(packing: str, head: bytes) -> Kind | None:
     inner = of_head(head)
     if inner is None or inner is EVENT_LOG:
         return inner
-    return Kind(f"{inner.noun}, packed with {packing}", "", inner is not PICKLE)
+    advice = UNPACK_IT if inner.tag else ""
+    return Kind(f"{inner.noun}, packed with {packing}", advice, inner is not PICKLE)
 
 
 def _of_zip(file: IO[bytes]) -> Kind | None:
@@ -187,7 +194,8 @@ def listed(names: list[str]) -> str:
 
 def _of_folder(folder: Path) -> Kind:
     names = set(os.listdir(folder))  # noqa: PTH208
-    if "metadata.json" in names or (folder / "data/metadata.json").is_file():
+    has_arrays = any(name.endswith(".npz") and not name.startswith(".") for name in names)
+    if ("metadata.json" in names and not has_arrays) or (folder / "data/metadata.json").is_file():
         return MINARI
     if any(name.startswith("$store$_") for name in names):
         return DQN_REPLAY
@@ -195,6 +203,6 @@ def _of_folder(folder: Path) -> Kind:
         return Kind("a buffer's directory", "ReplayBuffer.open resumes it, and can then save it")
     if "manifest.json" in names and any(name.startswith("shard-") for name in names):
         return Kind("a sharded checkpoint", "each of its shard files is a checkpoint")
-    if any(name.endswith(".npz") and not name.startswith(".") for name in names):
+    if has_arrays:
         return Kind("a folder of .npz files", _MAY_CONVERT, tag="episodes")
     return Kind("a folder")

@@ -152,6 +152,11 @@ class _RecordVector(Record, VectorWrapper):
         if mode is None:
             raise ValueError(f"{self.env} does not declare metadata['autoreset_mode']")
         self._mode, self._ale = AutoresetMode(mode), hasattr(inner, "ale")
+        if self._ale and self._extras and self._mode == AutoresetMode.SAME_STEP:
+            raise ValueError(
+                "in SameStep mode, ALE loses the info of an episode's last step; for extras, use "
+                "NextStep"
+            )
         self._action = map_arrays(self._zeros, self._fields["action"])
         self._envs = np.arange(count)  # whose rows came last, and so whose actions go next
         self._acted, self._ended = np.zeros(count, bool), np.zeros(count, bool)
@@ -160,7 +165,10 @@ class _RecordVector(Record, VectorWrapper):
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         mask = (options or {}).get("reset_mask")  # read first: the environment pops it
         self._refuse_a_copy()
-        obs, info = self.env.reset(seed=seed, options=options)
+        return self._note_reset(self.env.reset(seed=seed, options=options), mask)
+
+    def _note_reset(self, result: Any, mask: Any) -> Any:
+        obs, info = result
         fresh = np.ones(self.num_envs, bool) if mask is None else mask
         self._end_episodes(np.flatnonzero(fresh))
         self._acted[fresh] = self._ended[fresh] = False
@@ -275,9 +283,19 @@ class _RecordPool(_RecordVector):
     """EnvPool names the environments of each batch of steps, and is told those of the actions."""
 
     def reset(self, env_id: Any = None, *, seed: Any = None, options: Any = None) -> Any:
-        if env_id is not None:
-            options = {"reset_mask": np.isin(np.arange(self.num_envs), env_id)}
-        return super().reset(seed=seed, options=options)
+        if env_id is None:
+            return super().reset(seed=seed, options=options)
+        self._refuse_a_copy()
+        result = self.env.reset(env_id, seed=seed, options=options)
+        return self._note_reset(result, np.isin(np.arange(self.num_envs), env_id))
+
+    def __len__(self) -> int:
+        return int(self.num_envs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("all_env_ids", "config", "is_async"):
+            raise AttributeError(f"Record has no attribute {name!r}")
+        return getattr(self.env.unwrapped, name)
 
     def async_reset(self) -> None:
         """The first half of `reset`."""
@@ -312,11 +330,12 @@ def _before_resets(info: dict[str, Any], final: dict[str, Any], was_reset: Any) 
     merged: dict[str, Any] = {}
     for key in (info | final).keys() - {"final_info", "_final_info", "final_obs", "_final_obs"}:
         own, last = info.get(key), final.get(key)
-        if isinstance(own, dict) or isinstance(last, dict):
-            merged[key] = _before_resets(own or {}, last or {}, was_reset)
-            continue
-        own, last = (np.zeros_like(b) if a is None else a for a, b in [(own, last), (last, own)])
-        merged[key] = np.where(was_reset.reshape(-1, *[1] * (np.ndim(own) - 1)), last, own)
+        if own is None or last is None:  # an outer wrapper's key is not among the final ones
+            merged[key] = last if own is None else own
+        elif isinstance(own, dict):
+            merged[key] = _before_resets(own, last, was_reset)
+        else:
+            merged[key] = np.where(was_reset.reshape(-1, *[1] * (np.ndim(own) - 1)), last, own)
     return merged
 
 

@@ -62,6 +62,7 @@ def test_states_that_hold_nan_still_link():
     [
         ({"obs": [0] * 5}, "3 actions, but 5 rows of obs"),
         ({"obs": ["a"] * 3}, "no rows of numbers for obs"),
+        ({"obs": {"a": None}}, r"no rows of numbers for obs\['a'\]"),
         ({"action": 1}, "no rows of numbers for action"),
         ({"reward": np.ones((3, 2))}, r"reward needs the shape \(3,\)"),
         ({"reward": [0, np.nan, 0]}, "rows 0 to 2 of the data: .*finite"),

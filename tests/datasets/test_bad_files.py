@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import pickle
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from replaymem import RateLimit, datasets
+from replaymem.cli import main
 from replaymem.formats.hdf5 import open_hdf5
 
 from . import layouts
@@ -137,3 +139,43 @@ def test_bad_arguments_are_named(path, tmp_path):
         datasets.load(tmp_path / "none")
     with pytest.raises(TypeError, match="from_arrays"):
         datasets.load(flat(play()))
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"is_first": [1, 0, 1, 0]}, "by its is_first, .* more than one episode"),
+        ({"is_last": [0, 1, 0, 1]}, "by its is_last"),
+        ({"step_type": [0, 2, 0, 2]}, "by its step_type"),
+        ({"discount": [1, 0, 1, 1]}, "by its discount"),
+        ({"stepid": np.ones((4, 20))}, "DreamerV3"),
+        ({"next_observation": np.ones((4, 2))}, "with no next observation"),
+    ],
+)
+def test_a_file_that_is_not_one_shifted_episode_is_refused(more, cause, path):
+    refused(layouts.write_folder(path, play([3], [1]), lambda e: layouts.drq(e) | more), cause)
+
+
+def test_columns_with_other_names_are_not_silently_misread(path):
+    arrays = flat(play(terminated=[1] * 5), finals=False)
+    arrays["reward"], timeouts = arrays.pop("rewards"), arrays.pop("timeouts")
+    refused(write_npz(path, arrays), "fits more than one format")
+    with pytest.warns(UserWarning, match="'reward' is only an extra"):
+        datasets.load(write_hdf5(path, arrays | {"timeouts": timeouts}))
+    refused(write_hdf5(path, {"data/action": [1], "data/state": [1]}), "HDF5 file of 'data'")
+    arrays = layouts.robomimic(play([3], [1]), finals=False) | {"data/demo_0/obs/K": np.eye(4)}
+    refused(write_hdf5(path, arrays), r"4 rows of obs\['K'\]")
+
+
+def test_the_commands_spare_their_source_and_run_no_packed_pickle(path, tmp_path, capsys):
+    folder, before = (
+        layouts.write_folder(tmp_path / "folder", play()),
+        write_sb3(path, play()).read_bytes(),
+    )
+    for source, target in [(path, path), (folder, folder / "out.npz")]:
+        assert main(["convert", str(source), str(target), "--force"]) == 1
+        assert "would spoil the source" in capsys.readouterr().err
+    assert path.read_bytes() == before
+    path.write_bytes(gzip.compress(before))
+    assert main(["inspect", str(path), "--trusted"]) == 1
+    assert "packed with gzip" in capsys.readouterr().err

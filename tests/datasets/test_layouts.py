@@ -162,6 +162,15 @@ def test_isaac_lab_has_only_actions_observations_and_states(path):
     assert_identical(steps.extras["states"]["robot"]["at"], steps.obs)
 
 
+def test_isaac_labs_states_follow_their_steps(path):
+    (episode,) = episodes = play([5], [0])
+    arrays = {"actions": episode.action, "rewards": episode.reward}
+    arrays |= {"initial_state/joints": episode.obs[:1], "states/joints": episode.obs[1:]}
+    write_hdf5(path, {f"data/demo_0/{name}": array for name, array in arrays.items()})
+    with pytest.warns(UserWarning, match="has no obs"):
+        assert loaded(datasets.load(path), "joints") == expected(episodes)
+
+
 def test_raw_robosuite_is_observed_by_its_states(path):
     arrays = layouts.robomimic(play(), finals=False)
     write_hdf5(path, {name.replace("obs/joints", "states"): a for name, a in arrays.items()})
@@ -182,14 +191,19 @@ def test_dreamers_episodes_observe_every_other_key(path):
         arrays = layouts.drq(episode)
         ends = arrays.pop("discount").ravel() == 0
         arrays |= {"image": arrays.pop("observation"), "log_step": np.arange(len(ends))}
-        return arrays | {"is_terminal": ends, "is_first": ends, "speed": arrays["reward"]}
+        return arrays | {
+            "is_terminal": ends,
+            "is_first": arrays["log_step"] == 0,
+            "speed": arrays["reward"],
+        }
 
     (layouts.write_folder(path, play(), dreamer) / "._note.npz").write_bytes(b"\0\5")
+    (path / "metadata.json").write_text("{}")
     buffer = datasets.load(path)
     assert loaded(buffer, "image") == expected(play())
     assert sorted(buffer.fields["obs"]) == ["image", "speed"]
     assert buffer.take([0, 1, 2, 3]).extras["log_step"].tolist() == [1, 2, 3, 1]
-    assert loaded(datasets.load(max(path.iterdir())), "image") == expected(play()[-1:])
+    assert loaded(datasets.load(max(path.glob("*.npz"))), "image") == expected(play()[-1:])
 
 
 def test_the_older_readers_come_through_load(data, capsys):

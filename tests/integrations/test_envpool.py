@@ -70,7 +70,7 @@ def test_some_environments_are_reset_alone(make):
     envs = Record(pool, buffer := ReplayBuffer.for_env(pool, 99))
     envs.reset()
     envs.step(np.zeros(3, int))
-    fresh = envs.reset(np.array([1]))[0]
+    fresh = envs.reset(np.array([2, 1]))[0]
     envs.step(np.zeros(3, int))
-    assert buffer.locate([3, 4, 5]).step.tolist() == [1, 0, 1]
-    assert_identical(buffer.take([4]).obs, fresh)
+    assert buffer.locate([3, 4, 5]).step.tolist() == [1, 0, 0]
+    assert_identical(buffer.take([5, 4]).obs, fresh)

@@ -300,3 +300,15 @@ def test_a_step_whose_extras_fail_ends_the_episode():
     assert buffer.locate(buffer.ids()).open.tolist() == [False]
     with pytest.raises(ValueError, match="no extras to fill"):
         Record(Wanderer(), ReplayBuffer.for_env(Wanderer(), 9), extras=dict)
+
+
+def test_an_outer_wrappers_info_reaches_the_extras_of_a_last_step():
+    inner = SyncVectorEnv([partial(Wanderer, reuse=False)] * 2, autoreset_mode="SameStep")
+    buffer = ReplayBuffer.for_env(inner, 99, extras={"length": Field((), "int64")})
+    extras = lambda info: {"length": info.get("episode", {"l": [0, 0]})["l"]}  # noqa: E731
+    env = Record(wrappers.vector.RecordEpisodeStatistics(inner), buffer, extras=extras)
+    env.reset(seed=0)
+    for _ in range(6):
+        env.step([1, 1])
+    first = ids_by_episode(buffer)[0]
+    assert buffer.take(first).extras["length"][-1] == len(first)

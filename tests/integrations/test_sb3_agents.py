@@ -60,7 +60,7 @@ def test_new_goals_are_of_the_episode_and_rewards_see_the_infos(sb3, ours, strat
             return *outcome, info | {"steps": self.current_step}
 
         def compute_reward(self, achieved, desired, infos):
-            return np.array([100 + info["steps"] for info in infos] if infos else -1.0)
+            return np.array([100 + info["steps"] for info in infos] if infos is not None else -1.0)
 
     options = {"goal_selection_strategy": strategy, "copy_info_dict": True, "extras": STEPS}
     options = {"replay_buffer_class": ours.HerReplayBuffer, "replay_buffer_kwargs": options}
@@ -140,3 +140,9 @@ def test_extras_are_filled_from_the_infos(sb3, ours):
     with pytest.raises(ValueError, match="info of environment 0 has no 'steps'"):
         model.learn(1)
     assert len(model.replay_buffer.buffer) == 0
+
+
+def test_a_plain_dqn_goes_on_with_priorities(sb3, ours, tmp_path):
+    sb3.DQN("MlpPolicy", Corridor(), n_steps=2, **QUICK).save(tmp_path / "model")
+    replay = ours.PrioritizedDQN.load(tmp_path / "model", Corridor()).learn(110).replay_buffer
+    assert (replay.buffer.alpha, replay.n_steps) == (0.6, 2)

@@ -97,6 +97,33 @@ def test_equal_states_join_no_two_trajectories(ours, torch, batches):
     assert named.buffer.locate(range(4)).episode.tolist() == [0, 1, 2, 1]
 
 
+def test_a_step_of_each_of_many_environments_joins_its_own(ours, torch, extra):
+    buffer, zeros = ours(9999, n_step=3, gamma=1), torch.zeros(1100, 1)
+    after = {"observation": zeros, "done": zeros.bool(), "reward": torch.arange(1100.0)[:, None]}
+    step = extra("tensordict").TensorDict({"observation": zeros, "next": after}, [1100])
+    assert [buffer.add(step).shape for _ in range(3)] == [(1100,)] * 3
+    sample = buffer.sample(99)
+    steps, env = 3 - sample["index"] // 1100, sample["index"] % 1100
+    assert sample["next", "reward"].ravel().tolist() == (steps * env).tolist()
+    with pytest.warns(UserWarning, match="pass it to add"):
+        buffer.extend(step)
+    with pytest.raises(ValueError, match="one reward a step"):
+        buffer.add(step.set(("next", "agents", "reward"), zeros))
+
+
+def test_later_batches_may_bring_more_and_transforms_may_hold_back(rl, ours, torch, batches):
+    buffer = ours(99)
+    buffer.extend(batches[0].exclude("collector"))
+    with pytest.warns(UserWarning, match="'loc' is left out"):
+        buffer.extend(batches[1].set("loc", torch.ones(3, 4)))
+    with pytest.warns(UserWarning, match="single steps"):
+        ours(99).extend(batches[1].set("recurrent_state", torch.ones(3, 4)))
+    assert len(buffer) == 24
+    assert not len(
+        ours(9, transform=rl.envs.transforms.MultiStepTransform(9, 1)).extend(batches[2])
+    )
+
+
 def test_priorities_state_and_emptying(ours, torch, batches):
     buffer = ours(99, alpha=1, beta=1, batch_size=400, seed=0)
     assert buffer.extend(batches[0]).tolist() == list(range(12))
@@ -129,7 +156,7 @@ def test_a_bad_batch_changes_nothing(ours, torch, batches):
         with pytest.raises(ValueError, match=cause):
             buffer.extend(batches[bad])
     with pytest.raises(ValueError, match="extras"):
-        buffer.extend(batches[3].set("more", torch.ones(3, 4)))
+        buffer.extend(batches[3].exclude("collector"))
     assert len(buffer) == 12
 
 
@@ -138,6 +165,9 @@ def test_a_dataset_is_drawn_from_through_a_transform(rl, ours):
     sample = buffer.append_transform(rl.envs.RewardScaling(1, 10, [("next", "reward")])).sample(1)
     keys = ["observation", "action", ("next", "observation"), ("next", "reward"), ("next", "done")]
     assert [sample[key].item() for key in keys] == [0, 4, 1, 21, True]
+    buffer.transforms.clear()
+    buffer.extend(sample)
+    assert buffer.buffer.take([1]).reward.tolist() == [21]
 
 
 def test_a_transforms_state_is_saved_too(rl, ours, torch):

@@ -93,7 +93,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         unrewarded = functools.partial(_no_rewards, count)  # the real ones may need the infos
         batch = hindsight(self.buffer, count, unrewarded, strategy=strategy, share=1)
         extras = batch.extras if self.copy_info_dict else {}
-        infos = [map_arrays(operator.itemgetter(row), extras) for row in range(count)]
+        infos = np.array([map_arrays(operator.itemgetter(row), extras) for row in range(count)])
         goals = [batch.next_obs[key].reshape(count, *self.obs_shape[key]) for key in _KEYS]
         (rewards,) = self.env.env_method("compute_reward", *goals, infos, indices=[0])
         name = "the result of compute_reward"

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3 import DQN
+from stable_baselines3.common import buffers
 
 from ..._util.coerce import to_real
 from .buffer import ReplayBuffer
+
+_STOCK_BUFFERS = buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer
 
 
 class PrioritizedDQN(DQN):
@@ -45,7 +48,8 @@ class PrioritizedDQN(DQN):
         super().__init__(policy, env, *arguments, **options)
 
     def _setup_model(self: Any) -> None:
-        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
+        if self.replay_buffer_class in (None, *_STOCK_BUFFERS):  # as in a plain DQN that is loaded
+            self.replay_buffer_class = ReplayBuffer
         if not issubclass(self.replay_buffer_class, ReplayBuffer):
             raise TypeError("replay_buffer_class must be replaymem's ReplayBuffer, or a subclass")
         given, steps = self.replay_buffer_kwargs, self.n_steps

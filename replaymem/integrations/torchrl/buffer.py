@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import operator
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +22,7 @@ from ..._util.nested import map_arrays
 from ..._util.optional import needs
 from ...buffer import ReplayBuffer as _Buffer
 from ...fields import Field
-from .tensordicts import Rows, put_together, take_apart
+from .tensordicts import Rows, fitted, put_together, take_apart, warn_of_lost_order
 
 with needs("This buffer", "torchrl"):
     import torch
@@ -38,7 +40,7 @@ class ReplayBuffer:
     Parameters
     ----------
     capacity : int or replaymem.ReplayBuffer
-        How many steps it holds; or a buffer to draw from, such as a dataset's. An observation
+        How many steps it holds; or a buffer to use, such as a dataset's. An observation
         that is no dict is then called ``"observation"``.
     batch_size : int, optional
         For `sample` without one, and for iterating.
@@ -54,8 +56,8 @@ class ReplayBuffer:
         See `append_transform`.
     **options
         Those of `replaymem.ReplayBuffer`, such as `alpha`, `compress` and
-        ``frame_stack={"pixels": 4}``, and `store` as in `for_env`. `num_envs`, 1,024 by default,
-        is how many trajectories are followed at once.
+        ``frame_stack={"pixels": 4}``, and `store` as in `for_env`. `num_envs` is how many
+        trajectories are followed at once: by default twice the first batch's, and at least 1,024.
 
     Attributes
     ----------
@@ -80,6 +82,8 @@ class ReplayBuffer:
         self.buffer = capacity if isinstance(capacity, _Buffer) else None
         if self.buffer is not None and options:
             raise TypeError(f"a buffer that exists already takes no options, got {list(options)}")
+        if unknown := options.keys() - {"store", *inspect.signature(_Buffer.__init__).parameters}:
+            raise TypeError(f"this buffer has no option {min(unknown)!r}")
         size = capacity.capacity if isinstance(capacity, _Buffer) else capacity
         self.storage = SimpleNamespace(
             max_size=to_count("capacity", size, 1), device=torch.device(device)
@@ -113,23 +117,32 @@ class ReplayBuffer:
         return self
 
     def add(self, data: Any) -> Any:
-        """Add one step, and return its index."""
-        return self.extend(data.unsqueeze(0))[0]
+        """Add one step, or one of each of a batch of environments, and return the indexes."""
+        ids = self.extend(data.unsqueeze(-1))
+        return ids.reshape(data.batch_size) if len(ids) == data.numel() else ids
 
     def extend(self, data: Any) -> Any:
         """Add a batch whose last axis is time, flattened or not, and return the steps' indexes."""
         for transform in reversed(self.transforms):
             data = transform.inv(data) if hasattr(transform, "inv") else data
+            if data is None:  # it holds steps back until it has enough
+                return torch.empty(0, dtype=torch.int64)
         rows, trajectories, priority, has_one_reward = take_apart(data, self.priority_key)
         if self.n_step > 1 and not has_one_reward:
-            raise ValueError('n_step needs one number a step in ("next", "reward")')
+            raise ValueError('n_step needs one reward a step, in ("next", "reward"), and no other')
+        warn_of_lost_order(data, self.n_step)
         if not np.isfinite(rows.reward.astype(np.float32)).all():
             raise ValueError("a reward is not finite")
         ended = rows.terminated | rows.truncated
         starts = np.flatnonzero(np.append(True, ended[:-1] | (np.diff(trajectories) != 0)))
         ids = np.empty(len(ended), np.int64)
         with self._writing:
-            _check_values(rows, buffer := self._buffer_for(rows))
+            going = len(set(trajectories.tolist()) - set(trajectories[ended].tolist()))
+            buffer = self._buffer_for(rows, going)
+            _check_values(rows := fitted(rows, buffer.fields), buffer)
+            if going > buffer.num_envs and self.n_step > 1:
+                message = f"{going:,} trajectories pass num_envs, so n-step windows are cut"
+                warnings.warn(message, UserWarning, stacklevel=2)
             is_used = priority is not None and buffer.alpha is not None
             priorities = self._priorities(priority, len(ids)) if is_used else None
             for start, stop in itertools.pairwise([*starts, len(ids)] if len(ids) else []):
@@ -143,11 +156,11 @@ class ReplayBuffer:
                     del self._lanes[int(trajectories[start])]
         return torch.from_numpy(ids)
 
-    def _buffer_for(self, rows: Rows) -> _Buffer:
+    def _buffer_for(self, rows: Rows, trajectories: int) -> _Buffer:
         given = {"obs": rows.obs, "action": rows.action, "extras": rows.extras}
         fields = map_arrays(lambda array: Field(array.shape[1:], array.dtype), given)
         if self.buffer is None:
-            options: dict[str, Any] = {"num_envs": _LANES} | self._options
+            options: dict[str, Any] = {"num_envs": max(2 * trajectories, _LANES)} | self._options
             fields["obs"] = narrowed(fields["obs"], options.pop("store", None))
             options.setdefault("stack_axis", stack_axes(fields["obs"], options.get("frame_stack")))
             self.buffer = _Buffer(self.storage.max_size, **fields, **options)

@@ -71,8 +71,46 @@ def take_apart(data: Any, priority_key: Any) -> Parts:
         del arrays[_REWARD]
     reward = given.reshape(count) if has_one_reward else np.zeros(count)
     action: Any = arrays.pop(("action",), {})
+    has_others = any(key[0] == "next" and key[-1] == "reward" and key != _REWARD for key in arrays)
     rows = Rows(obs, action, reward, next_obs, terminated, truncated, _nested(arrays))
-    return Parts(rows, trajectories, priority, has_one_reward)
+    return Parts(rows, trajectories, priority, has_one_reward and not has_others)
+
+
+def warn_of_lost_order(data: Any, n_step: int) -> None:
+    keys = [key if isinstance(key, tuple) else (key,) for key in data.keys(True, True)]
+    if data.ndim > 1 and any("recurrent_state" in key[-1] for key in keys):
+        _warn(
+            "a sample is of single steps, so do not run a recurrent network along it as a sequence"
+        )
+    is_unclear = data.ndim == 1 and len(data) > 1 and data.names != ["time"]
+    if n_step > 1 and is_unclear and _TRAJECTORY not in keys:
+        _warn(
+            "a batch with no trajectory ids is taken for consecutive steps of one environment; if "
+            'it is, name its axis "time", and if it is a step of each of several, pass it to add'
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UserWarning, stacklevel=4)
+
+
+def fitted(rows: Rows, fields: dict[str, Any]) -> Rows:
+    """Without the extras that the buffer has no field for, and with a lone observation bare."""
+
+    def held(extras: dict[str, Any], wanted: Any) -> dict[str, Any]:
+        for key in extras.keys() - wanted.keys() - {"collector", *_FLAGS}:
+            _warn(f"{key!r} is left out, since the buffer was built without it")
+        return {
+            key: held(part, wanted[key])
+            if isinstance(part, dict) and isinstance(wanted[key], dict)
+            else part
+            for key, part in extras.items()
+            if key in wanted
+        }
+
+    if not isinstance(fields["obs"], dict) and list(rows.obs) == ["observation"]:
+        rows = rows._replace(obs=rows.obs["observation"], next_obs=rows.next_obs["observation"])
+    return rows._replace(extras=held(rows.extras, fields["extras"]))
 
 
 def _arrays(steps: Any) -> dict[Key, NDArray[Any]]:
