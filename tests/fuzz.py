@@ -90,7 +90,7 @@ def vote_table(data, path):
     import replaymem
 
     path.write_bytes(data)
-    for flags in [[], ["--workers"]]:
+    for flags in [[], ["--workers"], ["--scores"]]:
         out = io.TextIOWrapper(io.BytesIO())
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(io.StringIO()):
             replaymem.cli.main(["aggregate", str(path), "--method", "majority", *flags])
@@ -142,6 +142,16 @@ def _dataset_seeds():
     return {dataset: [SEPARATOR.join(joined(each)) for each in zipped] + pickles, hdf5: files}
 
 
+def _workbook():
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in [["left", "right", "choice"], [1, "b", "tie"]]:
+        book.active.append(row)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
 def seeds():
     table = 'Votes\nleft;right;choice;worker;note\nc1;c2;c2;Zoë;"a\nb"\n\nc2;c1;Tie;\'=b;\n'
     return _dataset_seeds() | {
@@ -160,6 +170,8 @@ def seeds():
         vote_table: [
             *(table.encode(encoding) for encoding in ["utf-8-sig", "utf-16", "cp1252"]),
             b'{"left": 11, "right": "b", "choice": 11, "worker": 1.5}\n' * 2,
+            b"winner,loser,context\na,b,q\nb,c,q\nb,a,r\n",
+            _workbook(),
         ],
     }
 

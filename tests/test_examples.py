@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from examples import actor_learner, cartpole_dqn, hindsight_bits, pendulum_preferences
+from examples import actor_learner, cartpole_dqn, hindsight_bits
 
 
 def test_the_demo_learns(capsys):
@@ -29,10 +29,10 @@ def test_sb3_trains_on_atari(extra):
     assert model.replay_buffer.buffer.nbytes < 300 * 7500
 
 
-@pytest.mark.parametrize(("crowd", "least"), [("clean", 0.93), ("noisy", 0.83)])
-def test_pendulums_reward_is_learned_from_simulated_votes(crowd, least, tmp_path):
-    plot = tmp_path / "plot.png"
-    assert pendulum_preferences.run(tmp_path / "study", crowd, plot=plot) >= least
+def test_pendulum_is_learned_from_simulated_votes_alone(extra, tmp_path):
+    extra("stable_baselines3")
+    example, plot = extra("examples.pendulum_preferences"), tmp_path / "plot.png"
+    assert example.run(tmp_path / "study", plot=plot, rounds=12) > -600  # at random, -1,200
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 

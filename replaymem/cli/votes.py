@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import io
 import sys
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,11 +28,16 @@ def register(commands: Any) -> None:
         parser.set_defaults(run=run)
         return parser
 
-    table = "CSV, TSV or JSON, with the columns left, right, choice and worker"
+    table = "CSV, TSV, JSON or .xlsx, with left, right and choice, or winner and loser"
     aggregate = command("aggregate", "combine votes, and print a CSV row a pair", _aggregate, False)
     aggregate.add_argument("file", metavar="FILE", type=Path, help=f"{table}; or a study")
     aggregate.add_argument("--method", choices=METHODS, default=METHODS[0])
-    aggregate.add_argument("--workers", action="store_true", help="print a row a worker instead")
+    instead = aggregate.add_mutually_exclusive_group()
+    instead.add_argument("--workers", action="store_true", help="print a row a worker instead")
+    instead.add_argument(
+        "--scores", action="store_true", help="print each clip's Bradley-Terry score"
+    )
+    aggregate.add_argument("--penalty", type=float, default=1.0, help="on the scores (default: 1)")
 
     imports = command("import-votes", "add a table's new votes to a study", _import)
     imports.add_argument("file", metavar="FILE", type=Path, help=table)
@@ -76,42 +83,84 @@ def _table_options(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+class _Votes(NamedTuple):
+    pairs: list[reports.Pair]
+    cast: reports.CastVotes
+    gold: dict[int, float]
+    is_anonymous: bool = False
+
+
 def _aggregate(options: argparse.Namespace) -> None:
-    if study_file.is_sqlite(options.file):
-        pairs, votes = _of_study(Study(options.file, create=False))
-    else:
-        table = vote_table.read_votes(options.file, **_table_options(options))
-        if table.merged:
-            _note(
-                f"{len(table.merged):,} ids are spelled in several ways, such as "
-                f"{' and '.join(map(repr, table.merged[0]))}, and were merged; "
-                "--case-sensitive keeps apart those that differ in letter case"
-            )
-        (names, worker), count = number_names(table.worker), len(table.label)
-        listed = reports.CastVotes(
-            np.arange(count), worker, np.array(table.label), np.zeros(count, bool), names
-        )
-        pairs, votes = reports.by_pair(table.left, table.right, listed)
-    again = (votes.query[1:] == votes.query[:-1]) & (votes.worker[1:] == votes.worker[:-1])
-    if again.any():
-        _note(f"a worker voted again on a pair {again.sum():,} times; every vote counts")
+    is_study = study_file.is_sqlite(options.file)
+    votes = _of_study(Study(options.file, create=False)) if is_study else _of_table(options)
+    query, worker = votes.cast[:2]
+    if votes.is_anonymous:
+        advice = "if it has one under another name, map it with --column worker=NAME"
+        if options.workers:
+            raise ValueError(f"{options.file} has no column 'worker'; {advice}")
+        _note(f"there is no column 'worker', so every vote counts alike; {advice}")
+    elif again := ((query[1:] == query[:-1]) & (worker[1:] == worker[:-1])).sum():
+        _note(f"a worker voted again on a pair {again:,} times; every vote counts")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        header, rows = _report(votes, options)
+    for warning in caught[:1]:
+        _note(str(warning.message))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it is a file's text
+    write_table(sys.stdout, header, rows)
+
+
+def _report(votes: _Votes, options: argparse.Namespace) -> tuple[Sequence[str], list[Any]]:
+    pairs, cast, gold, is_anonymous = votes
+    method = "majority" if is_anonymous else options.method
     if options.workers:
-        rows = reports.worker_report(votes, options.method)
-        write_table(sys.stdout, reports.WorkerRow._fields, rows)
+        workers, scores = (
+            reports.worker_report(cast, method, gold),
+            reports.check_scores(cast, gold),
+        )
+        header = reports.WorkerRow._fields + reports.CheckScore._fields * bool(gold)
+        return header, [(*row, *scores[row.worker])[: len(header)] for row in workers]
+    rows: list[tuple[str, Any]]
+    if options.scores:
+        header = reports.ScoreRow._fields
+        rows = list(reports.score_report(pairs, cast, method != "majority", options.penalty))
     else:
-        report = reports.pair_report(pairs, votes, options.method)
-        write_table(sys.stdout, reports.PairRow._fields, report)
+        header, report = reports.PairRow._fields, reports.pair_report(pairs, cast, method, gold)
+        rows = [(pair[0], row) for pair, row in zip(pairs, report, strict=True)]
+    if any(context for context, _, _ in pairs):
+        return ("context", *header), [(context, *row) for context, row in rows]
+    return header, [row for _, row in rows]
 
 
-def _of_study(study: Study) -> tuple[list[tuple[str, str]], reports.CastVotes]:
-    votes, _, simulated = listing.votes(study.path)
-    queries = study.queries()
+def _of_table(options: argparse.Namespace) -> _Votes:
+    table = vote_table.read_votes(options.file, **_table_options(options))
+    if table.merged:
+        _note(
+            f"{len(table.merged):,} ids are spelled in several ways, such as "
+            f"{' and '.join(map(repr, table.merged[0]))}, and were merged; "
+            "--case-sensitive keeps apart those that differ in letter case"
+        )
+    (names, worker), count = number_names(table.worker), len(table.label)
+    listed = reports.CastVotes(
+        np.arange(count), worker, np.array(table.label), np.zeros(count, bool), names
+    )
+    pairs, cast = reports.by_pair([table.context, table.left, table.right], listed)
+    return _Votes(pairs, cast, {}, table.is_anonymous)
+
+
+def _of_study(study: Study) -> _Votes:
+    (votes, _, simulated), known = listing.votes(study.path), study.gold()
+    numbers, left, right = (column.tolist() for column in study.queries())
     if simulated.any():
         _note(f"{simulated.sum():,} of the {len(simulated):,} votes are simulated")
-    listed = votes._replace(query=np.searchsorted(queries.query, votes.query))
-    return reports.by_pair(queries.left.tolist(), queries.right.tolist(), listed)
+    listed = votes._replace(query=np.searchsorted(numbers, votes.query))
+    pairs, cast = reports.by_pair([[""] * len(left), left, right], listed)
+    answers: dict[reports.Pair, float] = {}
+    for number, one, other in zip(numbers, left, right, strict=True):
+        if number in known:
+            answers |= {("", one, other): known[number], ("", other, one): 1 - known[number]}
+    return _Votes(pairs, cast, {n: answers[p] for n, p in enumerate(pairs) if p in answers})
 
 
 def _note(text: str) -> None:

@@ -18,16 +18,21 @@ VERSION = 2
 SHUFFLED = "number * 1103515245 % 2147483647"
 """An order of the queries that has nothing to do with when they were added."""
 
-RECOUNT = """
+NO_FRAMES, CHECK = -1, -2
+"""These stand for the `answers` of a query that cannot be shown, or whose answer is known."""
+
+ANSWERS = """(
+    SELECT count(*) FROM live_votes
+    WHERE query = queries.number AND source != 'simulated' AND choice != 'skip'
+)"""
+IS_CHECK = "EXISTS (SELECT 1 FROM live_gold WHERE query = queries.number)"
+RECOUNT = f"""
 UPDATE queries SET answers = CASE
-    WHEN (SELECT count(frames) FROM clips WHERE number IN (left_clip, right_clip)) = 2
-    THEN (
-        SELECT count(*) FROM live_votes
-        WHERE query = queries.number AND source != 'simulated' AND choice != 'skip'
-    )
+    WHEN (SELECT count(frames) FROM clips WHERE number IN (left_clip, right_clip)) < 2
+    THEN {NO_FRAMES} WHEN {IS_CHECK} THEN {CHECK} ELSE {ANSWERS}
 END
 """
-"""Sets how many real answers queries have, or NULL if the page cannot show them. Add a WHERE."""
+"""Sets how many real answers queries have. Add a WHERE."""
 
 _ROWS = ("clips", "queries", "votes")
 
@@ -58,6 +63,15 @@ _FORMAT_1 = [
 _FORMAT_2 = [
     *(f"ALTER TABLE {table} ADD COLUMN batch INTEGER" for table in _ROWS),
     "ALTER TABLE votes ADD COLUMN place INTEGER",
+    "ALTER TABLE clips ADD COLUMN name TEXT",
+    "ALTER TABLE clips ADD COLUMN name_key TEXT",
+    "CREATE UNIQUE INDEX clips_by_name ON clips (name_key) WHERE name_key IS NOT NULL",
+    """CREATE TABLE gold (
+        number INTEGER PRIMARY KEY, query INTEGER NOT NULL REFERENCES queries,
+        choice TEXT NOT NULL CHECK (choice IN ('left', 'right', 'tie')), batch INTEGER
+    )""",
+    "CREATE INDEX gold_by_query ON gold (query)",
+    "CREATE TABLE study AS SELECT lower(hex(randomblob(16))) AS identity",
     *(
         f"CREATE INDEX {table}_by_batch ON {table} (batch) WHERE batch IS NOT NULL"
         for table in _ROWS
@@ -67,7 +81,7 @@ _FORMAT_2 = [
     *(
         f"CREATE VIEW live_{table} AS SELECT * FROM {table} "
         "WHERE coalesce(batch, 0) <= (SELECT published FROM batches)"
-        for table in _ROWS
+        for table in [*_ROWS, "gold"]
     ),
     "CREATE TABLE workers (key TEXT, name TEXT, PRIMARY KEY (key, name)) WITHOUT ROWID",
     # The rest lets the page find its next pair without counting the votes.
@@ -119,8 +133,11 @@ def upgrade(db: sqlite3.Connection) -> None:
 def present_format_1(db: sqlite3.Connection) -> None:
     """Let one connection read format 1 as format 2. The file is unchanged, and may be read-only."""
     db.execute("CREATE TEMP VIEW batches AS SELECT 0 AS published, 0 AS unfinished")
+    db.execute("CREATE TEMP VIEW study AS SELECT NULL AS identity")
+    db.execute("CREATE TEMP TABLE gold (number, query, choice, batch)")
+    db.execute("CREATE TEMP VIEW live_gold AS SELECT * FROM gold")
     for table in _ROWS:
-        added = "NULL AS batch, NULL AS place"
+        added = "NULL AS batch, NULL AS place, NULL AS name, NULL AS name_key"
         db.execute(f"CREATE TEMP VIEW live_{table} AS SELECT *, {added} FROM {table}")
 
 

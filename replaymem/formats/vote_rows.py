@@ -9,18 +9,16 @@ import itertools
 import json
 import os
 import re
-import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .identify import of_head
-from .spreadsheet import unguarded
-from .vote_ids import id_key, tidy
+from .vote_columns import Cells, Columns, LineError, clean, word
+from .workbook import read_sheet
 
 __all__: list[str] = []
 
-COLUMNS = ("left", "right", "choice", "worker")
 MAX_BYTES = 1 << 30
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
@@ -33,54 +31,51 @@ _JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str
 # What Western text in UTF-8 has beyond ASCII. Windows-1252 seldom spells these by accident.
 _WESTERN_UTF_8 = re.compile(rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
 
-Rows = Iterator[tuple[int, Sequence[str]]]
-IsVote = Callable[[Sequence[str]], bool]
+Rows = Iterator[tuple[int, Cells]]
+IsVote = Callable[[Cells], bool]
 
 
-class LineError(ValueError):
-    def __init__(self, line: int, problem: object) -> None:
-        super().__init__(f"line {line}: {problem}")
-
-
-def clean(cell: str) -> str:
-    return tidy(unguarded(cell.strip().lstrip("\ufeff")))
-
-
-def word(cell: str) -> str:
-    return id_key(clean(cell))
-
-
-def read_rows(path: Path, names: list[str], is_vote: IsVote) -> Rows:
-    """Each row's line, and its cells under `names`. Nothing that `is_vote` is passed over."""
-    text = _decode(path)
+def read_rows(path: Path, columns: Columns, is_vote: IsVote) -> Rows:
+    """Each row's line and cells. Nothing that `is_vote` is passed over."""
+    text = _read_text(path, columns)
     stream = io.StringIO(text, newline="")
     opening = list(itertools.islice(stream, _HEADER_LINES))
-    index, delimiter, header = _find_header(opening, names)
-    if not {*names} <= {*header}:
+    index, delimiter, header = _find_header(opening, columns)
+    if not columns.fit(header):
         if bracket := _JSON_ARRAY.match(text):
-            return _json_array_rows(text, bracket.end(), names)
+            return _alike(_json_array_rows(text, bracket.end(), columns))
         if _JSON_DOCUMENT.match(text):
             raise ValueError(
                 "it is one JSON object; votes must be an array of objects, or one a line"
             )
     first_object = next((n for n, line in enumerate(opening) if _JSON_START.match(line)), None)
-    if first_object is not None and not {*names} <= {*header}:
-        return _json_rows(itertools.chain(opening, stream), first_object, names)
-    table = _Delimited(delimiter, header, _places(index + 1, header, names), is_vote)
+    if first_object is not None and not columns.fit(header):
+        return _alike(_json_rows(itertools.chain(opening, stream), first_object, columns))
+    table = _Delimited(delimiter, header, columns.places(index + 1, header), is_vote)
     for above, line in enumerate(opening[:index], 1):
         if table.holds_vote(line):
             raise LineError(above, "a vote stands above the header")
     return table.rows(itertools.chain(opening[index + 1 :], stream), index + 1)
 
 
-def _decode(path: Path) -> str:
+def _read_text(path: Path, columns: Columns) -> str:
+    def has_header(lines: Iterator[str]) -> bool:
+        opening = itertools.islice(lines, _HEADER_LINES)
+        return any(columns.fit(list(map(word, _split(line, ",")))) for line in opening)
+
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         data = b"" if size > MAX_BYTES else file.read((size or MAX_BYTES) + 1)
     if max(size, len(data)) > MAX_BYTES:
         raise ValueError(f"it passes the limit of {MAX_BYTES:,} bytes")
+    if data.startswith(b"PK\x03\x04") and b"xl/workbook.xml" in data:
+        return read_sheet(data, has_header, MAX_BYTES)
+    return _decode(data)
+
+
+def _decode(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError("it is a workbook or an archive; save it as CSV")
+        raise ValueError("it is an archive, or a workbook other than .xlsx; save it as CSV")
     if (kind := of_head(data[:4096])) is not None and kind.is_certain:
         raise ValueError(f"it is {kind.noun}; {kind.advice or 'save the votes as CSV'}")
     encoding = json.detect_encoding(data)  # tells the Unicode encodings apart, marked or not
@@ -100,7 +95,7 @@ def _decode(path: Path) -> str:
     raise LineError(line, "its encoding is unknown or mixed; save the file as UTF-8")
 
 
-def _json_rows(lines: Iterator[str], title_lines: int, names: list[str]) -> Rows:
+def _json_rows(lines: Iterator[str], title_lines: int, columns: Columns) -> Rows:
     for number, line in enumerate(lines, 1):
         is_title = number <= title_lines and not re.search(r'"\s*:|[{}]', line)
         if is_title or not (line := line.strip().lstrip("\ufeff")):
@@ -111,10 +106,10 @@ def _json_rows(lines: Iterator[str], title_lines: int, names: list[str]) -> Rows
             pairs = None
         if not isinstance(pairs, tuple):
             raise LineError(number, "JSON Lines needs one whole object on each line")
-        yield number, _json_cells(number, pairs, names)
+        yield number, _json_cells(number, pairs, columns)
 
 
-def _json_array_rows(text: str, start: int, names: list[str]) -> Rows:
+def _json_array_rows(text: str, start: int, columns: Columns) -> Rows:
     """An object at a time, so that each has its line."""
     line, is_last = text.count("\n", 0, start) + 1, text.startswith("]", start)
     while not is_last:
@@ -124,7 +119,7 @@ def _json_array_rows(text: str, start: int, names: list[str]) -> Rows:
             pairs = None
         if not isinstance(pairs, tuple):
             raise LineError(line, "a JSON array of votes needs one whole object for each")
-        yield line, _json_cells(line, pairs, names)
+        yield line, _json_cells(line, pairs, columns)
         if (separator := _JSON_SEPARATOR.match(text, end)) is None:
             raise LineError(line, "the JSON array is cut short, or has more after its end")
         line += text.count("\n", start, separator.end())
@@ -134,25 +129,27 @@ def _json_array_rows(text: str, start: int, names: list[str]) -> Rows:
 _key_word = functools.lru_cache(1000)(word)
 
 
-def _json_cells(line: int, pairs: tuple[tuple[str, Any], ...], names: list[str]) -> list[str]:
-    cells = [pairs[n][1] for n in _places(line, [_key_word(key) for key, _ in pairs], names)]
-    for name, cell in zip(names, cells, strict=True):
+def _json_cells(line: int, pairs: tuple[tuple[str, Any], ...], columns: Columns) -> Cells:
+    def text(place: int) -> str:
+        key, cell = pairs[place]
         if isinstance(cell, tuple | list):
-            raise LineError(line, f"{name} must be text or a number")
-    return ["" if cell is None or cell != cell else str(cell) for cell in cells]
+            raise LineError(line, f"{_key_word(key)} must be text or a number")
+        return "" if cell is None or cell != cell else str(cell)
+
+    places = columns.places(line, [_key_word(key) for key, _ in pairs])
+    return Cells._make(None if place is None else text(place) for place in places)
 
 
-def _places(line: int, header: list[str], names: list[str]) -> list[int]:
-    for column, name in zip(COLUMNS, names, strict=True):
-        if header.count(name) > 1:
-            raise LineError(line, f"there are two columns named {name!r}")
-        if name not in header:
-            raise LineError(
-                line,
-                f"there is no column {name!r} among {reprlib.repr(header)}; if it has another "
-                f"name, map it with --column {column}=NAME, or columns= in Python",
-            )
-    return [header.index(name) for name in names]
+def _alike(rows: Rows) -> Rows:
+    """Each object has keys of its own, and a key that some lack is no missing column."""
+    first: tuple[int, Cells] | None = None
+    for line, cells in rows:
+        first = first or (line, cells)
+        for name, own, other in zip(Cells._fields, cells, first[1], strict=True):
+            if (own is None) != (other is None):
+                lacking, having = (line, first[0]) if own is None else (first[0], line)
+                raise LineError(lacking, f"there is no column {name!r}, and line {having} has one")
+        yield line, cells
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -162,11 +159,11 @@ def _split(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def _find_header(lines: list[str], names: list[str]) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
     """The first line that names the most columns: its index, its delimiter and its cells."""
 
     def merit(header: list[str]) -> tuple[int, bool]:
-        named = len({*header} & {*names})
+        named = columns.count_in(header)
         return named if named > 1 else 0, sum(map(bool, header)) >= 4  # a vote may say "left"
 
     candidates = [
@@ -176,19 +173,21 @@ def _find_header(lines: list[str], names: list[str]) -> tuple[int, str, list[str
         or _JSON_START.match(line)
     ]
     if not candidates:
-        raise ValueError(f"it has no header with the columns {', '.join(names)}")
+        raise ValueError("it has no header with the columns left, right, choice and worker")
     return max(candidates, key=lambda found: merit(found[2]))
 
 
 class _Delimited:
     def __init__(
-        self, delimiter: str, header: list[str], places: list[int], is_vote: IsVote
+        self, delimiter: str, header: list[str], places: list[int | None], is_vote: IsVote
     ) -> None:
         self._delimiter, self._width, self._is_vote = delimiter, len(header), is_vote
-        self._places, self._names = places, [header[place] for place in places]
+        self._places = places
+        self._names = self._cells(header)
 
-    def _cells(self, row: list[str]) -> list[str]:
-        return [row[place] if place < len(row) else "" for place in self._places]
+    def _cells(self, row: list[str]) -> Cells:
+        padded = row + [""] * (self._width - len(row))
+        return Cells._make([None if place is None else padded[place] for place in self._places])
 
     def holds_vote(self, line: str) -> bool:
         return self._is_vote(self._cells(_split(line, self._delimiter)))
@@ -212,9 +211,10 @@ class _Delimited:
         except csv.Error as error:
             raise LineError(line, f"{error}; is a quote left open?") from None
 
-    def _is_header(self, cells: list[str]) -> bool:
+    def _is_header(self, cells: Cells) -> bool:
         """Files that were joined repeat theirs."""
-        return self._names[2] in cells[2].casefold() and list(map(word, cells)) == self._names
+        might_be = self._names.left in cells.left.casefold()
+        return might_be and tuple(cell and word(cell) for cell in cells) == self._names
 
 
 def _is_filled(cell: str) -> bool:

@@ -6,12 +6,17 @@ import collections
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
+from .vote_columns import Cells, Columns, LineError, clean, word
 from .vote_ids import debris_in, id_key, number_clash, numbers_in
-from .vote_rows import COLUMNS, LineError, Rows, clean, read_rows, word
+from .vote_rows import Rows, read_rows
+from .workbook import DATE
 
 __all__: list[str] = []
 
@@ -32,6 +37,13 @@ class VoteTable(NamedTuple):
     line: list[int]
     merged: list[list[str]]
     """Spellings that were taken for one id, such as Ann and ann, or 7 and 7.0."""
+    context: list[str]
+    """Empty where there is none."""
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether it names no workers. They are then all empty."""
+        return bool(self.worker) and not self.worker[0]
 
 
 def read_votes(
@@ -42,24 +54,15 @@ def read_votes(
 ) -> VoteTable:
     """Read a whole table, or raise a `ValueError` that gives the first bad line.
 
-    `columns` maps any of left, right, choice and worker to the file's name for it. `choices` maps
+    `columns` maps any of the `COLUMNS` to the file's name for it. `choices` maps
     the file's values to left, right, tie, skip, or "id" for the winner's id.
     """
-    names, meanings = _column_names(columns or {}), _meanings(choices or {})
+    names, meanings = Columns(columns or {}), _meanings(choices or {})
     try:
         rows = read_rows(Path(path), names, functools.partial(_is_vote, meanings))
         return _table(rows, meanings, case_sensitive)
     except ValueError as error:
         raise ValueError(f"{path}{',' if type(error) is LineError else ':'} {error}") from None
-
-
-def _column_names(columns: Mapping[str, str]) -> list[str]:
-    if unknown := [name for name in columns if name not in COLUMNS]:
-        raise ValueError(f"the columns are {', '.join(COLUMNS)}, and not {unknown[0]!r}")
-    names = [word(str(columns.get(name, name))) for name in COLUMNS]
-    if len(set(names)) < len(names):
-        raise ValueError(f"two of the columns would have one name: {', '.join(names)}")
-    return names
 
 
 def _meanings(choices: Mapping[Any, str]) -> dict[str, str]:
@@ -69,11 +72,11 @@ def _meanings(choices: Mapping[Any, str]) -> dict[str, str]:
     return meanings
 
 
-def _is_vote(meanings: dict[str, str], cells: Sequence[str]) -> bool:
-    left, right, choice, worker = map(word, cells)
-    if not (left and right and worker) or {left, right} & LABELS.keys():
+def _is_vote(meanings: dict[str, str], cells: Cells) -> bool:
+    left, right, choice, worker, _ = (cell and word(cell) for cell in cells)
+    if not (left and right) or worker == "" or {left, right} & LABELS.keys():
         return False  # as in a title that lists the choices
-    return choice in [*LABELS, *meanings, left, right]
+    return choice in [*LABELS, *meanings, left, right, None]
 
 
 class _Spellings(dict[str, str]):
@@ -97,6 +100,11 @@ class _Spellings(dict[str, str]):
             raise LineError(line, f"{column} is empty")
         if len(cell) > MAX_CELL:
             raise LineError(line, f"{column} passes the limit of {MAX_CELL:,} characters")
+        if cell == DATE:
+            raise LineError(
+                line,
+                f"{column} is a date, which Excel may have made of an id; format it as text",
+            )
         if fault := debris_in(text := clean(cell), self._case_sensitive):
             raise LineError(line, f"{column} is {text!r}, which {fault}")
         for number in [] if self._case_sensitive else numbers_in(self[cell]):
@@ -116,39 +124,73 @@ class _Spellings(dict[str, str]):
 
 
 def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTable:
-    table, ids = VoteTable([], [], [], [], [], []), _Spellings(case_sensitive)
-    workers, said = _Spellings(case_sensitive), functools.cache(word)
+    table, ids = VoteTable([], [], [], [], [], [], []), _Spellings(case_sensitive)
+    workers, contexts = _Spellings(case_sensitive), _Spellings(case_sensitive)
     winners: dict[str, int] = {}
-    for line, cells in rows:
-        left, right, choice, worker = cells
-        ids.check(line, "left", left)
-        ids.check(line, "right", right)
-        if not (ids[choice] or "" in meanings):
+    said, choice = functools.cache(word), None
+    for line, (left, right, choice, worker, context) in rows:
+        ids.check(line, "winner" if choice is None else "left", left)
+        ids.check(line, "loser" if choice is None else "right", right)
+        if choice is not None and not (ids[choice] or "" in meanings):
             raise LineError(line, f"choice is empty; {_EMPTY_CHOICE}")
-        if len(choice) > MAX_CELL:
+        if len(choice or "") > MAX_CELL:
             raise LineError(line, f"choice passes the limit of {MAX_CELL:,} characters")
-        workers.check(line, "worker", worker)
+        if worker is not None:
+            workers.check(line, "worker", worker)
+        if context == DATE:
+            contexts.check(line, "context", context)
         if ids[left] == ids[right]:
             raise LineError(line, f"{left!r} and {right!r} are the same clip")
-        by_id = {ids[left]: "left", ids[right]: "right"}.get(ids[choice])
-        meaning = meanings.get(said(choice)) or _unmapped(line, said(choice), by_id, winners)
-        if meaning == _WINNER and by_id is None:
-            raise LineError(line, _unknown(choice.strip()))
-        table.label.append(LABELS[str(by_id) if meaning == _WINNER else meaning])
+        meaning = "left"
+        if choice is not None:
+            by_id = {ids[left]: "left", ids[right]: "right"}.get(ids[choice])
+            meaning = meanings.get(said(choice)) or _unmapped(line, said(choice), by_id, winners)
+            if meaning == _WINNER and by_id is None:
+                raise LineError(line, _unknown(choice.strip()))
+            meaning = str(by_id) if meaning == _WINNER else meaning
+        table.label.append(LABELS[meaning])
         table.left.append(left)
         table.right.append(right)
-        table.worker.append(worker)
+        table.worker.append(worker or "")
+        table.context.append(context or "")
         table.line.append(line)
     coded = any(value in _CODES and meaning != _WINNER for value, meaning in meanings.items())
-    for choice, line in winners.items():
-        if winners.keys() <= _CODES or (coded and choice in _CODES):
-            raise LineError(line, _ambiguous(choice, "a code"))
+    for winner, line in winners.items():
+        if winners.keys() <= _CODES or (coded and winner in _CODES):
+            raise LineError(line, _ambiguous(winner, "a code"))
+    if not case_sensitive:
+        _refuse_near_contexts(table, contexts)
+    if choice is None:
+        _toss_sides(table, ids, workers)
     clips = ids.respelled(table.left + table.right, table.merged)
     return table._replace(
         left=clips[: len(table.left)],
         right=clips[len(table.left) :],
         worker=workers.respelled(table.worker, table.merged),
+        context=contexts.respelled(table.context, table.merged),
     )
+
+
+def _refuse_near_contexts(table: VoteTable, contexts: _Spellings) -> None:
+    """A question is typed as prose, so one may well be spelled in two ways."""
+    seen: dict[str, str] = {}
+    for cell in dict.fromkeys(table.context):
+        other = seen.setdefault(unicodedata.normalize("NFKC", contexts[cell]).rstrip(" .?!"), cell)
+        if contexts[other] != contexts[cell]:
+            raise LineError(
+                table.line[table.context.index(cell)],
+                f"the context {cell!r} may be {other!r}; spell them alike, or if they are two "
+                "questions pass --case-sensitive, or case_sensitive=True in Python",
+            )
+
+
+def _toss_sides(table: VoteTable, ids: _Spellings, workers: _Spellings) -> None:
+    """With the winner always on the left, every worker would seem to answer by habit."""
+    for row, (winner, loser) in enumerate(zip(table.left, table.right, strict=True)):
+        keys = ids[winner], ids[loser]
+        toss = xxhash.xxh3_64_intdigest(ascii([sorted(keys), workers[table.worker[row]]]).encode())
+        if toss % 2 == (keys[0] < keys[1]):
+            table.left[row], table.right[row], table.label[row] = loser, winner, 0.0
 
 
 def _unmapped(line: int, choice: str, by_id: str | None, winners: dict[str, int]) -> str:

@@ -1,4 +1,4 @@
-"""A buffer as a PyTorch dataset. Importing this also makes every kind of batch a pytree."""
+"""Batches and a loss for PyTorch. Importing this also makes every kind of batch a pytree."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 from .._util.optional import needs
 from .._util.pytrees import load_torch
 from ..buffer import ReplayBuffer
+from ._preference_loss import preference_loss
 from ._prefetch import prefetch
 
 with needs("ReplayDataset", "torch"):
     from torch.utils.data import IterableDataset, get_worker_info
 
-__all__ = ["ReplayDataset"]
+__all__ = ["ReplayDataset", "preference_loss"]
 
 load_torch("ReplayDataset")
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._util.coerce import to_reals
-from .mace import mace
-from .names import name_array, number_names
+from .mace import anchored, mace
+from .names import number_values
 
+Gold = Mapping[Any, float]
 METHODS = ("mace", "dawid-skene", "majority")
 
 _LEFT, _TIE, _RIGHT = range(3)
@@ -49,7 +51,12 @@ class Consensus(NamedTuple):
 
 
 def aggregate(
-    query: ArrayLike, worker: ArrayLike, label: ArrayLike, method: str = "mace"
+    query: ArrayLike,
+    worker: ArrayLike,
+    label: ArrayLike,
+    method: str = "mace",
+    *,
+    gold: Gold | None = None,
 ) -> Consensus:
     """Combine votes, given one to a row.
 
@@ -64,6 +71,9 @@ def aggregate(
         vote counts for as much as habit does not explain it. "dawid-skene" learns one reliability
         a worker, and is misled by workers who share a habit. "majority" gives the shares of the
         votes, and how often a worker is with the most.
+    gold : dict, optional
+        The known labels of some queries. Those stand whatever the votes say, and they anchor the
+        reliabilities: a worker who gets them wrong loses trust, however many others agree.
 
     Examples
     --------
@@ -71,11 +81,16 @@ def aggregate(
     >>> found.labels.tolist(), found.reliability.tolist()
     ([1.0, 0.5], [1.0, 1.0, 0.0])
     """
-    return aggregate_as_shown(query, worker, label, False, method)
+    return aggregate_as_shown(query, worker, label, False, method, gold)
 
 
 def aggregate_as_shown(
-    query: ArrayLike, worker: ArrayLike, label: ArrayLike, swapped: ArrayLike, method: str
+    query: ArrayLike,
+    worker: ArrayLike,
+    label: ArrayLike,
+    swapped: ArrayLike,
+    method: str,
+    gold: Gold | None = None,
 ) -> Consensus:
     """`swapped` marks the votes whose workers saw the query's left clip on the right."""
     if method not in METHODS:
@@ -86,53 +101,59 @@ def aggregate_as_shown(
     if not (known := np.isin(labels, [0, 0.5, 1])).all():
         row = int(known.argmin())
         raise ValueError(f"label must be 1, 0.5 or 0, and row {row} holds {labels[row]}")
-    queries, asked = _numbered("query", query, len(labels))
-    workers, by = _numbered("worker", worker, len(labels))
+    queries, asked = number_values("query", query, len(labels))
+    workers, by = number_values("worker", worker, len(labels))
     # Each vote's cell in a table of queries by labels.
     said = (2 - 2 * labels).astype(np.int64)
     cells = 3 * asked + said
     counts = np.bincount(cells, minlength=3 * len(queries)).reshape(-1, 3)
-    shares = counts / counts.sum(axis=1, keepdims=True)
-    if method == "majority" or len(labels) == len(queries):  # lone votes cannot be checked
-        most = counts == counts.max(axis=1, keepdims=True)
+    answers = _known_answers(gold, queries)
+    shares = anchored(counts / counts.sum(axis=1, keepdims=True), answers)
+    are_lone = len(labels) == len(queries) and (answers < 0).all()  # and so cannot be checked
+    if method == "majority" or are_lone:
+        most = shares == shares.max(axis=1, keepdims=True)
         right = (most / most.sum(axis=1, keepdims=True)).reshape(-1)[cells]
         return Consensus(queries, shares, workers, np.bincount(by, right) / np.bincount(by))
     if method == "mace":
-        probabilities, reliability = mace(asked, by, said, np.full(len(said), swapped, bool))
+        probabilities, reliability = mace(
+            asked, by, said, np.full(len(said), swapped, bool), answers
+        )
     else:
-        probabilities, reliability = _dawid_skene(counts, cells, by)
+        probabilities, reliability = _dawid_skene(counts, cells, by, answers)
     return Consensus(queries, probabilities, workers, reliability)
 
 
-def _numbered(name: str, values: ArrayLike, count: int) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    # As NumPy strings, a list of names would take the longest one's room for each.
-    array = np.asarray(values, object if isinstance(values, list | tuple) else None)
-    if array.shape != (count,):
-        raise ValueError(f"{name} has shape {array.shape}, and label has {count} entries")
-    if array.dtype == object:
-        if any(value is None or value != value for value in array):
-            raise ValueError(f"{name} has a missing value")
-        if any(isinstance(value, str) for value in array):
-            names, places = number_names(map(str, array))
-            return name_array(names), places
-        array = np.array(array.tolist())
-    if array.ndim != 1 or array.dtype.kind not in "biufSUT":
-        raise ValueError(f"{name} must be numbers or strings, got {array.dtype}")
-    if array.dtype.kind == "f" and np.isnan(array).any():
-        raise ValueError(f"{name} has a missing value")
-    return np.unique(array, return_inverse=True)
+def _known_answers(gold: Gold | None, queries: NDArray[Any]) -> NDArray[np.intp]:
+    """For each query its answer's column, or -1."""
+    if not isinstance(gold, Mapping | None):
+        raise TypeError(f"gold must map queries to their labels, got {type(gold).__name__}")
+    known, are_numbers = np.full(len(queries), -1), queries.dtype.kind in "biuf"
+    places = {query: place for place, query in enumerate(queries.tolist())} if gold else {}
+    for query, label in (gold or {}).items():
+        if isinstance(label, str) or label not in (0, 0.5, 1):
+            raise ValueError(f"gold must be 1, 0.5 or 0, and has {label!r} for {query!r}")
+        if are_numbers and places and isinstance(query, str):
+            raise ValueError(f"the queries are numbers, and gold names the string {query!r}")
+        if (place := places.get(query if are_numbers else str(query))) is not None:
+            known[place] = round(2 - 2 * label)
+    return known
 
 
 def _dawid_skene(
-    counts: NDArray[Any], cells: NDArray[Any], by: NDArray[Any]
+    counts: NDArray[Any], cells: NDArray[Any], by: NDArray[Any], known: NDArray[Any]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Expectation and maximization, from the shares of the votes.
 
     A worker is right with a chance of its own, and otherwise gives either other label. Where ties
     are too rare for that they count for less, or a guesser who never ties would look informed.
     """
-    given, checked = np.bincount(by), counts.sum(axis=1)[cells // 3] > 1
-    beliefs = counts / counts.sum(axis=1, keepdims=True)
+    given, checked = np.bincount(by), ((counts.sum(axis=1) > 1) | (known >= 0))[cells // 3]
+    answers = known[cells // 3]
+    passed = (np.bincount(by, answers == cells % 3) + 1) / (np.bincount(by, answers >= 0) + 1)
+    start = np.bincount(cells, passed[by] ** 4, counts.size).reshape(
+        -1, 3
+    )  # `counts`, with no gold
+    beliefs = anchored(start / start.sum(axis=1, keepdims=True), known)
     for _ in range(_ROUNDS):
         right = beliefs.reshape(-1)[cells]
         crowd = (right[checked].sum() + 3) / (checked.sum() + 4)
@@ -148,7 +169,7 @@ def _dawid_skene(
         scores = np.bincount(cells, np.log(trust / (1 - trust)), counts.size).reshape(-1, 3)
         scores += counts @ np.log(slips).T + np.log([(1 - tied) / 2, tied, (1 - tied) / 2])
         updated = np.exp(scores - scores.max(axis=1, keepdims=True))
-        updated /= updated.sum(axis=1, keepdims=True)
+        updated = anchored(updated / updated.sum(axis=1, keepdims=True), known)
         change, beliefs = abs(updated - beliefs).mean(), updated
         if change < _TOLERANCE:
             break

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._core.arrays import Draws
 from .._util.coerce import to_count
@@ -19,6 +20,7 @@ from .._util.pickling import set_attributes
 from ..formats.values import content_key, pack_anything
 from . import changes, database_files
 from .batches import PrefBatch, stack_preferences
+from .comparisons import to_soft_labels
 from .segments import CONTENT_KEYS, CompressedDict
 
 Seed = int | np.random.Generator | None
@@ -64,9 +66,34 @@ class PrefDB:
             key: store.get(key) or pack_anything(segment)
             for key, segment in {keys[1]: s2, keys[0]: s1}.items()
         }
+        self._add([(*keys, pref)], blobs, maxlen)
+
+    def extend(self, clips: Any, pairs: ArrayLike, labels: ArrayLike) -> int:
+        """Add a preference for each pair whose label is not NaN, and return how many that is.
+
+        `pairs` has the shape ``(count, 2)``, and holds places or keys in `clips`. A label is the
+        probability that the first clip is better. If anything is refused, nothing is added.
+        """
+        maxlen, labels = _checked_maxlen(self.maxlen), to_soft_labels("labels", labels)
+        listed = np.asarray(pairs, object)
+        if listed.shape != (len(labels), 2) and (listed.size or len(labels)):
+            raise ValueError(f"pairs must have shape ({len(labels)}, 2), got {listed.shape}")
+        kept = ~np.isnan(labels)
+        chosen, keys, blobs = listed[kept].tolist(), {}, dict[int, bytes]()
+        for place in dict.fromkeys(place for pair in chosen for place in pair):
+            keys[place] = key = content_key(clip := _clip_at(clips, place))
+            blobs[key] = blobs.get(key) or self.segments.store.get(key) or pack_anything(clip)
+        rows = zip(chosen, labels[kept].tolist(), strict=True)
+        self._add([(keys[a], keys[b], (label, 1 - label)) for (a, b), label in rows], blobs, maxlen)
+        return len(chosen)
+
+    def _add(
+        self, prefs: list[tuple[int, int, Any]], blobs: dict[int, bytes], maxlen: float
+    ) -> None:
+        keys = [key for pref in prefs for key in pref[:2]]
         with holding(changes.lock):
             try:
-                self._apply((self.prefs.append, (*keys, pref)), keys, 1, blobs)
+                self._apply((self.prefs.extend, prefs), keys, 1, blobs)
                 self._trim(maxlen)
             except KeyboardInterrupt:
                 self._trim(maxlen)
@@ -188,6 +215,14 @@ def _checked_maxlen(maxlen: Any) -> Any:
     if not float(maxlen) >= 0:
         raise ValueError(f"maxlen must not be negative, got {maxlen}")
     return maxlen
+
+
+def _clip_at(clips: Any, place: Any) -> Any:
+    if isinstance(clips, Mapping):
+        if place not in clips:
+            raise ValueError(f"pairs holds {place!r}, which is no key of clips")
+        return clips[place]
+    return clips[to_count("a place in pairs", place, most=len(clips) - 1)]
 
 
 def _copy_pref(pref: Any) -> Any:

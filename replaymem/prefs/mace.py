@@ -32,14 +32,20 @@ class _Votes:
     """The votes, as indexes into a table of queries by answers and one of workers by answers."""
 
     def __init__(
-        self, asked: NDArray[Any], by: NDArray[Any], said: NDArray[Any], swapped: NDArray[np.bool_]
+        self,
+        asked: NDArray[Any],
+        by: NDArray[Any],
+        said: NDArray[Any],
+        swapped: NDArray[np.bool_],
+        known: NDArray[Any],
     ) -> None:
+        self.known = known
         self.asked, self.by, self.said, self.swapped = asked, by, said, swapped
         self.queries, self.workers = asked.max() + 1, by.max() + 1
         self.shown = np.where(swapped, _RIGHT - said, said)  # a habit is of the sides as seen
         self.query_cells, self.worker_cells = 3 * asked + said, 3 * by + self.shown
         self.counts, self.records = self.by_query(None), self.by_worker(None)
-        self.checked = self.counts.sum(axis=1)[asked] > 1
+        self.checked = ((self.counts.sum(axis=1) > 1) | (known >= 0))[asked]
         self.sides_matter = _favours_a_side(self.records)
         # 1 where a query was mostly shown as it is listed, and -1 where mostly the other way.
         self.facing = np.sign(np.bincount(asked, np.where(swapped, -1.0, 1.0)))
@@ -56,18 +62,44 @@ class _Votes:
 
 
 def mace(
-    asked: NDArray[Any], by: NDArray[Any], said: NDArray[Any], swapped: NDArray[np.bool_]
+    asked: NDArray[Any],
+    by: NDArray[Any],
+    said: NDArray[Any],
+    swapped: NDArray[np.bool_],
+    known: NDArray[Any],
 ) -> tuple[Floats, Floats]:
-    """Each query's probabilities, and each worker's reliability. Both are numbered from 0."""
-    votes = _Votes(asked, by, said, swapped)
+    """Each query's probabilities, and each worker's reliability. Both are numbered from 0.
+
+    `known` has each query's answer, or -1.
+    """
+    votes = _Votes(asked, by, said, swapped, known)
     # From equal trust, the fit can end at "every pair is a tie, and those who always say so know".
-    if (trust := _agreement_beyond_habit(votes)) is not None:
+    trust = _agreement_beyond_habit(votes)
+    if (known >= 0).any():
+        trust = _record_on_known_answers(votes, 0.5 if trust is None else trust)
+    if trust is not None:
         fit = _fit(votes, trust, _ROUNDS)
     else:  # the votes are few, or the answer is the same throughout: a fit would only drift
         given = votes.records.sum(axis=1)
         varies = votes.records.max(axis=1) < given
         fit = _fit(votes, np.where(varies, 1, _SMOOTHING / (given + _SMOOTHING)), 1)
-    return _weighted_shares(votes.counts, fit), fit.reliability
+    return anchored(_weighted_shares(votes.counts, fit), known), fit.reliability
+
+
+def anchored(beliefs: Floats, known: NDArray[Any]) -> Floats:
+    """With certainty written in where the answer is known."""
+    beliefs[known >= 0] = np.eye(3)[known[known >= 0]]
+    return beliefs
+
+
+def _record_on_known_answers(votes: _Votes, guess: Floats | float) -> Floats:
+    """How far each worker beats their habit there. The guess counts for as much as one check."""
+    answers = votes.known[votes.asked]
+    habits = _normalized(votes.as_habit(votes.records))
+    by_habit = habits[votes.by, np.where(votes.swapped, _RIGHT - answers, answers) % 3]
+    gained = np.bincount(votes.by, (answers >= 0) * ((votes.said == answers) - by_habit))
+    possible = np.bincount(votes.by, (answers >= 0) * (1 - by_habit))
+    return np.asarray(np.clip((gained + guess / 2) / (possible + 0.5), 1e-3, 1))
 
 
 def _favours_a_side(records: NDArray[Any]) -> bool:
@@ -98,7 +130,7 @@ def _fit(votes: _Votes, trust: Floats, rounds: int) -> _Fit:
     """Expectation and maximization, from a first guess at whom to trust."""
     by, given = votes.by, votes.records.sum(axis=1)
     knew = 0.01 + 0.7 * trust[by] / trust.max()  # the chance that a vote's worker knew the answer
-    beliefs = _normalized(votes.by_query(knew))
+    beliefs = anchored(_normalized(votes.by_query(knew)), votes.known)
     pooled = 1.0 if votes.sides_matter else np.where(votes.shown == _TIE, 1.0, 0.5)
     for _ in range(rounds):
         guessed = 1 - knew
@@ -114,7 +146,7 @@ def _fit(votes: _Votes, trust: Floats, rounds: int) -> _Fit:
 
         evidence, prior = votes.by_query(np.log1p(knows / by_habit)), _prior(votes, beliefs, knows)
         updated = _normalized(prior * np.exp(evidence - evidence.max(axis=1, keepdims=True)))
-        change, beliefs = abs(updated - beliefs).mean(), updated
+        change, beliefs = abs(anchored(updated, votes.known) - beliefs).mean(), updated
         right = beliefs.reshape(-1)[votes.query_cells]
         knew = right * knows / (knows + by_habit)
         if change < _TOLERANCE:

@@ -1,17 +1,20 @@
-"""Tables that describe votes: a row for each pair, or for each worker."""
+"""Tables that describe votes: a row for each pair, each worker or each clip."""
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .aggregation import METHODS, Consensus, aggregate_as_shown
+from .aggregation import METHODS, Consensus, Gold, aggregate_as_shown
 from .names import name_array
+from .scores import score_clips
 
 _DIGITS = 4
 
@@ -27,6 +30,13 @@ class PairRow(NamedTuple):
     skips: int
 
 
+class ScoreRow(NamedTuple):
+    clip: str
+    score: float
+    error: float
+    votes: int
+
+
 class WorkerRow(NamedTuple):
     """`agreement` is with the other votes on the same pairs, and None if there are none."""
 
@@ -35,6 +45,13 @@ class WorkerRow(NamedTuple):
     skips: int
     agreement: float | None
     reliability: float | None
+
+
+class CheckScore(NamedTuple):
+    """How many pairs with known answers a worker met, and got right. "Can't tell" is not right."""
+
+    checks: int
+    checks_passed: int
 
 
 class CastVotes(NamedTuple):
@@ -50,13 +67,13 @@ class CastVotes(NamedTuple):
         query, worker, label, swapped = (column[which] for column in self[:4])
         return CastVotes(query, worker, label, swapped, self.names)
 
-    def aggregate(self, method: str) -> Consensus:
+    def aggregate(self, method: str, gold: Gold | None = None) -> Consensus:
         """With workers by their places."""
         answered = self.select(~np.isnan(self.label))
-        return aggregate_as_shown(*answered[:4], method)
+        return aggregate_as_shown(*answered[:4], method, gold)
 
-    def consensus(self, method: str) -> Consensus:
-        found = self.aggregate(method)
+    def consensus(self, method: str, gold: Gold | None = None) -> Consensus:
+        found = self.aggregate(method, gold)
         return found._replace(workers=name_array([self.names[n] for n in found.workers.tolist()]))
 
 
@@ -66,35 +83,43 @@ def _naturally(name: str) -> tuple[list[Any], str]:
     return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
 
 
-def by_pair(
-    left: Sequence[str], right: Sequence[str], votes: CastVotes
-) -> tuple[list[tuple[str, str]], CastVotes]:
-    """Votes on these clips, in an order and with sides that do not depend on how they were listed.
+Pair = tuple[str, str, str]
+"""A context, and two clips."""
 
-    Each query is a place in the list of pairs.
+
+def by_pair(listed: Sequence[Sequence[str]], votes: CastVotes) -> tuple[list[Pair], CastVotes]:
+    """Votes in an order and with sides that do not depend on how they were listed.
+
+    `listed` is a list of the queries' contexts, one of their left clips and one of their right.
+    Each query of the result is a place in the list of pairs.
     """
-    clips = sorted({*left, *right}, key=_naturally)
-    ranks = {clip: rank for rank, clip in enumerate(clips)}
-    first, second = (
-        np.array([ranks[clip] for clip in side], np.int64)[votes.query] for side in [left, right]
+    names = sorted({name for column in listed for name in column}, key=_naturally)
+    ranks = {name: rank for rank, name in enumerate(names)}
+    context, first, second = (
+        np.array([ranks[name] for name in column], np.int64)[votes.query] for column in listed
     )
-    codes = np.minimum(first, second) * len(clips) + np.maximum(first, second)
-    distinct, query = np.unique(codes, return_inverse=True)
-    pairs = [(clips[code // len(clips)], clips[code % len(clips)]) for code in distinct.tolist()]
+    codes = np.minimum(first, second) * len(names) + np.maximum(first, second)
+    distinct, pair = np.unique(codes, return_inverse=True)
+    asked, query = np.unique(context * len(distinct) + pair, return_inverse=True)
+    contexts, places = np.divmod(asked, len(distinct) or 1)
+    columns = contexts, *np.divmod(distinct[places], len(names) or 1)
+    pairs = [(names[c], names[a], names[b]) for c, a, b in np.transpose(columns).tolist()]
     label = np.where(first < second, votes.label, 1 - votes.label)
     paired = votes._replace(query=query, label=label, swapped=votes.swapped ^ (first > second))
     return pairs, paired.select(np.lexsort((label, votes.worker, query)))
 
 
-def pair_report(pairs: list[tuple[str, str]], votes: CastVotes, method: str) -> list[PairRow]:
-    answered, found = ~np.isnan(votes.label), votes.aggregate(method)
+def pair_report(
+    pairs: list[Pair], votes: CastVotes, method: str, gold: Gold | None = None
+) -> list[PairRow]:
+    answered, found = ~np.isnan(votes.label), votes.aggregate(method, gold)
     chances = dict(
         zip(found.queries.tolist(), found.probabilities.round(_DIGITS).tolist(), strict=True)
     )
     count = functools.partial(np.bincount, minlength=len(pairs))
     given, skips = count(votes.query[answered]).tolist(), count(votes.query[~answered]).tolist()
     rows = []
-    for query, (left, right) in enumerate(pairs):
+    for query, (_, left, right) in enumerate(pairs):
         row = chances.get(query)
         p_left, p_tie, p_right = row or [None] * 3
         choice = _likeliest(row) if row else "skip"
@@ -111,8 +136,10 @@ def _likeliest(chances: list[float]) -> str:
     )
 
 
-def worker_report(votes: CastVotes, method: str = METHODS[0]) -> list[WorkerRow]:
-    names, answered, found = votes.names, ~np.isnan(votes.label), votes.aggregate(method)
+def worker_report(
+    votes: CastVotes, method: str = METHODS[0], gold: Gold | None = None
+) -> list[WorkerRow]:
+    names, answered, found = votes.names, ~np.isnan(votes.label), votes.aggregate(method, gold)
     skips = np.bincount(votes.worker[~answered], minlength=len(names))
     query, by, label = votes.select(answered)[:3]
     reliability = dict(zip(found.workers.tolist(), found.reliability.tolist(), strict=True))
@@ -123,12 +150,40 @@ def worker_report(votes: CastVotes, method: str = METHODS[0]) -> list[WorkerRow]
 
     met, alike = others(query), others(3 * query + (2 * label).astype(np.int64))
     given = np.bincount(by, minlength=len(names))
-    rows = []
+    checked, rows = np.bincount(by, np.isin(query, list(gold or {})), len(names)), []
     for n in sorted(np.unique(votes.worker).tolist(), key=lambda n: _naturally(names[n])):
-        scores = [float(alike[n] / met[n]), reliability[n]] if met[n] else []
-        agreement, trust = [round(score, _DIGITS) for score in scores] or [None, None]
+        agreement = round(float(alike[n] / met[n]), _DIGITS) if met[n] else None
+        trust = round(reliability[n], _DIGITS) if met[n] or checked[n] else None
         rows.append(WorkerRow(names[n], int(given[n]), int(skips[n]), agreement, trust))
     return rows
+
+
+def check_scores(votes: CastVotes, gold: Gold) -> dict[str, CheckScore]:
+    checks = votes.select(np.isin(votes.query, list(gold)))
+    passed = checks.label == [gold[query] for query in checks.query.tolist()]
+    tallies = (
+        np.bincount(by, minlength=len(votes.names)).tolist()
+        for by in [checks.worker, checks.worker[passed]]
+    )
+    return dict(zip(votes.names, map(CheckScore, *tallies), strict=True))
+
+
+def score_report(
+    pairs: list[Pair], votes: CastVotes, by_worker: bool, penalty: float
+) -> Iterator[tuple[str, ScoreRow]]:
+    """The clips of each context, the best first."""
+    answered, listed = votes.select(~np.isnan(votes.label)), np.array(pairs, object).reshape(-1, 3)
+    contexts = listed[answered.query, 0].tolist()
+    for context, rows in itertools.groupby(range(len(contexts)), contexts.__getitem__):
+        own = answered.select(np.array(list(rows)))
+        _, left, right = listed[own.query].T
+        workers = own.worker if by_worker else None
+        found = score_clips(left, right, own.label, worker=workers, penalty=penalty)
+        counts = collections.Counter([*left, *right])
+        numbers = ((part.round(_DIGITS) + 0).tolist() for part in found[1:])
+        scored = zip(found.clips.tolist(), *numbers, strict=True)
+        for clip, score, error in sorted(scored, key=lambda row: (-row[1], _naturally(row[0]))):
+            yield context, ScoreRow(clip, score, error, counts[clip])
 
 
 def _sizes(groups: NDArray[Any]) -> NDArray[Any]:

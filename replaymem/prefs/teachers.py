@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Draws
-from .._util.coerce import to_numbers
+from .._util.coerce import to_numbers, to_real
 from .database import Seed
 
 _TEACHERS = ("oracle", "noisy", "mistake", "myopic", "skip", "equal")
@@ -23,6 +23,7 @@ def teach(
     teacher: str = "oracle",
     *,
     threshold: float | None = None,
+    beta: float = 1.0,
     seed: Seed = None,
 ) -> NDArray[np.float64]:
     """A simulated label for each pair of clips: 1 for left, 0 for right, 0.5 a tie, NaN a skip.
@@ -32,12 +33,14 @@ def teach(
     left, right : array_like, shape (pairs, steps)
         The true rewards. They are summed in float64.
     teacher : str
-        "oracle" compares returns. "noisy" draws from a Bradley-Terry model with beta 1.
+        "oracle" compares returns. "noisy" draws from a Bradley-Terry model.
         "mistake" is the oracle, reversed 10% of the time. "myopic" discounts by 0.9 from the
         last step back. "skip" skips when both returns are below `threshold`, and "equal" calls
         a tie when they differ by less than it.
     threshold : float, optional
         The default is a tenth of the clips' mean return, and for "equal" of its magnitude.
+    beta : float
+        The noisy teacher's rationality, by which it multiplies the returns. With 0 it guesses.
 
     Examples
     --------
@@ -48,6 +51,8 @@ def teach(
         raise ValueError(f"teacher must be one of {', '.join(_TEACHERS)}, got {teacher!r}")
     if threshold is not None and (teacher not in ("skip", "equal") or np.isnan(threshold)):
         raise ValueError("a threshold is a number, for the teachers skip and equal alone")
+    if to_real("beta", beta) != 1 and teacher != "noisy":
+        raise ValueError("beta is for the noisy teacher alone")
     gamma = _MYOPIC_GAMMA if teacher == "myopic" else 1.0
     first, second = _returns("left", left, gamma), _returns("right", right, gamma)
     if len(first) != len(second):
@@ -57,7 +62,7 @@ def teach(
     if teacher in ("noisy", "mistake"):
         chance = Draws(seed).generator.random(len(labels))
         if teacher == "noisy":
-            return np.where(chance < (1 + np.tanh(margin / 2)) / 2, 1.0, 0.0)
+            return np.where(chance < (1 + np.tanh(beta * margin / 2)) / 2, 1.0, 0.0)
         return np.where(chance < _MISTAKE_RATE, 1 - labels, labels)
     usual = _THRESHOLD_SHARE * (first + second).sum() / max(2 * len(labels), 1)
     if teacher == "skip":

@@ -1,13 +1,17 @@
 import csv
+import datetime
 import io
 import json
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from replaymem.cli import main
 from replaymem.formats.spreadsheet import guarded, unguarded
+
+from ..support.studies import make_study
 
 HEADER = ["left", "right", "choice", "worker"]
 ROWS = [
@@ -186,3 +190,77 @@ def test_no_printed_text_is_a_formula(run):
 def test_a_guard_comes_off_again(cell):
     assert unguarded(guarded(cell)) == cell
     assert not guarded(cell).lstrip().startswith(("=", "+"))
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_a_workbook_reads_as_its_table_does(run):
+    titled = [["Votes, round 2"], [], *([*row, "a\nnote"] for row in [HEADER, *ROWS])]
+    assert run(workbook([["Notes"]], titled)) == run(text())
+    assert run(workbook([HEADER, [7, 8.0, 8, 1]])) == run(text([["7", "8", "right", "1"]]))
+    assert "both hold votes" in run(workbook(titled, titled))[2]
+    assert (
+        "line 10: left is a date"
+        in run(workbook([*titled, [datetime.date(2026, 3, 1), *ROWS[0][1:]]]))[2]
+    )
+    assert "rounded" in run(workbook([HEADER, [2**60, *ROWS[0][1:]]]))[2]
+    assert "line 3: worker is empty" in run(workbook([HEADER, ROWS[0], [*ROWS[0][:3], "=A1"]]))[2]
+    assert "cannot be read" in run(workbook(titled)[:-30])[2]
+
+
+def test_winners_and_losers_are_not_taken_for_a_habit_of_choosing_left(run):
+    rows = [[f"good{n}", f"bad{n}", worker] for n in range(60) for worker in "abc"]
+    rows += [[*[f"good{n}", f"bad{n}"][:: 1 if n % 2 else -1], "careless"] for n in range(60)]
+    table = text(rows, ["Winner", "Loser", "worker"])
+    assert [line.split(",")[2] for line in run(table)[1].split()[1:]] == ["right"] * 60
+    trust = [float(line.split(",")[-1]) for line in run(table, "--workers")[1].split()[1:]]
+    assert min(trust[:3]) > 0.95 > 0.6 > trust[3]
+    objects = [dict(zip(["chosen", "rejected", "worker"], row, strict=True)) for row in rows[::-1]]
+    assert run(json.dumps(objects), "--column=winner=chosen", "--column=loser=rejected") == run(
+        table
+    )
+
+
+def test_with_no_workers_every_vote_counts_alike(run):
+    status, out, notes = run(text([row[:3] for row in ROWS], HEADER[:3]))
+    assert (status, out) == run(text(), "--method=majority")[:2]
+    assert "every vote counts alike" in notes
+    assert run(text(header=[*HEADER[:3], "Annotator"]), "--column=worker=")[1] == out
+    assert "no column 'worker'" in run(text(), "--column=worker=", "--workers")[2]
+    assert (
+        "line 1: there is no column 'worker'"
+        in run(json.dumps([dict(list(OBJECTS[0].items())[:3]), OBJECTS[1]]))[2]
+    )
+
+
+def test_two_questions_about_one_pair_stay_apart(run, tmp_path):
+    rows = [["c1", "c2", "left", "w", "faster?"], ["c2", "c1", "left", "w", "safer?"]]
+    table = text([*rows, ["c1", "c2", "left", "v", "faster?  "]], [*HEADER, "context"])
+    lines = [line.split(",")[:4] for line in run(table)[1].split()]
+    assert lines[1:] == [["faster?", "c1", "c2", "left"], ["safer?", "c1", "c2", "right"]]
+    scored = [line.split(",")[:2] for line in run(table, "--scores")[1].split()[1:]]
+    assert scored == [["faster?", "c1"], ["faster?", "c2"], ["safer?", "c2"], ["safer?", "c1"]]
+    study = make_study(tmp_path / "study")
+    assert (
+        "line 4: the context 'safer.' may be 'safer?'"
+        in run(table.replace("faster?  ", "safer."))[2]
+    )
+    run(table)
+    with pytest.raises(ValueError, match="line 3: this pair has the contexts"):
+        study.import_votes(tmp_path / "votes.txt")
+    assert study.import_votes(tmp_path / "votes.txt", columns={"context": ""}) == 3
+
+
+def test_scores_from_the_command_line(run):
+    table = text([["a", "b"]] * 3 + [["b", "a"]], ["winner", "loser"])
+    wanted = "clip,score,error,votes\na,0.5493,0.5774,4\nb,-0.5493,0.5774,4\n"
+    assert run(table, "--scores", "--penalty=0")[1] == wanted
+    assert "no chain of votes" in run(table + "c,d\n", "--scores")[2]

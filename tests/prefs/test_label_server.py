@@ -1,12 +1,20 @@
+import collections
+import re
+import socket
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
 import pytest
 
 from replaymem.prefs import Study
-from replaymem.prefs.labelling import serve
+from replaymem.prefs.labelling import leases, serve
 from replaymem.prefs.labelling.app import create_app
 from replaymem.prefs.labelling.desk import Desk
 from replaymem.prefs.labelling.server import choose_token
+from replaymem.prefs.study import pictures
 
-from ..support.studies import clip, make_study
+from ..support.studies import clip, frames, make_study
 
 TOKEN = "a-token-of-some-length"
 VOTE = {"worker": "ann", "left": "c2", "right": "c1", "choice": "left"}
@@ -95,3 +103,92 @@ def test_a_name_in_another_case_is_the_same_worker(study):
     client = client_of(study)
     client.post("/api/vote", json=VOTE)
     assert client.post("/api/next", json={"worker": "ANN"}).json["done"] == 1
+
+
+def offered(client, worker, **more):
+    return client.post("/api/next", json={"worker": worker, **more}).json
+
+
+def vote_on(client, worker, pair, choice="left"):
+    sides = {side: pair[side]["id"] for side in ["left", "right"]}
+    return client.post("/api/vote", json=sides | {"worker": worker, "choice": choice}).json
+
+
+def test_a_pair_on_screen_is_kept_for_its_page_until_that_is_idle(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    client = client_of(make_study(tmp_path / "study", clips=3), votes_per_pair=1)
+    first, *loaded = offered(client, "ann")["pairs"]
+    taken = [offered(client, worker)["pairs"] for worker in ["bo", "cy", "di"]]
+    held = [pair["query"] for pair in [first, *loaded]]
+    assert sorted(pair["query"] for pairs in taken for pair in pairs) == sorted(held[1:])
+    assert offered(client, "ann", held=held)["dropped"] == held[1:]
+    now[0] += leases.SECONDS
+    assert first["query"] in [pair["query"] for pair in offered(client, "di")["pairs"]]
+    assert vote_on(client, "di", first) == {"kept": True}
+    assert vote_on(client, "ann", first) == {"kept": False, "full": True}
+
+
+def test_nothing_that_a_labeller_gets_depends_on_the_known_answers(tmp_path):
+    path, transcripts = tmp_path / "study", []
+    original = Study(path)
+    names = [f"{quality} {n}" for n, quality in enumerate(["bad", "good"] * 3)]
+    ids = original.add_clips(map(clip, range(6)), map(frames, range(6)), names)
+    original.add_queries(ids[np.transpose(np.triu_indices(6, 1))])
+    before = path.read_bytes()
+    for answers in [[1, 0, 1], [0, 0.5, 0]]:
+        path.write_bytes(before)
+        (study := Study(path)).add_queries(ids.reshape(3, 2), answers)
+        client, said = client_of(study, votes_per_pair=2), []
+        for worker in ["ann", "bo", "cy"]:
+            while (offer := offered(client, worker))["pairs"]:
+                said += offer, vote_on(client, worker, offer["pairs"][0])
+                said += client.get("/api/workers").json, client.get("/api/settings").json
+        transcripts.append(str(said))
+        counts = collections.Counter(study.votes().query.tolist())
+        assert counts == {query: 2 + (query in study.gold()) for query in range(1, 16)}
+    assert transcripts[0] == transcripts[1]
+    assert not re.search("good|bad|check|gold", transcripts[0])
+    assert client.get("/api/workers", headers={"Review": "a guess"}).status_code == 403
+
+
+def test_checks_come_among_a_workers_first_pairs_of_a_large_study(tmp_path):
+    study = make_study(tmp_path / "study", clips=60)
+    study.add_queries([["c1", f"c{n}"] for n in range(2, 12)], [0] * 10)
+    desk, checks = Desk(study, None), study.gold()
+    firsts = [pair["query"] for n in range(200) for pair in desk.offer(str(n), [], 3)["pairs"]]
+    assert 20 < sum(query in checks for query in firsts) < 110  # a tenth of 600
+
+
+def test_a_clip_is_encoded_once_and_anew_for_another_study(study, monkeypatch):
+    monkeypatch.setattr(pictures, "sheet", counted := mock.Mock(wraps=pictures.sheet))
+    client = client_of(study)
+    old = {client.get("/clips/c1.png").data for _ in range(3)}
+    assert counted.call_count == 1
+    study.path.unlink()
+    Study(study.path).add_clips([clip(1)], [frames(9)])
+    assert client.get("/clips/c1.png").data not in old
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("depth", [3, 4, 6])
+def test_a_stack_of_grey_frames_is_shown_grey_and_colour_stays_colour(depth, axis):
+    grey = np.random.default_rng(0).integers(255, size=(12, 16, 16), dtype=np.uint8)
+    stacks = np.stack([grey[n : n + 5] for n in range(depth)], axis)
+    np.testing.assert_array_equal(pictures.observed_frames(stacks), grey[depth - 1 :][:5])
+    colour = np.moveaxis(grey.reshape(2, 6, 16, 16), 1, axis)
+    assert pictures.observed_frames(colour).shape == (2, 16, 16, 3)
+
+
+def test_whoever_adds_pairs_without_frames_is_told(study, caplog):
+    study.add_queries([["c1", *study.add_clips([clip(5)])]])
+    assert "1 of these pairs, such as c1 and c5, cannot be shown" in caplog.text
+    assert offered(client_of(study), "ann")["unshown"] == 1
+    assert "1 pairs of" in caplog.text
+
+
+def test_a_link_without_its_token_and_a_port_in_use_are_explained(study):
+    reply = client_of(study, TOKEN).get("/", headers={"Accept": "text/html,*/*;q=0.8"})
+    assert (reply.mimetype, "needs the link with its token" in reply.text) == ("text/html", True)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="--port"):
+        serve(study, port=taken.getsockname()[1])

@@ -1,6 +1,8 @@
 """Large writes to a study: many transactions, which others see all at once or not at all."""
 
 import collections
+import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -18,6 +20,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from replaymem.formats import study_file
 from replaymem.prefs import Crowd, Study, draw_pairs
+from replaymem.prefs.labelling import leases
 from replaymem.prefs.labelling.desk import Desk
 from replaymem.prefs.study import listing, turns
 
@@ -220,6 +223,16 @@ class CutShortError(BaseException):
     """Nothing is cleaned up after it, as after a kill."""
 
 
+def cut_short_after(writes):
+    count = itertools.count(1)
+
+    def note_write():
+        if next(count) == writes:
+            raise CutShortError
+
+    return note_write
+
+
 pairs = st.permutations([f"c{n}" for n in range(1, 6)]).map(lambda ids: tuple(ids[:2]))
 votes = st.builds(
     lambda pair, *rest: (*pair, *rest),
@@ -245,6 +258,8 @@ class StudyMachine(RuleBasedStateMachine):
         self.study.add_clips(map(clip, range(4)), map(frames, range(4)))
         self.study.add_clips([clip(5)])
         self.desk, self.pairs, self.votes, self.by_page = Desk(self.study, 2), set(), [], []
+        self.better = {}  # of each attention check
+        self.patch.setattr(leases, "SECONDS", 0)
 
     def teardown(self):
         self.patch.undo()
@@ -264,20 +279,29 @@ class StudyMachine(RuleBasedStateMachine):
         self.study.add_queries(new)
         self.pairs |= set(map(frozenset, new))
 
+    @rule(pair=pairs, writes=st.integers(1, 4))
+    def add_check(self, pair, writes):
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(CutShortError):
+            after_each_write(patch, cut_short_after(writes))
+            self.study.add_queries([pair], ["left"])
+        turns.count_answers(self.study.path)
+        if self.gold() != self.better or self.better.get(frozenset(pair)) == pair[0]:
+            self.better[frozenset(pair)] = pair[0]
+            self.pairs.add(frozenset(pair))
+
+    def gold(self):
+        sides = {query: both for query, *both in zip(*self.study.queries(), strict=True)}
+        return {frozenset(sides[q]): sides[q][label == 0] for q, label in self.study.gold().items()}
+
     @rule(rows=st.lists(votes, min_size=1, max_size=6), writes=st.integers(1, 12))
     def import_votes(self, rows, writes):
-        known, new, left = collections.Counter(map(meaning, self.votes)), [], [writes]
+        known, new = collections.Counter(map(meaning, self.votes)), []
         for row in rows:
             known[meaning(row)] -= 1
             new += [row] * (known[meaning(row)] < 0)
 
-        def count_down():
-            left[0] -= 1
-            if not left[0]:
-                raise CutShortError
-
         with pytest.MonkeyPatch.context() as patch:
-            after_each_write(patch, count_down)
+            after_each_write(patch, cut_short_after(writes))
             try:
                 assert self.study.import_votes(table(Path(self.folder.name, "t"), rows)) == len(new)
             except CutShortError:
@@ -289,12 +313,16 @@ class StudyMachine(RuleBasedStateMachine):
     def label(self, worker):
         answers = collections.Counter(frozenset(vote[:2]) for vote in self.votes)
         own = [frozenset(vote[:2]) for vote in self.votes if vote[3] == worker]
-        left = {p for p in self.pairs if "c5" not in p and answers[p] < 2 and p not in own}
+        left = {p for p in self.pairs if answers[p] < 2 or p in self.better}
+        left = {p for p in left if "c5" not in p and p not in own}
         offer = self.desk.offer(worker, [], 3)
         offered = [(pair["left"]["id"], pair["right"]["id"]) for pair in offer["pairs"]]
         assert (offer["remaining"], offer["done"]) == (len(left), len(own))
         assert set(map(frozenset, offered)) <= left
-        assert [answers[frozenset(p)] for p in offered] == sorted(answers[p] for p in left)[:3]
+        assert len(set(offered)) == min(len(left), 3)
+        levels = [answers[p] for p in map(frozenset, offered) if p not in self.better]
+        assert levels == sorted(answers[p] for p in left - self.better.keys())[: len(levels)]
+        assert offer["unshown"] == sum("c5" in p for p in self.pairs)
         if offered:
             self.desk.vote(worker, *offered[0], "left")
             self.note([(*offered[0], "left", worker)])
@@ -309,7 +337,7 @@ class StudyMachine(RuleBasedStateMachine):
 
     @invariant()
     def holds_what_the_list_holds(self):
-        assert held(self.study) == self.votes
+        assert (held(self.study), self.gold()) == (self.votes, self.better)
         assert set(map(frozenset, zip(*self.study.queries()[1:], strict=True))) == self.pairs
 
 

@@ -2,89 +2,112 @@
 
 from __future__ import annotations
 
+import hmac
+import html
 from typing import Any
 
 import flask
 from werkzeug.exceptions import HTTPException
 
 from ..._util.coerce import to_count
-from ...formats.values import content_key
-from ..reports import worker_report
-from ..study import Study, listing, pictures, records
-from .desk import Desk
+from ..reports import check_scores, worker_report
+from ..study import Study, listing, records
+from .desk import Desk, StalePageError
 from .guard import protect
+from .sheets import Sheets
 
 _HELD_PAIRS = 3  # the one on screen, and two that are loading
 _MAX_REQUEST_BYTES = 1 << 16
+_REFUSAL_PAGE = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><title>Label clips</title>'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    "<h1>This page cannot be shown</h1><p>{}</p></html>"
+)
 
 
 def create_app(
-    study: Study, desk: Desk, token: str | None, settings: dict[str, Any]
+    study: Study, desk: Desk, token: str | None, settings: dict[str, Any], review: str | None = None
 ) -> flask.Flask:
-    app = flask.Flask(__name__)
+    """`review` is the researcher's secret, without which nothing that is sent depends on `gold`."""
+    app, sheets = flask.Flask(__name__), Sheets(study)
     app.config["MAX_CONTENT_LENGTH"] = _MAX_REQUEST_BYTES
     protect(app, token)
-    # Another study may later be served at the same address, with the same clip ids.
-    identity = f"{content_key(str(study.path.resolve())):x}-{study.path.stat().st_ino}"
 
     def asked() -> tuple[str, dict[str, Any]]:
         body = flask.request.get_json()  # refuses the content types that a form can send
         if not isinstance(body, dict):
             raise ValueError("the request must be a JSON object")
-        if body.get("study", identity) != identity:
-            flask.abort(409, "another study is now served here; reload the page")
+        desk.identity(body.get("study"))
         return desk.known_as(records.worker_name(body.get("worker"))), body
 
     @app.get("/")
     def page() -> flask.Response:
         return app.send_static_file("index.html")
 
-    @app.get("/clips/<clip_id>.png")
-    def clip(clip_id: str) -> flask.Response:
-        frames = study.frames(clip_id)
-        if frames is None:
+    @app.get("/clips/<clip_id>.png", defaults={"lossless": True})
+    @app.get("/sheets/<clip_id>", defaults={"lossless": False})
+    def clip(clip_id: str, lossless: bool) -> flask.Response:
+        found = sheets.get(desk.identity(flask.request.args.get("study")), clip_id, lossless)
+        if found is None:
             flask.abort(404, f"clip {clip_id} has no frames")
-        return flask.Response(pictures.sheet(frames), mimetype="image/png")
+        return flask.Response(found[0], mimetype=found[1])
 
     @app.get("/api/settings")
     def describe() -> dict[str, Any]:
-        return settings | {"study": identity}
+        return settings | {"study": desk.identity()}
 
     @app.post("/api/next")
     def offer() -> dict[str, Any]:
         worker, body = asked()
         held = [_query(number) for number in body.get("held", [])][:_HELD_PAIRS]
-        return desk.offer(worker, held, _HELD_PAIRS - len(held))
+        unplayable = set(map(records.numbered, body.get("unplayable", [])))
+        return desk.offer(worker, held, _HELD_PAIRS - len(held), unplayable)
 
     @app.post("/api/vote")
     def vote() -> dict[str, Any]:
         worker, body = asked()
-        return desk.vote(worker, body.get("left"), body.get("right"), body.get("choice"))
+        return desk.vote(worker, *map(body.get, ["left", "right", "choice", "study"]))
 
     @app.post("/api/undo")
     def undo() -> dict[str, Any]:
         worker, body = asked()
-        return desk.undo(worker, _query(body.get("query")))
+        return desk.undo(worker, _query(body.get("query")), body.get("study"))
 
     @app.get("/api/workers")
     def workers() -> dict[str, Any]:
-        votes, _, is_simulated = listing.votes(study.path)
-        rows = []
-        for simulated in (False, True):  # agreeing with simulated votes would give rewards away
-            report = worker_report(votes.select(is_simulated == simulated))
-            rows += [row._asdict() | {"simulated": simulated} for row in report]
-        return {"workers": rows}
+        given = flask.request.headers.get("Review", "").encode(errors="replace")
+        if given and not (review and hmac.compare_digest(given, review.encode())):
+            flask.abort(403, "this researcher's link is out of date; the server printed a new one")
+        return {"workers": _worker_rows(study, study.gold() if given else {})}
 
     for kind in [HTTPException, OSError, RecursionError, TypeError, ValueError]:
         app.register_error_handler(kind, _explain)
     return app
 
 
+def _worker_rows(study: Study, gold: dict[int, float]) -> list[dict[str, Any]]:
+    (votes, _, is_simulated), rows = listing.votes(study.path), []
+    for simulated in (False, True):  # agreeing with simulated votes would give rewards away
+        some = votes.select(is_simulated == simulated)
+        scores = check_scores(some, gold)
+        for row in worker_report(some, gold=gold):
+            checks = scores[row.worker]._asdict() if gold else {}
+            rows.append(row._asdict() | {"simulated": simulated} | checks)
+    return rows
+
+
 def _query(number: Any) -> int:
     return to_count("a query", number, most=2**62)
 
 
-def _explain(error: Exception) -> tuple[dict[str, Any], int]:
+def _explain(error: Exception) -> tuple[Any, int]:
     if isinstance(error, HTTPException):
-        return {"error": error.description}, error.code or 500
-    return {"error": str(error)}, 503 if isinstance(error, OSError) else 400
+        cause, code = str(error.description), error.code or 500
+    else:
+        is_stale = isinstance(error, StalePageError)
+        cause, code = str(error), 409 if is_stale else 503 if isinstance(error, OSError) else 400
+    if flask.request.accept_mimetypes.best == "text/html":  # a person opened this address
+        return _REFUSAL_PAGE.format(
+            html.escape(f"{cause[:1].upper()}{cause[1:]}".rstrip(".") + ".")
+        ), code
+    return {"error": cause}, code

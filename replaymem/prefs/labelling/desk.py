@@ -2,95 +2,114 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
+import logging
 import sqlite3
-from collections.abc import Sequence
+import threading
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from ...formats import study_file
-from ...formats.study_schema import SHUFFLED
 from ..study import Study, records, turns
+from .leases import Leases
+from .offers import Openings, describe_pair
 
-_SPANS = 256  # of the shuffled queries; each worker goes through them in an order of their own
-_SPAN_WIDTH = 2**31 // _SPANS
+
+class StalePageError(ValueError):
+    """The page was loaded for another study, or for another question."""
 
 
 class Desk:
     """Hands out pairs, and takes each worker's one vote on each.
 
-    Pairs with the fewest answers go first, in an order of each worker's own, so that labellers
-    who work at once seldom meet.
+    `page` is the `identity` that a page was given as it loaded, or None to take it on trust.
     """
 
-    def __init__(self, study: Study, votes_per_pair: int | None) -> None:
-        self._path, self._wanted = study.path, votes_per_pair or 2**62
+    def __init__(self, study: Study, votes_per_pair: int | None, question: str = "") -> None:
+        self._path, self._wanted, self._question = study.path, votes_per_pair or 2**62, question
+        self._leases, self._leasing, self._unshown = Leases(), threading.Lock(), 0
         turns.count_answers(self._path)
+        self._note_frameless(study_file.read(self._path, records.count_frameless))
+
+    def identity(self, page: Any = None) -> str:
+        """Another study may later lie at the same path, with the same clip ids."""
+        if study_file.read(self._path, records.identity) is None:
+            turns.count_answers(self._path)  # format 1 gets one as it is written to
+        return study_file.read(self._path, self._identity, page)
+
+    def _identity(self, db: sqlite3.Connection, page: Any) -> str:
+        parts = records.identity(db), str(self._path.resolve()), self._question
+        identity = xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+        if page not in (None, identity):
+            raise StalePageError("another study or question is now served here; reload the page")
+        return identity
 
     def known_as(self, name: str) -> str:
         """The spelling that this worker's earlier votes have, in whatever letter case."""
         return study_file.read(self._path, records.known_as, name)
 
-    def offer(self, worker: str, held: Sequence[int], count: int) -> dict[str, Any]:
-        """Up to `count` pairs other than those `held`, and the worker's progress."""
+    def offer(
+        self, worker: str, held: Sequence[int], count: int, unplayable: Collection[int] = ()
+    ) -> dict[str, Any]:
+        """Up to `count` more pairs, those `held` that are no longer needed, and the progress."""
         while True:
             more_to_count = turns.count_some_answers(self._path)
-            offer = study_file.read(self._path, self._offer, worker, held, count)
+            with self._leasing:
+                offer = study_file.read(self._path, self._offer, worker, held, count, unplayable)
             if offer["remaining"] or not more_to_count:
                 return offer
 
     def _offer(
-        self, db: sqlite3.Connection, worker: str, held: Sequence[int], count: int
+        self,
+        db: sqlite3.Connection,
+        worker: str,
+        held: Sequence[int],
+        count: int,
+        unplayable: Collection[int],
     ) -> dict[str, Any]:
-        """It reads this worker's own votes, and nothing else that grows with the study."""
-        # The table's own index answers without the rows, and will do unless some are hidden.
-        votes = (
-            "live_votes" if db.execute("SELECT unfinished FROM batches").fetchone()[0] else "votes"
-        )
-        done = db.execute(f"SELECT count(*) FROM {votes} WHERE worker = ?", [worker]).fetchone()[0]
-        levels, fresh = self._open_levels(db, votes, worker), list[int]()
-        spans = np.random.default_rng(_hash(worker)).permutation(_SPANS) * _SPAN_WIDTH
-        for level, start in itertools.product(levels, spans.tolist()):
-            if len(fresh) >= count:
-                break
-            rows = db.execute(
-                f"SELECT number FROM queries WHERE answers = ? AND {SHUFFLED} BETWEEN ? AND ? AND "
-                "NOT EXISTS (SELECT 1 FROM live_votes WHERE worker = ? AND query = queries.number) "
-                f"ORDER BY {SHUFFLED} LIMIT ?",
-                [level, start, start + _SPAN_WIDTH - 1, worker, len(held) + count],
-            ).fetchall()
-            fresh += [number for (number,) in rows if number not in held]
+        openings = Openings(db, worker, self._wanted, unplayable)
+        leased = self._leases.of_others(worker)
+        kept = [query for query in held if openings.is_open(query, leased)]
+        fresh = openings.fresh(kept, count + len(held) - len(kept), leased)
+        if count and not (kept or fresh):  # nobody waits for a pair that another has only loaded
+            fresh = openings.fresh([], 1, self._leases.of_others(worker, on_screen=True))
+            for query in fresh:
+                self._leases.take_over(query)
+        self._leases.hold(worker, kept + fresh)
+        self._note_frameless(records.count_frameless(db))
         last = db.execute(
             "SELECT query FROM votes INDEXED BY page_votes WHERE worker = ? AND source = 'page' "
             "ORDER BY number DESC LIMIT 1",
             [worker],
         ).fetchone()
         return {
-            "pairs": [_pair(db, number, worker) for number in fresh[:count]],
-            "done": done,
-            "remaining": sum(levels.values()),
+            "pairs": [describe_pair(db, query, worker) for query in fresh],
+            "dropped": [query for query in held if query not in kept],
+            "done": openings.done,
+            "remaining": openings.remaining,
+            "unshown": openings.unshown,
             "last": last and last[0],
         }
 
-    def _open_levels(self, db: sqlite3.Connection, votes: str, worker: str) -> dict[int, int]:
-        """How many pairs are left for the worker, by their number of answers, fewest first."""
-        select = "SELECT answers, queries FROM levels WHERE answers < ? ORDER BY answers"
-        levels = collections.Counter(dict(db.execute(select, [self._wanted]).fetchall()))
-        voted = db.execute(
-            "SELECT answers, count(*) FROM queries "
-            f"WHERE number IN (SELECT query FROM {votes} WHERE worker = ?) GROUP BY +answers",
-            [worker],
-        ).fetchall()
-        return levels - collections.Counter(dict(voted))
+    def _note_frameless(self, count: int) -> None:
+        if count > self._unshown:
+            logging.getLogger("replaymem").warning(
+                "%s pairs of %s cannot be shown, because a clip has no frames", count, self._path
+            )
+        self._unshown = count
 
-    def vote(self, worker: str, left: object, right: object, choice: object) -> dict[str, Any]:
-        """Store a first vote. A repeat changes nothing, and `kept` says whether it agrees."""
+    def vote(
+        self, worker: str, left: object, right: object, choice: object, page: Any = None
+    ) -> dict[str, Any]:
+        """Store a first vote. A repeat changes nothing, and `kept` says whether it agrees.
 
-        def store(db: sqlite3.Connection) -> bool:
-            query = records.find_query(db, records.clip_pair(db, left, right))
+        An answer that the pair no longer needs is not stored, and `full` says so.
+        """
+
+        def store(db: sqlite3.Connection) -> tuple[int, dict[str, Any]]:
+            self._identity(db, page)
+            query = records.find_query(db, (records.numbered(left), records.numbered(right)))
             if query is None:
                 raise ValueError(f"the study has no query on {left} and {right}")
             vote = records.vote_on(query, worker, choice)._replace(worker=worker)
@@ -99,22 +118,31 @@ class Desk:
                 "WHERE query = ? AND worker = ? AND source != 'simulated'",
                 vote[:2],
             ).fetchone()
-            if earlier is None:
-                records.insert_vote(db, vote, "page")
-            return earlier is None or earlier[0] == vote.choice
+            if earlier is not None:
+                return vote.query, {"kept": earlier[0] == vote.choice}
+            if vote.choice != "skip" and records.count_answers(db, vote.query) >= self._wanted:
+                return vote.query, {"kept": False, "full": True}
+            records.insert_vote(db, vote, "page")
+            return vote.query, {"kept": True}
 
-        return {"kept": study_file.write(self._path, store)}
+        query, reply = study_file.write(self._path, store)
+        with self._leasing:
+            self._leases.release(worker, query)
+        return reply
 
-    def undo(self, worker: str, query: int) -> dict[str, Any]:
+    def undo(self, worker: str, query: int, page: Any = None) -> dict[str, Any]:
         """Take back a vote from the page, and return its pair. A repeat changes nothing."""
 
         def take_back(db: sqlite3.Connection) -> dict[str, Any]:
+            self._identity(db, page)
             db.execute(
                 "DELETE FROM votes WHERE query = ? AND worker = ? AND source = 'page'",
                 [query, worker],
             )
-            return _pair(db, query, worker)
+            return describe_pair(db, query, worker)
 
+        with self._leasing:
+            self._leases.hold(worker, [query])  # before it is free for anyone else to take
         return study_file.write(self._path, take_back)
 
     def has_nothing_to_show(self) -> bool:
@@ -122,23 +150,3 @@ class Desk:
         select = "SELECT count(*), count(frames) FROM live_clips"
         clips, shown = study_file.read(self._path, lambda db: db.execute(select).fetchone())
         return bool(clips and not shown)
-
-
-def _hash(*parts: object) -> int:
-    return xxhash.xxh3_64_intdigest(ascii(parts).encode())
-
-
-def _pair(db: sqlite3.Connection, query: int, worker: str) -> dict[str, Any]:
-    clips = db.execute(
-        "SELECT clips.number, content_key, frames, height, width FROM live_queries AS queries "
-        "JOIN clips ON clips.number IN (left_clip, right_clip) WHERE queries.number = ?",
-        [query],
-    ).fetchall()
-    if not clips:
-        raise ValueError(f"the study has no query {query}")
-    # The sides are a coin's toss, which a reload repeats.
-    left, right = (
-        {"id": records.clip_id(number), "frames": frames, "height": height, "width": width}
-        for number, _, frames, height, width in sorted(clips, key=lambda c: _hash(worker, query, c))
-    )
-    return {"query": query, "left": left, "right": right}

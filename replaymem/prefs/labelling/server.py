@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import re
@@ -33,6 +34,8 @@ def serve(
 ) -> None:
     """Print the page's address, and serve it until Ctrl-C.
 
+    A second link, for the researcher alone, also shows each worker's score on the attention checks.
+
     Parameters
     ----------
     port : int
@@ -40,7 +43,7 @@ def serve(
     token : str, optional
         The secret in the page's link. A `host` other than loopback gets one if none is given.
     votes_per_pair : int, optional
-        Stop offering a pair once it has so many answers. By default everyone sees every pair.
+        Take so many answers on each pair, and no more. By default everyone sees every pair.
     """
     if not 0.1 <= to_real("fps", fps) <= 240:
         raise ValueError(f"fps must be from 0.1 to 240, got {fps}")
@@ -49,23 +52,35 @@ def serve(
     wanted = (
         None if votes_per_pair is None else to_count("votes_per_pair", votes_per_pair, 1, 2**31)
     )
-    desk = Desk(study, wanted)
+    desk = Desk(study, wanted, instructions)
     if desk.has_nothing_to_show():
         raise ValueError(f"no clip in {study.path} is images; pass frames= to add_clips")
-    app = create_app(study, desk, token, {"instructions": instructions, "fps": float(fps)})
+    settings, review = {"instructions": instructions, "fps": float(fps)}, secrets.token_urlsafe(24)
+    app = create_app(study, desk, token, settings, review)
 
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server(
-        (host, to_count("port", port, most=65535)), family=family
-    ) as listener:
+    with _listen(host, to_count("port", port, most=65535)) as listener:
         name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
         address = f"{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}"
         link = f"http://{address}/" + (f"?token={token}" if token else "")
-        print(f"Label at {link} (Ctrl-C stops)", flush=True)
+        lines = f"Label at {link} (Ctrl-C stops)\nFor you alone: {link}#review={review}\n"
+        print(lines, end="", flush=True)
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a short queue is no fault
         waitress.server.create_server(
             app, sockets=[listener], threads=8, max_request_body_size=1 << 20
         ).run()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        is_of_the_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        advice = "choose another with --port, or 0 for any" if is_of_the_port else "check --host"
+        raise OSError(
+            error.errno, f"cannot listen on port {port} of {host}: {error.strerror}; {advice}"
+        ) from None
 
 
 def choose_token(host: str, token: str | None) -> str | None:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...formats.vote_ids import id_key
 from . import records, turns
 from .records import Pair
 
@@ -17,23 +18,37 @@ ClipRows = tuple[tuple[Any, ...], tuple[bytes | None, bytes]]
 """A clip's columns in `clips`, and in `contents`."""
 
 
-def add_clips(path: Path, clips: Sequence[ClipRows]) -> list[int]:
-    def add(clip: ClipRows, db: sqlite3.Connection, batch: int) -> int | None:
-        insert = "INSERT INTO clips VALUES (NULL, ?, ?, ?, ?, ?)"
-        number = db.execute(insert, (*clip[0], batch)).lastrowid
+def add_clips(path: Path, clips: Sequence[ClipRows], names: Sequence[str | None]) -> list[str]:
+    """Returns their ids."""
+
+    def add(clip: ClipRows, name: str | None, db: sqlite3.Connection, batch: int) -> str:
+        if name is not None and records.find_clip(db, name, "clips"):
+            raise ValueError(f"two clips would be named {name!r}; letter case makes no difference")
+        number = db.execute("SELECT coalesce(max(number), 0) + 1 FROM clips").fetchone()[0]
+        while name is None and records.find_clip(db, records.clip_id(number), "clips"):
+            number += 1  # another clip has that id for its name
+        row = number, *clip[0], batch, name, name and id_key(name)
+        db.execute("INSERT INTO clips VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
         db.execute("INSERT INTO contents VALUES (?, ?, ?)", (number, *clip[1]))
-        return number
+        return name or records.clip_id(number)
 
-    return turns.write_batch(path, [partial(add, clip) for clip in clips])
+    return turns.write_batch(path, [partial(add, *both) for both in zip(clips, names, strict=True)])
 
 
-def add_queries(path: Path, pairs: Sequence[Sequence[object]]) -> list[int]:
-    """`pairs` are of clip ids."""
+def add_queries(path: Path, rows: Sequence[tuple[Any, str | None]]) -> list[tuple[int, bool]]:
+    """Each row has two clip ids, and any known answer. Gives its number, and if it lacks frames."""
 
-    def add(part: Sequence[Sequence[object]], db: sqlite3.Connection, batch: int) -> list[int]:
-        return [records.add_query(db, records.clip_pair(db, *ids), batch)[0] for ids in part]
+    def add_one(db: sqlite3.Connection, batch: int, ids: Any, answer: Any) -> tuple[int, bool]:
+        query = records.add_query(db, pair := records.clip_pair(db, *ids), batch)
+        if answer is not None:
+            records.set_gold(db, query, answer, batch)
+        select = "SELECT count(frames) < 2 FROM clips WHERE number IN (?, ?)"
+        return query[0], db.execute(select, pair).fetchone()[0]
 
-    steps = [partial(add, part) for part in turns.in_parts(pairs)]
+    def add(part: Sequence[Any], db: sqlite3.Connection, batch: int) -> list[tuple[int, bool]]:
+        return [add_one(db, batch, *row) for row in part]
+
+    steps = [partial(add, part) for part in turns.in_parts(rows)]
     return list(itertools.chain.from_iterable(turns.write_batch(path, steps)))
 
 

@@ -23,7 +23,10 @@ from . import adding, pictures, records, turns
 
 def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) -> int:
     """A vote is new if the table has it more times than the study does."""
+    if table.is_anonymous:  # by the file, so that another's like votes are not taken for repeats
+        table = table._replace(worker=[f"anonymous in {Path(name).name}"] * len(table.label))
     pairs, workers = _clip_pairs(path, table, name), _checked_workers(table, name)
+    _refuse_several_contexts(table, pairs, name)
     with turns.sole_writer(path):
         study_file.write(path, lambda db: None)  # format 1 has no list of workers to look in
         known = turns.read_each(
@@ -69,6 +72,18 @@ def _clip_pairs(path: Path, table: VoteTable, name: str) -> list[records.Pair]:
     return pairs
 
 
+def _refuse_several_contexts(table: VoteTable, pairs: list[records.Pair], name: str) -> None:
+    contexts: dict[frozenset[int], str] = {}
+    for pair, context, line in (
+        zip(pairs, table.context, table.line, strict=True) if any(table.context) else []
+    ):
+        if (earlier := contexts.setdefault(frozenset(pair), context)) != context:
+            raise ValueError(
+                f"{name}, line {line}: this pair has the contexts {earlier!r} and {context!r}, but "
+                "a study has one question; use one for each, or pool them with --column context="
+            )
+
+
 def _checked_workers(table: VoteTable, name: str) -> list[str]:
     workers = list(dict.fromkeys(table.worker))
     for worker in workers:
@@ -106,11 +121,14 @@ def _votes_on(db: sqlite3.Connection, query: int) -> list[Any]:
 
 def export_pairs(
     target: Path,
-    pairs: NDArray[np.str_],
-    clip_of: Callable[[str], Any],
-    frames_of: Callable[[str], pictures.Frames | None],
+    pairs: NDArray[np.int64],
+    ids: dict[int, str],
+    clip_of: Callable[[int], Any],
+    frames_of: Callable[[int], pictures.Frames | None],
     fps: float,
+    shuffle: bool,
 ) -> None:
+    """A file is named by its clip's number, since labellers may see that and names may tell."""
     from tqdm import tqdm
 
     if not 0.1 <= to_real("fps", fps) <= 50:
@@ -118,17 +136,20 @@ def export_pairs(
     files = {}
     with create_folder_atomically(target) as folder:
         (folder / "clips").mkdir()
-        for name in tqdm(np.unique(pairs).tolist(), "Writing clips", unit="clip", disable=None):
-            frames = frames_of(name)
-            files[name] = f"clips/{name}.{'npz' if frames is None else 'gif'}"
+        for clip in tqdm(np.unique(pairs).tolist(), "Writing clips", unit="clip", disable=None):
+            frames = frames_of(clip)
+            files[clip] = f"clips/{records.clip_id(clip)}.{'npz' if frames is None else 'gif'}"
             if frames is None:
-                np.savez(folder / files[name], **dict(_arrays("clip", clip_of(name))))
+                np.savez(folder / files[clip], **dict(_arrays("clip", clip_of(clip))))
             else:
-                (folder / files[name]).write_bytes(pictures.animation(frames, fps))
-        shown = np.random.default_rng().permuted(pairs, axis=1).tolist()
+                (folder / files[clip]).write_bytes(pictures.animation(frames, fps))
+        rng = np.random.default_rng()
+        shown = rng.permuted(rng.permutation(pairs) if shuffle else pairs, axis=1).tolist()
         with (folder / "pairs.csv").open("w", encoding="utf-8", newline="") as file:
             header = ["left", "right", "left_clip", "right_clip", "choice", "worker"]
-            write_table(file, header, ([a, b, files[a], files[b], "", ""] for a, b in shown))
+            write_table(
+                file, header, ([ids[a], ids[b], files[a], files[b], "", ""] for a, b in shown)
+            )
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...formats import study_file
+from ...formats.vote_table import LABELS
 from ..reports import CastVotes
+from . import records
 
 _PART_ROWS = 20_000
 _VOTE_COLUMNS = {
@@ -65,6 +67,17 @@ def integers(path: Path, table: str, *columns: str) -> NDArray[np.int64]:
     ]
     rows = np.concatenate(parts)
     return rows[np.argsort(rows[:, 0])].T
+
+
+def clip_ids(path: Path) -> dict[int, str]:
+    """By the clips' numbers, oldest first."""
+    rows = sorted(row for part in _parts(path, "clips", "number, name") for row in part)
+    return {number: name or records.clip_id(number) for number, name in rows}
+
+
+def gold(path: Path) -> dict[int, float]:
+    rows = sorted(row for part in _parts(path, "gold", "number, query, choice") for row in part)
+    return {query: LABELS[choice] for _, query, choice in rows}
 
 
 def votes(path: Path) -> ListedVotes:

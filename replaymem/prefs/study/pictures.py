@@ -48,33 +48,42 @@ def observed_frames(clip: Any) -> Frames | None:
         if array.ndim == 4:
             array = np.moveaxis(array, 1, -1) if array.shape[1] < array.shape[3] else array
             if not (array.shape[3] == 4 and (array[..., 3] == 255).all()):  # opaque RGBA
-                array = array[..., -3:] if array.shape[3] % 3 == 0 else array[..., -1]
+                is_colour = array.shape[3] % 3 == 0 and not _is_grey_stack(array)
+                array = array[..., -3:] if is_colour else array[..., -1]
         frames = checked_frames(array)
     except (IndexError, ValueError):
         return None
     return frames if min(frames.shape[1:3]) >= _SMALLEST_IMAGE else None
 
 
-def _image(frame: Frames) -> Any:
+def _is_grey_stack(array: NDArray[Any]) -> bool:
+    """Whether each step's channels are those of the step before, moved on by one, and differ."""
+    is_flat = (array[..., 1:] == array[..., :-1]).all()
+    return (
+        len(array) > 1 and not is_flat and np.array_equal(array[1:, ..., :-1], array[:-1, ..., 1:])
+    )
+
+
+def _pillow() -> Any:
     with needs("Showing clips", "Pillow"):
         from PIL import Image
-    return Image.fromarray(frame)
+    return Image
 
 
-def sheet(frames: Frames) -> bytes:
-    """One PNG of all the frames, in rows that make it roughly square."""
+def sheet(frames: Frames, kind: str = "png") -> bytes:
+    """One PNG or JPEG of all the frames, in rows that make it roughly square."""
     count, height, width = frames.shape[:3]
     columns = min(count, math.ceil(math.sqrt(count * height / width)))
-    grid = np.zeros((math.ceil(count / columns), columns, *frames.shape[1:]), np.uint8)
-    grid.reshape(-1, *frames.shape[1:])[:count] = frames
-    file = io.BytesIO()
-    joined = grid.swapaxes(1, 2).reshape(-1, columns * width, *frames.shape[3:])
-    _image(joined).save(file, "PNG", compress_level=1)
+    size = columns * width, math.ceil(count / columns) * height
+    image, file = _pillow().new("L" if frames.ndim == 3 else "RGB", size), io.BytesIO()
+    for number, frame in enumerate(map(_pillow().fromarray, frames)):
+        image.paste(frame, (number % columns * width, number // columns * height))
+    image.save(file, kind, compress_level=1, quality=90, subsampling=0)
     return file.getvalue()
 
 
 def animation(frames: Frames, fps: float) -> bytes:
-    first, *rest = map(_image, frames)
+    first, *rest = map(_pillow().fromarray, frames)
     file = io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     return file.getvalue()

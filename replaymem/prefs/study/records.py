@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import numbers
 import re
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats.study_schema import add_workers
-from ...formats.vote_ids import id_key, tidy
+from ...formats.study_schema import ANSWERS, IS_CHECK, NO_FRAMES, add_workers
+from ...formats.vote_ids import debris_in, id_key, tidy
 from ...formats.vote_table import LABELS, MAX_CELL
 
 Pair = tuple[int, int]
 
 _CHOICES = {label: choice for choice, label in LABELS.items()}
 _MIRRORED = {"left": "right", "right": "left"}
+_NUMBERED = re.compile(r"[cC]([1-9][0-9]{0,17})")
+_UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 _STATEMENT_ROWS = 100  # old releases of SQLite take 999 values a statement
 
 
@@ -66,17 +69,36 @@ def clip_id(number: int) -> str:
     return f"c{number}"  # a letter first, so that no spreadsheet takes it for a number or a date
 
 
-def clip_ids(numbers: Iterable[int]) -> NDArray[np.str_]:
-    return np.array([clip_id(number) for number in numbers], str)
+def numbered(clip: object) -> int:
+    """The reverse of `clip_id`, whatever name the clip may have."""
+    if not (isinstance(clip, str) and (found := _NUMBERED.fullmatch(clip))):
+        raise ValueError(f"the study has no clip {str(clip)!r}")
+    return int(found[1])
 
 
-def find_clip(db: sqlite3.Connection, name: object) -> int | None:
-    found = re.fullmatch(r"[cC]([1-9][0-9]{0,17})", name) if isinstance(name, str) else None
-    row = (
-        found
-        and db.execute("SELECT number FROM live_clips WHERE number = ?", [found[1]]).fetchone()
-    )
+def find_clip(db: sqlite3.Connection, name: object, among: str = "live_clips") -> int | None:
+    """By its name, or by its `clip_id` if it has none."""
+    if not isinstance(name, str | numbers.Integral) or _UNSTORABLE.search(key := id_key(str(name))):
+        return None
+    found = _NUMBERED.fullmatch(key)
+    row = db.execute(
+        f"SELECT number FROM {among} WHERE name_key = ? "
+        f"UNION ALL SELECT number FROM {among} WHERE number = ? AND name IS NULL",
+        [key, found and int(found[1])],
+    ).fetchone()
     return row[0] if row else None
+
+
+def clip_name(name: object) -> str:
+    cleaned = tidy(str(name)) if isinstance(name, str | numbers.Integral) else ""
+    if not 0 < len(cleaned) <= MAX_CELL or _UNSTORABLE.search(cleaned):
+        raise ValueError(
+            f"a clip's name must be a whole number or text of 1 to {MAX_CELL:,} characters, got "
+            f"{name!r:.50}"
+        )
+    if debris_in(cleaned, literal=True):
+        raise ValueError(f"no table could name a clip {cleaned!r}, which marks a missing value")
+    return cleaned
 
 
 def clip_number(db: sqlite3.Connection, name: object) -> int:
@@ -117,6 +139,43 @@ def add_query(db: sqlite3.Connection, pair: Pair, batch: int | None) -> tuple[in
     return found
 
 
+def set_gold(db: sqlite3.Connection, query: tuple[int, bool], choice: str, batch: int) -> None:
+    """A query's newest row stands."""
+    number, _, own, _ = oriented(query, "", choice)
+    earlier = db.execute("SELECT choice FROM gold WHERE query = ? AND batch = ?", [number, batch])
+    if any(other != own for (other,) in earlier.fetchall()):
+        raise ValueError("a pair is given twice, with different answers")
+    db.execute("INSERT INTO gold VALUES (NULL, ?, ?, ?)", [number, own, batch])
+    _note_uncounted(db, batch, [number])
+
+
+def known_choice(answer: object) -> str | None:
+    if answer is None or answer != answer:
+        return None
+    choice = answer if isinstance(answer, str) else _CHOICES.get(answer)  # type: ignore[call-overload]
+    if choice not in ("left", "tie", "right"):
+        raise ValueError(
+            f"an answer must be 1 or 'left', 0.5 or 'tie', 0 or 'right', or None, got {answer!r}"
+        )
+    return str(choice)
+
+
+def identity(db: sqlite3.Connection) -> Any:
+    """A random text that the study got as it was made, or None in format 1."""
+    return db.execute("SELECT identity FROM study").fetchone()[0]
+
+
+def count_answers(db: sqlite3.Connection, query: int) -> int:
+    """Those that count towards the votes that a pair needs. A check needs everyone's."""
+    select = f"SELECT {ANSWERS} * (NOT {IS_CHECK}) FROM queries WHERE number = ?"
+    return int(db.execute(select, [query]).fetchone()[0])
+
+
+def count_frameless(db: sqlite3.Connection) -> int:
+    select = "SELECT coalesce(sum(queries), 0) FROM levels WHERE answers = ?"
+    return int(db.execute(select, [NO_FRAMES]).fetchone()[0])
+
+
 def _note_uncounted(db: sqlite3.Connection, batch: int | None, queries: Iterable[int]) -> None:
     if batch is not None:  # other rows are counted by triggers
         db.executemany(
@@ -142,7 +201,7 @@ def choice_of(label: float) -> str:
 
 def worker_name(name: object) -> str:
     cleaned = tidy(name) if isinstance(name, str) else ""
-    if not 0 < len(cleaned) <= MAX_CELL or re.search(r"[\0\ud800-\udfff]", cleaned):
+    if not 0 < len(cleaned) <= MAX_CELL or _UNSTORABLE.search(cleaned):
         raise ValueError(f"a worker's name must be text of 1 to {MAX_CELL:,} characters")
     return cleaned
 

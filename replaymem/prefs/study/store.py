@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sqlite3
 from collections.abc import Iterable, Mapping
@@ -43,12 +44,16 @@ class Study:
         study_file.prepare(self.path, create)
 
     def add_clips(
-        self, clips: Iterable[Any], frames: Iterable[ArrayLike] | None = None
+        self,
+        clips: Iterable[Any],
+        frames: Iterable[ArrayLike] | None = None,
+        names: Iterable[str | int] | None = None,
     ) -> NDArray[np.str_]:
         """Store clips, such as those from `sample_sequences`, and return their ids.
 
         `frames` gives labellers a uint8 array of images for each. Without it they see the
-        observations, if those are images.
+        observations, if those are images. `names` are ids of your own, which every call, table
+        and export then uses. The labelling page never shows them.
         """
         if isinstance(clips, Mapping):
             raise TypeError("clips must be a list of clips, and is one dict")
@@ -60,44 +65,80 @@ class Study:
             if clip is missing or shown is missing:
                 raise ValueError("frames must have one entry for each clip")
             rows.append(_packed(clip, shown))
+        named = [None] * len(rows) if names is None else list(map(records.clip_name, names))
+        if len(named) != len(rows) or isinstance(names, str):
+            raise ValueError("names must have one entry for each clip")
         with turns.sole_writer(self.path):
-            return records.clip_ids(adding.add_clips(self.path, rows))
+            return name_array(adding.add_clips(self.path, rows, named))
 
     def clip_ids(self) -> NDArray[np.str_]:
         """The id of every clip, oldest first."""
-        return records.clip_ids(listing.integers(self.path, "clips")[0].tolist())
+        return name_array(list(listing.clip_ids(self.path).values()))
 
     def clip(self, clip_id: str) -> Any:
         """A clip as it was given. A `Segment` comes back as a dict of `obs` and `reward`."""
-        return values.unpack(self._blob("steps", clip_id))
+        return self._steps_of(study_file.read(self.path, records.clip_number, clip_id))
 
     def frames(self, clip_id: str) -> NDArray[np.uint8] | None:
         """What labellers see of a clip, or None if it has nothing to show."""
-        blob = self._blob("frames", clip_id)
+        return self._frames_of(study_file.read(self.path, records.clip_number, clip_id))
+
+    def _steps_of(self, clip: int) -> Any:
+        return values.unpack(study_file.read(self.path, _content, clip))
+
+    def _frames_of(self, clip: int) -> NDArray[np.uint8] | None:
+        blob = study_file.read(self.path, _content, clip, "frames")
         if blob is None:
-            return pictures.observed_frames(self.clip(clip_id))
+            return pictures.observed_frames(self._steps_of(clip))
         return pictures.checked_frames(values.unpack(blob))
 
-    def _blob(self, column: str, clip_id: str) -> Any:
-        return study_file.read(
-            self.path, lambda db: _content(db, records.clip_number(db, clip_id), column)
-        )
-
-    def add_queries(self, pairs: ArrayLike) -> NDArray[np.int64]:
+    def add_queries(
+        self, pairs: ArrayLike, answers: Iterable[Any] | None = None
+    ) -> NDArray[np.int64]:
         """Ask about pairs of clip ids, and return their queries' numbers.
 
         A pair that is already there, in either order, keeps its query.
+
+        Parameters
+        ----------
+        answers : optional
+            For each pair, its known answer: 1 or "left", 0.5 or "tie", 0 or "right"; or None or
+            NaN. A pair that has one is an attention check. Every labeller gets it, and it is part
+            of the study's `gold`. A later answer replaces an earlier one.
         """
         listed = np.asarray(pairs, object)
         if listed.size and listed.shape[1:] != (2,):
             raise ValueError(f"pairs must have shape (count, 2), got {listed.shape}")
+        known = (
+            [None] * len(listed) if answers is None else list(map(records.known_choice, answers))
+        )
+        if len(known) != len(listed):
+            raise ValueError(f"there are {len(listed):,} pairs, and {len(known):,} answers")
         with turns.sole_writer(self.path):
-            return np.array(adding.add_queries(self.path, listed.tolist()), np.int64)
+            added = adding.add_queries(self.path, list(zip(listed.tolist(), known, strict=True)))
+        numbers, frameless = np.array(added, np.int64).reshape(-1, 2).T
+        if frameless.sum() > 0 and study_file.read(
+            self.path, _has_frames
+        ):  # so people are to see it
+            example = " and ".join(map(str, listed[frameless.argmax()]))
+            logging.getLogger("replaymem").warning(
+                "%s of these pairs, such as %s, cannot be shown to labellers, because a clip has "
+                "no frames; pass frames= to add_clips",
+                frameless.sum(),
+                example,
+            )
+        return np.array(numbers)
 
     def queries(self) -> Queries:
         """Every pair that is up for votes, with the ids of its two clips."""
         numbers, *sides = listing.integers(self.path, "queries", "left_clip", "right_clip")
-        return Queries(numbers.copy(), *(records.clip_ids(side.tolist()) for side in sides))
+        ids = listing.clip_ids(self.path)
+        names, order = list(ids.values()), np.array(list(ids))
+        return Queries(numbers.copy(), *(name_array(names, order.searchsorted(s)) for s in sides))
+
+    def gold(self) -> dict[int, float]:
+        """The known label of each query that is an attention check."""
+        return listing.gold(self.path)
 
     def add_vote(self, left: str, right: str, choice: str, worker: str) -> None:
         """Record "left", "right", "tie", or "skip" for "can't tell". A new pair becomes a query."""
@@ -145,7 +186,7 @@ class Study:
         numbers, *sides = queries[:, ~np.isin(queries[0], votes.query[theirs & simulated])].tolist()
         if not numbers:
             return 0
-        left, right = np.split(self._rewards(list(map(records.clip_id, sides[0] + sides[1]))), 2)
+        left, right = np.split(self._rewards(sides[0] + sides[1]), 2)
         stream = Draws(seed).generator
         truth = teach(left, right, teacher, threshold=threshold, seed=stream)
         cast: Any = np.arange(len(truth)), np.zeros(len(truth), int), truth
@@ -161,33 +202,43 @@ class Study:
             adding.add_votes(self.path, rows, known, "simulated")
         return len(rows)
 
-    def _rewards(self, ids: list[str]) -> NDArray[np.float64]:
+    def _rewards(self, clips: list[int]) -> NDArray[np.float64]:
         """A row for each clip, padded at the start so that last steps line up."""
-        found = {}
-        for clip_id in set(ids):
-            clip = self.clip(clip_id)
+        found, ids = {}, listing.clip_ids(self.path)
+        for number in set(clips):
+            clip, name = self._steps_of(number), f"clip {ids[number]}"
             if not (isinstance(clip, dict) and "reward" in clip):
-                raise ValueError(f"clip {clip_id} has no 'reward' to simulate votes from")
-            found[clip_id] = to_finite(f"the reward of clip {clip_id}", clip["reward"]).reshape(-1)
+                raise ValueError(f"{name} has no 'reward' to simulate votes from")
+            found[number] = to_finite(f"the reward of {name}", clip["reward"]).reshape(-1)
         longest = max(map(len, found.values()))
         padded = {key: np.pad(row, (longest - len(row), 0)) for key, row in found.items()}
-        return np.array([padded[clip_id] for clip_id in ids])
+        return np.array([padded[number] for number in clips])
 
     def aggregate(self, method: str = "mace", *, simulated: bool | None = None) -> Consensus:
-        """`aggregate` on the votes, but for "can't tell". `simulated` keeps one kind alone."""
+        """`aggregate` on the votes and `gold`, without "can't tell". `simulated` keeps one kind."""
         votes, _, is_simulated = listing.votes(self.path)
         kept = votes if simulated is None else votes.select(is_simulated == simulated)
-        return kept.consensus(method)
+        return kept.consensus(method, self.gold())
 
     def pref_dbs(
-        self, validation: float = 0.2, method: str = "mace", *, simulated: bool | None = None
+        self,
+        validation: float = 0.2,
+        method: str = "mace",
+        *,
+        simulated: bool | None = None,
+        split_by: str = "pair",
     ) -> tuple[PrefDB, PrefDB]:
         """A training and a validation database, with a soft label for each pair that has a vote.
 
         About the share `validation` of the pairs goes to the second. Its two clips alone decide
         which database a pair is in, so it stays there as the study grows.
+
+        With ``split_by="clip"``, each clip belongs to one database, so validation shows how a model
+        does on clips that it has never seen. Pairs with a clip from each are left out.
         """
         share = to_real("validation", validation, 1)
+        if split_by not in ("pair", "clip"):
+            raise ValueError(f"split_by must be 'pair' or 'clip', got {split_by!r}")
         consensus = self.aggregate(method, simulated=simulated)
         queries = listing.integers(self.path, "queries", "left_clip", "right_clip")
         pairs = queries[1:, np.searchsorted(queries[0], consensus.queries)]
@@ -199,8 +250,8 @@ class Study:
         )
         splits: list[list[tuple[int, int, Any]]] = [[], []]
         for left, right, label in zip(*pairs.tolist(), consensus.soft_labels.tolist(), strict=True):
-            is_held_out = values.pair_key(keys[left], keys[right]) < share * 2**63
-            splits[is_held_out].append((keys[left], keys[right], (label, 1 - label)))
+            if (side := _side(keys[left], keys[right], share, split_by)) is not None:
+                splits[side].append((keys[left], keys[right], (label, 1 - label)))
         train, held_out = PrefDB(np.inf), PrefDB(np.inf)
         train._fill(splits[False], blobs)
         held_out._fill(splits[True], blobs)
@@ -214,12 +265,12 @@ class Study:
         choices: Mapping[Any, str] | None = None,
         case_sensitive: bool = False,
     ) -> int:
-        """Add the votes in a CSV, TSV or JSON file that are not yet here. Returns how many.
+        """Add the votes in a CSV, TSV, JSON or .xlsx file that are not yet here. Returns how many.
 
         Parameters
         ----------
         columns : dict, optional
-            The file's names for any of left, right, choice and worker.
+            The file's names for any of left, right, choice, winner, loser, worker and context.
         choices : dict, optional
             What the file's values mean, such as ``{0: "left", 1: "right"}``.
         case_sensitive : bool
@@ -239,12 +290,15 @@ class Study:
         """Write a new folder with `pairs.csv` and the clips, for an outside platform.
 
         Sides are shuffled, and rewards left out. With `unvoted`, only pairs that have no real vote
-        go. Returns how many pairs.
+        go, and the attention checks, which are mixed in. Returns how many pairs.
         """
-        queries, (votes, _, simulated) = self.queries(), listing.votes(self.path)
-        kept = ~np.isin(queries.query, votes.query[~simulated & unvoted])
-        pairs = np.stack([queries.left, queries.right], axis=1)[kept]
-        exchange.export_pairs(Path(folder), pairs, self.clip, self.frames, fps)
+        numbers, *sides = listing.integers(self.path, "queries", "left_clip", "right_clip")
+        votes, _, simulated = listing.votes(self.path)
+        is_voted = np.isin(numbers, votes.query[~simulated & unvoted])
+        is_check = np.isin(numbers, list(self.gold()))
+        pairs, ids = np.stack(sides, axis=1)[~is_voted | is_check], listing.clip_ids(self.path)
+        readers = self._steps_of, self._frames_of
+        exchange.export_pairs(Path(folder), pairs, ids, *readers, fps, shuffle=bool(is_check.any()))
         return len(pairs)
 
     def __repr__(self) -> str:
@@ -252,7 +306,26 @@ class Study:
 
 
 def _content(db: sqlite3.Connection, clip: int, column: str = "steps") -> Any:
-    return db.execute(f"SELECT {column} FROM contents WHERE clip = ?", [clip]).fetchone()[0]
+    select = (
+        f"SELECT contents.{column} FROM contents JOIN live_clips ON clip = number WHERE clip = ?"
+    )
+    if (row := db.execute(select, [clip]).fetchone()) is None:
+        raise ValueError(f"the study has no clip {records.clip_id(clip)!r}")
+    return row[0]
+
+
+def _has_frames(db: sqlite3.Connection) -> Any:
+    return db.execute("SELECT 1 FROM live_clips WHERE frames").fetchone() is not None
+
+
+def _side(one: int, other: int, share: float, split_by: str) -> bool | None:
+    """Whether a pair is held out, by its clips' keys. None if it is in neither database."""
+    if split_by == "pair":
+        return values.pair_key(one, other) < share * 2**63
+    # With this share of the clips held out, `share` of the pairs that are kept are.
+    of_clips = share**0.5 / (share**0.5 + (1 - share) ** 0.5)
+    sides = {values.pair_key(key, key) < of_clips * 2**63 for key in (one, other)}
+    return sides.pop() if len(sides) == 1 else None
 
 
 def _packed(clip: Any, frames: Any) -> adding.ClipRows:

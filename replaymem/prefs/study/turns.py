@@ -113,7 +113,9 @@ def _discard_unfinished(path: Path) -> None:
 def _discard_some(db: sqlite3.Connection) -> bool:
     published = db.execute("SELECT published FROM batches").fetchone()[0]
     # Deleting a clip searches every query for it, so clips go one at a time.
-    for table, most in [("votes", _STEP_ROWS), ("queries", _STEP_ROWS), ("clips", 1)]:
+    for table, most in (
+        dict.fromkeys(["gold", "votes", "queries"], _STEP_ROWS) | {"clips": 1}
+    ).items():
         hidden = f"SELECT number FROM {table} WHERE batch > {published} LIMIT {most}"
         if table == "clips":
             db.execute(f"DELETE FROM contents WHERE clip IN ({hidden})")

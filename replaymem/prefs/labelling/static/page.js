@@ -1,82 +1,69 @@
 // The labelling loop. A pair leaves the screen only once the server has its vote on disk.
 
-import { Player, loadSheet } from "./player.js";
+import { showAgreement } from "./agreement.js";
+import { Player } from "./player.js";
+import { Refusal, call, clearWarnings, fetchSheet, persist, session, sleep, warn } from "./server.js";
 
-const RETRY_MILLISECONDS = 1500;
 const GLANCE_MILLISECONDS = 250; // a vote sooner than this is a double press, not a judgement
+const RENEW_MILLISECONDS = 5000; // the server keeps a page's pairs for it four times as long
+const IDLE_MILLISECONDS = 20_000; // besides the time to watch the clips twice
 const SAVED = { left: "left is better", right: "right is better", tie: "equally good", skip: "can’t tell" };
 
 const $ = (selector) => document.querySelector(selector);
 const choiceButtons = document.querySelectorAll("[data-choice]");
-const sleep = () => new Promise((resolve) => setTimeout(resolve, RETRY_MILLISECONDS));
+const unplayable = new Set();
 
-let worker = sessionStorage.getItem("worker");
 let pairs = []; // the first is on screen, or loading
 let shown = null;
 let shownAt = 0;
-let study;
+let activeAt = 0;
+let downloads = Promise.resolve();
 let lastVoted = null;
 let saving = false;
 let refreshes = 0;
 let player;
 
-class Refusal extends Error {}
-
-async function call(route, body) {
-  const response = await fetch(`api/${route}`, {
-    signal: AbortSignal.timeout(15_000),
-    ...(body && {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({ study, worker, ...body }),
-    }),
-  });
-  const reply = await response.json();
-  if (response.ok) return reply;
-  throw new (response.status < 500 ? Refusal : Error)(reply.error);
-}
-
-function warn(text) {
-  $("#alert").textContent = text;
-  $("#alert").hidden = !text;
-}
-
-const explain = (error) =>
-  error instanceof TypeError || error instanceof DOMException ? "the server does not answer" : error.message;
-
-// Every request can be repeated safely, so this tries until it works or is refused.
-async function persist(failure, attempt) {
-  for (let failed = false; ; failed = true) {
-    try {
-      const result = await attempt();
-      if (failed) warn("");
-      return result;
-    } catch (error) {
-      const again = !(error instanceof Refusal);
-      warn(`${failure}: ${explain(error)}.${again ? " Trying again…" : ""}`);
-      if (!again) return null;
-      await sleep();
-    }
-  }
-}
-
+// One pair after another, so that the one on screen comes first. They are decoded only when shown.
 function preload(pair) {
-  const load = () => Promise.all([pair.left, pair.right].map(loadSheet));
-  return { ...pair, sheets: load().catch(() => null), load };
+  const blobs = downloads.then(() => Promise.all([pair.left, pair.right].map((clip) => fetchSheet(clip).catch(() => null))));
+  downloads = blobs;
+  return { ...pair, blobs };
+}
+
+async function decode(clip, blob) {
+  const failure = "A clip cannot be shown, so its pairs are passed over";
+  try {
+    blob ??= await fetchSheet(clip);
+  } catch (error) {
+    if (!(error instanceof Refusal) || session.isStale) throw error;
+  }
+  const image = blob && (await createImageBitmap(blob).catch(() => null));
+  if (image) return { ...clip, image };
+  unplayable.add(clip.id);
+  warn(failure, "it is damaged, or too large for this device.");
+  return null;
 }
 
 async function showFirst() {
   const pair = pairs[0] ?? null;
-  if (pair === shown) return;
+  if (pair === shown || pair?.isLoading) return;
   shown = null;
   delete $("#pair").dataset.query;
   player.show([]);
   updateButtons();
   if (!pair) return;
-  const sheets = (await pair.sheets) ?? (await persist("The clips did not load", pair.load));
-  if (pair !== pairs[0] || pair === shown) return;
+  pair.isLoading = true;
+  const blobs = await pair.blobs;
+  const load = () => Promise.all([pair.left, pair.right].map((clip, side) => decode(clip, blobs[side])));
+  const sheets = await persist("The clips did not load", load);
+  pair.isLoading = false;
+  if (pair !== pairs[0] || !sheets) return;
+  if (sheets.includes(null)) {
+    pairs.shift();
+    return refresh();
+  }
   shown = pair;
-  shownAt = performance.now();
+  shownAt = activeAt = performance.now();
   $("#pair").hidden = false;
   $("#pair").dataset.query = pair.query;
   player.show(sheets);
@@ -84,18 +71,15 @@ async function showFirst() {
 }
 
 async function refresh() {
+  if (session.isStale || saving) return;
   const ticket = ++refreshes;
-  const held = pairs.map((pair) => pair.query);
-  const ask = () => (ticket === refreshes ? call("next", { held }) : null);
+  const ask = () => ticket === refreshes && call("next", { held: pairs.map((pair) => pair.query), unplayable: [...unplayable] });
   const offer = await persist("No pairs came", ask);
   if (!offer || ticket !== refreshes) return; // a later vote has made it stale
-  pairs.push(...offer.pairs.map(preload));
+  if (offer.dropped.includes(shown?.query)) $("#status").textContent = "That pair needs no more votes.";
+  pairs = [...pairs.filter((pair) => !offer.dropped.includes(pair.query)), ...offer.pairs.map(preload)];
   lastVoted = offer.last;
-  const total = offer.done + Math.max(offer.remaining, pairs.length);
-  Object.assign($("#bar"), { max: total || 1, value: offer.done });
-  $("#progress").textContent = `${offer.done} of ${total} labelled`;
-  $("#waiting").hidden = pairs.length > 0;
-  $("#pair").hidden = pairs.length === 0;
+  showProgress(offer);
   updateButtons();
   showFirst();
   if (pairs.length > 0) return;
@@ -103,11 +87,40 @@ async function refresh() {
   if (ticket === refreshes) refresh();
 }
 
+function showProgress({ done, remaining, unshown }) {
+  const total = done + Math.max(remaining, pairs.length);
+  Object.assign($("#bar"), { max: total || 1, value: done });
+  $("#progress").textContent = `${done} of ${total} labelled`;
+  $("#outlook").textContent = remaining
+    ? "Your votes are saved. Others are labelling the last pairs; any that they leave will appear here."
+    : "Your votes are saved. New pairs will appear here as they are added.";
+  $("#unshown").textContent = unshown
+    ? `${unshown} ${unshown === 1 ? "pair" : "pairs"} cannot be shown, because a clip has no frames or is damaged. Please tell whoever runs this study.`
+    : "";
+  $("#waiting").hidden = pairs.length > 0;
+  $("#pair").hidden = pairs.length === 0;
+}
+
+// An idle page stops asking, and so its pairs go to others.
+function renew() {
+  const watching = (2000 * player.length) / (player.fps * player.speed);
+  if (pairs.length > 0 && !document.hidden && performance.now() - activeAt < IDLE_MILLISECONDS + watching) refresh();
+}
+
+function stop() {
+  refreshes++;
+  pairs = [];
+  lastVoted = null;
+  $("#pair").hidden = $("#waiting").hidden = true;
+  showFirst();
+  updateButtons();
+}
+
 async function save(failure, route, body, onSaved) {
   saving = true;
   refreshes++;
   updateButtons();
-  warn("");
+  clearWarnings();
   $("#status").textContent = "Saving…";
   const reply = await persist(failure, () => call(route, body));
   $("#status").textContent = reply ? onSaved(reply) : "";
@@ -124,8 +137,11 @@ async function vote(choice) {
   button.classList.add("chosen");
   await save("Your vote is not saved", "vote", { left: left.id, right: right.id, choice }, (reply) => {
     pairs.shift();
-    lastVoted = query;
-    return reply.kept ? `Saved: ${SAVED[choice]}.` : "You had already voted on that pair. The first vote stands.";
+    if (!reply.full) lastVoted = query;
+    if (reply.full) return "Not needed: others had just finished that pair.";
+    const isStacked = $(".stacked").offsetParent !== null;
+    const saved = isStacked ? SAVED[choice].replace("left", "top").replace("right", "bottom") : SAVED[choice];
+    return reply.kept ? `Saved: ${saved}.` : "You had already voted on that pair. The first vote stands.";
   });
   setTimeout(() => button.classList.remove("chosen"), 150);
 }
@@ -152,24 +168,8 @@ function updatePlayerControls() {
   $("#speed").textContent = `${player.speed}×`;
 }
 
-async function showAgreement() {
-  const report = await persist("No report came", () => call("workers"));
-  if (!report) return;
-  const percent = (share) => (share === null ? "–" : `${Math.round(100 * share)}%`);
-  const body = $("#agreement tbody");
-  body.replaceChildren();
-  for (const { worker, simulated, votes, skips, agreement, reliability } of report.workers) {
-    const row = body.insertRow();
-    const name = simulated && !worker.includes("simulated") ? `${worker} (simulated)` : worker;
-    for (const text of [name, votes, skips, percent(agreement), percent(reliability)]) {
-      row.insertCell().textContent = text;
-    }
-  }
-  $("#agreement").showModal();
-}
-
 function start(name) {
-  worker = name;
+  session.worker = name;
   sessionStorage.setItem("worker", name); // this tab's, so that two labellers can share a browser
   localStorage.setItem("worker", name);
   $("#rename").textContent = name;
@@ -180,7 +180,7 @@ function start(name) {
 }
 
 function askName() {
-  $("#name").value = worker ?? localStorage.getItem("worker") ?? "";
+  $("#name").value = session.worker ?? localStorage.getItem("worker") ?? "";
   $("#welcome").showModal();
   $("#name").select();
 }
@@ -213,11 +213,13 @@ function onKey(event) {
 }
 
 const settings = await persist("The page did not load", () => call("settings"));
-study = settings.study;
+Object.assign(session, { study: settings.study, worker: sessionStorage.getItem("worker"), onStale: stop });
 $("#instructions").textContent = settings.instructions;
 player = new Player([$("#left"), $("#right")], settings.fps, updatePlayerControls);
 
 addEventListener("keydown", onKey);
+for (const type of ["keydown", "pointerdown", "pointermove"]) addEventListener(type, () => (activeAt = performance.now()));
+setInterval(renew, RENEW_MILLISECONDS);
 addEventListener("beforeunload", (event) => saving && event.preventDefault());
 for (const button of choiceButtons) {
   button.onclick = (event) => event.detail < 2 && vote(button.dataset.choice); // nor a double click
@@ -231,7 +233,8 @@ $("#position").onpointerup = (event) => event.target.blur(); // gives the arrows
 $("#show-agreement").onclick = showAgreement;
 $("#rename").onclick = askName;
 $("#welcome form").onsubmit = () => start($("#name").value.trim());
-$("#welcome").onclose = () => worker || askName();
+$("#welcome").onclose = () => session.worker || askName();
 updateButtons();
-if (worker) start(worker);
+if (session.worker) start(session.worker);
+else if (location.hash.startsWith("#review=")) showAgreement().then(() => ($("#agreement").onclose = () => session.worker || askName()));
 else askName();

@@ -3,12 +3,6 @@
 const SPEEDS = [0.125, 0.25, 0.5, 1, 2, 4];
 const REST_SECONDS = 0.4; // on the last frame, so that the loop's start can be seen
 
-export async function loadSheet(clip) {
-  const response = await fetch(`clips/${clip.id}.png`, { signal: AbortSignal.timeout(60_000) });
-  if (!response.ok) throw new Error((await response.json()).error);
-  return { ...clip, image: await createImageBitmap(await response.blob()) };
-}
-
 export class Player {
   paused = false;
   speed = 1;
@@ -29,6 +23,7 @@ export class Player {
   }
 
   show(sheets) {
+    for (const { image } of this.#sheets) image.close(); // a large clip takes about 100 MB
     this.#sheets = sheets;
     this.length = Math.max(1, ...sheets.map((sheet) => sheet.frames));
     this.#time = 0;
@@ -36,6 +31,7 @@ export class Player {
     this.canvases.forEach((canvas, side) => {
       canvas.width = sheets[side]?.width ?? 0;
       canvas.height = sheets[side]?.height ?? 0;
+      canvas.parentElement.classList.remove("ended");
     });
     this.#fit();
     this.#draw();
@@ -57,16 +53,16 @@ export class Player {
     this.onChange();
   }
 
-  // A whole number of screen pixels for each of the clip's keeps edges sharp.
+  // A whole number of screen pixels for each of the clip's keeps edges sharp, where it costs little room.
   #fit() {
     for (const canvas of this.canvases) {
       if (!canvas.width) continue;
       const { clientWidth, clientHeight } = canvas.parentElement;
       const most = devicePixelRatio * Math.min(clientWidth / canvas.width, clientHeight / canvas.height);
-      const scale = (Math.floor(most) || most) / devicePixelRatio;
+      const scale = (most < 8 ? most : Math.floor(most)) / devicePixelRatio;
       canvas.style.width = `${canvas.width * scale}px`;
       canvas.style.height = `${canvas.height * scale}px`;
-      canvas.style.imageRendering = most < 1 ? "auto" : "";
+      canvas.style.imageRendering = most < 2 ? "auto" : "";
     }
   }
 
@@ -85,6 +81,7 @@ export class Player {
     this.#drawn = this.frame;
     this.#sheets.forEach(({ image, frames, width, height }, side) => {
       const frame = Math.min(this.frame, frames - 1);
+      this.canvases[side].parentElement.classList.toggle("ended", this.frame >= frames);
       const columns = image.width / width;
       const [x, y] = [(frame % columns) * width, Math.floor(frame / columns) * height];
       this.canvases[side].getContext("2d").drawImage(image, x, y, width, height, 0, 0, width, height);

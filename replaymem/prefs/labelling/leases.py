@@ -1,0 +1,39 @@
+"""Which labellers hold which pairs, so that no more work on a pair than it needs votes."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Sequence
+
+SECONDS = 20.0
+"""A page renews its leases well within this, for as long as its labeller is active."""
+
+
+class Leases:
+    """Each worker's pairs, of which the first is on screen. They only save work, so may be lost."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, tuple[float, list[int]]] = {}
+
+    def hold(self, worker: str, queries: Sequence[int]) -> None:
+        self._held[worker] = time.monotonic() + SECONDS, list(queries)
+
+    def release(self, worker: str, query: int) -> None:
+        if query in (queries := self._held.get(worker, (0, []))[1]):
+            queries.remove(query)
+
+    def take_over(self, query: int) -> None:
+        """From those who have loaded it, and are not looking at it yet."""
+        for _, queries in self._held.values():
+            queries[1:] = [other for other in queries[1:] if other != query]
+
+    def of_others(self, worker: str, on_screen: bool = False) -> collections.Counter[int]:
+        now = time.monotonic()
+        self._held = {name: lease for name, lease in self._held.items() if lease[0] > now}
+        return collections.Counter(
+            query
+            for name, (_, queries) in self._held.items()
+            for query in (queries[:1] if on_screen else queries)
+            if name != worker
+        )
