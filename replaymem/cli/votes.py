@@ -93,7 +93,7 @@ class _Votes(NamedTuple):
 def _aggregate(options: argparse.Namespace) -> None:
     is_study = study_file.is_sqlite(options.file)
     votes = _of_study(Study(options.file, create=False)) if is_study else _of_table(options)
-    query, worker = votes.cast[:2]
+    query, worker = votes.cast.select(~votes.cast.anonymous())[:2]
     if votes.is_anonymous:
         advice = "if it has one under another name, map it with --column worker=NAME"
         if options.workers:
@@ -112,8 +112,7 @@ def _aggregate(options: argparse.Namespace) -> None:
 
 
 def _report(votes: _Votes, options: argparse.Namespace) -> tuple[Sequence[str], list[Any]]:
-    pairs, cast, gold, is_anonymous = votes
-    method = "majority" if is_anonymous else options.method
+    (pairs, cast, gold, _), method = votes, options.method
     if options.workers:
         workers, scores = (
             reports.worker_report(cast, method, gold),
@@ -124,7 +123,7 @@ def _report(votes: _Votes, options: argparse.Namespace) -> tuple[Sequence[str], 
     rows: list[tuple[str, Any]]
     if options.scores:
         header = reports.ScoreRow._fields
-        rows = list(reports.score_report(pairs, cast, method != "majority", options.penalty))
+        rows = list(reports.score_report(pairs, cast, method != "majority", options.penalty, gold))
     else:
         header, report = reports.PairRow._fields, reports.pair_report(pairs, cast, method, gold)
         rows = [(pair[0], row) for pair, row in zip(pairs, report, strict=True)]

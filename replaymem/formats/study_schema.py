@@ -65,6 +65,11 @@ _FORMAT_2 = [
     "ALTER TABLE votes ADD COLUMN place INTEGER",
     "ALTER TABLE clips ADD COLUMN name TEXT",
     "ALTER TABLE clips ADD COLUMN name_key TEXT",
+    "ALTER TABLE clips ADD COLUMN stamp INTEGER",
+    """CREATE TABLE contexts (
+        first_clip INTEGER, second_clip INTEGER, context TEXT NOT NULL,
+        PRIMARY KEY (first_clip, second_clip)
+    ) WITHOUT ROWID""",
     "CREATE UNIQUE INDEX clips_by_name ON clips (name_key) WHERE name_key IS NOT NULL",
     """CREATE TABLE gold (
         number INTEGER PRIMARY KEY, query INTEGER NOT NULL REFERENCES queries,
@@ -134,10 +139,11 @@ def present_format_1(db: sqlite3.Connection) -> None:
     """Let one connection read format 1 as format 2. The file is unchanged, and may be read-only."""
     db.execute("CREATE TEMP VIEW batches AS SELECT 0 AS published, 0 AS unfinished")
     db.execute("CREATE TEMP VIEW study AS SELECT NULL AS identity")
+    db.execute("CREATE TEMP TABLE contexts (first_clip, second_clip, context)")
     db.execute("CREATE TEMP TABLE gold (number, query, choice, batch)")
     db.execute("CREATE TEMP VIEW live_gold AS SELECT * FROM gold")
     for table in _ROWS:
-        added = "NULL AS batch, NULL AS place, NULL AS name, NULL AS name_key"
+        added = "NULL AS batch, NULL AS place, NULL AS name, NULL AS name_key, NULL AS stamp"
         db.execute(f"CREATE TEMP VIEW live_{table} AS SELECT *, {added} FROM {table}")
 
 

@@ -15,6 +15,18 @@ __all__: list[str] = []
 _BY_CHOICE, _BY_WINNER = ("left", "right", "choice"), ("winner", "loser")
 _OPTIONAL = ("worker", "context")
 _LIKE_WORKER = re.compile(r"worker|annotator|rater|label+er|judge|participant|user|voter|subject")
+_QUALIFIERS = {
+    "left",
+    "right",
+    "choice",
+    "tie",
+    "tied",
+    "is_tie",
+    "draw",
+    "count",
+    "weight",
+    "wins",
+}
 COLUMNS = (*_BY_CHOICE, *_BY_WINNER, *_OPTIONAL)
 
 
@@ -75,6 +87,14 @@ class Columns:
     def places(self, line: int, header: list[str]) -> list[int | None]:
         """Where each of the `Cells` lies."""
         needed, found = self._needed(header), {}
+        unread = sorted(_QUALIFIERS & {*header} - {*self._given.values()})
+        if needed[:2] == _BY_WINNER and unread:
+            raise LineError(
+                line,
+                f"each row of winner and loser is one win, but there is also a column {unread[0]!r}"
+                "; if it says nothing of the votes remove it, or else give a row to each vote, "
+                "with left, right and choice (--column choice=winner)",
+            )
         for column in [*needed, *_OPTIONAL]:
             if header.count(name := self._names.get(column) or "\0") > 1:
                 raise LineError(line, f"there are two columns named {name!r}")

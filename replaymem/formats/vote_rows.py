@@ -190,7 +190,8 @@ class _Delimited:
         return Cells._make([None if place is None else padded[place] for place in self._places])
 
     def holds_vote(self, line: str) -> bool:
-        return self._is_vote(self._cells(_split(line, self._delimiter)))
+        cells = self._cells(row := _split(line, self._delimiter))
+        return (cells.choice is not None or len(row) == self._width) and self._is_vote(cells)
 
     def rows(self, lines: Iterator[str], header_line: int) -> Rows:
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)

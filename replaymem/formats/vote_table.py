@@ -23,6 +23,7 @@ __all__: list[str] = []
 LABELS = {"left": 1.0, "right": 0.0, "tie": 0.5, "skip": math.nan}
 MAX_CELL = 1000
 _WINNER = "id"
+_NO_CLIPS = {*LABELS, "draw", "none", "neither", "both", "total", "totals", "sum"}
 _CODES = {"-1", "0", "1", "2"}
 _EMPTY_CHOICE = "if that means no answer, pass --choice =skip, or choices={'': 'skip'} in Python"
 
@@ -76,7 +77,9 @@ def _is_vote(meanings: dict[str, str], cells: Cells) -> bool:
     left, right, choice, worker, _ = (cell and word(cell) for cell in cells)
     if not (left and right) or worker == "" or {left, right} & LABELS.keys():
         return False  # as in a title that lists the choices
-    return choice in [*LABELS, *meanings, left, right, None]
+    if choice is None:  # any two cells could be clips, but a title's or a comment's have spaces
+        return not any(" " in cell for cell in (left, right))
+    return choice in [*LABELS, *meanings, left, right]
 
 
 class _Spellings(dict[str, str]):
@@ -137,8 +140,10 @@ def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTa
             raise LineError(line, f"choice passes the limit of {MAX_CELL:,} characters")
         if worker is not None:
             workers.check(line, "worker", worker)
-        if context == DATE:
-            contexts.check(line, "context", context)
+        if choice is None and (odd := {ids[left], ids[right]} & _NO_CLIPS):
+            raise LineError(
+                line, f"{min(odd)!r} stands as a winner or a loser, and is hardly a clip"
+            )
         if ids[left] == ids[right]:
             raise LineError(line, f"{left!r} and {right!r} are the same clip")
         meaning = "left"
@@ -158,6 +163,7 @@ def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTa
     for winner, line in winners.items():
         if winners.keys() <= _CODES or (coded and winner in _CODES):
             raise LineError(line, _ambiguous(winner, "a code"))
+    _refuse_missing_contexts(table, contexts)
     if not case_sensitive:
         _refuse_near_contexts(table, contexts)
     if choice is None:
@@ -169,6 +175,14 @@ def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTa
         worker=workers.respelled(table.worker, table.merged),
         context=contexts.respelled(table.context, table.merged),
     )
+
+
+def _refuse_missing_contexts(table: VoteTable, contexts: _Spellings) -> None:
+    """Merged cells, say, leave all but their first row empty."""
+    distinct = dict.fromkeys(table.context)
+    for cell in distinct if any(contexts[cell] for cell in distinct) else []:
+        if not contexts[cell] or debris_in(clean(cell), literal=True):
+            contexts.check(table.line[table.context.index(cell)], "context", cell)
 
 
 def _refuse_near_contexts(table: VoteTable, contexts: _Spellings) -> None:

@@ -55,7 +55,11 @@ def preference_loss(reward_fn: Callable[..., Any], batch: PrefBatch | Any) -> An
 
 def _count_arguments(function: Callable[..., Any]) -> int:
     given = inspect.signature(function).parameters.values()
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in given)
+    return sum(
+        (p.default is p.empty or p.name in ("action", "next_obs"))
+        and p.kind <= p.POSITIONAL_OR_KEYWORD
+        for p in given
+    )
 
 
 def _steps(clips: Any, length: int) -> Any:

@@ -16,6 +16,7 @@ from .aggregation import METHODS, Consensus, Gold, aggregate_as_shown
 from .names import name_array
 from .scores import score_clips
 
+ANONYMOUS = "anonymous table "
 _DIGITS = 4
 
 
@@ -70,7 +71,20 @@ class CastVotes(NamedTuple):
     def aggregate(self, method: str, gold: Gold | None = None) -> Consensus:
         """With workers by their places."""
         answered = self.select(~np.isnan(self.label))
-        return aggregate_as_shown(*answered[:4], method, gold)
+        if not (unnamed := answered.anonymous()).any():
+            return aggregate_as_shown(*answered[:4], method, gold)
+        # Each such vote may be anyone's, so none tells of another.
+        apart = np.where(unnamed, len(self.names) + np.arange(len(unnamed)), answered.worker)
+        method = "majority" if unnamed.all() and method in METHODS else method
+        found = aggregate_as_shown(answered.query, apart, *answered[2:4], method, gold)
+        workers, by = np.unique(answered.worker, return_inverse=True)
+        each = found.reliability[found.workers.searchsorted(apart)]
+        return found._replace(workers=workers, reliability=np.bincount(by, each) / np.bincount(by))
+
+    def anonymous(self) -> NDArray[np.bool_]:
+        """Which votes came from a table with no workers."""
+        unnamed = [not name or name.startswith(ANONYMOUS) for name in self.names]
+        return np.array(unnamed, bool).take(self.worker)
 
     def consensus(self, method: str, gold: Gold | None = None) -> Consensus:
         found = self.aggregate(method, gold)
@@ -169,15 +183,20 @@ def check_scores(votes: CastVotes, gold: Gold) -> dict[str, CheckScore]:
 
 
 def score_report(
-    pairs: list[Pair], votes: CastVotes, by_worker: bool, penalty: float
+    pairs: list[Pair], votes: CastVotes, by_worker: bool, penalty: float, gold: Gold
 ) -> Iterator[tuple[str, ScoreRow]]:
     """The clips of each context, the best first."""
     answered, listed = votes.select(~np.isnan(votes.label)), np.array(pairs, object).reshape(-1, 3)
+    known = [
+        gold.get(query, label)
+        for query, label in zip(answered.query.tolist(), answered.label, strict=True)
+    ]
+    answered = answered._replace(label=np.array(known))
     contexts = listed[answered.query, 0].tolist()
     for context, rows in itertools.groupby(range(len(contexts)), contexts.__getitem__):
         own = answered.select(np.array(list(rows)))
         _, left, right = listed[own.query].T
-        workers = own.worker if by_worker else None
+        workers = own.worker if by_worker and not own.anonymous().all() else None
         found = score_clips(left, right, own.label, worker=workers, penalty=penalty)
         counts = collections.Counter([*left, *right])
         numbers = ((part.round(_DIGITS) + 0).tolist() for part in found[1:])

@@ -17,6 +17,7 @@ Floats = NDArray[np.float64]
 
 _MOST_FOR_EXACT_ERRORS = 4000  # clips; they need the inverse of a dense matrix
 _ROUNDS, _TOLERANCE = 200, 1e-9
+_LEAST_PENALTY = 1e-12  # a smaller one is lost in rounding
 _WORKER_PRIOR = 4.0  # the precision of the belief that a worker is as sharp as the crowd
 
 
@@ -68,6 +69,8 @@ def score_clips(
     (['a', 'b'], 2.0)
     """
     labels, penalty = to_soft_labels("label", label), to_real("penalty", penalty)
+    if 0 < penalty < _LEAST_PENALTY:
+        raise ValueError(f"penalty must be 0, or at least {_LEAST_PENALTY}, got {penalty}")
     for name, side in [("left", left), ("right", right)]:
         number_values(name, side, len(labels))
     both = [*np.asarray(left, object).tolist(), *np.asarray(right, object).tolist()]

@@ -257,6 +257,13 @@ def test_two_questions_about_one_pair_stay_apart(run, tmp_path):
     with pytest.raises(ValueError, match="line 3: this pair has the contexts"):
         study.import_votes(tmp_path / "votes.txt")
     assert study.import_votes(tmp_path / "votes.txt", columns={"context": ""}) == 3
+    run(text(rows[:1], [*HEADER, "context"]))
+    study.import_votes(tmp_path / "votes.txt")
+    run(text(rows[1:], [*HEADER, "context"]))
+    with pytest.raises(ValueError, match="line 2: this pair has the contexts"):
+        study.import_votes(tmp_path / "votes.txt")
+    for missing in ["", "#N/A"]:
+        assert "line 3: context is" in run(table.replace("safer?", missing))[2]
 
 
 def test_scores_from_the_command_line(run):
@@ -264,3 +271,12 @@ def test_scores_from_the_command_line(run):
     wanted = "clip,score,error,votes\na,0.5493,0.5774,4\nb,-0.5493,0.5774,4\n"
     assert run(table, "--scores", "--penalty=0")[1] == wanted
     assert "no chain of votes" in run(table + "c,d\n", "--scores")[2]
+
+
+def test_a_row_of_winner_and_loser_that_may_be_no_plain_win_is_refused(run):
+    for header in ["choice", "count", "tie", "left"]:
+        assert f"also a column {header!r}" in run(f"winner,loser,{header}\na,b,1\n")[2]
+    for row in ["tie,none", "Total,2"]:
+        assert "line 3: " in run(f"winner,loser\na,b\n{row}\n")[2]
+    noted = 'A study, March 2020\nwinner,loser,note\na,b,"nice\nsmooth, fast"\n'
+    assert run(noted) == run("winner,loser\na,b\n")

@@ -54,6 +54,8 @@ def test_a_studys_checks_are_its_gold_and_score_its_workers(tmp_path, capsys):
     assert rows[0]["reliability"] > rows[1]["reliability"]
     assert main(["aggregate", str(study.path)]) == 0
     assert "c2,c11,right,0.0,0.0,1.0" in capsys.readouterr().out
+    assert main(["aggregate", str(study.path), "--scores"]) == 0
+    assert capsys.readouterr().out.split()[1].startswith("c11,")
     assert study.export_pairs(tmp_path / "batch", unvoted=True) == 55
 
 
@@ -67,7 +69,6 @@ def test_names_are_the_ids_of_calls_tables_and_exports(tmp_path):
     study.add_queries([[names[0], "c4"]])
     (tmp_path / "votes").write_text("winner,loser\n77.0,../expert 1.MP4\n")
     assert [study.import_votes(tmp_path / "votes") for _ in range(2)] == [1, 0]
-    assert study.votes().worker.tolist() == ["anonymous in votes"]
     _, left, right = study.queries()
     assert (left if study.votes().label[0] else right)[1] == "77"
 
@@ -94,3 +95,19 @@ def test_a_split_by_clip_has_no_clip_on_both_sides_as_the_study_grows(tmp_path):
     assert set(train.segments) < set(later_train.segments)
     assert set(held_out.segments) < set(later_held_out.segments)
     assert 0.08 < len(later_held_out) / (len(later_train) + len(later_held_out)) < 0.35
+
+
+def test_anonymous_votes_count_alike_and_are_known_again_by_their_content(tmp_path):
+    def imported(*rows):
+        (tmp_path / "votes").write_text("\n".join(["left,right,choice", *rows]))
+        return study.import_votes(tmp_path / "votes")
+
+    study = make_study(tmp_path / "study")
+    rows = (
+        ["c1,c2,left"] * 6 + ["c1,c2,right"] * 4 + ["c1,c3,left", "c2,c3,left", "c3,c4,left"] * 10
+    )
+    assert [imported(*rows), imported(*rows[::-1])] == [40, 0]
+    assert study.aggregate().soft_labels[0] == 0.6
+    assert [imported(*rows, "c1,c3,left"), imported("c1,c3,left", "c4,c1,tie")] == [1, 2]
+    study.add_vote("c1", "c4", "tie", "ann")
+    assert study.aggregate().labels[0] == 1

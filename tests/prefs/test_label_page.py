@@ -323,3 +323,13 @@ def test_the_researcher_alone_sees_the_scores_on_checks(server, visit):
         page.wait_for_selector("#agreement[open]")
         assert page.locator("td").last.inner_text() == last
         page.keyboard.press("Escape")
+
+
+def test_long_instructions_are_shown_whole_on_a_phone(server, visit):
+    server.restart("--instructions", "Prefer the clip in which the robot stays upright. " * 6)
+    page = visit("ann", viewport={"width": 844, "height": 340}, has_touch=True)
+    assert page.locator("h1.whole").evaluate("h1 => h1.scrollHeight <= h1.clientHeight")
+    page.tap("h1")
+    on_screen(page)
+    page.tap("[data-choice=tie]")
+    reach(page, "1 of 6")

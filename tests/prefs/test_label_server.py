@@ -176,6 +176,7 @@ def test_a_stack_of_grey_frames_is_shown_grey_and_colour_stays_colour(depth, axi
     grey = np.random.default_rng(0).integers(255, size=(12, 16, 16), dtype=np.uint8)
     stacks = np.stack([grey[n : n + 5] for n in range(depth)], axis)
     np.testing.assert_array_equal(pictures.observed_frames(stacks), grey[depth - 1 :][:5])
+    np.testing.assert_array_equal(pictures.observed_frames(np.flip(stacks, axis)), grey[:5])
     colour = np.moveaxis(grey.reshape(2, 6, 16, 16), 1, axis)
     assert pictures.observed_frames(colour).shape == (2, 16, 16, 3)
 
@@ -188,7 +189,24 @@ def test_whoever_adds_pairs_without_frames_is_told(study, caplog):
 
 
 def test_a_link_without_its_token_and_a_port_in_use_are_explained(study):
-    reply = client_of(study, TOKEN).get("/", headers={"Accept": "text/html,*/*;q=0.8"})
+    reply = client_of(study, TOKEN).get(
+        "/", headers={"Accept": "text/html,application/xml;q=0.9,application/signed-exchange;v=b3"}
+    )
     assert (reply.mimetype, "needs the link with its token" in reply.text) == ("text/html", True)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="--port"):
         serve(study, port=taken.getsockname()[1])
+
+
+def test_clips_that_got_the_same_ids_in_another_copy_of_the_study_are_told_apart(tmp_path):
+    def fill(first):
+        path.write_bytes(template)
+        study.add_queries([study.add_clips([clip(1), clip(2)], [frames(first), frames(first + 1)])])
+        return client.get("/sheets/c1").data
+
+    study = Study(path := tmp_path / "study")
+    client, template = client_of(study), path.read_bytes()
+    old, (pair,) = fill(10), offered(client, "ann")["pairs"]
+    assert fill(200) != old
+    sides = {side: pair[side]["id"] for side in ["left", "right"]}
+    vote = VOTE | sides | {"stamps": [pair[side]["stamp"] for side in sides]}
+    assert client.post("/api/vote", json=vote).status_code == 409

@@ -47,7 +47,9 @@ def create_app(
     @app.get("/clips/<clip_id>.png", defaults={"lossless": True})
     @app.get("/sheets/<clip_id>", defaults={"lossless": False})
     def clip(clip_id: str, lossless: bool) -> flask.Response:
-        found = sheets.get(desk.identity(flask.request.args.get("study")), clip_id, lossless)
+        given = flask.request.args.get
+        version = desk.identity(given("study")) + desk.stamp(clip_id, given("stamp"))
+        found = sheets.get(version, clip_id, lossless)
         if found is None:
             flask.abort(404, f"clip {clip_id} has no frames")
         return flask.Response(found[0], mimetype=found[1])
@@ -66,7 +68,7 @@ def create_app(
     @app.post("/api/vote")
     def vote() -> dict[str, Any]:
         worker, body = asked()
-        return desk.vote(worker, *map(body.get, ["left", "right", "choice", "study"]))
+        return desk.vote(worker, *map(body.get, ["left", "right", "choice", "study", "stamps"]))
 
     @app.post("/api/undo")
     def undo() -> dict[str, Any]:
@@ -106,7 +108,7 @@ def _explain(error: Exception) -> tuple[Any, int]:
     else:
         is_stale = isinstance(error, StalePageError)
         cause, code = str(error), 409 if is_stale else 503 if isinstance(error, OSError) else 400
-    if flask.request.accept_mimetypes.best == "text/html":  # a person opened this address
+    if "text/html" in flask.request.headers.get("Accept", ""):  # a person opened this address
         return _REFUSAL_PAGE.format(
             html.escape(f"{cause[:1].upper()}{cause[1:]}".rstrip(".") + ".")
         ), code

@@ -19,6 +19,9 @@ from .offers import Openings, describe_pair
 class StalePageError(ValueError):
     """The page was loaded for another study, or for another question."""
 
+    def __init__(self) -> None:
+        super().__init__("another study or question is now served here; reload the page")
+
 
 class Desk:
     """Hands out pairs, and takes each worker's one vote on each.
@@ -42,8 +45,11 @@ class Desk:
         parts = records.identity(db), str(self._path.resolve()), self._question
         identity = xxhash.xxh3_128_hexdigest(ascii(parts).encode())
         if page not in (None, identity):
-            raise StalePageError("another study or question is now served here; reload the page")
+            raise StalePageError
         return identity
+
+    def stamp(self, clip_id: object, expected: Any = None) -> str:
+        return study_file.read(self._path, _checked_stamp, clip_id, expected)
 
     def known_as(self, name: str) -> str:
         """The spelling that this worker's earlier votes have, in whatever letter case."""
@@ -100,7 +106,13 @@ class Desk:
         self._unshown = count
 
     def vote(
-        self, worker: str, left: object, right: object, choice: object, page: Any = None
+        self,
+        worker: str,
+        left: object,
+        right: object,
+        choice: object,
+        page: Any = None,
+        stamps: Any = None,
     ) -> dict[str, Any]:
         """Store a first vote. A repeat changes nothing, and `kept` says whether it agrees.
 
@@ -109,6 +121,8 @@ class Desk:
 
         def store(db: sqlite3.Connection) -> tuple[int, dict[str, Any]]:
             self._identity(db, page)
+            for clip, stamp in zip([left, right], stamps or (), strict=False):
+                _checked_stamp(db, clip, stamp)
             query = records.find_query(db, (records.numbered(left), records.numbered(right)))
             if query is None:
                 raise ValueError(f"the study has no query on {left} and {right}")
@@ -150,3 +164,9 @@ class Desk:
         select = "SELECT count(*), count(frames) FROM live_clips"
         clips, shown = study_file.read(self._path, lambda db: db.execute(select).fetchone())
         return bool(clips and not shown)
+
+
+def _checked_stamp(db: sqlite3.Connection, clip_id: object, expected: Any) -> str:
+    if expected not in (None, stamp := records.stamp(db, records.numbered(clip_id))):
+        raise StalePageError
+    return stamp

@@ -113,6 +113,7 @@ def describe_pair(db: sqlite3.Connection, query: int, worker: str) -> dict[str, 
     # The sides are a coin's toss, which a reload repeats.
     left, right = (
         {"id": records.clip_id(number), "frames": frames, "height": height, "width": width}
+        | {"stamp": records.stamp(db, number)}
         for number, _, frames, height, width in sorted(clips, key=lambda c: _hash(worker, query, c))
     )
     return {"query": query, "left": left, "right": right}

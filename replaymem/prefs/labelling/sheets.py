@@ -18,9 +18,9 @@ class Sheets:
         self._kept: collections.OrderedDict[object, tuple[bytes, str]] = collections.OrderedDict()
         self._encoding = threading.Lock()  # one at a time, since a large clip takes much memory
 
-    def get(self, identity: str, clip_id: str, lossless: bool) -> tuple[bytes, str] | None:
+    def get(self, version: str, clip_id: str, lossless: bool) -> tuple[bytes, str] | None:
         """The image and its type, or None if the clip has no frames."""
-        key = identity, records.numbered(clip_id), lossless
+        key = version, records.numbered(clip_id), lossless
         if found := self._kept.get(key):
             return found
         with self._encoding:

@@ -28,7 +28,7 @@ def add_clips(path: Path, clips: Sequence[ClipRows], names: Sequence[str | None]
         while name is None and records.find_clip(db, records.clip_id(number), "clips"):
             number += 1  # another clip has that id for its name
         row = number, *clip[0], batch, name, name and id_key(name)
-        db.execute("INSERT INTO clips VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        db.execute("INSERT INTO clips VALUES (?, ?, ?, ?, ?, ?, ?, ?, random())", row)
         db.execute("INSERT INTO contents VALUES (?, ?, ?)", (number, *clip[1]))
         return name or records.clip_id(number)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import functools
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ..._os.atomic import create_folder_atomically
@@ -18,16 +19,17 @@ from ...formats import study_file
 from ...formats.spreadsheet import write_table
 from ...formats.vote_ids import id_key, number_clash, numbers_in
 from ...formats.vote_table import VoteTable
+from ..reports import ANONYMOUS
 from . import adding, pictures, records, turns
 
 
 def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) -> int:
     """A vote is new if the table has it more times than the study does."""
-    if table.is_anonymous:  # by the file, so that another's like votes are not taken for repeats
-        table = table._replace(worker=[f"anonymous in {Path(name).name}"] * len(table.label))
-    pairs, workers = _clip_pairs(path, table, name), _checked_workers(table, name)
-    _refuse_several_contexts(table, pairs, name)
+    pairs = _clip_pairs(path, table, name)
     with turns.sole_writer(path):
+        if table.is_anonymous:
+            table, pairs = _anonymous_rest(path, table, pairs)
+        workers, contexts = _checked_workers(table, name), _contexts(path, table, pairs, name)
         study_file.write(path, lambda db: None)  # format 1 has no list of workers to look in
         known = turns.read_each(
             path, lambda db, worker: records.known_as(db, worker, case_sensitive), workers
@@ -55,6 +57,8 @@ def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) 
                     continue
             new.append((pair, spelling[worker], choice))
         adding.add_votes(path, new, queries, "table")
+        for part in turns.in_parts([(*pair, context) for pair, context in contexts.items()]):
+            study_file.write(path, _note_contexts, part)
     return len(new)
 
 
@@ -72,16 +76,57 @@ def _clip_pairs(path: Path, table: VoteTable, name: str) -> list[records.Pair]:
     return pairs
 
 
-def _refuse_several_contexts(table: VoteTable, pairs: list[records.Pair], name: str) -> None:
-    contexts: dict[frozenset[int], str] = {}
-    for pair, context, line in (
-        zip(pairs, table.context, table.line, strict=True) if any(table.context) else []
-    ):
-        if (earlier := contexts.setdefault(frozenset(pair), context)) != context:
+def _anonymous_rest(
+    path: Path, table: VoteTable, pairs: list[records.Pair]
+) -> tuple[VoteTable, list[records.Pair]]:
+    """The rows after those of an earlier table, credited to a name that sums all the votes up.
+
+    So the same votes in any order add nothing, and a table that has grown adds only its new rows.
+    """
+    select = "SELECT DISTINCT worker FROM live_votes WHERE worker > ?1 AND worker < ?1 || 'g'"
+    earlier = {
+        name
+        for (name,) in study_file.read(path, lambda db: db.execute(select, [ANONYMOUS]).fetchall())
+    }
+    total, start, name = 0, 0, ""
+    for row, (pair, label) in enumerate(zip(pairs, table.label, strict=True), 1):
+        vote = sorted(pair), label if pair[0] < pair[1] else 1 - label
+        total += xxhash.xxh3_64_intdigest(ascii(vote).encode())
+        name = f"{ANONYMOUS}{total % 2**48:012x}"
+        start = row if name in earlier else start
+    rest = {
+        column: getattr(table, column)[start:]
+        for column in ["left", "right", "label", "line", "context"]
+    }
+    return table._replace(**rest, worker=[name] * (len(pairs) - start)), pairs[start:]
+
+
+def _contexts(
+    path: Path, table: VoteTable, pairs: list[records.Pair], name: str
+) -> dict[records.Pair, str]:
+    """Each pair's, which must be the one that it had in any earlier table."""
+    if not any(table.context):
+        return {}
+    ordered = [(min(pair), max(pair)) for pair in pairs]
+    distinct = list(dict.fromkeys(ordered))
+    contexts = dict(zip(distinct, turns.read_each(path, _context_of, distinct), strict=True))
+    for pair, context, line in zip(ordered, table.context, table.line, strict=True):
+        contexts[pair] = earlier = contexts[pair] or context
+        if earlier != context and id_key(earlier) != id_key(context):
             raise ValueError(
                 f"{name}, line {line}: this pair has the contexts {earlier!r} and {context!r}, but "
                 "a study has one question; use one for each, or pool them with --column context="
             )
+    return contexts
+
+
+def _context_of(db: sqlite3.Connection, pair: records.Pair) -> Any:
+    select = "SELECT max(context) FROM contexts WHERE first_clip = ? AND second_clip = ?"
+    return db.execute(select, pair).fetchone()[0]
+
+
+def _note_contexts(db: sqlite3.Connection, rows: Sequence[tuple[int, int, str]]) -> None:
+    db.executemany("INSERT OR IGNORE INTO contexts VALUES (?, ?, ?)", rows)
 
 
 def _checked_workers(table: VoteTable, name: str) -> list[str]:

@@ -57,10 +57,12 @@ def observed_frames(clip: Any) -> Frames | None:
 
 
 def _is_grey_stack(array: NDArray[Any]) -> bool:
-    """Whether each step's channels are those of the step before, moved on by one, and differ."""
-    is_flat = (array[..., 1:] == array[..., :-1]).all()
-    return (
-        len(array) > 1 and not is_flat and np.array_equal(array[1:, ..., :-1], array[:-1, ..., 1:])
+    """Whether most steps' channels are those of the step before, moved along by one."""
+    older, newer = array[..., :-1], array[..., 1:]
+    varied = (older[1:] != newer[1:]).any(axis=(1, 2, 3))  # equal channels look the same either way
+    return any(
+        2 * (varied & (one[1:] == other[:-1]).all(axis=(1, 2, 3))).sum() > varied.sum()
+        for one, other in [(older, newer), (newer, older)]
     )
 
 

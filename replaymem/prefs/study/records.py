@@ -165,6 +165,12 @@ def identity(db: sqlite3.Connection) -> Any:
     return db.execute("SELECT identity FROM study").fetchone()[0]
 
 
+def stamp(db: sqlite3.Connection, clip: int) -> str:
+    """It tells a clip from one that got the same number in another copy of the study."""
+    row = db.execute("SELECT stamp FROM live_clips WHERE number = ?", [clip]).fetchone()
+    return str(row and row[0])
+
+
 def count_answers(db: sqlite3.Connection, query: int) -> int:
     """Those that count towards the votes that a pair needs. A check needs everyone's."""
     select = f"SELECT {ANSWERS} * (NOT {IS_CHECK}) FROM queries WHERE number = ?"

@@ -5,6 +5,7 @@ import { Player } from "./player.js";
 import { Refusal, call, clearWarnings, fetchSheet, persist, session, sleep, warn } from "./server.js";
 
 const GLANCE_MILLISECONDS = 250; // a vote sooner than this is a double press, not a judgement
+const NOTICE_MILLISECONDS = 1000;
 const RENEW_MILLISECONDS = 5000; // the server keeps a page's pairs for it four times as long
 const IDLE_MILLISECONDS = 20_000; // besides the time to watch the clips twice
 const SAVED = { left: "left is better", right: "right is better", tie: "equally good", skip: "can’t tell" };
@@ -16,6 +17,7 @@ const unplayable = new Set();
 let pairs = []; // the first is on screen, or loading
 let shown = null;
 let shownAt = 0;
+let replacedAt = -Infinity;
 let activeAt = 0;
 let downloads = Promise.resolve();
 let lastVoted = null;
@@ -76,7 +78,11 @@ async function refresh() {
   const ask = () => ticket === refreshes && call("next", { held: pairs.map((pair) => pair.query), unplayable: [...unplayable] });
   const offer = await persist("No pairs came", ask);
   if (!offer || ticket !== refreshes) return; // a later vote has made it stale
-  if (offer.dropped.includes(shown?.query)) $("#status").textContent = "That pair needs no more votes.";
+  const isReplaced = offer.dropped.includes(pairs[0]?.query);
+  if (isReplaced) {
+    $("#status").textContent = "Others have that pair, so here is the next.";
+    replacedAt = performance.now();
+  }
   pairs = [...pairs.filter((pair) => !offer.dropped.includes(pair.query)), ...offer.pairs.map(preload)];
   lastVoted = offer.last;
   showProgress(offer);
@@ -132,10 +138,11 @@ async function save(failure, route, body, onSaved) {
 
 async function vote(choice) {
   if (saving || !shown || performance.now() - shownAt < GLANCE_MILLISECONDS) return;
+  if (performance.now() - replacedAt < NOTICE_MILLISECONDS) return; // it was meant for the pair before
   const { query, left, right } = shown;
   const button = $(`[data-choice=${choice}]`);
   button.classList.add("chosen");
-  await save("Your vote is not saved", "vote", { left: left.id, right: right.id, choice }, (reply) => {
+  await save("Your vote is not saved", "vote", { left: left.id, right: right.id, choice, stamps: [left.stamp, right.stamp] }, (reply) => {
     pairs.shift();
     if (!reply.full) lastVoted = query;
     if (reply.full) return "Not needed: others had just finished that pair.";
@@ -166,6 +173,15 @@ function updatePlayerControls() {
   Object.assign($("#position"), { max: player.length - 1, value: player.frame });
   $("#pause span").textContent = player.paused ? "Play" : "Pause";
   $("#speed").textContent = `${player.speed}×`;
+}
+
+// If they do not fit, they cover the clips until they are tapped, and a tap brings them back.
+function showInstructions(text) {
+  const heading = $("#instructions");
+  heading.textContent = text;
+  const isCut = () => heading.scrollHeight > heading.clientHeight + 1;
+  heading.onclick = () => heading.classList.toggle("whole", !heading.classList.contains("whole") && isCut());
+  heading.onclick();
 }
 
 function start(name) {
@@ -214,7 +230,7 @@ function onKey(event) {
 
 const settings = await persist("The page did not load", () => call("settings"));
 Object.assign(session, { study: settings.study, worker: sessionStorage.getItem("worker"), onStale: stop });
-$("#instructions").textContent = settings.instructions;
+showInstructions(settings.instructions);
 player = new Player([$("#left"), $("#right")], settings.fps, updatePlayerControls);
 
 addEventListener("keydown", onKey);

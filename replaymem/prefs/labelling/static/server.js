@@ -31,7 +31,7 @@ export async function call(route, body, headers = {}) {
 }
 
 export async function fetchSheet(clip) {
-  const response = await fetch(`sheets/${clip.id}?study=${session.study}`, { signal: AbortSignal.timeout(60_000) });
+  const response = await fetch(`sheets/${clip.id}?study=${session.study}&stamp=${clip.stamp}`, { signal: AbortSignal.timeout(60_000) });
   return (await checked(response)).blob();
 }
 
