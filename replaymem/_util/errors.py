@@ -7,3 +7,7 @@ class ContractError(ValueError, AssertionError):
 
 class NothingToDrawError(ValueError):
     """A draw's arguments were good, but no row will do."""
+
+
+class WouldWaitError(RuntimeError):
+    """A rate limit would make a call wait, in a thread that has paused the other side."""

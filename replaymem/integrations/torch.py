@@ -11,10 +11,12 @@ from ..buffer import ReplayBuffer
 from ._preference_loss import preference_loss
 from ._prefetch import prefetch
 
-with needs("ReplayDataset", "torch"):
+with needs("This integration", "torch"):
     from torch.utils.data import IterableDataset, get_worker_info
 
-__all__ = ["ReplayDataset", "preference_loss"]
+    from ._device.sampler import DeviceSampler
+
+__all__ = ["DeviceSampler", "ReplayDataset", "preference_loss"]
 
 load_torch("ReplayDataset")
 

@@ -104,6 +104,9 @@ class EpisodeRules(RuleBasedStateMachine):
                 self.buffer.sample_windows(size, length, **options)
             return
         steps = self.buffer.sample_windows(size, length, **options)
+        if size % 2:
+            ids, steps = steps.ids, self.buffer.sample_windows(size, length, **options, out=steps)
+            assert steps.ids is ids
         drawn = steps.ids[:, before].tolist()
         assert set(drawn) <= set(anchors)
         walks = [

@@ -210,6 +210,7 @@ class BufferWindows(BufferSampling):
         pad: bool = False,
         fields: Iterable[Any] | None = None,
         beta: float = 0.4,
+        out: Steps | None = None,
     ) -> Steps:
         """Draw rows, and copy the `length` steps that start at each, and `before` earlier ones.
 
@@ -230,6 +231,8 @@ class BufferWindows(BufferSampling):
             What to copy, as for `take`.
         beta : float
             The exponent of the importance weights, which are one to a window.
+        out : Steps, optional
+            An earlier batch of the same shape and fields, whose arrays are filled and returned.
         """
 
 class BufferGoals(BufferWindows):

@@ -43,7 +43,8 @@ cdef class BufferGoals(BufferWindows):
         cdef Shape rows
         cdef list leaves = []
         set_length(&rows, count)
-        reached, picked = engine.obs.output_some(&rows, picks, leaves), MASK.output(&rows, FRESH)
+        reached = engine.obs.output_some(&rows, picks, FRESH, leaves)
+        picked = MASK.output(&rows, FRESH)
         request.goals = Goals(count, picked_share, STRATEGIES[strategy], &engine.stream,
                               request.transitions.windows.first,
                               <uint32_t*>gather.scratch(sizeof(uint32_t)), <uint8_t*>data(picked))

@@ -36,7 +36,7 @@ from numpy.typing import ArrayLike
 
 from ..._util.coerce import to_indexes
 from ..._util.errors import NothingToDrawError
-from ...batches import Sequences, Transitions
+from ...batches import Listing, Sequences, Transitions
 
 cdef Column WEIGHT = Column("weight", (), np.float32), DISCOUNT = Column("discount", (), np.float32)
 cdef Column IDS = Column("ids", (), np.int64), MASK = Column("mask", (), bool)
@@ -90,9 +90,9 @@ cdef int _check_apart(list arrays) except -1:
     cdef Py_ssize_t index, earlier
     for index in range(len(arrays)):
         one = <cnp.ndarray>arrays[index]
-        for earlier in range(index):
+        for earlier in range(0 if one is None else index):
             other = <cnp.ndarray>arrays[earlier]
-            if (data(one) < data(other) + cnp.PyArray_NBYTES(other)
+            if (other is not None and data(one) < data(other) + cnp.PyArray_NBYTES(other)
                     and data(other) < data(one) + cnp.PyArray_NBYTES(one)):
                 raise ValueError("out: two of its arrays share memory")
     return 0
@@ -141,22 +141,48 @@ cdef int _plan_sums(Engine engine, TransitionRequest* request, Gather gather,
     return 0
 
 
+cdef uint32_t* _indexes_in(cnp.ndarray array, size_t count) except NULL:
+    if (array is None or not cnp.PyArray_ISCARRAY(array)
+            or <size_t>cnp.PyArray_NBYTES(array) != count * sizeof(uint32_t)):
+        raise ValueError("a listing's array does not fit")
+    return <uint32_t*>data(array)
+
+
+cdef object _plan_listing(Engine engine, TransitionRequest* request, Gather gather, object out,
+                          const Shape* rows):
+    cdef size_t frames, count = request.windows.count
+    cdef int field
+    request.windows.first = _indexes_in(out.action, count)
+    for field in range(engine.ring.obs_count):
+        frames = count * engine.ring.frames[field].depth
+        request.frames[field] = _indexes_in(out.obs[field], 2 * frames)
+        request.next_frames[field] = request.frames[field] + frames
+    cdef list columns = [None] * engine.ring.column_count
+    if engine.summed and request.windows.n_step > 1:
+        for index in engine.summed:
+            columns[index] = (<Column>engine.row_columns[index]).output(rows, out.extras[index])
+        _plan_sums(engine, request, gather, columns)
+    return out
+
+
 cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather gather, object out):
     """Returns the batch that the request will fill."""
     cdef NStep* windows = &request.windows
     cdef Shape rows
     set_length(&rows, windows.count)
     cdef list states = [], next_states = [], columns = []
-    obs = engine.obs.output(&rows, _given(out, "obs"), states)
-    next_obs = engine.obs.output(&rows, _given(out, "next_obs"), next_states)
-    action = engine.action.output(&rows, _given(out, "action"), columns)
-    extras = engine.extras.output(&rows, _given(out, "extras"), columns)
+    request.copies = type(out) is not Listing
+    if request.copies:
+        obs = engine.obs.output(&rows, _given(out, "obs"), states)
+        next_obs = engine.obs.output(&rows, _given(out, "next_obs"), next_states)
+        action = engine.action.output(&rows, _given(out, "action"), columns)
+        extras = engine.extras.output(&rows, _given(out, "extras"), columns)
     reward, terminated, truncated, weight, ids = _new_scalars(
         &windows.out, &rows, &request.choice, &rows, out)
     discount = DISCOUNT.output(&rows, _given(out, "discount"))
     steps = _given(out, "steps")  # a batch that was built by hand may have none
     steps = STEPS.output(&rows, FRESH if steps is None else steps)
-    if out is not None:
+    if out is not None and request.copies:
         _check_apart([*states, *next_states, *columns, reward, terminated, truncated, weight, ids,
                       discount, steps])
 
@@ -166,6 +192,8 @@ cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather 
     windows.last, windows.active = windows.first + windows.count, windows.first + 2 * windows.count
     windows.reached, request.choice.scratch = windows.first + 3 * windows.count, windows.sums
     request.choice.counted, request.sum_count = False, 0
+    if not request.copies:
+        return _plan_listing(engine, request, gather, out, &rows)
     if engine.summed and windows.n_step > 1:
         _plan_sums(engine, request, gather, columns)
     plan_columns(engine, gather, columns, windows.first, 1)

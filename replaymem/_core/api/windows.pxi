@@ -28,8 +28,8 @@ from ...batches import Steps
 from ..values.picking import pick
 
 
-cdef inline object _output_if(object picked, Column column, const Shape* steps):
-    return column.output(steps, FRESH) if picked else None
+cdef inline object _output_if(dict picks, Column column, const Shape* steps, object out):
+    return column.output(steps, _given(out, column.name)) if picks[column.name] else None
 
 
 cdef inline char* _data_if(object array) noexcept:
@@ -42,17 +42,22 @@ cdef Gather _gather_for_steps(Engine engine, size_t steps):
 
 
 cdef object _read_steps(Engine engine, StepRequest* request, Gather gather, const Shape* steps,
-                        const Shape* anchors, dict picks):
+                        const Shape* anchors, dict picks, object out):
     cdef list states = [], next_states = [], columns = []
-    obs = engine.obs.output_some(steps, picks["obs"], states)
-    next_obs = engine.obs.output_some(steps, picks["next_obs"], next_states)
-    action = engine.action.output_some(steps, picks["action"], columns)
-    extras = engine.extras.output_some(steps, picks["extras"], columns)
-    reward = _output_if(picks["reward"], REWARD, steps)
-    terminated = _output_if(picks["terminated"], TERMINATED_FLAG, steps)
-    truncated = _output_if(picks["truncated"], TRUNCATED_FLAG, steps)
-    ids, weight = IDS.output(steps, FRESH), WEIGHT.output(anchors, FRESH)
-    first, mask = MASK.output(steps, FRESH), MASK.output(steps, FRESH)
+    obs = engine.obs.output_some(steps, picks["obs"], _given(out, "obs"), states)
+    next_obs = engine.obs.output_some(steps, picks["next_obs"], _given(out, "next_obs"),
+                                      next_states)
+    action = engine.action.output_some(steps, picks["action"], _given(out, "action"), columns)
+    extras = engine.extras.output_some(steps, picks["extras"], _given(out, "extras"), columns)
+    reward = _output_if(picks, REWARD, steps, out)
+    terminated = _output_if(picks, TERMINATED_FLAG, steps, out)
+    truncated = _output_if(picks, TRUNCATED_FLAG, steps, out)
+    ids = IDS.output(steps, _given(out, "ids"))
+    weight = WEIGHT.output(anchors, _given(out, "weight"))
+    first, mask = MASK.output(steps, _given(out, "first")), MASK.output(steps, _given(out, "mask"))
+    if out is not None:
+        _check_apart([*states, *next_states, *columns, reward, terminated, truncated, ids, weight,
+                      first, mask])
 
     request.scalars = Scalars(<float*>_data_if(reward), <uint8_t*>_data_if(terminated),
                               <uint8_t*>_data_if(truncated), <uint8_t*>data(first))
@@ -97,7 +102,7 @@ cdef class BufferWindows(BufferSampling):
         request.windows = Windows(gather.samples, 0, 1, False, positions, positions, NULL)
         request.choice.selector, request.choice.beta = &chosen.selector, 0
         gather.run_length = steps.dims[steps.ndim - 1] if steps.ndim > 1 else 1
-        return _read_steps(engine, &request, gather, &steps, &steps, picks)
+        return _read_steps(engine, &request, gather, &steps, &steps, picks, None)
 
     def sample_ids(self, count: int, *, after: int = 0, across: bool = False,
                    newest: int | None = None,
@@ -146,7 +151,8 @@ cdef class BufferWindows(BufferSampling):
 
     def sample_windows(self, batch_size: int, length: int, *, before: int = 0,
                        across: bool = False, pad: bool = False,
-                       fields: Iterable[Any] | None = None, beta: float = 0.4) -> Steps:
+                       fields: Iterable[Any] | None = None, beta: float = 0.4,
+                       out: Steps | None = None) -> Steps:
         """Draw rows, and copy the `length` steps that start at each, and `before` earlier ones.
 
         Arrays have the shape ``(batch_size, before + length, ...)``, and the rows that were drawn
@@ -166,6 +172,8 @@ cdef class BufferWindows(BufferSampling):
             What to copy, as for `take`.
         beta : float
             The exponent of the importance weights, which are one to a window.
+        out : Steps, optional
+            An earlier batch of the same shape and fields, whose arrays are filled and returned.
         """
         cdef Engine engine = self._open()
         cdef StepRequest request
@@ -177,6 +185,8 @@ cdef class BufferWindows(BufferSampling):
                               False, INT32_MAX)
         request.choice.beta = _real("beta", beta, INFINITY)
         picks = pick(fields, engine.layout.paths)
+        if out is not None and not isinstance(out, Steps):
+            raise TypeError(f"out must be a Steps batch, got {type(out).__name__}")
         if need.after >= engine.ring.capacity:
             raise _no_window(engine, need)
         cdef Shape anchors, steps
@@ -190,4 +200,4 @@ cdef class BufferWindows(BufferSampling):
         cdef Chain chain
         request.choice.selector = _chain(&chain, engine, need, memory)
         request.choice.scratch = <double*>memory.scratch(sizeof(double))
-        return _read_steps(engine, &request, gather, &steps, &anchors, picks)
+        return _read_steps(engine, &request, gather, &steps, &anchors, picks, out)

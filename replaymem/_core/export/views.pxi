@@ -96,3 +96,14 @@ def freed_slots(Engine engine not None, size_t field):
         out[index] = slot
         slot = slots.links[slot]
     return slots.free.high_water, freed
+
+
+def progress(Engine engine not None):
+    """The oldest live id, the next id, and the count of `rewrite_log`. Writes must be paused."""
+    return engine.ring.header.tail, engine.ring.header.head, engine.ring.header.rewrites
+
+
+def rewrite_log(Engine engine not None):
+    """A circle of the positions whose columns were overwritten last."""
+    return engine.region.view(<char*>engine.ring.rewrite_log, (engine.ring.rewrite_log_size,),
+                              sizeof(uint32_t), np.dtype(np.uint32), False)

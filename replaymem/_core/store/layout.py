@@ -28,6 +28,7 @@ _NODES_A_TRACK = 16  # those that are partly filled, at both ends of every level
 _SPARE_POOLS = 64  # for what later releases add to a stored buffer
 _EXTENTS_A_POOL = 1024
 _MASS_LOG_BITS = 10, 20  # its entries are about a 16th of the rows, within these powers of two
+_REWRITE_LOG_BITS = 14  # the fewest, since one batch of windows writes thousands of rows back
 
 
 class Packing(NamedTuple):
@@ -111,8 +112,12 @@ class Layout:
         self._check_packing(first_column)
         self.pools = self._list_pools()
         self.placement = placement or self._place()
+        self.placement.sections.setdefault("rewrite_log", [0, 0])  # a ring can do without
         self._check_placement()
-        self.mass_log_size = 1 << min(self.placement.sections["mass_log"][1].bit_length(), 32) >> 3
+        self.mass_log_size, self.rewrite_log_size = (
+            1 << min(self.placement.sections[name][1].bit_length(), 32) >> 3
+            for name in ["mass_log", "rewrite_log"]
+        )
 
     def _pack(self, end: int) -> Packing:
         offsets = []
@@ -170,6 +175,7 @@ class Layout:
             "places": self.capacity * SIZES["Place"],
             "tree": _tree_bytes(self.capacity) if self.prioritized else 0,
             "mass_log": 4 * self.prioritized,
+            "rewrite_log": 0,
             "undo": self.packing.record_bytes,
         }
 
@@ -178,6 +184,10 @@ class Layout:
         sizes["free_lists"] += _SPARE_POOLS * SIZES["FreeList"]
         fewest, most = _MASS_LOG_BITS
         sizes["mass_log"] <<= min(max(self.capacity.bit_length() - 4, fewest), most)
+        if self.paths["extras"]:
+            sizes["rewrite_log"] = 4 << min(
+                max(self.capacity.bit_length() - 4, _REWRITE_LOG_BITS), most
+            )
         sections, end = {}, 0
         for name, size in sizes.items():
             sections[name] = [_rounded(end, _page_of(size)), size]

@@ -17,10 +17,10 @@ from .tree cimport lay_out_tree
 from . import layout as _layout
 
 cdef enum:  # the region's sections; each pool then has two, its links and its contents
-    HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, MASS_LOG, UNDO, FIRST_POOL
+    HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, MASS_LOG, REWRITE_LOG, UNDO, FIRST_POOL
 
 cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows", "places", "tree",
-                             "mass_log", "undo")
+                             "mass_log", "rewrite_log", "undo")
 
 assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
 assert _layout.OLDEST_AGE == OLDEST_AGE
@@ -103,6 +103,8 @@ cdef Region place_ring(Ring* ring, layout, file):
         lay_out_tree(&ring.tree, <double*>region.sections[TREE].start, ring.capacity)
         ring.mass_log = <uint32_t*>region.sections[MASS_LOG].start
         ring.mass_log_size = layout.mass_log_size
+    ring.rewrite_log = <uint32_t*>region.sections[REWRITE_LOG].start
+    ring.rewrite_log_size = layout.rewrite_log_size
     if file is not None:
         ring.undo_bytes = region.sections[UNDO].start
     _place_pools(ring, region, layout)

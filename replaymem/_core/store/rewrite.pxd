@@ -78,13 +78,25 @@ cdef inline void _rewrite_row(Ring* ring, const Rewrite* change, size_t index,
     rm_order_stores()
 
 
+cdef inline void _log_rows(Ring* ring, const Rewrite* change, uint32_t start) noexcept nogil:
+    """The counter goes first, so that no reader takes an entry that is gone for one it missed."""
+    cdef int64_t first = ring.header.rewrites, tail = ring.header.tail
+    cdef size_t index
+    ring.header.rewrites += change.count
+    rm_order_stores()
+    for index in range(change.count if ring.rewrite_log_size else 0):
+        ring.rewrite_log[(first + index) & (ring.rewrite_log_size - 1)] = advance(
+            ring, start, max(change.ids[index] - tail, 0))
+    rm_order_stores()
+
+
 cdef inline size_t rewrite_rows(Ring* ring, const Rewrite* change) noexcept nogil:
     """Returns how many of the ids were live."""
     cdef int64_t tail = ring.header.tail
     cdef uint32_t start = position_of(ring, tail)
     cdef size_t index, written = 0
-    ring.header.rewrites += change.column_count != 0
-    rm_order_stores()
+    if change.column_count:
+        _log_rows(ring, change, start)
     for index in range(change.count):
         if index + 8 < change.count and change.ids[index + 8] >= tail:
             prefetch_row(ring, advance(ring, start, change.ids[index + 8] - tail))

@@ -53,7 +53,7 @@ cdef struct Header:
     int64_t needs_repair  # a holder of the lock died
     int64_t known_from  # rows below this id came from format 1, which kept no environments
     int64_t has_cuts  # some row may be terminated in mid-episode, which `window_link` minds
-    int64_t rewrites  # changes whenever live rows' columns are overwritten
+    int64_t rewrites  # how many times a row's columns may have been overwritten
     Undo undo
     int64_t mass_changes  # how many entries the log of masses has ever had
     int64_t counted_from, drawn  # for a rate limit: the first id that counts, and the rows drawn
@@ -90,6 +90,8 @@ cdef struct Ring:
     Tree tree
     uint32_t* mass_log  # a circle of the positions whose masses were changed last
     uint32_t mass_log_size  # a power of two
+    uint32_t* rewrite_log  # a circle of the positions whose columns were overwritten last
+    uint32_t rewrite_log_size  # a power of two, or 0
     char* undo_bytes  # NULL in private memory, which no process outlives
     Limit limit
 

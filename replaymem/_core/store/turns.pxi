@@ -10,6 +10,7 @@ from .ring cimport Header, Ring
 from time import monotonic
 
 from ..._util import waiting
+from ..._util.errors import WouldWaitError
 
 cdef double LONGEST_SLEEP = 0.02  # a wake-up that died with its process costs no more
 
@@ -35,7 +36,7 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
     if now >= deadline:
         raise TimeoutError(f"{_standing(engine, side)}; gave up after {engine.limit['timeout']} s")
     if is_held_here(engine, PAUSE_GATE):
-        raise RuntimeError(f"{_standing(engine, side)}, and this thread has paused the adds")
+        raise WouldWaitError(f"{_standing(engine, side)}, and this thread has paused the adds")
     left = min(deadline - now, LONGEST_SLEEP)
     with nogil:
         rm_sleep_on(engine.ring.header.sleepers + side, left)

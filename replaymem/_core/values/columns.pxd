@@ -44,7 +44,7 @@ cdef class Schema:
     cdef int accept(self, object value, const Shape* leading, list leaves) except -1
     cdef object output(self, const Shape* leading, object given, list leaves)
     cdef int accept_some(self, object value, const Shape* leading, list leaves) except -1
-    cdef object output_some(self, const Shape* leading, object picks, list leaves)
+    cdef object output_some(self, const Shape* leading, object picks, object given, list leaves)
     cdef object _parts(self, object value)
 
 

@@ -98,7 +98,7 @@ cdef class Schema:
                 child.accept_some(parts[index], leading, leaves)
         return 0
 
-    cdef object output_some(self, const Shape* leading, object picks, list leaves):
+    cdef object output_some(self, const Shape* leading, object picks, object given, list leaves):
         """As `output`, for the leaves that `picks` has true, or for all if it is True.
 
         The others are None in `leaves` and in a tuple, and absent from a dict.
@@ -106,13 +106,18 @@ cdef class Schema:
         cdef Schema child
         cdef Py_ssize_t start = 0
         if picks is True or (picks and all(picks)):
-            return self.output(leading, FRESH, leaves)
+            return self.output(leading, given, leaves)
         if not any(picks):
             leaves += [None] * self._leaf_count
             return None
         parts = []
+        if given is FRESH:
+            held = [FRESH] * len(self._children)
+        else:
+            held = self._parts({**dict.fromkeys(self._keys), **given} if self._keys else given)
         for child in self._children:
-            parts.append(child.output_some(leading, picks[start:start + child._leaf_count], leaves))
+            parts.append(child.output_some(leading, picks[start:start + child._leaf_count],
+                                           held[len(parts)], leaves))
             start += child._leaf_count
         if self._keys is None:
             return tuple(parts)

@@ -1,0 +1,1 @@
+"""Batches as tensors on a device, sent there whole or gathered there."""

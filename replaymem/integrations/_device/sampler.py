@@ -1,0 +1,99 @@
+"""`DeviceSampler`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from ..._buffer.joined import Joined
+from ..._util.coerce import to_count, to_flag
+from ...buffer import ReplayBuffer
+from .mirror import ADVICE
+from .resident import Resident
+from .staged import Stager
+
+if TYPE_CHECKING:
+    from ..._tensor_batches import TensorSteps, TensorTransitions
+
+
+class DeviceSampler:
+    """Draws a buffer's own batches, as PyTorch tensors on a device.
+
+    The buffer stays the truth: add to it, update it, save it and share it as ever. A batch is never
+    overwritten, however long it is kept.
+
+    Parameters
+    ----------
+    buffer : ReplayBuffer, Mixture or ShardedBuffer
+    device : str or torch.device
+    resident : bool
+        By default, each batch is gathered into pinned memory and sent in one asynchronous copy.
+        With this, the device keeps a mirror of the buffer's states and columns, is sent only what
+        has changed, and gathers there. That needs a `ReplayBuffer` without `compress`.
+
+    Raises
+    ------
+    MemoryError
+        If the mirror does not fit.
+    """
+
+    def __init__(
+        self, buffer: ReplayBuffer | Joined, device: Any, *, resident: bool = False
+    ) -> None:
+        if not isinstance(buffer, ReplayBuffer | Joined):
+            raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}")
+        try:
+            self.device = torch.empty(0, device=device).device  # which also says which GPU it is
+        except (AssertionError, RuntimeError) as error:
+            raise ValueError(f"cannot use the device {device!r}: {error}") from error
+        self.buffer, self._resident = buffer, None
+        self._stager = Stager(self.device, isinstance(buffer, ReplayBuffer))
+        if to_flag("resident", resident):
+            if not isinstance(buffer, ReplayBuffer):
+                raise ValueError(f"a {type(buffer).__name__} cannot be resident; {ADVICE}")
+            self._resident = Resident(buffer, self.device)
+
+    @property
+    def nbytes(self) -> int:
+        """The device's memory that the mirror takes, or 0 if there is none."""
+        return 0 if self._resident is None else self._resident.mirror.nbytes
+
+    def sample(
+        self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
+    ) -> TensorTransitions:
+        """As `ReplayBuffer.sample`."""
+        arguments = batch_size, n_step, gamma, beta
+        if self._resident is not None:
+            return cast("TensorTransitions", self._resident.sample(*arguments))
+        form = to_count("batch_size", batch_size)
+        return cast("TensorTransitions", self._stager.draw(form, self.buffer.sample, *arguments))
+
+    def sample_windows(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        before: int = 0,
+        across: bool = False,
+        pad: bool = False,
+        fields: Iterable[Any] | None = None,
+        beta: float = 0.4,
+    ) -> TensorSteps:
+        """As `ReplayBuffer.sample_windows`."""
+        fields = list(fields) if isinstance(fields, Iterator) else fields
+        options: dict[str, Any] = {"before": before, "across": across, "pad": pad, "beta": beta}
+        if self._resident is not None:
+            steps = self._resident.sample_windows(batch_size, length, fields, **options)
+        else:
+            form, sample = repr([batch_size, length, before, fields]), self.buffer.sample_windows
+            steps = self._stager.draw(form, sample, batch_size, length, fields=fields, **options)
+        return cast("TensorSteps", steps)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """As `ReplayBuffer.update_priorities`, with tensors on any device. It waits for those."""
+        if torch.is_tensor(priorities) and priorities.dtype == torch.bfloat16:
+            priorities = priorities.float()
+        arrays = (a.numpy(force=True) if torch.is_tensor(a) else a for a in [ids, priorities])
+        self.buffer.update_priorities(*arrays)
