@@ -41,11 +41,12 @@ cdef struct Update:
 cdef inline void _log_changes(Ring* ring, const uint32_t* leaves, size_t count) noexcept nogil:
     """The counter goes first, so that no reader takes an entry that is gone for one it missed."""
     cdef int64_t first = ring.header.mass_changes
-    cdef size_t index
+    cdef uint32_t* log = ring.mass_log
+    cdef size_t index, mask = ring.mass_log_size - 1
     ring.header.mass_changes += count
     rm_order_stores()
     for index in range(count):
-        ring.mass_log[(first + index) & (ring.mass_log_size - 1)] = leaves[index]
+        log[(first + index) & mask] = leaves[index]
     rm_order_stores()
 
 
@@ -61,28 +62,29 @@ cdef bint _note_masses(Ring* ring, const Update* update) noexcept nogil:
 
 
 cdef int64_t _apply(Ring* ring, void* request) noexcept nogil:
-    cdef Update* update = <Update*>request
-    cdef int64_t id, tail = ring.header.tail
+    cdef Update update = (<Update*>request)[0]  # no write can alias the local copies
+    cdef int64_t id, tail = ring.header.tail, head = ring.header.head
     cdef uint32_t start = position_of(ring, tail)
+    cdef double* masses = ring.tree.levels[0]
     cdef size_t index, live = 0
     for index in range(update.count):
         id = update.changes[index].id
-        if not 0 <= id < ring.header.head:
-            update.refused_id = id
+        if not 0 <= id < head:
+            (<Update*>request).refused_id = id
             return REFUSED
         if id >= tail:
             update.leaves[live] = advance(ring, start, id - tail)
-            prefetch(ring.tree.levels[0] + update.leaves[live])
+            prefetch(masses + update.leaves[live])
             live += 1
     if update.rehearses:
         return 0
-    if is_saving(ring) and not _note_masses(ring, update):
+    if is_saving(ring) and not _note_masses(ring, <Update*>request):
         return wait_for_save(ring)
     _log_changes(ring, update.leaves, live)
     live = 0
     for index in range(update.count):
         if update.changes[index].id >= tail:
-            ring.tree.levels[0][update.leaves[live]] = update.changes[index].priority.mass
+            masses[update.leaves[live]] = update.changes[index].priority.mass
             raise_ceiling(ring.header, update.changes[index].priority)
             live += 1
     ring.header.stale_updates += update.count - live

@@ -5,7 +5,16 @@
 
 from libc.stdint cimport uint32_t
 
-cdef extern from *:
+cdef extern from * nogil:
+    """
+    static inline double rm_sum_of_eight(const double *node) {
+        typedef double two __attribute__((vector_size(16), aligned(8), may_alias));
+        const two *pairs = (const two *)node;
+        two sum = (pairs[0] + pairs[2]) + (pairs[1] + pairs[3]);
+        return sum[0] + sum[1];
+    }
+    """
+    double _sum "rm_sum_of_eight"(const double* node) noexcept
     const double MAX_MASS "1e290"  # a full ring of them still has a finite sum
 
 cdef enum:
@@ -41,26 +50,24 @@ cdef inline void lay_out_tree(Tree* tree, double* nodes, size_t width) noexcept 
         nodes += width * FAN
 
 
-cdef inline double _sum(const double* node) noexcept nogil:
-    return (((node[0] + node[4]) + (node[2] + node[6]))
-            + ((node[1] + node[5]) + (node[3] + node[7])))
-
-
 cdef inline void refresh_leaves(Tree* tree, uint32_t* leaves, size_t count) noexcept nogil:
     """Recompute the ancestors of the given leaves. Overwrites `leaves`."""
     cdef int level
     cdef size_t index, width
     cdef uint32_t parent
+    cdef double* children
+    cdef double* parents
     for level in range(1, tree.height):
-        width = (tree.levels[level] - tree.levels[level - 1]) // FAN
+        children, parents = tree.levels[level - 1], tree.levels[level]
+        width = (parents - children) // FAN
         if width < count:  # near the root, the whole level is less work
             for index in range(width):
-                tree.levels[level][index] = _sum(tree.levels[level - 1] + index * FAN)
+                parents[index] = _sum(children + index * FAN)
             continue
         for index in range(count):
             parent = leaves[index] // FAN
             leaves[index] = parent
-            tree.levels[level][parent] = _sum(tree.levels[level - 1] + <size_t>parent * FAN)
+            parents[parent] = _sum(children + <size_t>parent * FAN)
 
 
 cdef inline void refresh_range(Tree* tree, size_t start, size_t stop) noexcept nogil:
