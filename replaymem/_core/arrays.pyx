@@ -4,7 +4,6 @@ cimport cython
 cimport numpy as cnp
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t
-from posix.unistd cimport pwrite
 
 from .read.choose.global_stream cimport draw_global
 from .read.gather cimport Gather, copy_words
@@ -20,6 +19,9 @@ import numpy as np
 from .._util.coerce import to_count, to_indexes
 
 cnp.import_array()
+
+cdef extern from "write_at.h" nogil:
+    int64_t rm_write_at(int file, const char* bytes, int64_t size, int64_t offset)
 
 
 @cython.final
@@ -129,7 +131,7 @@ def write_at(int descriptor, list offsets not None, list arrays not None):
     cdef cnp.ndarray array, table = np.empty((len(arrays), 3), np.int64)
     cdef int64_t* piece = <int64_t*>data(table)  # an address, a size and an offset
     cdef int64_t* end = piece + 3 * len(arrays)
-    cdef ssize_t written = 0
+    cdef int64_t written = 0
     cdef int error = 0
     for index, (offset, array) in enumerate(zip(offsets, arrays, strict=True)):
         if not cnp.PyArray_IS_C_CONTIGUOUS(array):
@@ -137,7 +139,7 @@ def write_at(int descriptor, list offsets not None, list arrays not None):
         table[index] = <int64_t><size_t>data(array), array.nbytes, offset
     with nogil:
         while piece < end and error in (0, EINTR):
-            written = pwrite(descriptor, <char*><size_t>piece[0], piece[1], piece[2])
+            written = rm_write_at(descriptor, <char*><size_t>piece[0], piece[1], piece[2])
             error, written = errno if written < 0 else 0, max(written, 0)
             piece[0] += written
             piece[1] -= written

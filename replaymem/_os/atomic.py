@@ -8,13 +8,18 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 __all__: list[str] = []
 
 _OPEN_FILES = Path("/proc/self/fd")
+_ON_WINDOWS = sys.platform == "win32"
+_PATIENCE = 2.0  # seconds
+_Result = TypeVar("_Result")
 
 
 @contextlib.contextmanager
@@ -27,28 +32,35 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if target.exists() and not target.is_file():
         code = errno.EISDIR if target.is_dir() else errno.EINVAL
         raise OSError(code, "Not a regular file, so it cannot be replaced", os.fspath(path))
-    temporary = _temporary_name()
-    folder = os.open(target.parent, os.O_RDONLY)
+    # Windows cannot open a folder, and so needs whole paths.
+    folder = None if _ON_WINDOWS else os.open(target.parent, os.O_RDONLY)
+    within = target.parent if folder is None else Path()
+    temporary, final = within / _temporary_name(), within / target.name
     try:
         descriptor, named = _create(folder, temporary)
         with os.fdopen(descriptor, "w+b") as file:
-            with contextlib.suppress(OSError):  # there may be no old file, or no permissions here
-                os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
+            if not _ON_WINDOWS:  # where a file has its folder's permissions
+                with contextlib.suppress(OSError):  # there may be no old file, or no permissions
+                    os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
             yield file
             file.flush()
-            os.fsync(descriptor)
+            _flush(descriptor)
             if not named:
                 os.link(_OPEN_FILES / str(descriptor), temporary, dst_dir_fd=folder)
-        os.replace(temporary, target.name, src_dir_fd=folder, dst_dir_fd=folder)
-        _sync_folder(folder)
+        patiently(os.replace, temporary, final, src_dir_fd=folder, dst_dir_fd=folder)
+        if folder is not None:
+            _flush_if_possible(folder)
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        in_use = _ON_WINDOWS and error.errno == errno.EACCES and target.exists()
+        cause = f"{error.strerror}{'; another program may have it open' * in_use}"
+        raise OSError(error.errno, cause, os.fspath(path)) from error
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary, dir_fd=folder)
-        os.close(folder)
+        if folder is not None:
+            os.close(folder)
 
 
 @contextlib.contextmanager
@@ -63,10 +75,20 @@ def create_folder_atomically(path: Path) -> Iterator[Path]:
         for written in [*temporary.rglob("*"), temporary]:
             sync_path(written)
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.rename(path)
+        patiently(temporary.rename, path)
         sync_path(path.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def patiently(call: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
+    """Windows refuses to touch a file while a reader or a virus scanner has it open."""
+    deadline = time.monotonic() + _PATIENCE
+    while _ON_WINDOWS and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return call(*arguments, **options)
+        time.sleep(0.01)
+    return call(*arguments, **options)
 
 
 def _temporary_name() -> str:
@@ -74,14 +96,16 @@ def _temporary_name() -> str:
 
 
 def sync_path(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if _ON_WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if _ON_WINDOWS else os.O_RDONLY)
     try:
-        _sync_folder(descriptor)
+        _flush_if_possible(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _create(folder: int, name: str) -> tuple[int, bool]:
+def _create(folder: int | None, name: Path) -> tuple[int, bool]:
     """A new file, and whether it has its name yet. One with none cannot outlive a kill."""
     if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
         with contextlib.suppress(OSError):  # not every file system has them
@@ -89,9 +113,22 @@ def _create(folder: int, name: str) -> tuple[int, bool]:
     return os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666, dir_fd=folder), True
 
 
-def _sync_folder(folder: int) -> None:
+def _flush(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
+def _flush_if_possible(descriptor: int) -> None:
     try:
-        os.fsync(folder)
+        _flush(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot
             raise

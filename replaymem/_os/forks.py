@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from .._util.interrupts import Cleanup, holding
@@ -13,6 +14,12 @@ __all__: list[str] = []
 _gate = threading.RLock()  # held through a fork, so that no thread starts another stretch
 _locks: dict[int, Any] = {}  # by thread, so that threads do not wait for each other
 _forking = threading.local()
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, on the systems that fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
 
 
 def no_fork() -> Cleanup:
@@ -31,4 +38,4 @@ def _after_fork() -> None:
     _forking.held = []  # dropping a hold releases it
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
-import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _PROCESS_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
-_ULIMITS = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA, "-f": resource.RLIMIT_FSIZE}
+_ULIMITS = {"-v": "RLIMIT_AS", "-d": "RLIMIT_DATA", "-f": "RLIMIT_FSIZE"}
 
 
 def ulimit(flag: str) -> int | None:
     """In bytes, or None if there is no such limit."""
-    soft, _ = resource.getrlimit(_ULIMITS[flag])
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    soft, _ = resource.getrlimit(getattr(resource, _ULIMITS[flag]))
     return None if soft == resource.RLIM_INFINITY else soft
 
 
@@ -28,11 +33,19 @@ def naming_ulimits(*flags: str) -> str:
 
 def memory() -> tuple[int, str]:
     """The most memory that this process can have, and the words for what says so."""
-    found = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "the machine has")]
+    found = [(_physical_memory(), "the machine has")]
     found += [(size, "its control group allows") for size in _group_limits()]
     if (size := ulimit("-v")) is not None:
         found.append((size, "ulimit -v allows"))
     return min(found)
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, and then the total
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _group_limits() -> Iterator[int]:

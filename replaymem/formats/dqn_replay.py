@@ -60,7 +60,8 @@ class _Column:
                 self._read_header(file)
                 yield file
             except _SYMPTOMS as error:
-                if (kind := of_head(os.pread(raw.fileno(), 512, 0))) and kind.is_certain:
+                raw.seek(0)
+                if (kind := of_head(raw.read(512))) and kind.is_certain:
                     raise foreign(self.path, kind, "a gzipped .npy array") from None
                 raise ValueError(f"{self.path} is damaged: {error}") from error
 

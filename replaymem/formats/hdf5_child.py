@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import math
 import signal
@@ -18,7 +19,11 @@ _MAX_BAND_BYTES = 256 << 20
 
 
 def _note_progress() -> None:
-    signal.setitimer(signal.ITIMER_PROF, _PATIENCE)  # the signal ends this process
+    """End this process, unless it is called again in time."""
+    if sys.platform == "win32":  # which has no timer of the processor's time
+        faulthandler.dump_traceback_later(6 * _PATIENCE, exit=True)
+    else:
+        signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
 
 
 class _Reader:
@@ -92,6 +97,7 @@ def _serve() -> None:
             succeeded, answer = True, getattr(reader, method)(*arguments)
         except Exception as error:
             succeeded, answer = False, str(error) or repr(error)
+        faulthandler.cancel_dump_traceback_later()  # the parent may take its time
         has_rows = isinstance(answer, memoryview)
         out.write(json.dumps([succeeded, len(answer) if has_rows else answer]).encode() + b"\n")
         out.write(answer if has_rows else b"")

@@ -6,13 +6,14 @@ It is no `threading.Condition`: that is written in Python, so Ctrl-C can leave i
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import threading
 from collections.abc import Callable
 
+from .._os.forks import at_fork
+
 lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 _waiting: set[queue.SimpleQueue[None]] = set()
 

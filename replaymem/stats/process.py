@@ -6,8 +6,9 @@ a free one.
 
 from __future__ import annotations
 
-import os
 import threading
+
+from .._os.forks import at_fork
 
 lock = threading.Lock()
 token = object()
@@ -18,4 +19,4 @@ def _renew() -> None:
     lock, token = threading.Lock(), object()
 
 
-os.register_at_fork(after_in_child=_renew)
+at_fork(after_in_child=_renew)

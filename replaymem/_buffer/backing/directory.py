@@ -19,8 +19,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ..._os import locks
 from ..._os.atomic import replace_atomically, sync_path
-from ..._os.locks import locked, share
+from ..._os.locks import locked
 from ...formats.mapped_file import MappedFile
 from . import format_1
 from .shared_memory import pid_namespace
@@ -125,7 +126,7 @@ def _arrive(folder: Path, file: MappedFile) -> None:
             marker.write(f"{_boot()} {pid_namespace()}".encode())
             with contextlib.suppress(OSError):  # so that whoever may open the ring may lock this
                 os.fchmod(marker.fileno(), stat.S_IMODE(os.fstat(file.descriptor).st_mode))
-    weakref.finalize(file, _on_release, folder, share(folder / _IN_USE))
+    weakref.finalize(file, _on_release, folder, locks.share(folder / _IN_USE))
 
 
 def depart_after(release: Callable[[], None]) -> None:

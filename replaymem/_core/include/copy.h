@@ -5,6 +5,8 @@
 
 #include <stddef.h>
 
+#include "cpu.h"
+
 #define RM_DEFINE_COPY(name, width)                                                       \
     static void name(char *out, const char *in, size_t size, const char *upcoming) {      \
         typedef char word __attribute__((vector_size(width), aligned(1), may_alias));     \
@@ -23,7 +25,7 @@ RM_DEFINE_COPY(rm_copy_baseline, 16)
 
 #if defined(__x86_64__)
 __attribute__((target("avx2"))) RM_DEFINE_COPY(rm_copy_avx2, 32)
-#define rm_copy_prefetching (__builtin_cpu_supports("avx2") ? rm_copy_avx2 : rm_copy_baseline)
+#define rm_copy_prefetching (rm_cpu_has(RM_CPU_AVX2) ? rm_copy_avx2 : rm_copy_baseline)
 #else
 #define rm_copy_prefetching rm_copy_baseline
 #endif

@@ -10,6 +10,7 @@
 #ifndef RM_DELTA_H
 #define RM_DELTA_H
 
+#include "cpu.h"
 #include "lz4_block.h"
 
 #if defined(__x86_64__)
@@ -149,7 +150,7 @@ RM_DEFINE_THICKEN(rm_thicken_plain, rm_spread_plain)
     (uint64_t) _mm_cvtsi128_si64(_mm_shuffle_epi8(_mm_cvtsi64_si128(rm_word_at(bytes)),   \
                                                   _mm_cvtsi64_si128(rm_word_at(rm_places[mask]))))
 __attribute__((target("sse4.2"))) RM_DEFINE_THICKEN(rm_thicken_vector, rm_spread_vector)
-#define rm_thicken (__builtin_cpu_supports("sse4.2") ? rm_thicken_vector : rm_thicken_plain)
+#define rm_thicken (rm_cpu_has(RM_CPU_SSE42) ? rm_thicken_vector : rm_thicken_plain)
 #elif defined(__aarch64__)
 #define rm_spread_vector(bytes, mask) \
     vget_lane_u64(vreinterpret_u64_u8(vtbl1_u8(vld1_u8(bytes), vld1_u8(rm_places[mask]))), 0)

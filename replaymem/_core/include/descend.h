@@ -10,6 +10,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "cpu.h"
+
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
 
@@ -63,7 +65,7 @@ RM_AVX2 static size_t rm_descend_avx2(const double *level, const double *below, 
 static inline size_t rm_descend(const double *level, const double *below, double *targets,
                                 uint32_t *out, size_t count) {
 #ifdef RM_AVX2
-    if (__builtin_cpu_supports("avx2")) return rm_descend_avx2(level, below, targets, out, count);
+    if (rm_cpu_has(RM_CPU_AVX2)) return rm_descend_avx2(level, below, targets, out, count);
 #endif
     return 0;
 }

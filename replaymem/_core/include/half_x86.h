@@ -1,13 +1,11 @@
 /* The float16 kernels of half.h on AVX2 and F16C, eight values at a time. */
-#include <cpuid.h>
 #include <immintrin.h>
+
+#include "cpu.h"
 
 #define RM_F16C __attribute__((target("avx2,f16c")))
 
-static int rm_vector_available(void) {
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-}
+static int rm_vector_available(void) { return rm_cpu_has(RM_CPU_AVX2 | RM_CPU_F16C); }
 
 RM_F16C static inline __m256 rm_load_f32(const char *in) {
     return _mm256_loadu_ps((const float *)in);

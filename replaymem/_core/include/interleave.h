@@ -10,6 +10,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "cpu.h"
+
 #define RM_SPECIALISED static inline __attribute__((always_inline))
 
 #define RM_BY_UNIT(kernel, depth, ...)                                                    \
@@ -62,7 +64,7 @@ RM_DEFINE_JOIN_FOUR(rm_join_four_baseline)
 
 #if defined(__x86_64__)
 __attribute__((target("avx2"))) RM_DEFINE_JOIN_FOUR(rm_join_four_avx2)
-#define rm_join_four (__builtin_cpu_supports("avx2") ? rm_join_four_avx2 : rm_join_four_baseline)
+#define rm_join_four (rm_cpu_has(RM_CPU_AVX2) ? rm_join_four_avx2 : rm_join_four_baseline)
 #else
 #define rm_join_four rm_join_four_baseline
 #endif

@@ -2,8 +2,9 @@
 
 from .lock cimport rm_guard_forks
 
-import os
 import threading
+
+from ..._os.forks import at_fork
 
 # Weak references. A WeakSet would forget them in Python, and swallow a Ctrl-C that came meanwhile.
 cdef set engines = set()
@@ -25,4 +26,4 @@ def _in_child():
 
 
 rm_guard_forks()
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+at_fork(before=_before_fork, after_in_child=_in_child)

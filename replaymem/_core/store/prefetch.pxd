@@ -1,7 +1,7 @@
 # A prefetch goes to the second-level cache, which keeps several times more misses in flight than
 # the first. But some processors drop those that also miss the TLB. So where it matters a tight
 # loop of real loads follows, except on Intel's, where it was measured to be only a delay.
-cdef extern from * nogil:
+cdef extern from "cpu.h" nogil:
     """
     static inline void rm_prefetch(const void *address) {
         __builtin_prefetch(address, 0, 2);
@@ -9,7 +9,7 @@ cdef extern from * nogil:
     }
     static inline void rm_touch(const void *address) { (void)*(const volatile char *)address; }
     #if defined(__x86_64__) && !defined(RM_CHECKED)  /* a checked build tests the loads anywhere */
-    #define rm_drops_prefetches() (!__builtin_cpu_is("intel"))
+    #define rm_drops_prefetches() (!rm_cpu_has(RM_CPU_INTEL))
     #else
     #define rm_drops_prefetches() 1
     #endif

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 import secrets
 import threading
 import warnings
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._buffer.joined import Joined
+from ..._os.forks import at_fork
 from ..._util.coerce import to_count, to_indexes
 from ..._util.nested import map_arrays
 from ...buffer import ReplayBuffer
@@ -32,7 +32,7 @@ class _Writer(threading.local):
 
 
 _writer = _Writer()
-os.register_at_fork(after_in_child=_writer.rename)
+at_fork(after_in_child=_writer.rename)
 
 
 class ShardedAdding(Joined):
