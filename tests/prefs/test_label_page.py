@@ -294,6 +294,7 @@ def test_pairs_that_cannot_be_shown_are_passed_over_and_counted(server, visit):
     page = visit("ann")
     for done in range(1, 4):
         assert 2 not in on_screen(page)
+        assert "Others have" not in page.inner_text("#status")
         page.keyboard.press("ArrowUp")
         page.wait_for_selector(f"#progress:text('{done} of')")
     page.wait_for_selector("#unshown:text('4 pairs cannot be shown')")

@@ -78,8 +78,7 @@ async function refresh() {
   const ask = () => ticket === refreshes && call("next", { held: pairs.map((pair) => pair.query), unplayable: [...unplayable] });
   const offer = await persist("No pairs came", ask);
   if (!offer || ticket !== refreshes) return; // a later vote has made it stale
-  const isReplaced = offer.dropped.includes(pairs[0]?.query);
-  if (isReplaced) {
+  if (offer.dropped.includes(shown?.query)) {
     $("#status").textContent = "Others have that pair, so here is the next.";
     replacedAt = performance.now();
   }
