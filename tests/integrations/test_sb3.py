@@ -162,7 +162,6 @@ def test_real_atari_frames_come_back_exactly_in_a_seventh_of_the_bytes(
         (spaces.Tuple([BOX]), {}, "observation_space is a Tuple"),
         (spaces.Dict(inner=spaces.Dict(a=BOX)), {}, r"observation_space\['inner'\] is a Dict"),
         (spaces.Text(5), {}, "observation_space is a Text"),
-        (BOX, {"alpha": 0.6}, "alpha"),
         (BOX, {"frame_stack": 3}, "frame_stack=3"),
         (BOX, {"store": "uint8"}, "store must be float16"),
         (BOX, {"n_steps": 0}, "n_steps"),

@@ -101,6 +101,14 @@ def test_prioritized_dqn_learns_across_a_save_and_a_load(sb3, ours, tmp_path):
         replay.buffer = ReplayBuffer.for_env(Corridor(), model.buffer_size)
 
 
+def test_priorities_are_refused_to_an_algorithm_that_would_never_set_them(sb3, ours):
+    options = {"replay_buffer_class": ours.ReplayBuffer, "replay_buffer_kwargs": {"alpha": 0.6}}
+    with pytest.raises(ValueError, match="DQN sets no priorities: use PrioritizedDQN"):
+        sb3.DQN("MlpPolicy", Corridor(), **options)
+    own = type("Own", (sb3.DQN,), {"__module__": __name__})("MlpPolicy", Corridor(), **options)
+    assert own.replay_buffer.buffer.alpha == 0.6
+
+
 def test_a_step_follows_the_weighted_loss_and_sets_the_errors_as_priorities(sb3, ours):
     def trained(kind, alter):
         model = kind("MlpPolicy", "CartPole-v1", learning_starts=99, **QUICK).learn(20)

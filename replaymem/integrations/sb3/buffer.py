@@ -62,8 +62,9 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
     extras : dict of Field, optional
         Keys of each step's info to keep.
     alpha : float, optional
-        Draw by priority, with weights to the power of the attribute `beta`. Only `PrioritizedDQN`
-        minds those. With `extras` or `alpha`, a batch also has `extras`, `ids` and `weights`.
+        Draw by priority, with weights to the power of the attribute `beta`. `PrioritizedDQN`
+        uses those, and stock algorithms are refused. With `extras` or `alpha`, a batch also has
+        `extras`, `ids` and `weights`.
     """
 
     beta = 0.4
@@ -106,7 +107,12 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         if alpha is not None:
             self._by_priority = True
             self._follow_numpys_seed()
-        self._follow_model(building=True)
+        algorithm = type(self._follow_model(building=True))
+        if self._by_priority and algorithm.__module__.startswith("stable_baselines3."):
+            raise ValueError(
+                f"alpha would do nothing, since {algorithm.__name__} sets no priorities: use "
+                "PrioritizedDQN, or a subclass of your own that sets them"
+            )
 
     def _follow_numpys_seed(self) -> None:
         """The model has seeded NumPy's global stream, and knows nothing of the buffer's."""
