@@ -13,7 +13,7 @@ CORE_TESTS := tests/memory tests/stats/test_running_stats.py \
 	$(filter-out $(addprefix tests/buffer/test_,endurance.py interrupts.py travel.py), \
 		$(wildcard tests/buffer/test_*.py))
 
-.PHONY: demo test test-all test-lowest releases soak endurance sanitize fuzz cross bench bench-release lint api asv wheel clean
+.PHONY: demo test test-all test-lowest releases soak endurance sanitize fuzz cross windows macos bench bench-release lint api asv wheel clean
 .PRECIOUS: .venvs/%/ready build/releases/%/built
 
 demo: $(CORE) .venvs/demo/ready
@@ -65,6 +65,12 @@ cross:
 	aarch64-linux-gnu-gcc $(CROSS_FLAGS) -static -o build/kernels-arm && qemu-aarch64 build/kernels-arm
 	x86_64-w64-mingw32-gcc-posix $(CROSS_FLAGS) -o build/kernels.exe
 
+windows: .venvs/zig/ready
+	tests/platforms/windows.sh $(TEST_FLAGS)
+
+macos: .venvs/zig/ready
+	tests/platforms/macos.sh
+
 bench: $(CORE) .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(ONLY)
 
@@ -94,7 +100,7 @@ wheel: .venvs/build/ready
 
 clean:
 	rm -rf .venvs .asv/env build dist *.egg-info
-	find replaymem -name '*.so' -delete
+	find replaymem \( -name '*.so' -o -name '*.pyd' \) -delete
 
 $(CORE): $(SOURCES) .venvs/build/ready
 	@echo "Compiling the core; the first time, this takes about a minute."
@@ -111,6 +117,11 @@ build/releases/%/built: .venvs/build/ready
 .venvs/build/ready:
 	$(PYTHON) -m venv .venvs/build
 	.venvs/build/bin/python -m pip install --quiet build 'setuptools>=77' 'Cython>=3.1' 'numpy>=2'
+	touch $@
+
+.venvs/zig/ready:
+	$(PYTHON) -m venv .venvs/zig
+	.venvs/zig/bin/python -m pip install --quiet 'setuptools>=77' 'Cython>=3.1' 'numpy>=2' 'ziglang>=0.17'
 	touch $@
 
 .venvs/asv/ready:

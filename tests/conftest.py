@@ -24,6 +24,23 @@ def pytest_addoption(parser):
     parser.addoption("--only-extras", action="store_true", help="run just what could be skipped")
 
 
+def pytest_runtest_setup(item):
+    for system, is_here in [("linux", sys.platform == "linux"), ("posix", os.name == "posix")]:
+        if item.get_closest_marker(system) and not is_here:
+            pytest.skip(f"it needs {system}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Elsewhere, a test ends where it asks for a shared buffer or a directory and is refused."""
+    try:
+        return (yield)
+    except NotImplementedError as refusal:
+        if sys.platform != "linux" and "needs Linux" in str(refusal):
+            pytest.skip(str(refusal))
+        raise
+
+
 def pytest_collection_modifyitems(config, items):
     if config.option.only_extras:
         items[:] = [item for item in items if {"extra", "unavailable"} & set(item.fixturenames)]

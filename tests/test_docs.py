@@ -23,6 +23,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, extr
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     source = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    if "shared=True" in source and sys.platform != "linux":
+        pytest.skip("sharing needs Linux")
     if "__main__" in source:  # the processes that it starts must be able to import it
         Path("page.py").write_text(source, encoding="utf-8")
         subprocess.run([sys.executable, "-W", "error", "page.py"], check=True, timeout=300)

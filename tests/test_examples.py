@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from examples import actor_learner, cartpole_dqn, hindsight_bits
@@ -36,6 +34,6 @@ def test_pendulum_is_learned_from_simulated_votes_alone(extra, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
+@pytest.mark.linux
 def test_actors_feed_a_learner_through_shared_memory():
     assert 7 < actor_learner.on_shared_memory(actors=2, steps=200) < 10

@@ -11,7 +11,7 @@ permissions:
 
 jobs:
   checks:
-    runs-on: ubuntu-22.04 # later images forbid the namespaces that the Ray and full-disk tests use
+    runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
         with:
@@ -19,6 +19,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Allow the namespaces that the Ray and full-disk tests use
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
 
   versions:
@@ -32,24 +34,28 @@ jobs:
           - { os: ubuntu-latest, python: "3.14" }
           - { os: ubuntu-24.04-arm, python: "3.13" }
           - { os: macos-latest, python: "3.13" }
+          - { os: windows-latest, python: "3.13" }
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test PINS="${{ matrix.pins }}"
+      - run: python -m pip install --editable ".[test]" ${{ matrix.pins }}
+      - run: python -m pytest
 
+  # Each wheel is tested as it is built, so a failure on one system holds back no other's.
   wheels:
     if: startsWith(github.ref, 'refs/tags/')
-    needs: [checks, versions]
+    needs: checks
     strategy:
+      fail-fast: false
       matrix:
-        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run 'cibuildwheel>=3'
+      - run: pipx run "cibuildwheel>=3"
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.os }}

@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -235,8 +234,8 @@ def test_a_kill_during_a_save_leaves_one_checkpoint_whole(path):
         ) as saver:
             saver.stdout.readline()
             time.sleep(delay)
+            assert saver.poll() is None
             saver.kill()
-        assert saver.returncode == -signal.SIGKILL
         loaded = ReplayBuffer.load(path)
         if len(loaded) == 400:
             assert (loaded.get(loaded.ids()).next_obs == 9).all()
@@ -254,6 +253,7 @@ except OSError as error:
 
 
 @pytest.mark.parametrize("setup", ["", "import os; vars(os).pop('O_TMPFILE', None)"])
+@pytest.mark.posix
 def test_a_failed_write_keeps_the_earlier_checkpoint(path, setup):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))"
     printed = run_python("\n".join([SAVER, setup, limit, FAILING_SAVE]), path)
@@ -277,6 +277,42 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(path, tmp_path_factory):
     assert_is_the_sample(ReplayBuffer.load(path))
 
 
+def test_a_save_over_a_file_that_is_being_read_leaves_one_checkpoint_whole(path):
+    """Windows refuses the save, and other systems let the reader keep the earlier file."""
+    earlier = path.read_bytes()
+    with path.open("rb") as reader:
+        if sys.platform == "win32":
+            with pytest.raises(PermissionError, match="another program may have it open"):
+                scalar_buffer().save(path)
+            assert path.read_bytes() == earlier
+        else:
+            scalar_buffer().save(path)
+            assert len(ReplayBuffer.load(path)) == 0
+        assert reader.read() == earlier
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("can", [True, False])
+def test_on_macos_a_save_asks_the_drive_to_flush(can, path, monkeypatch):
+    import fcntl
+
+    calls = []
+
+    def flush_drive(descriptor, command):
+        calls.append(command)
+        if not can:
+            raise OSError(errno.ENOTSUP, "not on this file system")
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", flush_drive)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("fsync"))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    scalar_buffer().save(path)
+    assert calls == ([51] if can else [51, "fsync"]) * 2  # the file, and then its folder
+
+
+@pytest.mark.posix
 def test_saving_follows_links_and_keeps_permissions(path):
     link = path.with_name("latest")
     link.symlink_to(path.name)
@@ -286,6 +322,7 @@ def test_saving_follows_links_and_keeps_permissions(path):
     assert len(ReplayBuffer.load(path)) == 0
 
 
+@pytest.mark.posix
 def test_only_a_regular_file_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, message in [(".", "regular"), ("pipe", "regular"), ("missing/file", "No such")]:

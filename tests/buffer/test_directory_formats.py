@@ -1,7 +1,6 @@
 """Stored directories: each format opens, format 1 migrates whole, and damage is caught."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import os
@@ -20,7 +19,8 @@ from replaymem._core.store import layout
 
 from ..support.helpers import assert_identical, run_python, scalar_buffer, walk
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="directories need Linux")
+pytestmark = pytest.mark.linux
+fcntl = pytest.importorskip("fcntl")
 
 
 @pytest.fixture

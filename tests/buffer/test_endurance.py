@@ -1,7 +1,6 @@
 """Long runs, large buffers and interruptions."""
 
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from replaymem import Field, ReplayBuffer
 
 from ..support.helpers import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they use shared buffers and /proc")
+pytestmark = pytest.mark.linux
 
 
 def test_memory_stays_flat_and_no_reference_leaks():

@@ -35,6 +35,7 @@ INTERRUPTING = """
 """
 
 
+@pytest.mark.posix
 def test_a_preference_database_stays_unlocked_and_its_counts_right():
     source = """
     db, rng = rm.PrefDB(3), random.Random(0)
@@ -46,6 +47,7 @@ def test_a_preference_database_stays_unlocked_and_its_counts_right():
     run_python(INTERRUPTING + source)
 
 
+@pytest.mark.posix
 def test_statistics_and_receivers_stay_unlocked():
     source = """
     stats, receiver = rm.RunningStats(), rm.PrefBuffer(rm.PrefDB(3), rm.PrefDB(1))
@@ -57,6 +59,7 @@ def test_statistics_and_receivers_stay_unlocked():
 
 
 @pytest.mark.parametrize("shared", [False, True] if sys.platform == "linux" else [False])
+@pytest.mark.posix
 def test_pickling_and_dropping_buffers_neither_swallows_nor_disguises_it(shared):
     source = f"""
     def build_copy_and_drop():
@@ -69,6 +72,7 @@ def test_pickling_and_dropping_buffers_neither_swallows_nor_disguises_it(shared)
     assert run_python(INTERRUPTING + source) == "1500\n"
 
 
+@pytest.mark.posix
 def test_a_study_stays_unlocked_and_whole(tmp_path):
     source = """
     study = rm.prefs.Study(sys.argv[1])
@@ -122,7 +126,7 @@ STOPPED_HOLDER = """
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
+@pytest.mark.linux
 def test_a_wait_for_a_stopped_process_yields_to_signals_and_to_a_fork(tmp_path):
     source = """
         calls = [len, repr, lambda b: b.sample(1), lambda b: b.sample(9), lambda b: b.clear()]
@@ -144,6 +148,7 @@ def test_a_wait_for_a_stopped_process_yields_to_signals_and_to_a_fork(tmp_path):
     assert printed.split() == ["interrupted"] * 7 + ["0"]
 
 
+@pytest.mark.posix
 def test_a_wait_for_a_locked_study_yields_to_ctrl_c(tmp_path):
     source = """
         import signal, sqlite3, sys, replaymem as rm

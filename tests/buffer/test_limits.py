@@ -1,7 +1,5 @@
 """Buffers under the limits that clusters and containers set."""
 
-import sys
-
 import pytest
 
 from replaymem import Field, ReplayBuffer
@@ -9,7 +7,7 @@ from replaymem._os import limits
 
 from ..support.helpers import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
+pytestmark = pytest.mark.linux
 
 UNDER_A_LIMIT = """
     import resource, sys, warnings, numpy as np, replaymem as rm

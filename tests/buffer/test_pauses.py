@@ -1,7 +1,6 @@
 """`paused`: whom it holds back, and that it always ends."""
 
 import gc
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,10 +11,10 @@ from replaymem import ReplayBuffer
 
 from ..support.helpers import run_python, scalar_buffer, walk
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
 
-
-@pytest.fixture(params=[False, pytest.param(True, marks=on_linux)], ids=["private", "shared"])
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=pytest.mark.linux)], ids=["private", "shared"]
+)
 def buffer(request):
     with scalar_buffer(shared=request.param) as buffer:
         yield buffer
@@ -77,7 +76,7 @@ def test_it_outlasts_the_thread_that_began_it(buffer):
     assert len(buffer) == 1
 
 
-@on_linux
+@pytest.mark.linux
 def test_a_thread_knows_its_pause_through_another_handle(tmp_path):
     gc.collect()
     buffer = scalar_buffer(shared=True)
@@ -90,7 +89,7 @@ def test_a_thread_knows_its_pause_through_another_handle(tmp_path):
     assert open_files() <= descriptors
 
 
-@on_linux
+@pytest.mark.linux
 def test_a_forked_child_neither_ends_its_parents_pause_nor_prolongs_it():
     source = """
         import os, signal, time, replaymem as rm

@@ -17,7 +17,6 @@ from replaymem.integrations import prefetch
 from ..support.helpers import run_python, scalar_buffer, walk
 from ..support.redis_server import wait_until
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
 DRAWS = [
     lambda buffer, count: buffer.sample(count),
     lambda buffer, count: buffer.sample_ids(count),
@@ -107,7 +106,7 @@ def test_threads_keep_the_ratio_and_a_large_batch_counts_once():
     assert buffer.stats()["drawn"] == 1200
 
 
-@on_linux
+@pytest.mark.linux
 def test_processes_take_turns_and_a_directory_keeps_the_count(tmp_path):
     source = """
         import os, sys, replaymem as rm
@@ -149,7 +148,7 @@ def test_a_waiter_holds_nothing_and_yields_to_close(tmp_path):
                 waiter.result(60)
 
 
-@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=on_linux)])
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.linux)])
 def test_a_draw_that_could_never_start_inside_a_pause_is_refused(shared):
     buffer = scalar_buffer(limit=RateLimit(1), shared=shared)
     walk(buffer, [0, 1])
@@ -161,13 +160,13 @@ def test_a_draw_that_could_never_start_inside_a_pause_is_refused(shared):
 
 def test_ctrl_c_ends_a_wait_and_a_waiting_prefetch_lets_python_exit():
     source = """
-        import signal, replaymem as rm
+        import signal, threading, replaymem as rm
 
         field = rm.Field((), "int8")
         buffer = rm.ReplayBuffer(9, field, field, limit=rm.RateLimit(1))
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
             buffer.sample(1)
         except KeyboardInterrupt:
             buffer.add(0, 0, 0, 0, False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -296,3 +297,18 @@ def test_bad_construction(changes, error, message):
 def test_bad_field(arguments, error):
     with pytest.raises(error, match=r"dtype|shape"):
         Field(*arguments)
+
+
+def test_other_systems_refuse_sharing_by_name(monkeypatch, tmp_path):
+    if sys.platform == "linux":
+        monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(NotImplementedError, match=f"shared=True needs Linux: on {sys.platform}"):
+        scalar_buffer(shared=True)
+    for call in [
+        lambda: scalar_buffer(directory=tmp_path / "new"),
+        lambda: ReplayBuffer.open(tmp_path),
+        lambda: ReplayBuffer.attach("handle"),
+    ]:
+        with pytest.raises(NotImplementedError, match="needs Linux"):
+            call()
+    assert not list(tmp_path.iterdir())

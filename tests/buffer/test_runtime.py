@@ -51,6 +51,7 @@ def test_no_row_is_torn_by_a_writer(busy_memory):
         assert_whole(busy_memory.batch(8))
 
 
+@pytest.mark.posix
 def test_a_fork_in_mid_write_gives_a_whole_memory(busy_memory):
     for _ in range(20):
         busy_memory.batch(16)
@@ -99,6 +100,7 @@ def test_a_large_batch_is_an_ordinary_array():
     assert np.zeros(1 << 20).sum() == 0
 
 
+@pytest.mark.posix
 def test_ctrl_c_never_leaves_writes_paused():
     printed = run_python("""
         import signal
@@ -119,7 +121,14 @@ def test_ctrl_c_never_leaves_writes_paused():
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("options", ["", "compress=True", "compress=True, directory=sys.argv[1]"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "compress=True",
+        pytest.param("compress=True, directory=sys.argv[1]", marks=pytest.mark.linux),
+    ],
+)
 def test_a_thread_with_the_smallest_stack(options, tmp_path):
     source = f"""
         import contextlib, sys, threading, numpy as np, replaymem as rm

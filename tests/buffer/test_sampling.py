@@ -139,6 +139,7 @@ def test_the_stream_follows_the_seed_and_nothing_else():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix
 def test_forked_children_draw_their_own_repeatable_streams():
     def family():
         buffer, context = filled(1), multiprocessing.get_context("fork")

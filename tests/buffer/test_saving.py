@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import pickle
-import sys
 import threading
 from unittest import mock
 
@@ -17,8 +16,7 @@ from ..support.helpers import numbered_episode, pairs, run_python, scalar_buffer
 from ..support.redis_server import wait_until
 from ..support.saves import held_save
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
-places = pytest.mark.parametrize("shared", [False, pytest.param(True, marks=on_linux)])
+places = pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.linux)])
 
 
 @pytest.fixture
@@ -193,7 +191,7 @@ def test_one_that_ctrl_c_meets_in_the_queue_never_runs(path, caplog):
     assert (len(ReplayBuffer.load(path)), caplog.records) == (1, [])
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.parametrize("name", ["saved", "missing/saved"])
 def test_its_future_does_not_keep_a_directory_open(tmp_path, name):
     buffer = scalar_buffer(directory=tmp_path / "live")
@@ -216,6 +214,7 @@ SLOW_SAVE = """
 """
 
 
+@pytest.mark.posix
 def test_python_waits_for_it_at_exit_and_a_forked_child_does_not(path):
     source = """
     buffer.save(sys.argv[1], wait=False)
@@ -239,7 +238,7 @@ def test_one_that_starts_as_python_exits_is_finished(path):
     assert pairs(ReplayBuffer.load(path)) == [(1, 2)]
 
 
-@on_linux
+@pytest.mark.linux
 def test_an_add_goes_on_once_the_process_that_was_saving_is_killed(path):
     source = """
     if os.fork() == 0:

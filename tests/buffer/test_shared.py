@@ -1,5 +1,4 @@
 import errno
-import fcntl
 import multiprocessing
 import os
 import pickle
@@ -19,7 +18,8 @@ from replaymem import Field, ReplayBuffer
 
 from ..support.helpers import pairs, run_python, scalar_buffer, walk
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
+pytestmark = pytest.mark.linux
+fcntl = pytest.importorskip("fcntl")
 ROOT = Path(__file__).parents[2]
 
 
@@ -236,14 +236,6 @@ def test_a_full_disk_is_an_error_and_the_buffer_stays_whole(in_private_mounts, t
 def test_rows_that_cannot_fit_in_ram_are_refused_before_they_are_allocated():
     with pytest.raises(MemoryError, match="needs at least"):
         ReplayBuffer(10**8, Field((), "int8"), Field((50_000,), "int8"), shared=True)
-
-
-def test_other_platforms_are_refused_by_name(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(NotImplementedError, match="shared=True needs Linux: on darwin"):
-        scalar_buffer(shared=True)
-    with pytest.raises(NotImplementedError, match="directory= needs Linux"):
-        scalar_buffer(directory=tmp_path)
 
 
 def test_sharing_needs_no_memfd_create_in_python(monkeypatch):

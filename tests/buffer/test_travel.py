@@ -5,7 +5,6 @@ import io
 import multiprocessing
 import os
 import pickle
-import sys
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
@@ -21,7 +20,7 @@ from ..support.environments import Wanderer
 from ..support.helpers import numbered_episode, run_python, scalar_buffer, walk
 
 pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux"),
+    pytest.mark.linux,
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]
 

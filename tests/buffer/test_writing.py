@@ -1,7 +1,6 @@
 """`update`, `extend`, `priority=` and `summed=`, beyond what the state machine covers."""
 
 import pickle
-import sys
 import threading
 
 import numpy as np
@@ -88,7 +87,7 @@ def test_summed_extras_follow_the_reward_and_are_stored_as_they_came():
     assert buffer.summed == ("cost",)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="directories need Linux")
+@pytest.mark.linux
 def test_extending_a_directory_takes_no_more_of_the_disk_than_adding(tmp_path):
     frames = np.random.default_rng(0).integers(0, 256, (2004, 9999), np.uint8)
     obs = np.lib.stride_tricks.sliding_window_view(frames, 4, 0).swapaxes(1, 2)

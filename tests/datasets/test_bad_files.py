@@ -118,11 +118,11 @@ def test_an_hdf5_file_reaches_no_other_file(trick, path, tmp_path):
     refused(path, "16 levels" if trick == "loop" else "other file")
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGPROF], ids=["crash", "hang"])
+@pytest.mark.parametrize("fate", ["SIGTERM", pytest.param("SIGPROF", marks=pytest.mark.posix)])
 def test_the_end_of_the_hdf5_library_is_an_error(fate, path):
     with open_hdf5(write_hdf5(path, flat(play()))) as file:
         column = file.columns("/")["rewards"]
-        file._child.send_signal(fate)
+        file._child.send_signal(getattr(signal, fate))
         file._child.wait()
         with pytest.raises(ValueError, match="crashed or hung"):
             column[:1]
@@ -133,8 +133,9 @@ def test_bad_arguments_are_named(path, tmp_path):
     refused(path, "mask does not apply to a D4RL file", mask="train")
     refused(path, "a rate limit would make the load wait", limit=RateLimit(1))
     refused(write_npz(path, {"states": [1]}), "archive of 'states'.*from_arrays")
-    os.mkfifo(tmp_path / "pipe")
-    refused(tmp_path / "pipe", "not a regular file")
+    if os.name == "posix":
+        os.mkfifo(tmp_path / "pipe")
+        refused(tmp_path / "pipe", "not a regular file")
     with pytest.raises(FileNotFoundError):
         datasets.load(tmp_path / "none")
     with pytest.raises(TypeError, match="from_arrays"):

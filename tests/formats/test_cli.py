@@ -1,6 +1,6 @@
 import json
 import subprocess
-import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ def path(tmp_path):
 
 
 def test_the_installed_command_tells_its_version():
-    command = Path(sys.executable).with_name("replaymem")
+    command = Path(sysconfig.get_path("scripts"), "replaymem")
     printed = subprocess.check_output([command, "--version"], text=True)
     assert printed == f"replaymem {replaymem.__version__}\n"
 

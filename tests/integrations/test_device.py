@@ -1,7 +1,6 @@
 """`DeviceSampler`, on the CPU and on any GPU, against what the host draws from the same seed."""
 
 import multiprocessing
-import sys
 import threading
 
 import numpy as np
@@ -176,7 +175,7 @@ def keep_writing(buffer, stop):
 
 
 @MODES
-@pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
+@pytest.mark.linux
 def test_no_row_is_torn_by_another_process(sampler_of, resident):
     number, context = Field((), "int64"), multiprocessing.get_context("spawn")
     buffer = ReplayBuffer(40, Field((500,), "int64"), number, extras={"echo": number}, shared=True)

@@ -218,6 +218,7 @@ def test_ale_stores_what_its_environments_give_alone(extra, mode, batch_size, li
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_a_forked_copy_of_a_buffer_is_refused():
     buffer = ReplayBuffer.for_env(Wanderer(), 9)
     if (child := os.fork()) == 0:

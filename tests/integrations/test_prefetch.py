@@ -49,7 +49,7 @@ def test_sequences_and_errors_come_through():
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will", "ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+@pytest.mark.parametrize("start", [None, pytest.param("fork", marks=pytest.mark.posix), "spawn"])
 def test_a_loader_gets_distinct_batches_of_tensors(extra, start):
     torch = extra("torch")
     dataset = replaymem.integrations.torch.ReplayDataset(filled(), 8, count=5)

@@ -54,8 +54,10 @@ def test_bad_construction(arguments, error, message):
         ReplayMemory(**{"buffer_size": 8, "state_shape": (2,), "action_dim": 2, **arguments})
 
 
-def test_a_memory_larger_than_ram_warns_at_once():
-    with pytest.warns(RuntimeWarning, match="GB when full"):
+def test_a_memory_larger_than_ram_says_so_at_once():
+    """Windows promises no memory that it does not have."""
+    refused = pytest.raises(MemoryError, match="no room for the buffer's states")
+    with refused if sys.platform == "win32" else pytest.warns(RuntimeWarning, match="GB when full"):
         ReplayMemory(10**6, (2000, 2000), 1)
 
 
@@ -151,7 +153,7 @@ def test_an_input_that_rebuilds_the_memory_does_no_harm():
 
 
 @pytest.mark.unsanitized
-@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA to count mappings")
+@pytest.mark.linux
 def test_running_out_of_memory_loses_nothing():
     printed = run_python("""
         import resource

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -21,7 +22,7 @@ from ..support.studies import clip, frames, make_study
 
 @pytest.fixture
 def study(tmp_path):
-    return make_study(tmp_path / "a study?.db")
+    return make_study(tmp_path / f"a study #%41{'?' * (os.name == 'posix')}.db")
 
 
 def test_clips_and_votes_come_back(study):

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import itertools
+import multiprocessing
 import os
 import shutil
 import signal
 import sqlite3
+import sys
 import tempfile
 import threading
 from contextlib import closing
@@ -102,17 +104,23 @@ def test_labellers_vote_during_a_large_write_and_see_it_whole(study, monkeypatch
     assert len(study.votes().query) == len(seen) + after[2]
 
 
+def import_until_killed(study_path, table_path, writes):
+    monkeypatch, left = pytest.MonkeyPatch(), iter(range(writes - 1, -1, -1))
+    use_small_turns(monkeypatch)
+    study = Study(study_path)
+    after_each_write(monkeypatch, lambda: next(left) or os.kill(os.getpid(), 9))
+    study.import_votes(table_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("writes", range(1, 13))
-def test_an_import_that_is_killed_leaves_all_or_nothing(study, monkeypatch, tmp_path, writes):
+def test_an_import_that_is_killed_leaves_all_or_nothing(study, tmp_path, writes):
     path = table(tmp_path / "votes", ROWS)
-    if (child := os.fork()) == 0:
-        left = iter(range(writes - 1, -1, -1))
-        after_each_write(monkeypatch, lambda: next(left) or os.kill(os.getpid(), signal.SIGKILL))
-        try:
-            study.import_votes(path)
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    child = context.Process(target=import_until_killed, args=(study.path, path, writes))
+    child.start()
+    child.join()
+    assert abs(child.exitcode) == 9 or (child.exitcode == 0 and writes > 3)
     before = held(study)
     assert before in ([], ROWS)
     assert Desk(study, 3).offer("new", [], 1)["remaining"] == (5 if before else 6)
@@ -133,6 +141,7 @@ def test_two_imports_of_one_table_at_once_add_it_once(study, tmp_path):
     assert (sorted(added), held(study)) == ([0, len(ROWS)], ROWS)
 
 
+@pytest.mark.posix
 def test_a_forked_child_does_not_keep_a_killed_writers_lock(study):
     source = """
         import os, signal, sys, replaymem as rm
@@ -178,6 +187,7 @@ def test_a_row_and_the_next_pair_take_the_same_work_at_any_size(tmp_path, monkey
         assert 0 < work[call, 80] < 1.5 * work[call, 12]
 
 
+@pytest.mark.posix
 def test_a_child_forked_during_a_call_reads_whole_and_locks_nobody_out(tmp_path):
     study, stop = make_study(tmp_path / "study", clips=40), threading.Event()
 

@@ -241,6 +241,7 @@ def test_close_stops_the_thread(shared):
         shared.push([[1, 2]])
 
 
+@pytest.mark.posix
 def test_a_forked_child_subscribes_anew(redis_server):
     source = """
         import os, sys, time, types

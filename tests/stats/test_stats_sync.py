@@ -97,6 +97,7 @@ def test_a_worker_restarted_from_an_old_file_counts_nothing_twice(redis_server, 
     assert_moments(stats, VALUES[0, :4].reshape(-1, 2))
 
 
+@pytest.mark.posix
 def test_forked_workers_count_what_they_inherit_once(redis_server):
     source = """
         import os, sys, replaymem

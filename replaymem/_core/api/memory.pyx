@@ -203,7 +203,9 @@ cdef class MemoryCore:
         cdef cnp.ndarray positions = POSITION.output(&shape, FRESH)
         draw_global(get_bit_generator(), <int64_t*>data(positions), cnp.PyArray_SIZE(positions),
                     size)
-        return positions.item() if n is None else positions
+        if n is None:
+            return positions.item()
+        return positions if sizeof(long) == 8 else positions.astype("l")  # as randint on Windows
 
     def batch(self, batch_size: int | Sequence[int] | None = None,
               idxs: ArrayLike | None = None) -> Batch:
