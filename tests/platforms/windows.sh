@@ -15,13 +15,13 @@ windows_python() {
 }
 
 fetch_python win-64 "$work/python"
-test -d "$packages/numpy" || install_for win_amd64 "$packages" numpy pip
+test -d "$packages/numpy" || install_for win_amd64 "$packages" numpy
 copy_tree "$work/tree"
 (cd "$work/tree" && REPLAYMEM_WINDOWS_PYTHON=$work/python "$python" -W ignore setup.py --quiet \
     bdist_wheel --plat-name win_amd64 --dist-dir "$work/dist")
 wheel=$(echo "$work"/dist/*.whl)
 # pip weighs a requirement's conditions by this system, so it would miss colorama.
-install_for win_amd64 "$packages" "${wheel}[test]" colorama
+install_for win_amd64 "$packages" "${wheel}[test]" colorama pip
 
 # Beside the source folder, the tests would import that and not the wheel.
 rm -rf "$work/run"
