@@ -15,14 +15,11 @@ from .timing import Row
 
 def _line(row: Row) -> str:
     ratio = row.rival / row.ours
-    verdict = ""
-    if row.target is not None:
-        verdict = f"{row.target:.3g}x, {'met' if ratio >= row.target else 'MISSED'}"
     ours, rival = (
         f"{value:,.0f} {row.unit}" if value >= 100 else f"{value:.3g} {row.unit}"
         for value in (row.ours, row.rival)
     )
-    return f"| {row.workload} | {ours} | {row.rival_name} | {rival} | {ratio:.3g}x | {verdict} |"
+    return f"| {row.workload} | {ours} | {row.rival_name} | {rival} | {ratio:.3g}x |"
 
 
 def main() -> None:
@@ -34,8 +31,8 @@ def main() -> None:
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(sorted(unknown))}")
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}\n")
-    print("| Workload | replaymem | Against | Its figure | Ratio | Target |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("| Workload | replaymem | Against | Its figure | Ratio |")
+    print("| --- | --- | --- | --- | --- |")
     for group in groups:
         for row in measure(group):
             print(_line(row), flush=True)

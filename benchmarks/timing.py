@@ -23,7 +23,6 @@ class Row(NamedTuple):
     ours: float
     rival_name: str
     rival: float
-    target: float | None
     unit: str = "µs"
 
 
@@ -49,14 +48,11 @@ def median_microseconds(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict
     return {name: 1e6 * statistics.median(values) for name, values in times.items()}
 
 
-def race(workload: str, ours: Call, rivals: Mapping[str, Call], target: float | None) -> list[Row]:
-    """A row for each rival, fastest first. The target applies to the fastest."""
+def race(workload: str, ours: Call, rivals: Mapping[str, Call]) -> list[Row]:
+    """A row for each rival, fastest first."""
     times = median_microseconds({"": ours, **rivals})
     ranked = sorted(rivals, key=times.__getitem__)
-    return [
-        Row(workload, times[""], name, times[name], target if name == ranked[0] else None)
-        for name in ranked
-    ]
+    return [Row(workload, times[""], name, times[name]) for name in ranked]
 
 
 def seconds(call: Call, count: int) -> float:

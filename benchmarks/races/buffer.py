@@ -24,7 +24,6 @@ from ..workloads.buffer import (
 from . import peers
 
 SMALL, LARGE, ATARI = WORKLOADS["small"], WORKLOADS["large"], WORKLOADS["atari"]
-SAMPLE_TARGETS = {"small": 2.5, "medium": 2, "large": 1.7, "atari": 1.7}
 
 
 def calls(buffer: ReplayBuffer, workload: Workload) -> dict[str, Call]:
@@ -39,26 +38,26 @@ def calls(buffer: ReplayBuffer, workload: Workload) -> dict[str, Call]:
 
 
 def _against_peers(
-    workload: Workload, races: dict[str, tuple[str, float]], prioritized: bool = False
+    workload: Workload, races: dict[str, str], prioritized: bool = False
 ) -> Iterator[Row]:
     ours = calls(full_buffer(workload, alpha=peers.ALPHA if prioritized else None), workload)
     theirs = {name: build(workload, prioritized) for name, build in peers.installed().items()}
-    for call, (title, target) in races.items():
+    for call, title in races.items():
         rivals = {name: offered[call] for name, offered in theirs.items() if offered}
-        yield from race(title, ours[call], rivals, target)
+        yield from race(title, ours[call], rivals)
 
 
 def against_peers() -> Iterator[Row]:
     if not peers.installed():
         print("no peer is installed: install the bench extra", file=sys.stderr)
         return
-    for name, workload in WORKLOADS.items():
-        races = {"sample": (f"Sample {workload.title}", SAMPLE_TARGETS[name])}
+    for workload in WORKLOADS.values():
+        races = {"sample": f"Sample {workload.title}"}
         if workload is SMALL:
-            races["add"] = ("Add one step: 17 float32", 1.8)
+            races["add"] = "Add one step: 17 float32"
         yield from _against_peers(workload, races)
     title = f"Prioritized: sample {SMALL.title}, and update"
-    yield from _against_peers(SMALL, {"update": (title, 10)}, prioritized=True)
+    yield from _against_peers(SMALL, {"update": title}, prioritized=True)
 
 
 def cold_copy(size: int) -> Call:
@@ -72,7 +71,7 @@ def _on_one_thread(workload: Workload) -> list[Row]:
     sample = calls(full_buffer(workload), workload)["sample"]
     copy = cold_copy(2 * sample().obs.nbytes)
     threads = set_threads(1)
-    rows = race(f"One thread: {workload.title}", sample, {"a cold copy": copy}, 1 / 1.2)
+    rows = race(f"One thread: {workload.title}", sample, {"a cold copy": copy})
     set_threads(threads)
     return rows
 
@@ -86,7 +85,7 @@ def _widening() -> list[Row]:
         rows = np.random.randint(0, LARGE.capacity, LARGE.batch)
         return states[rows].astype(np.float32), states[rows + 1].astype(np.float32)
 
-    return race(f"Widened to float32: {LARGE.title}", sample, {"NumPy": gather}, 5)
+    return race(f"Widened to float32: {LARGE.title}", sample, {"NumPy": gather})
 
 
 def against_limits() -> Iterator[Row]:
@@ -96,20 +95,20 @@ def against_limits() -> Iterator[Row]:
     buffer = full_buffer(SMALL)
     usual = calls(buffer, SMALL)
     three_steps = partial(buffer.sample, SMALL.batch, n_step=3)
-    yield from race(f"`n_step=3`: {SMALL.title}", three_steps, {"1 step": usual["sample"]}, 1 / 1.5)
+    yield from race(f"`n_step=3`: {SMALL.title}", three_steps, {"1 step": usual["sample"]})
     if importlib.util.find_spec("torch"):
         title, as_tensors = f"`torch()`: {SMALL.title}", lambda: buffer.sample(SMALL.batch).torch()
-        yield from race(title, as_tensors, {"NumPy arrays": usual["sample"]}, 0.45)
+        yield from race(title, as_tensors, {"NumPy arrays": usual["sample"]})
     tenfold = calls(full_buffer(SMALL._replace(capacity=10 * SMALL.capacity)), SMALL)
     for call in ["sample", "sequences", "add"]:
-        yield from race(f"Capacity 10M: {call}", tenfold[call], {"1M": usual[call]}, 1 / 1.5)
+        yield from race(f"Capacity 10M: {call}", tenfold[call], {"1M": usual[call]})
 
 
 def resident_memory() -> Iterator[Row]:
     if sys.platform != "linux":
         return
     title, ours = "Resident memory of an Atari transition", resident_bytes_per_transition(ATARI)
-    yield Row(title, ours, "the target", 7300, 1, "B")
+    yield Row(title, ours, "a frame", 84 * 84, "B")
     builders = {
         "SB3": lambda workload: peers.installed()["SB3"](workload, False),
         "SB3, optimize_memory_usage": peers.sb3_sharing_states,
@@ -120,7 +119,7 @@ def resident_memory() -> Iterator[Row]:
             held = build(ATARI)
             before = resident_bytes()
             del held
-            yield Row(title, ours, name, (before - resident_bytes()) / ATARI.capacity, None, "B")
+            yield Row(title, ours, name, (before - resident_bytes()) / ATARI.capacity, "B")
 
 
 def last_axis() -> Iterator[Row]:
@@ -133,4 +132,4 @@ def last_axis() -> Iterator[Row]:
         "cpprb, next_of and stack_compress": peers.cpprb_sharing_frames(ATARI)["sample"],
     }
     title = f"Sample {ATARI.title}, on the last axis"
-    yield from race(title, partial(buffer.sample, ATARI.batch), rivals, 1.2)
+    yield from race(title, partial(buffer.sample, ATARI.batch), rivals)

@@ -55,9 +55,9 @@ def _compare(title: str, buffer: ReplayBuffer, folder: Path) -> Iterator[Row]:
         times = median_microseconds(calls, ROUNDS)
         mine = times.pop("")
         for name, taken in times.items():
-            yield Row(f"{verb} {title}", mine / 1000, name, taken / 1000, 1 / 1.5, "ms")
+            yield Row(f"{verb} {title}", mine / 1000, name, taken / 1000, "ms")
     extra = max(extra_bytes(save), extra_bytes(load)) / 1e6
-    yield Row(f"Extra memory to save or load {title}", extra, "the target", 100, 1, "MB")
+    yield Row(f"Extra memory to save or load {title}", extra, "the file", array.nbytes / 1e6, "MB")
 
 
 def compare() -> Iterator[Row]:
@@ -97,4 +97,4 @@ def waits() -> Iterator[Row]:
                 for call in runs[0]:
                     title = f"Three saves of {saved}{', learning' * learns}: the longest {call}"
                     longest = max(run[call] for run in runs)
-                    yield Row(title, longest, "a whole save", whole, None, "ms")
+                    yield Row(title, longest, "a whole save", whole, "ms")

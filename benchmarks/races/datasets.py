@@ -65,8 +65,8 @@ def compare() -> Iterator[Row]:
         usual, large = _write(Path(folder, "usual"), ROWS), _write(Path(folder, "large"), 10 * ROWS)
         calls = {"": partial(datasets.load, usual), "h5py": partial(_read_whole, usual)}
         ours, plain = (time / 1000 for time in median_microseconds(calls, 5).values())
-        yield Row("Load 1M rows of D4RL", ours, "reading the arrays with h5py", plain, None, "ms")
+        yield Row("Load 1M rows of D4RL", ours, "reading the arrays with h5py", plain, "ms")
         parts = ["Memory besides the buffer", "Memory of the HDF5 library's process"]
         sizes = zip(parts, _extra_megabytes(large), _extra_megabytes(usual), strict=True)
         for part, at_large, at_usual in sizes:
-            yield Row(f"{part}, at 10M rows", at_large, "1M rows", at_usual, None, "MB")
+            yield Row(f"{part}, at 10M rows", at_large, "1M rows", at_usual, "MB")

@@ -61,8 +61,8 @@ def _capped(members: Path, folder: str) -> list[Row]:
     title = "On disk, 8 times a memory cap"
     os.sync()
     sample = partial(buffer.sample, WORKLOAD.batch)
-    rows = race(f"{title}: sample 32 Atari stacks", sample, {"np.memmap": plain_sample}, None)
-    return [Row(f"{title}: add, past the wrap", ours, "np.memmap", plain, None), *rows]
+    rows = race(f"{title}: sample 32 Atari stacks", sample, {"np.memmap": plain_sample})
+    return [Row(f"{title}: add, past the wrap", ours, "np.memmap", plain), *rows]
 
 
 def compare() -> Iterator[Row]:

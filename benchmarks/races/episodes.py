@@ -21,12 +21,12 @@ def hard_cases() -> Iterator[Row]:
         for learns in [False, True]:
             title = f"`{method}`: 64 of 40 from 2M, aged priorities{', in a loop' * learns}"
             hard, easy = (episodes.aged(method, is_aged, learns) for is_aged in [True, False])
-            yield from race(title, hard, {"even priorities": easy}, 0.33)
+            yield from race(title, hard, {"even priorities": easy})
         hard, easy = (episodes.rare(method, rows) for rows in [2_000_000, 20_000])
         title = f"`{method}`: 16 of 64 from 2M, 1% of episodes long enough"
-        yield from race(title, hard, {"20,000 such rows": easy}, 0.33)
+        yield from race(title, hard, {"20,000 such rows": easy})
     far, near = map(partial(episodes.walks, episodes.uneven_buffer()), [1000, 1])
-    yield from race("`walk` 256 rows by 1,000, in uneven environments", far, {"by 1": near}, 0.25)
+    yield from race("`walk` 256 rows by 1,000, in uneven environments", far, {"by 1": near})
 
 
 def _slice_sampler(with_next: bool) -> Call:
@@ -80,9 +80,9 @@ def against_peers() -> Iterator[Row]:
         title = f"`sample_windows`: 16 of 64 of 64x64x3, {'with' if with_next else 'no'} `next_obs`"
         ours = episodes.pixel_windows(buffer, with_next)
         size = (1 + with_next) * np.prod([*episodes.PIXEL_WINDOWS, *episodes.PIXELS])
-        yield from race(title, ours, {"a cold copy": cold_copy(size)}, 0.8)
+        yield from race(title, ours, {"a cold copy": cold_copy(size)})
         if importlib.util.find_spec("torchrl"):
-            yield from race(title, ours, {"TorchRL's SliceSampler": _slice_sampler(with_next)}, 3)
+            yield from race(title, ours, {"TorchRL's SliceSampler": _slice_sampler(with_next)})
     if importlib.util.find_spec("stable_baselines3"):
         rivals = {"SB3's HerReplayBuffer": _her_buffer()}
-        yield from race("`hindsight`: 256 of 1M", episodes.goals(), rivals, 10)
+        yield from race("`hindsight`: 256 of 1M", episodes.goals(), rivals)

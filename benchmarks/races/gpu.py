@@ -23,14 +23,14 @@ class Case(NamedTuple):
     obs: Field
     action: Field
     stack: int
-    targets: dict[int, float]  # against TorchRL, by the size of a batch
+    batch_sizes: list[int]
 
 
 _STACKS = Field((4, 84, 84), "uint8")
 CASES = [
-    Case("17 float32", 1_000_000, Field((17,), "float32"), Field((6,), "float32"), 1, {256: 2}),
-    Case("235 float32", 500_000, Field((235,), "float32"), Field((12,), "float32"), 1, {32768: 1}),
-    Case("Atari stacks", 50_000, _STACKS, Field((), "int64"), 4, {32: 2, 512: 1}),
+    Case("17 float32", 1_000_000, Field((17,), "float32"), Field((6,), "float32"), 1, [256]),
+    Case("235 float32", 500_000, Field((235,), "float32"), Field((12,), "float32"), 1, [32768]),
+    Case("Atari stacks", 50_000, _STACKS, Field((), "int64"), 4, [32, 512]),
 ]
 
 
@@ -80,20 +80,19 @@ def _compare(case: Case, device: str) -> Iterator[Row]:
         index = torch.randint(case.capacity, (size,), device=device)
         return {name: tensor[index] for name, tensor in rows.items()}
 
-    for size, target in case.targets.items():
+    for size in case.batch_sizes:
         title, copied = f"{size:,} of {case.title}", lambda n: buffer.sample(n).torch(device)
         ours, theirs = waited(staged.sample, size), waited(copied, size)
-        yield from race(f"Staged: {title}", ours, {"`sample().torch(device)`": theirs}, 2)
+        yield from race(f"Staged: {title}", ours, {"`sample().torch(device)`": theirs})
         ours, theirs = waited(resident.sample, size), waited(rival.sample, size)
-        yield from race(f"Resident: {title}", ours, {"TorchRL": theirs}, target)
-        yield from race(f"Resident: {title}", ours, {"plain indexing": waited(plain, size)}, None)
+        yield from race(f"Resident: {title}", ours, {"TorchRL": theirs})
+        yield from race(f"Resident: {title}", ours, {"plain indexing": waited(plain, size)})
         step = TensorDict({name: tensor[:ENVS].cpu() for name, tensor in rows.items()}, [ENVS])
         ours = waited(partial(lambda n: (add(), resident.sample(n)), size))
         theirs = waited(lambda n, step=step: (rival.extend(step), rival.sample(n)), size)
-        yield from race(f"Resident: add {ENVS}, then {title}", ours, {"TorchRL": theirs}, None)
+        yield from race(f"Resident: add {ENVS}, then {title}", ours, {"TorchRL": theirs})
     held = sum(tensor.nbytes for tensor in rival.storage[:].values(True, True))
-    target = 2 * case.stack
-    yield Row(f"Resident: {case.title}", resident.nbytes / 1e6, "TorchRL", held / 1e6, target, "MB")
+    yield Row(f"Resident: {case.title}", resident.nbytes / 1e6, "TorchRL", held / 1e6, "MB")
 
 
 def compare() -> Iterator[Row]:

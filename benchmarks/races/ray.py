@@ -37,7 +37,7 @@ def _measure() -> Iterator[Row]:
             times = median_microseconds(calls, rounds=11)
             for key in sharded:
                 title = f"Ray, {key}: {task}, {workload.title.split(maxsplit=3)[3]}"
-                yield Row(title, times[key], "in this process", times["local"], None)
+                yield Row(title, times[key], "in this process", times["local"])
         for buffer in sharded.values():
             buffer.close()
 

@@ -62,10 +62,10 @@ def compare() -> Iterator[Row]:
         return
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
         ours, stock = (fresh.apply(_resident, (side, {})) for side in [True, False])
-        yield Row("SB3 on Pong: resident memory a step", ours, "stock", stock, 7, "B")
+        yield Row("SB3 on Pong: resident memory a step", ours, "stock", stock, "B")
         ours = fresh.apply(_resident, (True, {"compress": True}))
-        yield Row("SB3 on Pong, compressed: the same", ours, "stock", stock, None, "B")
+        yield Row("SB3 on Pong, compressed: the same", ours, "stock", stock, "B")
         for game in ["CartPole-v1", "Pong"]:
             turns = [fresh.apply(_seconds, (side, game)) for side in [True, False] * ROUNDS]
             ours, stock = statistics.median(turns[::2]), statistics.median(turns[1::2])
-            yield Row(f"SB3's DQN on {game}: a short run", ours, "stock", stock, None, "s")
+            yield Row(f"SB3's DQN on {game}: a short run", ours, "stock", stock, "s")

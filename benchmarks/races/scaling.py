@@ -81,16 +81,16 @@ def compression() -> Iterator[Row]:
     for game in GAMES:
         buffer = played(game, ATARI.capacity, ATARI.capacity * 6 // 5, compress=True)
         title = f"Compressed {game.title().replace('_', ' ')}"
-        yield from race(f"{title}: sample 32", partial(buffer.sample, 32), {"SB3": stock}, 1 / 1.5)
+        yield from race(f"{title}: sample 32", partial(buffer.sample, 32), {"SB3": stock})
         before = resident_bytes()
         buffer.close()
         sizes.append((before - resident_bytes()) / ATARI.capacity)
-        yield Row(f"{title}: resident memory a step", sizes[-1], "a frame", 84 * 84, None, "B")
+        yield Row(f"{title}: resident memory a step", sizes[-1], "a frame", 84 * 84, "B")
     title = "Compressed, the mean of these games: resident memory a step"
-    yield Row(title, statistics.mean(sizes), "a frame", 84 * 84, None, "B")
+    yield Row(title, statistics.mean(sizes), "a frame", 84 * 84, "B")
     for game in ["Pong", "MsPacman", "Enduro", "Riverraid"]:
         buffer, title = in_colour(game), f"Compressed {game} in colour: `nbytes` a step"
-        yield Row(title, buffer.nbytes / len(buffer), "a frame", 210 * 160 * 3, None, "B")
+        yield Row(title, buffer.nbytes / len(buffer), "a frame", 210 * 160 * 3, "B")
 
 
 def _calls(buffer: ReplayBuffer, workload: Any) -> dict[str, Call]:
@@ -151,10 +151,10 @@ def sharing() -> Iterator[Row]:
         shared, private = (_calls(full_buffer(workload, shared=s), workload) for s in [True, False])
         for name in ["sample", "add"]:
             title = f"Shared: {name}, {workload.title}"
-            yield from race(title, shared[name], {"private": private[name]}, 1 / 1.5)
+            yield from race(title, shared[name], {"private": private[name]})
     if "cpprb" in peers.installed():
         turns = [_side_by_side(calls) for calls in [shared, _cpprb_calls()] * 5]
         for place, name in enumerate(shared):
             ours, theirs = (statistics.median(t[place] for t in turns[n::2]) for n in range(2))
             title = f"Shared, a writer beside a sampler: {name}"
-            yield Row(title, ours, "cpprb's MPReplayBuffer", theirs, 5)
+            yield Row(title, ours, "cpprb's MPReplayBuffer", theirs)

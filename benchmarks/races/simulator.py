@@ -47,9 +47,9 @@ def _plain_calls() -> dict[str, Call]:
 def compare() -> Iterator[Row]:
     ours, plain = calls(), _plain_calls()
     title, takes = f"Sample {SIMULATOR.title}", {"`np.take`": plain["sample"]}
-    yield from race(title, ours["sample"], takes, 1.7)
+    yield from race(title, ours["sample"], takes)
     threads = set_threads(1)
-    yield from race(f"{title}, on one thread", ours["sample"], takes, None)
+    yield from race(f"{title}, on one thread", ours["sample"], takes)
     set_threads(threads)
     title = "`add_vector`: 1,024 environments of 48 float32"
-    yield from race(title, ours["add"], {"NumPy's slices": plain["add"]}, 1)
+    yield from race(title, ours["add"], {"NumPy's slices": plain["add"]})

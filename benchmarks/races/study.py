@@ -77,10 +77,8 @@ def compare() -> Iterator[Row]:
         ]:
             wait, seconds = longest_wait(large, work)
             title = f"A million votes: a labeller's longest wait during {name}"
-            yield Row(title, wait, "the whole call", seconds, None, "s")
+            yield Row(title, wait, "the whole call", seconds, "s")
         calls = _small_calls(large), _small_calls(small)
         for name in calls[0]:
             times = median_microseconds({"large": calls[0][name], "small": calls[1][name]})
-            yield Row(
-                f"A million votes: {name}", times["large"], "a thousand", times["small"], None
-            )
+            yield Row(f"A million votes: {name}", times["large"], "a thousand", times["small"])

@@ -95,7 +95,7 @@ def compare() -> Iterator[Row]:
         errors = {name: 100 * (1 - right) for name, right in accuracies(setting, methods).items()}
         ours = errors.pop("ours")
         for name, theirs in errors.items():
-            yield Row(f"Wrong labels: {setting}", ours, name, theirs, None, "%")
+            yield Row(f"Wrong labels: {setting}", ours, name, theirs, "%")
 
     run, seconds = simulate(MILLION, 0)[1:], {}
     for name in [name for name in methods if name not in ("the oracle", "majority")]:
@@ -103,4 +103,4 @@ def compare() -> Iterator[Row]:
         methods[name](MILLION, *run)
         seconds[name] = time.perf_counter() - started
     for name in seconds.keys() - {"ours"} or ["ours"]:
-        yield Row("Aggregate a million votes", seconds["ours"], name, seconds[name], None, "s")
+        yield Row("Aggregate a million votes", seconds["ours"], name, seconds[name], "s")

@@ -36,7 +36,7 @@ def full_memory(kind: str, shape: tuple[int, ...], capacity: int = CAPACITY) -> 
 
 
 def compare() -> Iterator[Row]:
-    for name, batch_target in [("poses", 5), ("pixels", 1.3)]:
+    for name in ["poses", "pixels"]:
         shape = SHAPES[name]
         ours, theirs = full_memory("replaymem", shape), full_memory("numpy", shape)
         arguments = episode(shape)
@@ -44,11 +44,9 @@ def compare() -> Iterator[Row]:
             f"`add_episode`, states {shape}",
             partial(ours.add_episode, *arguments),
             {"NumPy": partial(theirs.add_episode, *arguments)},
-            target=10,
         )
         yield from race(
             f"`batch`, states {shape}",
             partial(ours.batch, BATCH),
             {"NumPy": partial(theirs.batch, BATCH)},
-            batch_target,
         )

@@ -85,17 +85,16 @@ def _compare(game: str) -> Iterator[Row]:
     def store_plainly() -> Any:
         return hash(np.array(segment).tobytes()), zlib.compress(pickle.dumps(segment))
 
-    yield from race(f"`PrefDB`: store a {game} segment", store, {"zlib, pickle": store_plainly}, 10)
+    yield from race(f"`PrefDB`: store a {game} segment", store, {"zlib, pickle": store_plainly})
     database.append(segment, 0, (1.0, 0.0))
     key, blob = database.prefs[0][0], store_plainly()[1]
     yield from race(
         f"`PrefDB`: fetch a {game} segment",
         lambda: database.segments[key],
         {"zlib, pickle": lambda: pickle.loads(zlib.decompress(blob))},
-        target=8,
     )
     size = len(database.segments.store[key])
-    yield Row(f"`PrefDB`: size of a {game} segment", size, "zlib, pickle", len(blob), None, "B")
+    yield Row(f"`PrefDB`: size of a {game} segment", size, "zlib, pickle", len(blob), "B")
 
 
 def compare() -> Iterator[Row]:

@@ -40,4 +40,4 @@ def compare() -> Iterator[Row]:
     drop_in.set_params([376])
     rival = {"NumPy": partial(NumpyStats(376).update, batch)}
     for name, push in [("RunningStats", RunningStats(376).update), ("The drop-in", drop_in.push)]:
-        yield from race(f"{name}: push 256 x 376 float32", partial(push, batch), rival, 3)
+        yield from race(f"{name}: push 256 x 376 float32", partial(push, batch), rival)
