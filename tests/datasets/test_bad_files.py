@@ -71,7 +71,13 @@ def test_a_changed_value_fails_its_checksum_and_leaves_no_directory(layout, name
     [
         (flat, "rewards", np.ones(10), r"reward needs the shape \(11,\)"),
         (flat, "next_observations", np.ones((12, 2)), "12 rows of next_obs"),
-        (flat, "actions", np.ones(11, np.longdouble), "long double|float128"),
+        pytest.param(
+            flat,
+            "actions",
+            np.ones(11, np.longdouble),
+            "long double|float128",
+            marks=pytest.mark.skipif(np.longdouble().nbytes == 8, reason="it is a double here"),
+        ),
         (layouts.imitation, "indices", [3, 2, 8, 9], "must be whole, and rise"),
         (layouts.imitation, "indices", [3, 4, 8, np.nan], "must be whole, and rise"),
         (layouts.imitation, "obs", np.ones((11, 2)), "obs needs 16 rows, and has 11"),
