@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -236,6 +237,7 @@ def test_a_kill_during_a_save_leaves_one_checkpoint_whole(path):
             time.sleep(delay)
             assert saver.poll() is None
             saver.kill()
+        assert saver.returncode == (1 if sys.platform == "win32" else -signal.SIGKILL)
         loaded = ReplayBuffer.load(path)
         if len(loaded) == 400:
             assert (loaded.get(loaded.ids()).next_obs == 9).all()

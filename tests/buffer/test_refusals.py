@@ -302,13 +302,12 @@ def test_bad_field(arguments, error):
 def test_other_systems_refuse_sharing_by_name(monkeypatch, tmp_path):
     if sys.platform == "linux":
         monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(NotImplementedError, match=f"shared=True needs Linux: on {sys.platform}"):
-        scalar_buffer(shared=True)
-    for call in [
-        lambda: scalar_buffer(directory=tmp_path / "new"),
-        lambda: ReplayBuffer.open(tmp_path),
-        lambda: ReplayBuffer.attach("handle"),
-    ]:
-        with pytest.raises(NotImplementedError, match="needs Linux"):
+    for feature, call in {
+        "shared=True": lambda: scalar_buffer(shared=True),
+        "directory=": lambda: scalar_buffer(directory=tmp_path / "new"),
+        "ReplayBuffer.open": lambda: ReplayBuffer.open(tmp_path),
+        "ReplayBuffer.attach": lambda: ReplayBuffer.attach("handle"),
+    }.items():
+        with pytest.raises(NotImplementedError, match=f"{feature} needs Linux: on {sys.platform}"):
             call()
     assert not list(tmp_path.iterdir())

@@ -124,7 +124,7 @@ def test_an_hdf5_file_reaches_no_other_file(trick, path, tmp_path):
     refused(path, "16 levels" if trick == "loop" else "other file")
 
 
-@pytest.mark.parametrize("fate", ["SIGTERM", pytest.param("SIGPROF", marks=pytest.mark.posix)])
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGPROF"] if os.name == "posix" else ["SIGTERM"])
 def test_the_end_of_the_hdf5_library_is_an_error(fate, path):
     with open_hdf5(write_hdf5(path, flat(play()))) as file:
         column = file.columns("/")["rewards"]

@@ -54,7 +54,9 @@ def test_it_reads_what_pickle_reads(protocol):
 
 def test_nothing_runs(tmp_path):
     for hidden in [Call(os.mkdir, (str(tmp_path / "ran"),)), Call(np.load, ("file",))]:
-        with pytest.raises(ValueError, match=r"names (\w+\.mkdir|numpy.*load), which is not"):
+        with pytest.raises(
+            ValueError, match=rf"names ({os.name}\.mkdir|numpy.*load), which is not"
+        ):
             load(pickle.dumps(np.array([hidden], object)))
     assert not list(tmp_path.iterdir())
 
