@@ -14,7 +14,7 @@ from replaymem._buffer.checkpoint import writing
 
 from ..support.helpers import numbered_episode, pairs, run_python, scalar_buffer, walk
 from ..support.redis_server import wait_until
-from ..support.saves import held_save
+from ..support.saves import contents, held_save
 
 places = pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.linux)])
 
@@ -22,13 +22,6 @@ places = pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pyte
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "saved"
-
-
-def contents(buffer):
-    """With no history of its streams."""
-    copy = pickle.loads(pickle.dumps(buffer))
-    copy.seed(0)
-    return pickle.dumps(copy)
 
 
 def started(call, *arguments, **options):

@@ -1,10 +1,18 @@
 """Holds a save still once it has begun, so that a test decides what comes before its reading."""
 
 import contextlib
+import pickle
 import threading
 from unittest import mock
 
 from replaymem._buffer.checkpoint import writing
+
+
+def contents(buffer):
+    """With no history of its streams."""
+    copy = pickle.loads(pickle.dumps(buffer))
+    copy.seed(0)
+    return pickle.dumps(copy)
 
 
 @contextlib.contextmanager

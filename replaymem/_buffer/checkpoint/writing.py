@@ -19,6 +19,7 @@ from ...formats.archive import ArchiveWriter, Form
 from ...formats.versions import CHECKPOINT
 from .. import description, spec
 from .members import EPISODES, FLAGS, columns
+from .stalls import blocks_of
 
 _saved_by_handlers: set[str] = set()
 
@@ -83,8 +84,9 @@ def _drop_locals(error: BaseException | None) -> None:
 
 
 def _write(engine: Engine, snapshot: Snapshot, file: BinaryIO) -> None:
-    writer = ArchiveWriter(file, CHECKPOINT)
-    writer.add_together(_forms(engine, snapshot), iter(snapshot.read, None))
+    writer, forms = ArchiveWriter(file, CHECKPOINT), _forms(engine, snapshot)
+    with blocks_of(snapshot, forms) as blocks:
+        writer.add_together(forms, blocks)
     state = {"counters": snapshot.counters, "random_state": snapshot.random_state}
     writer.finish(spec.of_engine(engine) | state)
 

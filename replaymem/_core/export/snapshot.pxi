@@ -8,6 +8,7 @@ from libc.string cimport memcpy
 from ..store.codec cimport OLDEST_AGE
 from ..store.engine cimport Engine
 from ..store.journal cimport begin_save, mark_read, restore_noted
+from ..store.limit cimport SAVES
 from ..store.packed cimport Packed, age_of, join_chunks, packed_at
 from ..store.prefetch cimport prefetch
 from ..store.ring cimport (
@@ -194,6 +195,21 @@ cdef class Snapshot:
         all_bytes = min(all_bytes, BLOCK_BYTES + last_row_bytes)
         out.frames = <char*>self._new("frames", all_bytes, np.uint8)
         return 0
+
+    @property
+    def guards(self):
+        return self._reading.guards
+
+    @property
+    def is_awaited(self):
+        """Whether a writer sleeps until more rows are read."""
+        return self._engine.ring.header.sleepers[SAVES] != 0
+
+    def renew_arrays(self):
+        """Keep the last block good past the next `read`. After an error, nothing may be read."""
+        awaited = self._arrays["awaited"]
+        self._allocate()
+        self._arrays["awaited"][:] = awaited
 
     def read(self):
         """The next block's values by member, good until the next call. None after the last."""
