@@ -42,7 +42,8 @@ endurance: $(CORE) .venvs/test/ready
 	for place in shared "shared compress" directory; do \
 		.venvs/test/bin/python -m tests.crashes 1000 $$place || exit; done
 	for place in shared directory; do \
-		.venvs/test/bin/python -m tests.update_crashes 1000 $$place || exit; done
+		.venvs/test/bin/python -m tests.update_crashes 1000 $$place || exit; \
+		.venvs/test/bin/python -m tests.vector_crashes 1000 $$place || exit; done
 
 # On a copy of the tree, so that the usual core stays in place. It needs GCC.
 sanitize: .venvs/build/ready .venvs/test/ready

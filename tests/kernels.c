@@ -13,6 +13,7 @@
 #include "moments.h"
 #include "pool.h"
 #include "region.h"
+#include "scatter.h"
 
 #define CHECK(condition) \
     if (!(condition)) printf("line %d failed: %s\n", __LINE__, #condition), exit(1)
@@ -70,6 +71,26 @@ static void check_copies(void) {
 static uint64_t random_bits(void) {
     static uint64_t state = 1;
     return (state = state * 6364136223846793005u + 1442695040888963407u) >> 24;
+}
+
+/* Of two values into slots 2 and 0, by the chosen kernels and by the portable ones. */
+static void check_scatter(size_t size) {
+    const uint32_t slots[] = {2, 0};
+    char *values = malloc(2 * size + 1);
+    for (int portable = 0; portable < 2; portable++) {
+        for (size_t i = 0; i < 2 * size; i++) values[i] = (char)random_bits();
+        memset(got, 0, 4 * size), memset(expected, 0, 4 * size);
+        memcpy(expected + 2 * size, values, size), memcpy(expected, values + size, size);
+        (portable ? rm_scatter_baseline : rm_scatter)(got, size, slots, values, size, 2);
+        CHECK(!memcmp(got, expected, 4 * size));
+        for (size_t i = 0; i <= 2 * size; i++) {
+            values[i] ^= 1;
+            CHECK((portable ? rm_count_equal_baseline : rm_count_equal)(got, slots, values, size, 2)
+                  == (size ? i / size : 2));
+            values[i] ^= 1;
+        }
+    }
+    free(values);
 }
 
 /* Noise, runs and repeats, over some of what is there. */
@@ -161,6 +182,7 @@ static void check_threads_and_memory(void) {
 int main(void) {
     check_halves();
     check_copies();
+    for (size_t size = 0; size <= 600; size++) check_scatter(size);
     for (int turn = 0; turn < 20000; turn++)
         check_codec(256 + random_bits() % (16 << turn % 11));
     check_sums();

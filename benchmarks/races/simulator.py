@@ -12,7 +12,9 @@ import numpy as np
 from replaymem import set_threads
 
 from ..timing import Call, Row, race
-from ..workloads.buffer import SIMULATOR, full_buffer, vector_steps
+from ..workloads.buffer import EPISODE_STEPS, SIMULATOR, full_buffer, vector_steps
+
+WORN_STEPS = 100_000_000
 
 
 def calls() -> dict[str, Call]:
@@ -21,6 +23,19 @@ def calls() -> dict[str, Call]:
         "add": itertools.starmap(buffer.add_vector, steps).__next__,
         "sample": partial(buffer.sample, SIMULATOR.batch),
     }
+
+
+def _worn_add() -> Call:
+    """Episodes that end anywhere scatter the frames over their pool, a little more in every lap."""
+    buffer, rng = full_buffer(SIMULATOR), np.random.default_rng(0)
+    steps = [
+        (*step[:4], rng.random(SIMULATOR.envs) < 1 / EPISODE_STEPS, step[5])
+        for step in vector_steps(SIMULATOR) * 250
+    ]
+    add = itertools.starmap(buffer.add_vector, itertools.cycle(steps)).__next__
+    for _ in range(WORN_STEPS // SIMULATOR.envs):
+        add()
+    return add
 
 
 def _plain_calls() -> dict[str, Call]:
@@ -52,4 +67,6 @@ def compare() -> Iterator[Row]:
     yield from race(f"{title}, on one thread", ours["sample"], takes)
     set_threads(threads)
     title = "`add_vector`: 1,024 environments of 48 float32"
-    yield from race(title, ours["add"], {"NumPy's slices": plain["add"]})
+    slices = {"NumPy's slices": plain["add"]}
+    yield from race(title, ours["add"], slices)
+    yield from race(f"{title}, after {WORN_STEPS:,} steps", _worn_add(), slices)

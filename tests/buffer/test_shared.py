@@ -51,6 +51,12 @@ def test_without_recovery_those_kills_tear_rows():
     assert "a row is torn" in crash("1000", "no-repair", script="update_crashes").stderr
 
 
+@pytest.mark.parametrize("place", ["shared", "directory"])
+def test_kills_in_the_adds_of_many_environments_harm_no_row(place):
+    result = crash(os.environ.get("KILLS", "40"), place, script="vector_crashes")
+    assert result.returncode == 0, result.stderr
+
+
 def _add_and_sample(buffer, env):
     buffer = ReplayBuffer.attach(buffer) if isinstance(buffer, str) else buffer
     walk(buffer, range(100 * env, 100 * env + 4), env=env)

@@ -1,8 +1,8 @@
 # Checks the values that come in, and finds their bytes in the form that is stored.
 
 cimport numpy as cnp
-from libc.float cimport DBL_MIN
-from libc.math cimport INFINITY, isfinite, pow
+from libc.float cimport DBL_MIN, FLT_MAX
+from libc.math cimport INFINITY, fabsf, isfinite, pow
 from libc.stdint cimport INT32_MAX, uint32_t
 
 from ..store.engine cimport Engine
@@ -98,7 +98,10 @@ cdef cnp.ndarray _accept_rewards(object value, const Shape* rows):
     cdef cnp.ndarray rewards = REWARD.accept(value, rows)
     cdef const float* values = <const float*>data(rewards)
     cdef Py_ssize_t index
-    for index in range(cnp.PyArray_SIZE(rewards)):
+    cdef int wrong = 0
+    for index in range(cnp.PyArray_SIZE(rewards)):  # with no exit, the loop is vectorised
+        wrong |= not fabsf(values[index]) <= FLT_MAX
+    for index in range(cnp.PyArray_SIZE(rewards) if wrong else 0):
         if not isfinite(values[index]):
             place = ", ".join(map(str, np.unravel_index(index, (<object>rewards).shape)))
             raise ValueError(f"reward must be finite, got {values[index]}"

@@ -16,11 +16,12 @@ from ..store.append cimport (
 from ..store.engine cimport Engine
 from ..store.journal cimport hindrance, is_saving, wait_for_save
 from ..store.limit cimport ADDS, DRAWS, wake
+from ..store.lockstep cimport append_run
 from ..store.region cimport is_metered
 from ..store.ring cimport NO_MEMORY, REFUSED, TERMINATED, TRUNCATED, NewSteps, Operation, Ring
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
 from ..store.tree cimport has_leaves
-from ..store.usual_steps cimport append_usual_steps, has_plain_states
+from ..store.usual_step cimport append_usual_step, has_plain_states
 from ..values.columns cimport DETACH_BYTES, ONE_VALUE
 from ..values.scalars cimport read_number
 from ..values.shapes cimport Shape, data, set_length
@@ -59,17 +60,16 @@ cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
         return wait
     if not (has_room_for_steps(ring, 1) or make_room_for_steps(ring, 1)):
         return NO_MEMORY
-    if not (has_plain_states(ring) and append_usual_steps(
-            ring, &addition.steps, addition.terminated, addition.truncated, 0, 1,
-            addition.envs[0])):
-        append_step(ring, &addition.steps, 0, addition.envs[0], _flags(addition, 0))
+    cdef uint32_t env = addition.envs[0], flags = _flags(addition, 0)
+    if not (has_plain_states(ring) and append_usual_step(ring, &addition.steps, env, flags)):
+        append_step(ring, &addition.steps, 0, env, flags)
     wake(ring, DRAWS)
     return 0
 
 
 cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
-    cdef Py_ssize_t index = 0
+    cdef Py_ssize_t taken, index = 0
     cdef int64_t wait = hindrance(ring, addition.steps.count)
     if wait:
         return wait
@@ -78,14 +78,13 @@ cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
         return NO_MEMORY
     cdef bint in_lockstep = addition.envs == NULL and has_plain_states(ring)
     while index < addition.steps.count:
-        if in_lockstep:
-            index = append_usual_steps(ring, &addition.steps, addition.terminated,
-                                       addition.truncated, index, addition.steps.count, 0)
-        if index < addition.steps.count:
+        taken = append_run(ring, &addition.steps, addition.terminated, addition.truncated,
+                           index) if in_lockstep else 0
+        if taken == 0:
             append_step(ring, &addition.steps, index,
                         index if addition.envs == NULL else addition.envs[index],
                         _flags(addition, index))
-            index += 1
+        index += max(taken, 1)
     wake(ring, DRAWS)
     return 0
 

@@ -1,0 +1,101 @@
+# The usual step of an environment, with half of `append_step`'s work.
+#
+# It serves one plain observation field. The step must go on with its episode, and must not evict
+# the last row of one. Its frame then takes the slot of the frame that it evicts. Nothing reads the
+# link of such a frame, so it is not written. Needs the ring's lock.
+
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcmp, memcpy
+
+from .append cimport give_mass
+from .bounds cimport bounded
+from .episodes cimport Episode, Place
+from .lock cimport rm_order_stores
+from .prefetch cimport prefetch_span
+from .ring cimport (
+    LINK_SHIFT,
+    Header,
+    NewSteps,
+    Ring,
+    Row,
+    Span,
+    head_position,
+    link_of,
+    row_at,
+    rows_between,
+    states_of,
+)
+from .slots cimport Slots, take_slot
+from .tracks cimport Track, pop_row, push_row
+from .tree cimport has_leaves
+
+cdef enum:
+    AHEAD = 8  # rows; the frame that is evicted there is loaded now
+
+
+cdef inline bint has_plain_states(const Ring* ring) noexcept nogil:
+    return ring.obs_count == 1 and ring.frames.depth == 1 and ring.frames.chunks == NULL
+
+
+cdef inline void prefetch_frame(const Slots* slots, const Row* row) noexcept nogil:
+    """The start of the frame that the row's eviction will free."""
+    prefetch_span(slots.contents + states_of(row, 0)[0] * slots.frame_bytes,
+                  min(slots.frame_bytes, <size_t>256))
+
+
+cdef inline bint append_usual_step(Ring* ring, const NewSteps* step, uint32_t env,
+                                   uint32_t flags) noexcept nogil:
+    """False, with nothing changed, if it is not usual."""
+    cdef Header* header = ring.header
+    cdef Track* track = ring.index.tracks + env + 1
+    cdef int64_t head = header.head
+    if track.open - 1 <= header.tail:
+        return False
+    cdef Slots* slots = ring.frames
+    cdef Place* places = ring.index.places
+    cdef Episode* episodes = <Episode*>ring.index.episodes.contents
+    cdef uint32_t link = head - (track.open - 1), position = head_position(ring)
+    cdef uint32_t earlier = rows_between(ring, link, position)
+    cdef Row* before = row_at(ring, earlier)
+    cdef Row* row = row_at(ring, position)
+    cdef uint32_t next_state, state = bounded(states_of(before, 0)[1], slots.mapped)
+    cdef uint32_t number = bounded(places[earlier].episode, ring.index.episodes.mapped)
+    cdef size_t size = slots.frame_bytes
+    cdef Episode* episode
+    cdef Span* column
+    cdef int index
+    if memcmp(slots.contents + state * size, step.states[0], size):
+        return False
+    if head - header.tail < ring.capacity:
+        next_state = take_slot(slots)
+    elif link_of(row):
+        header.tail += 1
+        rm_order_stores()
+        next_state = bounded(states_of(row, 0)[0], slots.mapped)
+        if position + AHEAD < ring.capacity:
+            prefetch_frame(slots, row_at(ring, position + AHEAD))
+        episode = episodes + places[position].episode
+        episode.live -= 1
+        pop_row(ring.index.nodes, ring.index.tracks + episode.track)
+    else:
+        return False
+
+    episode = episodes + number
+    before.bits |= link << LINK_SHIFT
+    places[position] = Place(number, <uint32_t>episode.length)
+    episode.length += 1
+    episode.live += 1
+    push_row(ring.index.nodes, track, position)
+    row[0] = Row(flags, step.rewards[0])
+    states_of(row, 0)[0], states_of(row, 0)[1] = state, next_state
+    memcpy(slots.contents + next_state * size, step.next_states[0], size)
+    for index in range(ring.column_count):
+        column = ring.columns + index
+        memcpy(<char*>row + column.offset, step.columns[index], column.size)
+    if has_leaves(&ring.tree):
+        give_mass(ring, position, step, 0)
+    rm_order_stores()
+    header.head = head + 1
+    rm_order_stores()
+    track.open = 0 if flags else head + 1
+    return True

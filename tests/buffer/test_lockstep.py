@@ -1,0 +1,52 @@
+"""`add_vector` for more environments than the state machine has, against the general path."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from replaymem import Field, ReplayBuffer
+
+from ..support.saves import contents
+
+# Around each size at which the kernels change their way of copying.
+SIZES = [1, 3, 4, 15, 16, 63, 64, 65, 129, 512, 513]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("size", SIZES)
+def test_it_stores_what_naming_the_environments_does(size, seed):
+    rng = np.random.default_rng([size, seed])
+    envs, action_size = int(rng.choice([2, 23, 24, 25, 70])), int(rng.choice(SIZES))
+    capacity = envs * [1, 1, 2, 3, 9, 9][seed] + int(rng.choice([0, 1, envs // 2]))
+    fields = Field(size, "uint8"), Field(action_size, "uint8")
+    options = {"num_envs": envs, "extras": {"n": Field((), "int64")}, "alpha": [None, 1][seed % 2]}
+    fast, general = (ReplayBuffer(capacity, *fields, **options, seed=0) for _ in range(2))
+    obs, added = rng.integers(256, size=(envs, size), dtype=np.uint8), []
+    for step in range(60):
+        rate = rng.choice([0, 0, 0.02, 0.3])
+        obs = obs.copy()
+        obs[rng.random(envs) < rate, rng.integers(size)] += 1  # a reset that no flag announces
+        next_obs = rng.integers(256, size=obs.shape, dtype=np.uint8)
+        action = rng.integers(256, size=(envs, action_size), dtype=np.uint8)
+        flags = rng.random((2, envs)) < rate
+        values = obs, action, rng.random(envs, np.float32), next_obs, *flags
+        more = {"extras": {"n": step * envs + np.arange(envs)}}
+        if options["alpha"] and step % 3:
+            more["priority"] = rng.random(envs) + 0.1
+        order = rng.permutation(envs) if rng.random() < 0.05 else None  # puts them out of step
+        fast.add_vector(*values, **more, envs=order)
+        general.add_vector(*values, **more, envs=np.arange(envs) if order is None else order)
+        added.append(values[:4])
+        obs = next_obs if order is None else next_obs[np.argsort(order)]
+
+        rows = fast.get(fast.ids())
+        stored = rows.obs, rows.action, rows.reward, rows.next_obs
+        for got, *given in zip(stored, *added[-10:], strict=True):
+            assert np.array_equal(got, np.concatenate(given)[-capacity:])
+        assert (rows.extras["n"] == rows.ids).all()
+        if step % 6 == 5:
+            assert contents(fast) == contents(general)
+            assert np.array_equal(fast.sample(50).ids, general.sample(50).ids)
+            assert pickle.dumps(fast.locate(rows.ids)) == pickle.dumps(general.locate(rows.ids))
+    assert fast.stats() == general.stats()
