@@ -114,7 +114,7 @@ cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
         return wait
     if not make_room_for_run(ring, &addition.steps, 1, NULL):
         return NO_MEMORY
-    if append_episode(ring, &addition.steps, _flags(addition, 0)) < 0:
+    if append_episode(ring, ring.obs_count, &addition.steps, _flags(addition, 0)) < 0:
         return REFUSED
     wake(ring, DRAWS)
     return 0

@@ -9,7 +9,7 @@ from libc.math cimport fabs
 
 from ..values.columns cimport NO_KERNEL, OVERFLOWED, Column, new_array
 from ..values.scalars cimport read_number
-from ..values.shapes cimport Shape, data, is_plain, set_length
+from ..values.shapes cimport Shape, data, is_plain, item_count, set_length
 
 import reprlib
 import warnings
@@ -25,7 +25,7 @@ cdef enum:
 cdef inline bint _fills(cnp.ndarray array, Column column) noexcept:
     """Whether assignment would place the array's values one for one."""
     cdef int axis, extra = cnp.PyArray_NDIM(array) - column.dims.ndim
-    if <size_t>cnp.PyArray_SIZE(array) != column.items:
+    if item_count(array) != column.items:
         return False
     for axis in range(max(-extra, 0), column.dims.ndim):
         if cnp.PyArray_DIM(array, axis + extra) != column.dims.dims[axis]:

@@ -192,14 +192,14 @@ cdef inline bint has_room_for_a_step(const Ring* ring) noexcept nogil:
     return True
 
 
-cdef inline Py_ssize_t append_episode(Ring* ring, const NewSteps* steps,
+cdef inline Py_ssize_t append_episode(Ring* ring, int fields, const NewSteps* steps,
                                       uint32_t last_flags) noexcept nogil:
     """Append a closed episode. Returns how many evicted rows ended one, or -1 if room ran out."""
     cdef Py_ssize_t index, evicted_ends = 0
     for index in range(steps.count):
         if not has_room_for_a_step(ring):
             return -1
-        evicted_ends += _append(ring, ring.obs_count, steps, index, WHOLE_EPISODES,
+        evicted_ends += _append(ring, fields, steps, index, WHOLE_EPISODES,
                                 ring.header.head - 1 if index else NO_ROW,
                                 last_flags if index == steps.count - 1 else 0)
     return evicted_ends

@@ -7,7 +7,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from libc.string cimport memcpy
 
 from .format cimport Kernel
-from .shapes cimport Shape, data, has_shape, is_plain
+from .shapes cimport Shape, data, has_shape, is_plain, item_count
 
 from math import prod
 
@@ -80,7 +80,7 @@ cdef class Column:
             if kernel == NULL:
                 return NO_KERNEL
         cdef const char* values = data(source)
-        cdef size_t count = cnp.PyArray_SIZE(source)
+        cdef size_t count = item_count(source)
         cdef size_t size = count * cnp.PyArray_ITEMSIZE(source)
         cdef bint overflowed
         if size < DETACH_BYTES:

@@ -12,6 +12,15 @@ cdef inline char* data(cnp.ndarray array) noexcept:
     return <char*>cnp.PyArray_DATA(array)
 
 
+cdef inline size_t item_count(cnp.ndarray array) noexcept:
+    """`PyArray_SIZE`, without its call into NumPy."""
+    cdef size_t size = 1
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array)):
+        size *= cnp.PyArray_DIM(array, axis)
+    return size
+
+
 cdef inline void set_length(Shape* shape, Py_ssize_t length) noexcept nogil:
     shape.ndim = 1
     shape.dims[0] = length
