@@ -14,7 +14,7 @@ from replaymem._buffer.checkpoint import writing
 
 from ..support.helpers import numbered_episode, pairs, run_python, scalar_buffer, walk
 from ..support.redis_server import wait_until
-from ..support.saves import contents, held_save
+from ..support.saves import contents, held_save, started
 
 places = pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.linux)])
 
@@ -22,13 +22,6 @@ places = pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pyte
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "saved"
-
-
-def started(call, *arguments, **options):
-    thread = threading.Thread(target=call, args=arguments, kwargs=options, daemon=True)
-    thread.start()
-    thread.join(0.1)
-    return thread
 
 
 @places

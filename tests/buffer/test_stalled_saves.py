@@ -12,7 +12,7 @@ from replaymem._buffer.checkpoint import stalls
 from replaymem.formats.archive import ArchiveWriter
 
 from ..support.redis_server import wait_until
-from ..support.saves import contents
+from ..support.saves import contents, save_held_at, started
 
 ROWS, ENVS, FRAME_BYTES = 1200, 4, 10_000  # three blocks
 
@@ -36,27 +36,9 @@ def full_buffer(**options):
 @contextlib.contextmanager
 def stalled_save(buffer, path):
     """Its first write lasts as long as the block. Gives the future."""
-    gate, writing, scatter = threading.Event(), threading.Event(), ArchiveWriter._scatter
-
-    def scatter_later(*arguments):
-        writing.set()
-        gate.wait()
-        scatter(*arguments)
-
-    with mock.patch.object(ArchiveWriter, "_scatter", scatter_later):
-        future = buffer.save(path, wait=False)
-        try:
-            assert writing.wait(60)
-            yield future
-        finally:
-            gate.set()
-            future.exception(60)
+    with save_held_at(ArchiveWriter, "_scatter", buffer, path) as (future, _):
+        yield future
     assert "replaymem-read-ahead" not in [thread.name for thread in threading.enumerate()]
-
-
-def playing(buffer, rows):
-    (player := threading.Thread(target=play, args=(buffer, rows), daemon=True)).start()
-    return player
 
 
 @pytest.mark.parametrize("rows", [ROWS // 2, 2 * ROWS])
@@ -66,7 +48,7 @@ def playing(buffer, rows):
 def test_adds_go_on_and_the_file_keeps_its_instant(tmp_path, rows, options):
     expected = contents(buffer := full_buffer(**options))
     with stalled_save(buffer, tmp_path / "saved") as future:
-        (player := playing(buffer, rows)).join(60)
+        (player := started(play, buffer, rows)).join(60)
         assert not player.is_alive()
     future.result()
     assert contents(ReplayBuffer.load(tmp_path / "saved")) == expected
@@ -75,7 +57,7 @@ def test_adds_go_on_and_the_file_keeps_its_instant(tmp_path, rows, options):
 def test_they_wait_once_the_room_is_full(tmp_path):
     expected = contents(buffer := full_buffer())
     with mock.patch.object(stalls, "_ROOM_BYTES", 1), stalled_save(buffer, tmp_path / "saved"):
-        (player := playing(buffer, ROWS)).join(1)
+        (player := started(play, buffer, ROWS)).join(1)
         assert player.is_alive()
     player.join(60)
     assert contents(ReplayBuffer.load(tmp_path / "saved")) == expected
@@ -87,7 +69,7 @@ def test_a_failure_to_read_ahead_fails_the_save(tmp_path):
         mock.patch.object(stalls._Reader, "_keep_next", side_effect=MemoryError) as keep_next,
         stalled_save(buffer, tmp_path / "saved") as future,
     ):
-        player = playing(buffer, ROWS)
+        player = started(play, buffer, ROWS)
         wait_until(lambda: keep_next.called)
     player.join(60)
     assert isinstance(future.exception(), MemoryError)

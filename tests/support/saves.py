@@ -15,21 +15,36 @@ def contents(buffer):
     return pickle.dumps(copy)
 
 
-@contextlib.contextmanager
-def held_save(buffer, path):
-    """Gives a function that lets it go on. The block's end does so too, and waits for the file."""
-    gate, waiting, write = threading.Event(), threading.Event(), writing._write
+def started(call, *arguments, **options):
+    thread = threading.Thread(target=call, args=arguments, kwargs=options, daemon=True)
+    thread.start()
+    thread.join(0.1)
+    return thread
 
-    def write_later(*arguments):
+
+@contextlib.contextmanager
+def save_held_at(owner, name, buffer, path):
+    """Gives the future of a save that waits to call this function, and what lets it go on."""
+    gate, waiting, call = threading.Event(), threading.Event(), getattr(owner, name)
+
+    def call_later(*arguments):
         waiting.set()
         gate.wait()
-        write(*arguments)
+        call(*arguments)
 
-    with mock.patch.object(writing, "_write", write_later):
+    with mock.patch.object(owner, name, call_later):
         future = buffer.save(path, wait=False)
         assert waiting.wait(60)
     try:
-        yield gate.set
+        yield future, gate.set
     finally:
         gate.set()
-        future.result(60)
+        future.exception(60)
+
+
+@contextlib.contextmanager
+def held_save(buffer, path):
+    """Gives a function that lets it go on. The block's end does so too, and waits for the file."""
+    with save_held_at(writing, "_write", buffer, path) as (future, go_on):
+        yield go_on
+    future.result()

@@ -69,7 +69,7 @@ cdef inline void _find_run(const Ring* ring, Run* run) noexcept nogil:
     run.count = index
 
 
-cdef inline void _free_slots(Ring* ring, Run* run) noexcept nogil:
+cdef inline void _take_slots(Ring* ring, Run* run) noexcept nogil:
     """Make `next_states` the run's own."""
     cdef const Place* places = ring.index.places + run.position
     cdef Episode* episodes = <Episode*>ring.index.episodes.contents
@@ -163,7 +163,7 @@ cdef inline size_t append_run(Ring* ring, const NewSteps* steps, const uint8_t* 
     _find_run(ring, &run)
     run.count = rm_count_equal(ring.frames.contents, run.states, steps.states[0] + first * size,
                                size, run.count)
-    _free_slots(ring, &run)
+    _take_slots(ring, &run)
     _copy_values(ring, &run, steps)
     _make_live(ring, &run, steps, terminated + first, truncated + first)
     return run.count

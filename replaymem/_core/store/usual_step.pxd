@@ -9,7 +9,7 @@ from libc.string cimport memcmp, memcpy
 
 from .append cimport give_mass
 from .bounds cimport bounded
-from .episodes cimport Episode, Place
+from .episodes cimport forget_row, index_row
 from .lock cimport rm_order_stores
 from .prefetch cimport prefetch_span
 from .ring cimport (
@@ -26,7 +26,7 @@ from .ring cimport (
     states_of,
 )
 from .slots cimport Slots, take_slot
-from .tracks cimport Track, pop_row, push_row
+from .tracks cimport Track
 from .tree cimport has_leaves
 
 cdef enum:
@@ -52,16 +52,12 @@ cdef inline bint append_usual_step(Ring* ring, const NewSteps* step, uint32_t en
     if track.open - 1 <= header.tail:
         return False
     cdef Slots* slots = ring.frames
-    cdef Place* places = ring.index.places
-    cdef Episode* episodes = <Episode*>ring.index.episodes.contents
     cdef uint32_t link = head - (track.open - 1), position = head_position(ring)
     cdef uint32_t earlier = rows_between(ring, link, position)
     cdef Row* before = row_at(ring, earlier)
     cdef Row* row = row_at(ring, position)
     cdef uint32_t next_state, state = bounded(states_of(before, 0)[1], slots.mapped)
-    cdef uint32_t number = bounded(places[earlier].episode, ring.index.episodes.mapped)
     cdef size_t size = slots.frame_bytes
-    cdef Episode* episode
     cdef Span* column
     cdef int index
     if memcmp(slots.contents + state * size, step.states[0], size):
@@ -74,18 +70,12 @@ cdef inline bint append_usual_step(Ring* ring, const NewSteps* step, uint32_t en
         next_state = bounded(states_of(row, 0)[0], slots.mapped)
         if position + AHEAD < ring.capacity:
             prefetch_frame(slots, row_at(ring, position + AHEAD))
-        episode = episodes + places[position].episode
-        episode.live -= 1
-        pop_row(ring.index.nodes, ring.index.tracks + episode.track)
+        forget_row(&ring.index, position, False)
     else:
         return False
 
-    episode = episodes + number
     before.bits |= link << LINK_SHIFT
-    places[position] = Place(number, <uint32_t>episode.length)
-    episode.length += 1
-    episode.live += 1
-    push_row(ring.index.nodes, track, position)
+    index_row(&ring.index, ring.index.places[earlier].episode, position)
     row[0] = Row(flags, step.rewards[0])
     states_of(row, 0)[0], states_of(row, 0)[1] = state, next_state
     memcpy(slots.contents + next_state * size, step.next_states[0], size)
