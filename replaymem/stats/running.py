@@ -28,6 +28,7 @@ _Self = TypeVar("_Self", bound="RunningStats")
 
 # A deviation of up to this share of the mean is arithmetic's, and not the data's.
 _ROUNDING_64, _ROUNDING_32 = 32 * 2.0**-52, 2.0**-23
+_LEAST_DEVIATION = 1e-12  # around a mean of 0, rounding has no scale to be told by
 
 
 class _Tally:
@@ -126,16 +127,17 @@ class RunningStats(PickledByContents):
     ) -> NDArray[np.float64]:
         """``(x - mean) / sqrt(var + epsilon)`` for a sample, or for any array of them.
 
-        Without `epsilon`, an element that has never varied by more than rounding is only shifted:
-        that of float32 if `x` is float32, and otherwise that of float64. `clip` is a limit on the
-        magnitude, or a pair ``(low, high)`` of which either may be None.
+        Without `epsilon`, an element is only shifted if its deviation is below 1e-12, or is no more
+        than the rounding of its mean: in float32 if `x` is float32, and otherwise in float64.
+        `clip` is a limit on the magnitude, or a pair ``(low, high)`` of which either may be None.
         """
         values, total = to_reals("x", x), self._tally.total
         if values.shape[max(values.ndim - len(total.shape), 0) :] != total.shape:
             raise ValueError(f"x has shape {values.shape}, which does not end with {total.shape}")
         mean, variance = total.mean, _variance(total)
         rounding = _ROUNDING_32 if values.dtype == np.float32 else _ROUNDING_64
-        varied = np.sqrt(variance) > rounding * abs(mean)
+        deviation = np.sqrt(variance)
+        varied = (deviation > rounding * abs(mean)) & (deviation >= _LEAST_DEVIATION)
         scale = np.sqrt(np.where(varied, variance, 0) + to_real("epsilon", epsilon))
         return standardize(values, mean, np.where(scale > 0, scale, 1), to_bounds("clip", clip))
 

@@ -175,11 +175,17 @@ def test_rounding_noise_is_no_variance(twins, scale):
     assert stats.normalize((twins[0] + 0.01) * scale) == pytest.approx(0.01 * scale, 1e-9, 0)
 
 
+def test_nor_is_noise_around_zero():
+    stats = RunningStats()
+    stats.update(np.random.default_rng(0).normal(0, 1e-17, 1000))
+    assert stats.normalize(0.001) == pytest.approx(0.001)
+
+
 def test_a_small_true_spread_is_scaled_unless_epsilon_outweighs_it():
     stats = RunningStats(2)
-    stats.update([[1e12 - 1, 0], [1e12 + 1, 2e-20]])
-    assert stats.normalize([1e12 + 1, 2e-20]).tolist() == [1, 1]
-    assert stats.normalize([1e12 + 1, 3], epsilon=3).tolist() == [0.5, 3 / np.sqrt(3)]
+    stats.update([[1e12 - 1, 0], [1e12 + 1, 4e-12]])
+    assert stats.normalize([1e12 + 1, 4e-12]).tolist() == [1, 1]
+    assert stats.normalize([1e12 + 1, 3], epsilon=3) == pytest.approx([0.5, 3 / np.sqrt(3)], 1e-11)
     with pytest.raises(ValueError, match="epsilon must be finite and not negative"):
         stats.normalize([0, 0], epsilon=-1)
 
