@@ -14,10 +14,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from .._util.interrupts import Descriptor
+
 __all__: list[str] = []
 
 _OPEN_FILES = Path("/proc/self/fd")
 _ON_WINDOWS = sys.platform == "win32"
+_BINARY = getattr(os, "O_BINARY", 0)  # in text mode, Windows cuts a final 0x1A off what it opens
 _PATIENCE = 2.0  # seconds
 _Result = TypeVar("_Result")
 
@@ -33,12 +36,13 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         code = errno.EISDIR if target.is_dir() else errno.EINVAL
         raise OSError(code, "Not a regular file, so it cannot be replaced", os.fspath(path))
     # Windows cannot open a folder, and so needs whole paths.
-    folder = None if _ON_WINDOWS else os.open(target.parent, os.O_RDONLY)
+    parent = None if _ON_WINDOWS else Descriptor(os.open, target.parent, os.O_RDONLY)
+    folder = None if parent is None else parent.fileno()
     within = target.parent if folder is None else Path()
     temporary, final = within / _temporary_name(), within / target.name
     try:
-        descriptor, named = _create(folder, temporary)
-        with os.fdopen(descriptor, "w+b") as file:
+        created, named = _create(folder, temporary)
+        with created, os.fdopen(descriptor := created.fileno(), "w+b", closefd=False) as file:
             if not _ON_WINDOWS:  # where a file has its folder's permissions
                 with contextlib.suppress(OSError):  # there may be no old file, or no permissions
                     os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
@@ -59,8 +63,8 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary, dir_fd=folder)
-        if folder is not None:
-            os.close(folder)
+        if parent is not None:
+            parent.close()
 
 
 @contextlib.contextmanager
@@ -98,19 +102,17 @@ def _temporary_name() -> str:
 def sync_path(path: Path) -> None:
     if _ON_WINDOWS and path.is_dir():
         return
-    descriptor = os.open(path, os.O_RDWR if _ON_WINDOWS else os.O_RDONLY)
-    try:
-        _flush_if_possible(descriptor)
-    finally:
-        os.close(descriptor)
+    with Descriptor(os.open, path, _BINARY | (os.O_RDWR if _ON_WINDOWS else os.O_RDONLY)) as opened:
+        _flush_if_possible(opened.fileno())
 
 
-def _create(folder: int | None, name: Path) -> tuple[int, bool]:
+def _create(folder: int | None, name: Path) -> tuple[Descriptor, bool]:
     """A new file, and whether it has its name yet. One with none cannot outlive a kill."""
     if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
         with contextlib.suppress(OSError):  # not every file system has them
-            return os.open(".", os.O_TMPFILE | os.O_RDWR, 0o666, dir_fd=folder), False
-    return os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666, dir_fd=folder), True
+            return Descriptor(os.open, ".", os.O_TMPFILE | os.O_RDWR, 0o666, dir_fd=folder), False
+    flags = os.O_CREAT | os.O_EXCL | os.O_RDWR | _BINARY
+    return Descriptor(os.open, name, flags, 0o666, dir_fd=folder), True
 
 
 def _flush(descriptor: int) -> None:

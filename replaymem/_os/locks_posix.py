@@ -6,21 +6,23 @@ import contextlib
 import fcntl
 import functools
 import os
+import weakref
 from pathlib import Path
 
-from .._util.interrupts import Cleanup, run_together
+from .._util.interrupts import Cleanup, Descriptor, run_together
 
 __all__: list[str] = []
 
-
-_held: set[int] = set()
+# A WeakSet would forget them in Python, and swallow a Ctrl-C that came meanwhile.
+_held: set[weakref.ref[Descriptor]] = set()
 
 
 def _close_inherited() -> None:
     """A child's copy of a descriptor would keep the lock after its holder was killed."""
-    for descriptor in _held:
-        with Path(os.devnull).open("rb") as null:
-            os.dup2(null.fileno(), descriptor, inheritable=False)
+    for descriptor in [reference() for reference in _held]:
+        if descriptor is not None and descriptor.fileno() >= 0:
+            with Path(os.devnull).open("rb") as null:
+                os.dup2(null.fileno(), descriptor.fileno(), inheritable=False)
 
 
 os.register_at_fork(after_in_child=_close_inherited)
@@ -31,11 +33,10 @@ def locked(path: Path, wait: bool = True) -> Cleanup:
     descriptor = _open(path)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        release = functools.partial(run_together, *_unlocking(descriptor))
+        return _unlocking(descriptor)
     except BaseException:
-        run_together(*_closing(descriptor))
+        descriptor.close()
         raise
-    return Cleanup(release)
 
 
 def locked_by_name(path: Path, mode: int) -> Cleanup:
@@ -51,40 +52,34 @@ def locked_by_name(path: Path, mode: int) -> Cleanup:
             continue
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            steps = (os.unlink, str(path)), *_unlocking(descriptor)
-            release = functools.partial(run_together, *steps)
-            is_current = os.path.samestat(os.fstat(descriptor), path.stat())
-        except FileNotFoundError:
-            is_current = False
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor.fileno()), path.stat()):
+                    return _unlocking(descriptor, (os.unlink, str(path)))
         except BaseException:
-            run_together(*_closing(descriptor))
+            descriptor.close()
             raise
-        if is_current:
-            return Cleanup(release)
-        run_together(*_unlocking(descriptor))
+        with _unlocking(descriptor):
+            pass
 
 
-def _open(path: Path) -> int:
+def _open(path: Path) -> Descriptor:
     """For writing if it can be, since NFS grants a file's exclusive lock only to a writer."""
     try:
-        descriptor = os.open(path, os.O_RDWR)
+        descriptor = Descriptor(os.open, path, os.O_RDWR)
     except (IsADirectoryError, PermissionError):
-        descriptor = os.open(path, os.O_RDONLY)
-    _held.add(descriptor)
+        descriptor = Descriptor(os.open, path, os.O_RDONLY)
+    _held.add(weakref.ref(descriptor, _held.discard))
     return descriptor
 
 
-def _closing(descriptor: int) -> list[tuple[object, ...]]:
-    return [(_held.discard, descriptor), (os.close, descriptor)]
-
-
-def _unlocking(descriptor: int) -> list[tuple[object, ...]]:
+def _unlocking(descriptor: Descriptor, *first: tuple[object, ...]) -> Cleanup:
     """Closing would not be enough: a child that is starting has the descriptor too."""
-    return [(fcntl.flock, descriptor, fcntl.LOCK_UN), *_closing(descriptor)]
+    steps = *first, (fcntl.flock, descriptor, fcntl.LOCK_UN), (descriptor.close,)
+    return Cleanup(functools.partial(run_together, *steps))
 
 
-def share(path: Path) -> int:
+def share(path: Path) -> Descriptor:
     """Hold it with others, until every copy of the returned descriptor is closed."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = Descriptor(os.open, path, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor

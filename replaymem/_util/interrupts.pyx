@@ -2,6 +2,12 @@
 
 cimport cython
 
+from os import close
+
+
+cdef extern from "<unistd.h>":
+    int close_quietly "close"(int number)
+
 
 @cython.final
 @cython.no_gc  # or the collector could take the function apart before it is called
@@ -53,3 +59,40 @@ def run_together(*calls):
             errors.append(error)
     if errors:
         raise errors[0]
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Descriptor:
+    """Owns what the built-in `opener` returns, and closes it when it is dropped at the latest.
+
+    With `os.open` alone, Ctrl-C can come after the file is opened and before it has an owner.
+    """
+
+    cdef int _number
+    cdef object __weakref__
+
+    def __cinit__(self, opener, *arguments, **options):
+        self._number = -1
+        self._number = opener(*arguments, **options)
+
+    def __index__(self):
+        return self._number
+
+    def fileno(self):
+        return self._number
+
+    def close(self):
+        number, self._number = self._number, -1
+        if number >= 0:
+            close(number)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def __dealloc__(self):
+        if self._number >= 0:
+            close_quietly(self._number)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import struct
@@ -15,7 +14,7 @@ from typing import Any
 import xxhash
 
 from .._os import limits
-from .._util.interrupts import Cleanup
+from .._util.interrupts import Descriptor
 from .versions import DIRECTORY
 
 __all__: list[str] = []
@@ -42,10 +41,9 @@ class MappedFile:
     version: int
     offset: int  # where the preface ends
 
-    def __init__(self, descriptor: int, path: Path | None) -> None:
-        self.descriptor, self.path = descriptor, path
+    def __init__(self, descriptor: Descriptor, path: Path | None) -> None:
+        self._owned, self.descriptor, self.path = descriptor, descriptor.fileno(), path
         self.is_new = self.in_use = False
-        self._closer = Cleanup(functools.partial(os.close, descriptor))
 
     def write_preface(self, manifest: dict[str, Any], region_bytes: int) -> None:
         """Start a new file, which is sparse for so many bytes after the preface."""

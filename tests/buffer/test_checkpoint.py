@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from replaymem import Field, ReplayBuffer
+from replaymem._os import atomic
 from replaymem.cli import main
 from replaymem.formats.archive import ArchiveWriter
 from replaymem.formats.versions import CHECKPOINT
@@ -277,6 +278,16 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(path, tmp_path_factory):
     printed = subprocess.check_output([*mounted, sys.executable, "-c", script, disk / "b", path])
     assert int(printed.split()[0]) == errno.ENOSPC
     assert_is_the_sample(ReplayBuffer.load(path))
+
+
+def test_syncing_a_file_opens_it_as_binary(path, monkeypatch):
+    """In text mode, Windows cuts off a final 0x1A. Elsewhere another flag stands in."""
+    path.write_bytes(b"ends with \x1a")
+    flag, opened, real_open = getattr(os, "O_BINARY", None) or os.O_NOCTTY, [], os.open
+    monkeypatch.setattr(atomic, "_BINARY", flag)
+    monkeypatch.setattr(os, "open", lambda at, flags: opened.append(flags) or real_open(at, flags))
+    atomic.sync_path(path)
+    assert (path.read_bytes(), opened[0] & flag) == (b"ends with \x1a", flag)
 
 
 def test_a_save_over_a_file_that_is_being_read_leaves_one_checkpoint_whole(path):

@@ -72,6 +72,44 @@ def test_pickling_and_dropping_buffers_neither_swallows_nor_disguises_it(shared)
     assert run_python(INTERRUPTING + source) == "1500\n"
 
 
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    "call",
+    [
+        "buffer.save('saved')",
+        "buffer.save('saved', wait=False)",
+        "rm.RunningStats().save('stats')",
+        "rm.ReplayBuffer.load('whole', shared=True)",
+        "rm.ReplayBuffer.attach(buffer.handle())",
+    ],
+)
+def test_no_descriptor_leaks(tmp_path, call):
+    source = f"""
+    import gc, time
+    os.chdir(sys.argv[1])
+    buffer = rm.ReplayBuffer(2, rm.Field((), "int8"), rm.Field((), "int8"), shared=True)
+    buffer.save("whole")
+    started = time.perf_counter()
+    {call}
+    within = 3 * (time.perf_counter() - started)
+
+    def descriptors():
+        sys.last_value = None
+        for _ in range(6000):
+            if not any(thread.name == "replaymem-save" for thread in threading.enumerate()):
+                break
+            time.sleep(0.01)
+        buffer.save("saved")
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
+    before = descriptors()
+    assert len(list(interrupt(lambda: {call}, 400, min(within, 0.005)))) == 400
+    print(descriptors() - before)
+    """
+    assert run_python(INTERRUPTING + source, tmp_path) == "0\n"
+
+
 @pytest.mark.posix
 def test_a_study_stays_unlocked_and_whole(tmp_path):
     source = """

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..._core.store.engine import Engine
 from ..._util.coerce import to_flag
+from ..._util.interrupts import Descriptor
 from .. import spec
 from ..fitting import check_rows_fit_in_ram
 from . import directory, mapping, shared_memory
@@ -71,7 +72,7 @@ def sendable_descriptor(engine: Engine) -> Any:
 def unwrap(handle: str, descriptor: Any) -> Engine:
     if descriptor is not None:
         with contextlib.suppress(EOFError, OSError):  # its sender may have ended
-            return mapping.adopt(shared_memory.received(descriptor.detach()))
+            return mapping.adopt(shared_memory.received(Descriptor(descriptor.detach)))
     return attach(handle)
 
 

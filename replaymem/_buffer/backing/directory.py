@@ -22,6 +22,7 @@ from pathlib import Path
 from ..._os import locks
 from ..._os.atomic import replace_atomically, sync_path
 from ..._os.locks import locked
+from ..._util.interrupts import Descriptor
 from ...formats.mapped_file import MappedFile
 from . import format_1
 from .shared_memory import pid_namespace
@@ -40,7 +41,7 @@ def create(folder: Path) -> Iterator[MappedFile]:
         unfinished.unlink(missing_ok=True)
         try:
             flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-            file = MappedFile(os.open(unfinished, flags, 0o666), folder / _RING)
+            file = MappedFile(Descriptor(os.open, unfinished, flags, 0o666), folder / _RING)
             yield file
             _arrive(folder, file)
             unfinished.rename(folder / _RING)
@@ -76,7 +77,7 @@ def reopen(folder: Path, force: bool) -> Iterator[MappedFile]:
     if not (folder / _RING).is_file():
         raise FileNotFoundError(errno.ENOENT, "It holds no buffer", str(folder))
     with locked(folder):
-        file = MappedFile(os.open(folder / _RING, os.O_RDWR), folder / _RING)
+        file = MappedFile(Descriptor(os.open, folder / _RING, os.O_RDWR), folder / _RING)
         file.in_use, marker = _is_in_use(folder), folder / _IN_USE
         if marker.exists() and _marked(marker)[0] != _boot() and (file.in_use or not force):
             raise ValueError(
@@ -99,7 +100,7 @@ def _up_to_date(file: MappedFile, ring: Path) -> MappedFile:
             return file
         target = ring.resolve()
         format_1.migrate(file, target, target.with_name(_UNFINISHED))
-    return MappedFile(os.open(ring, os.O_RDWR), ring)
+    return MappedFile(Descriptor(os.open, ring, os.O_RDWR), ring)
 
 
 def _boot() -> str:
@@ -131,7 +132,7 @@ def _arrive(folder: Path, file: MappedFile) -> None:
 
 def depart_after(release: Callable[[], None]) -> None:
     """Leave the directories that `release` lets go of, here where errors and Ctrl-C get through."""
-    departures: list[tuple[Path, int]] = []
+    departures: list[tuple[Path, Descriptor]] = []
     try:
         _closing.departures = departures
         release()
@@ -141,7 +142,7 @@ def depart_after(release: Callable[[], None]) -> None:
         _leave(*departure)
 
 
-def _on_release(folder: Path, presence: int) -> None:
+def _on_release(folder: Path, presence: Descriptor) -> None:
     if (departures := getattr(_closing, "departures", None)) is not None:
         departures.append((folder, presence))
         return
@@ -151,8 +152,8 @@ def _on_release(folder: Path, presence: int) -> None:
         warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
-def _leave(folder: Path, presence: int) -> None:
-    os.close(presence)
+def _leave(folder: Path, presence: Descriptor) -> None:
+    presence.close()
     # It cannot wait for good: the garbage collector may run this while this thread is arriving.
     for _ in range(20):
         try:

@@ -21,6 +21,7 @@ from ..._core.export import contents
 from ..._core.store.engine import Engine
 from ..._core.store.layout import Layout, Packing
 from ..._os.atomic import sync_path
+from ..._util.interrupts import Descriptor
 from ...formats.mapped_file import MappedFile
 from .. import spec
 from . import mapping
@@ -42,7 +43,8 @@ def migrate(old: MappedFile, path: Path, unfinished: Path) -> None:
     unfinished.unlink(missing_ok=True)
     _check_room(path, layout.placement.first_extent + ring.used_bytes)
     try:
-        new = MappedFile(os.open(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), path)
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        new = MappedFile(Descriptor(os.open, unfinished, flags, 0o600), path)
         ring.copy_to(mapping.start(new, options, layout, seed, old.manifest.get("token", "")))
         status = os.fstat(old.descriptor)
         for owner in [(-1, status.st_gid), (status.st_uid, -1)]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._core.store.engine import create_memory_file
+from ..._util.interrupts import Descriptor
 from ...formats.mapped_file import MappedFile
 
 _HANDLE = re.compile(r"replaymem:memory:([0-9]+):([0-9]+):([0-9a-f]{32})")
@@ -20,7 +21,8 @@ _LINK = re.compile(r"/memfd:replaymem-([0-9a-f]{32})")
 
 @contextlib.contextmanager
 def create() -> Iterator[MappedFile]:
-    yield MappedFile(create_memory_file(f"replaymem-{secrets.token_hex(16)}".encode()), None)
+    name = f"replaymem-{secrets.token_hex(16)}".encode()
+    yield MappedFile(Descriptor(create_memory_file, name), None)
 
 
 def pid_namespace(process: str = "self") -> str | None:
@@ -29,7 +31,7 @@ def pid_namespace(process: str = "self") -> str | None:
     return None
 
 
-def received(descriptor: int) -> MappedFile:
+def received(descriptor: Descriptor) -> MappedFile:
     file = MappedFile(descriptor, None)
     file.in_use = True
     return file
@@ -68,7 +70,7 @@ def find(handle: str) -> MappedFile:
                 continue
             if pid_namespace(link.parts[2]) != pid_namespace():
                 continue
-            file = received(os.open(link, os.O_RDWR))
+            file = received(Descriptor(os.open, link, os.O_RDWR))
         except OSError as error:
             if link is given and error.errno not in (errno.ENOENT, errno.ESRCH):
                 obstacle = error
