@@ -1,6 +1,5 @@
 """Saves that others go on beside: the instant that they keep, who waits, and how they fail."""
 
-import contextlib
 import errno
 import pickle
 import threading
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 from replaymem import Field, ReplayBuffer, ReplayMemory
-from replaymem._buffer.checkpoint import writing
+from replaymem._buffer.checkpoint import saving, writing
 
 from ..support.helpers import numbered_episode, pairs, run_python, scalar_buffer, walk
 from ..support.redis_server import wait_until
@@ -131,44 +130,91 @@ def test_a_failure_is_logged_and_raised_and_keeps_the_earlier_file(path, shared,
     assert (pairs(ReplayBuffer.load(path)), list(path.parent.iterdir())) == ([(0, 1)], [path])
 
 
-def test_a_signals_handler_may_save_during_a_save_but_not_evict(path):
+HANDLING = """
+    import os, signal, sys, threading, replaymem as rm
+    from replaymem._buffer.checkpoint import writing
+
+    os.chdir(sys.argv[1])
+    signal.alarm(100)
+    field, write, handling = rm.Field((), "int8"), writing._write, threading.Event()
+    buffer = rm.ReplayBuffer(1, field, field, shared=sys.argv[2] == "True")
+    buffer.add(0, 0, 0, 1, False)
+
+    def save_until_handled(path, handler, meanwhile=tuple):
+        def signal_and_write(*arguments):
+            writing._write = write
+            meanwhile()
+            os.kill(os.getpid(), signal.SIGTERM)
+            handling.wait()
+            write(*arguments)
+
+        writing._write = signal_and_write
+        signal.signal(signal.SIGTERM, lambda *_: (handling.set(), handler()))
+        buffer.save(path)
+"""
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.linux)])
+def test_a_save_a_paused_save_and_a_handlers_save_all_end(tmp_path, shared):
+    source = """
+    def save_in_a_pause(path):
+        with buffer.paused():
+            paused.set()
+            buffer.save(path)
+
+    paused, other = threading.Event(), threading.Thread(target=save_in_a_pause, args=["second"])
+    save_until_handled(
+        "first",
+        lambda: (buffer.save("third"), save_in_a_pause("fourth")),
+        lambda: (other.start(), paused.wait()),
+    )
+    other.join()
+    """
+    run_python(HANDLING + source, tmp_path, shared)
+    assert [pairs(ReplayBuffer.load(path)) for path in tmp_path.iterdir()] == [[(0, 1)]] * 4
+
+
+@pytest.mark.posix
+def test_a_handler_may_evict_and_what_it_saves_is_not_replaced_by_older_rows(tmp_path):
+    source = """
+    save_until_handled("saved", lambda: (buffer.add(1, 0, 0, 2, False), buffer.save("saved")))
+    """
+    run_python(HANDLING + source, tmp_path, False)
+    assert pairs(ReplayBuffer.load(tmp_path / "saved")) == [(1, 2)]
+
+
+def test_ctrl_c_abandons_a_save_that_has_begun(path):
     walk(buffer := scalar_buffer(1), [0, 1])
-    write, patches = writing._write, contextlib.ExitStack()
+    buffer.save(path)
+    walk(buffer, [1, 2])
+    write, savers = writing._write, []
 
-    def handle_and_write(*arguments):
-        patches.close()
-        buffer.save(path.with_name("inner"), wait=False).result(0)
-        with pytest.raises(RuntimeError, match="inside the call that is saving it"):
-            walk(buffer, [1, 2])
+    def write_once_abandoned(*arguments):
+        savers.append(arguments[-1].__self__)
+        wait_until(lambda: savers[0]._is_abandoned)
         write(*arguments)
 
-    with patches:
-        patches.enter_context(mock.patch.object(writing, "_write", handle_and_write))
+    def interrupt(_):
+        wait_until(lambda: savers)
+        raise KeyboardInterrupt
+
+    with (
+        mock.patch.object(writing, "_write", write_once_abandoned),
+        mock.patch.object(saving, "_wait", interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         buffer.save(path)
-    assert pairs(ReplayBuffer.load(path.with_name("inner"))) == pairs(ReplayBuffer.load(path))
-
-
-def test_what_such_a_handler_saves_is_not_replaced_by_older_rows(path):
-    walk(buffer := scalar_buffer(), [0, 1])
-    write, patches = writing._write, contextlib.ExitStack()
-
-    def handle_and_write(*arguments):
-        patches.close()
-        walk(buffer, [1, 2])
-        buffer.save(path)
-        write(*arguments)
-
-    with patches:
-        patches.enter_context(mock.patch.object(writing, "_write", handle_and_write))
-        buffer.save(path)
-    assert len(ReplayBuffer.load(path)) == 2
+    walk(buffer, [2, 3])  # which would wait for a save that still had the row to read
+    wait_until(lambda: all(thread.name != "replaymem-save" for thread in threading.enumerate()))
+    assert (pairs(ReplayBuffer.load(path)), list(path.parent.iterdir())) == ([(0, 1)], [path])
 
 
 def test_one_that_ctrl_c_meets_in_the_queue_never_runs(path, caplog):
     walk(buffer := scalar_buffer(), [0, 1])
     with held_save(buffer, path):
         with (
-            mock.patch.object(writing, "wait", side_effect=KeyboardInterrupt),
+            mock.patch.object(saving, "_wait", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             buffer.save(path, wait=False)

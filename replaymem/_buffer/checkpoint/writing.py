@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-import os
-import threading
-import traceback
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import BinaryIO
 
 import numpy as np
@@ -21,72 +16,33 @@ from .. import description, spec
 from .members import EPISODES, FLAGS, columns
 from .stalls import blocks_of
 
-_saved_by_handlers: set[str] = set()
-
 
 def write(engine: Engine, file: BinaryIO) -> None:
     """With writes paused, which suits a copy in memory, and waits for no save."""
     with engine.paused():
-        _write(engine, Snapshot(engine, False), file)
+        _write(engine, Snapshot(engine, False), file, tuple)
 
 
-def save(engine: Engine, path: str, on_begun: Callable[[], object] = tuple) -> None:
-    """Writes go on meanwhile. Saves take turns up to their renames, so the newest comes last."""
-    target = os.path.realpath(path)
-    if engine.is_saving:  # this is a signal's handler, and the save that it interrupted must wait
-        with replace_atomically(path) as file:
-            write(engine, file)
-        _saved_by_handlers.add(target)
-        return
+def write_to_path(engine: Engine, path: str, report: Callable[[], object] = tuple) -> None:
+    """Writes go on meanwhile. Saves take turns up to their renames, so the newest comes last.
+
+    `report` is called once the instant is fixed and as the work goes on, and stops it by raising.
+    """
+    if engine.is_saving:
+        raise RuntimeError("cannot save a buffer from inside the call that is saving it")
     with engine.saving(), replace_atomically(path) as file:
-        _saved_by_handlers.discard(target)
         snapshot = Snapshot(engine, True)
-        on_begun()
-        _write(engine, snapshot, file)
-    if target in _saved_by_handlers:  # a newer file has just been replaced
-        save(engine, path)
+        report()
+        _write(engine, snapshot, file, report)
+        report()
 
 
-def save_in_background(engine: Engine, path: str) -> Future[None]:
-    """Returns once the instant is fixed. If Ctrl-C comes sooner, nothing is saved."""
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-    begun: Future[None] = Future()
-    engines = [engine]  # so that a closed buffer is gone by the time that the future is done
-
-    def run() -> None:
-        try:
-            save(engines.pop(), path, lambda: begun.set_result(None))
-        except BaseException as error:
-            if not begun.cancelled():  # nobody may ever ask the future
-                logging.getLogger("replaymem").error("Saving %s failed: %r", path, error)
-            _drop_locals(error)
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    try:
-        # Python waits for no thread that starts once it has begun to exit.
-        if engine.is_saving or not threading.main_thread().is_alive():
-            run()
-        else:
-            threading.Thread(target=run, name="replaymem-save", daemon=False).start()
-        wait([begun, future], return_when=FIRST_COMPLETED)
-    finally:
-        begun.cancel()  # if the save has yet to begin, `set_result` then stops it
-    return future
-
-
-def _drop_locals(error: BaseException | None) -> None:
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-
-
-def _write(engine: Engine, snapshot: Snapshot, file: BinaryIO) -> None:
+def _write(
+    engine: Engine, snapshot: Snapshot, file: BinaryIO, report: Callable[[], object]
+) -> None:
     writer, forms = ArchiveWriter(file, CHECKPOINT), _forms(engine, snapshot)
     with blocks_of(snapshot, forms) as blocks:
-        writer.add_together(forms, blocks)
+        writer.add_together(forms, ((report(), block)[1] for block in blocks))
     state = {"counters": snapshot.counters, "random_state": snapshot.random_state}
     writer.finish(spec.of_engine(engine) | state)
 

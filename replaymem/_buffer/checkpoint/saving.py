@@ -1,0 +1,121 @@
+"""Runs a save in a thread of its own.
+
+Even a save that is waited for stays out of the main thread, where a signal's handler would run in
+the middle of it, and could then wait for something that waits for this save.
+"""
+
+from __future__ import annotations
+
+import _thread
+import logging
+import threading
+import traceback
+from concurrent.futures import CancelledError, Future
+
+from ..._core.store.engine import Engine
+from .writing import write_to_path
+
+_TICK = 0.05  # seconds; Windows lets Ctrl-C in only between waits
+_GRACE = 1.0  # for an abandoned save to clear up
+
+
+def save(engine: Engine, path: str) -> None:
+    if threading.current_thread() is not threading.main_thread():
+        write_to_path(engine, path)
+        return
+    saver = _Saver(engine, path, None)
+    saver.run_until(saver.ended)
+    if saver.errors:
+        raise saver.errors.pop()
+
+
+def save_in_background(engine: Engine, path: str) -> Future[None]:
+    """Returns once the instant is fixed. If Ctrl-C comes sooner, nothing is saved."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    saver = _Saver(engine, path, future)
+    saver.run_until(saver.begun)
+    return future
+
+
+class _Saver:
+    """Its caller touches only bare locks, since Ctrl-C can break an `Event` or a `Thread`."""
+
+    def __init__(self, engine: Engine, path: str, future: Future[None] | None) -> None:
+        self._engines = [engine]  # so that a closed buffer is gone by the time that it has ended
+        self._path, self._future = path, future
+        self._has_begun = self._has_ended = self._is_abandoned = False
+        self.errors: list[BaseException] = []
+        self.begun, self.ended = threading.Lock(), threading.Lock()
+        self.begun.acquire()
+        self.ended.acquire()
+
+    def run_until(self, stage: threading.Lock) -> None:
+        try:
+            # Python waits for no thread that starts once it has begun to exit.
+            if not (threading.main_thread().is_alive() and self._start()):
+                self._run()
+            _wait(stage)
+        except BaseException:
+            self._is_abandoned = True
+            if self._has_begun and not self._has_ended:
+                self.ended.acquire(timeout=_GRACE)
+            raise
+
+    def _start(self) -> bool:
+        try:
+            _thread.start_new_thread(self._hand_over, ())
+        except RuntimeError:  # the system has no thread to spare
+            return False
+        return True
+
+    def _hand_over(self) -> None:
+        is_awaited = self._future is None
+        try:
+            threading.Thread(target=self._run, name="replaymem-save", daemon=is_awaited).start()
+        except RuntimeError:
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            write_to_path(self._engines.pop(), self._path, self._report)
+        except BaseException as error:
+            _drop_locals(error)
+            if not self._is_abandoned:
+                self._fail(error)
+        else:
+            if self._future is not None:
+                self._future.set_result(None)
+        finally:
+            self._note_begun()
+            self._has_ended = True
+            self.ended.release()
+
+    def _report(self) -> None:
+        if self._is_abandoned:
+            raise CancelledError
+        self._note_begun()
+
+    def _note_begun(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self.begun.release()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._future is None:
+            self.errors.append(error)
+            return
+        # Nobody may ever ask the future.
+        logging.getLogger("replaymem").error("Saving %s failed: %r", self._path, error)
+        self._future.set_exception(error)
+
+
+def _wait(stage: threading.Lock) -> None:
+    while not stage.acquire(timeout=_TICK):
+        pass
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
