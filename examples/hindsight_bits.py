@@ -18,8 +18,9 @@ from .numpy_dqn import Agent, forward
 ENVS, UPDATES, BATCH_SIZE, GAMMA, EPSILON = 16, 20, 128, 0.9, 0.2
 
 
-def reward(achieved: np.ndarray, goal: np.ndarray) -> np.ndarray:
-    return (achieved == goal).all(axis=-1).astype(np.float32)
+def reaches(achieved: np.ndarray, goal: np.ndarray) -> np.ndarray:
+    """That pays 1, and ends the episode."""
+    return (achieved == goal).all(axis=-1)
 
 
 def features(obs: dict[str, np.ndarray]) -> np.ndarray:
@@ -36,7 +37,7 @@ def play(agent: Agent, shape: tuple[int, int], buffer: rm.ReplayBuffer | None = 
             explores = np.random.rand(len(going)) < EPSILON
             actions[explores] = np.random.randint(bits, size=explores.sum())
         next_obs = obs | {"achieved_goal": obs["achieved_goal"] ^ np.eye(bits, dtype=bool)[actions]}
-        rewards = reward(next_obs["achieved_goal"], next_obs["desired_goal"])
+        rewards = reaches(next_obs["achieved_goal"], next_obs["desired_goal"])
         if buffer is not None:
             out_of_time = np.full(len(going), step == bits - 1)
             buffer.add_vector(obs, actions, rewards, next_obs, rewards > 0, out_of_time, going)
@@ -55,12 +56,11 @@ def train(bits: int, rounds: int, share: float, seed: int = 0) -> float:
     for _ in trange(rounds, desc=f"share={share}", disable=None):
         play(agent, (ENVS, bits), buffer)
         for _ in range(UPDATES):
-            batch = rm.hindsight(buffer, BATCH_SIZE, reward, share=share)
-            # The flags are those of the old goal, and here reaching any goal ends the episode.
-            discount = np.where(batch.reward > 0, 0, GAMMA)
-            agent.fit(
-                features(batch.obs), batch.action, batch.reward, discount, features(batch.next_obs)
+            batch = rm.hindsight(
+                buffer, BATCH_SIZE, reaches, terminated_fn=reaches, share=share, gamma=GAMMA
             )
+            obs, next_obs = features(batch.obs), features(batch.next_obs)
+            agent.fit(obs, batch.action, batch.reward, batch.discount, next_obs)
     return play(agent, (1000, bits))
 
 

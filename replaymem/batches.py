@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ._util import batching
 from ._util.batching import Arrays
-from ._util.nested import map_arrays
+from ._util.nested import map_arrays, unnamed
 from ._util.pickling import set_attributes
 from ._util.pytrees import pytree
 
@@ -237,7 +237,7 @@ class Sequences(Arrays["TensorSequences"]):
         clip = {"obs": map_arrays(lambda array: array[index, : steps + 1], self.obs)}
         for name in ["action", "reward", "extras"] if self.extras else ["action", "reward"]:
             clip[name] = map_arrays(lambda array: array[index, :steps], getattr(self, name))
-        return clip
+        return {name: unnamed(part) for name, part in clip.items()}  # files name no class
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))

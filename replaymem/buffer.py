@@ -198,13 +198,23 @@ class ReplayBuffer(PickledByContents, BufferCore):
         """For a ``with`` block in which several reads agree with one another.
 
         The changes and pauses of other threads and processes wait until it ends, and their
-        sampling goes on. A change by the thread that entered the block raises `RuntimeError`, and
-        so does a draw that a rate limit would make wait.
+        sampling goes on. A change by the thread that entered the block raises `RuntimeError`.
+
+        Under a rate limit, draw before any other read. The pause then begins once that draw has
+        its turn, and the block's later draws do not wait.
         """
         return self._engine.paused()
 
     def _wait_to_draw(self, deadline: float) -> float | None:
         return self._engine.wait_to_draw(deadline)
+
+    def _count_writes(self, make_tally: Callable[[], NDArray[np.int64]]) -> NDArray[np.int64]:
+        """The array in which this process counts its writes from now on."""
+        engine = self._engine
+        if engine.tally is None:
+            engine.count_writes_in(make_tally())
+        tally: NDArray[np.int64] = engine.tally
+        return tally
 
     def _uncount(self, ids: NDArray[np.int64]) -> None:
         """Take a draw that failed after all off the rate limit's count."""

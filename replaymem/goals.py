@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import reprlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._buffer.joined import Joined
-from ._util.coerce import to_stored
+from ._util.coerce import brief, to_stored
 from ._util.nested import map_arrays
 from .batches import Transitions
 from .buffer import ReplayBuffer
@@ -25,6 +24,7 @@ def hindsight(
     batch_size: int,
     reward_fn: Callable[[Any, Any], ArrayLike],
     *,
+    terminated_fn: Callable[[Any, Any], ArrayLike] | None,
     strategy: str = "future",
     share: float = 0.8,
     goal: Key = "desired_goal",
@@ -35,7 +35,7 @@ def hindsight(
     """Draw one-step transitions as `sample` does, and give some of them goals that were reached.
 
     In those, the goal in `obs` and `next_obs` becomes ``next_obs[achieved]`` of another live step
-    of the episode, and the reward is worked out anew. The flags stay, and so does what is stored.
+    of the episode, and the reward and `terminated` are worked out anew. What is stored stays.
 
     Parameters
     ----------
@@ -44,6 +44,11 @@ def hindsight(
     reward_fn : callable
         ``reward_fn(next_obs[achieved], goal)`` gets the rows that have new goals, and returns one
         reward for each.
+    terminated_fn : callable or None
+        ``terminated_fn(next_obs[achieved], goal)`` says for each row whether reaching that goal
+        ends the task. A row with a new goal is terminated if it reaches that one, or if it
+        terminated without reaching its old one. None says that goals end nothing, and keeps the
+        flags.
     strategy : str
         Which step gives the goal. "future" is uniform over this step and the later ones, "final" is
         the episode's newest, and "episode" is uniform over them all.
@@ -57,41 +62,49 @@ def hindsight(
     if not isinstance(buffer, ReplayBuffer | Joined):
         raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}")
     if not callable(reward_fn):
-        raise TypeError(f"reward_fn must be a function, got {reprlib.repr(reward_fn)}")
+        raise TypeError(f"reward_fn must be a function, got {brief(reward_fn)}")
+    if not (terminated_fn is None or callable(terminated_fn)):
+        raise TypeError(f"terminated_fn must be a function or None, got {brief(terminated_fn)}")
     goal, achieved = (key if isinstance(key, tuple) else (key,) for key in [goal, achieved])
     _check_keys(buffer.fields["obs"], goal, achieved)
     drawn = buffer._sample_goals(
         batch_size, strategy=strategy, share=share, achieved=achieved, gamma=gamma, beta=beta
     )
     try:
-        _give_goals(drawn, goal, achieved, reward_fn)
+        if len(rows := drawn.picked.nonzero()[0]):
+            reached = _rows_of(rows, drawn.next_obs, achieved)
+            old = None if terminated_fn is None else _rows_of(rows, drawn.obs, goal)
+            new = _give_goals(drawn, rows, goal, achieved)
+            if terminated_fn is not None:
+                at_old, at_new = (_check_flags(terminated_fn(reached, g), rows) for g in [old, new])
+                drawn.terminated[rows] = ends = at_new | (drawn.terminated[rows] & ~at_old)
+                drawn.discount[rows] = np.where(ends, 0, gamma)
+            drawn.reward[rows] = _check_rewards(reward_fn(reached, new), len(rows))
     except BaseException:
         buffer._uncount(drawn.ids)
         raise
     return Transitions(*drawn._parts()[:-2])
 
 
+def _rows_of(rows: NDArray[Any], nested: Any, path: tuple[Any, ...]) -> Any:
+    return map_arrays(lambda array: array.take(rows, axis=0), _at(nested, path))
+
+
 def _give_goals(
-    drawn: Any, goal: tuple[Any, ...], achieved: tuple[Any, ...], reward_fn: Callable[..., Any]
-) -> None:
-    if not len(rows := drawn.picked.nonzero()[0]):
-        return
-
-    def at_rows(array: Any) -> Any:
-        return array.take(rows, axis=0)
-
-    def replace(in_obs: Any, in_next_obs: Any, reached: Any) -> Any:
-        new = at_rows(reached)
+    drawn: Any, rows: NDArray[Any], goal: tuple[Any, ...], achieved: tuple[Any, ...]
+) -> Any:
+    def replace(in_obs: Any, in_next_obs: Any, new: Any) -> Any:
         if new.dtype != in_obs.dtype:
             new = to_stored("what is achieved", new, new.shape, in_obs.dtype)
         in_obs[rows] = in_next_obs[rows] = new
         return new
 
-    reached = map_arrays(at_rows, _at(drawn.next_obs, achieved))
-    goals = map_arrays(
-        replace, _at(drawn.obs, goal), _at(drawn.next_obs, goal), _at(drawn.reached, achieved)
-    )
-    drawn.reward[rows] = _check_rewards(reward_fn(reached, goals), len(rows))
+    reached = _rows_of(rows, drawn.reached, achieved)
+    return map_arrays(replace, _at(drawn.obs, goal), _at(drawn.next_obs, goal), reached)
+
+
+def _check_flags(result: ArrayLike, rows: NDArray[Any]) -> NDArray[np.bool_]:
+    return to_stored("terminated_fn's result", result, rows.shape, np.dtype(bool))
 
 
 def _check_rewards(result: ArrayLike, count: int) -> NDArray[np.float32]:
@@ -111,7 +124,8 @@ def _check_keys(fields: Any, goal: tuple[Any, ...], achieved: tuple[Any, ...]) -
         try:
             found.append(_at(fields, path or (None,)))
         except (LookupError, TypeError):
-            has = f"has the keys {list(fields)}" if isinstance(fields, dict) else "is not a dict"
+            is_dict = isinstance(fields, dict)
+            has = f"has the keys {brief(list(fields))}" if is_dict else "is not a dict"
             key = path[0] if len(path) == 1 else path
             raise ValueError(f"{name} is {key!r}, but obs {has}") from None
     shapes = [map_arrays(lambda field: list(field.shape), part) for part in found]

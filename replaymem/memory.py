@@ -19,7 +19,7 @@ from ._buffer.fitting import warn_if_larger_than_ram
 from ._core.api.memory import MemoryCore
 from ._core.export import contents
 from ._core.store.layout import MAX_CAPACITY
-from ._util.coerce import to_count, to_dtype, to_numbers, to_shape
+from ._util.coerce import to_count, to_dtype, to_numbers, to_shape, to_stored
 from ._util.errors import ContractError
 from ._util.pickling import CONTENTS, PickledByContents
 from .buffer import ReplayBuffer
@@ -32,7 +32,10 @@ class _WritableView(property):
 
     def __set__(self, memory: ReplayMemory, value: ArrayLike) -> None:
         view = self.__get__(memory)
-        view[...] = to_numbers("the new value", value).astype(view.dtype, copy=False)
+        array = to_numbers("the new value", value)
+        if array.dtype != view.dtype:
+            array = to_stored("the new value", array, array.shape, view.dtype)
+        view[...] = array
 
 
 class ReplayMemory(PickledByContents, MemoryCore):

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ._buffer.joined import Calls, Joined, Need
 from ._buffer.members import Ids, Member
-from ._util.apportion import apportion
-from ._util.coerce import to_finite, to_indexes
+from ._util.coerce import brief, to_finite, to_indexes, to_seed
 from ._util.errors import NothingToDrawError
 from ._util.nested import map_arrays
 from .buffer import ReplayBuffer
@@ -25,9 +24,9 @@ _FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 
 class Mixture(Joined):
     """Draws a fixed share of every batch from each of several buffers with the same fields.
 
-    The counts follow the shares exactly, by the largest remainder, and the rows lie in the members'
-    order. An empty member's share goes to the others. Weights are each member's own. Add to the
-    members themselves.
+    The counts follow the shares, and the rows lie in the members' order. Fractions of a row carry
+    over to later batches. An empty member's share goes to the others. Weights are each member's
+    own. Add to the members themselves.
 
     A mixture has ids of its own, which its methods take. `update_priorities` skips the members that
     have no priorities.
@@ -47,6 +46,8 @@ class Mixture(Joined):
     >>> Mixture([demos, online], shares=[0.25, 0.75]).sample(4).obs.tolist()
     [1, 2, 2, 2]
     """
+
+    _owed: tuple[float, ...] = ()  # the fractions of a row that each member is behind its share
 
     def __init__(self, buffers: Iterable[Any], shares: ArrayLike | None = None) -> None:
         if not isinstance(buffers, Iterable):
@@ -94,6 +95,16 @@ class Mixture(Joined):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self._buffers)}, shares={list(self.shares)})"
 
+    def seed(self, seed: int | None) -> None:
+        """Restart each member's random stream, from a seed of its own that follows from `seed`."""
+        generator = np.random.default_rng(to_seed(seed))
+        for buffer in self._buffers:
+            buffer.seed(int(generator.integers(2**63)))
+        # From a random point, or a loader's short-lived workers would never reach a rare member.
+        owed = generator.random(self._count) - 0.5
+        owed[np.argmax(self.shares)] -= owed.sum()
+        self._owed = tuple(owed.tolist())
+
     def split(self, ids: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each of the mixture's ids, the number of its member and that member's own id."""
         named = to_indexes("ids", ids)
@@ -114,8 +125,8 @@ class Mixture(Joined):
 
     def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
         weights = self._weights_once_filled(waits=size > 0)
-        counts = dict(enumerate(apportion(size, weights)))
-        counts = {n: count for n, count in counts.items() if count} or {
+        rows, owed = _share_out(size, weights, self._owed or (0.0,) * self._count)
+        counts = {n: count for n, count in enumerate(rows) if count} or {
             weights.index(max(weights)): 0
         }
         parts: dict[int, Any] = {}
@@ -126,6 +137,7 @@ class Mixture(Joined):
             for number, part in parts.items():
                 self._buffers[number]._uncount(part.ids)
             raise
+        self._owed = owed
         first, *others = parts.values()
         return type(first).concatenate(parts.values()) if others else first
 
@@ -165,6 +177,20 @@ class Mixture(Joined):
         self._ask("update_priorities", own)
 
 
+def _share_out(
+    size: int, weights: list[int], owed: tuple[float, ...]
+) -> tuple[list[int], tuple[float, ...]]:
+    """Each member's rows, which is its share rounded up or down, and what it is owed after that."""
+    whole = sum(weights)
+    counts, remainders = map(list, zip(*(divmod(size * w, whole) for w in weights), strict=True))
+    behind = [old + remainder / whole for old, remainder in zip(owed, remainders, strict=True)]
+    ranked = sorted(range(len(counts)), key=lambda n: (not remainders[n], -behind[n]))
+    for number in ranked[: size - sum(counts)]:
+        counts[number] += 1
+        behind[number] -= 1
+    return counts, tuple(behind)
+
+
 def _check_alike(buffers: tuple[Any, ...]) -> None:
     if not buffers:
         raise ValueError("a mixture needs at least one buffer")
@@ -181,6 +207,6 @@ def _check_alike(buffers: tuple[Any, ...]) -> None:
         for name, first in forms[0].items():
             if form[name] != first:
                 raise ValueError(
-                    f"the members must have the same fields, but {name} is {first} in member 0 "
-                    f"and {form[name]} in member {number}"
+                    f"the members must have the same fields, but {name} is {brief(first)} in "
+                    f"member 0 and {brief(form[name])} in member {number}"
                 )

@@ -109,7 +109,7 @@ def goals() -> Call:
     buffer = ReplayBuffer(GOAL_ROWS, obs, Field((4,), "float32"), num_envs=GOAL_ENVS, seed=0)
     for step in goal_steps():
         buffer.add_vector(*step)
-    return partial(hindsight, buffer, GOAL_BATCH, goal_reward)
+    return partial(hindsight, buffer, GOAL_BATCH, goal_reward, terminated_fn=None)
 
 
 def uneven_buffer() -> ReplayBuffer:

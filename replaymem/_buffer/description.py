@@ -1,7 +1,8 @@
 """Turns nested fields into a description of plain data, and that into the engine's schemas.
 
 A description is what a checkpoint's manifest holds: ``{"dict": {...}}``, ``{"tuple": [...]}``
-or a leaf with the keys shape, dtype, store, frame_stack and stack_axis.
+or a leaf with the keys shape, dtype, store, frame_stack and stack_axis. A named tuple's also has
+the key ``"named"``.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._core.values.columns import Column, Schema
-from .._util.coerce import to_count
+from .._util import named_tuples
+from .._util.coerce import brief, to_count
 from ..fields import Field
 
 Description = dict[str, Any]
@@ -47,7 +49,10 @@ def describe(
         key: describe(f"{name}[{key!r}]", child, depths[key], axes[key], nesting + 1)
         for key, child in children.items()
     }
-    return {"tuple": list(parts.values())} if isinstance(fields, tuple) else {"dict": parts}
+    if not isinstance(fields, tuple):
+        return {"dict": parts}
+    named = {"named": named_tuples.note(type(fields))} if hasattr(fields, "_fields") else {}
+    return {"tuple": list(parts.values()), **named}
 
 
 def _by_key(
@@ -56,7 +61,8 @@ def _by_key(
     if not isinstance(value, Mapping):
         return dict.fromkeys(children, value)
     if unknown := [key for key in value if key not in children]:
-        raise ValueError(f"{option} names {unknown}, but {name} has the keys {list(children)}")
+        has = brief(list(children))
+        raise ValueError(f"{option} names {brief(unknown)}, but {name} has the keys {has}")
     return {key: value.get(key, default) for key in children}
 
 
@@ -97,16 +103,21 @@ def unpack(description: Description) -> tuple[Any, Any, Any]:
         return field, description["frame_stack"], description["stack_axis"]
     parts = {key: unpack(child) for key, child in _children(description).items()}
     fields, depths, axes = ({key: part[n] for key, part in parts.items()} for n in range(3))
-    return tuple(fields.values()) if "tuple" in description else fields, depths, axes
+    return _nest(description, fields), depths, axes
 
 
 def fields_of(description: Description) -> Any:
     """The fields alone, of a description that has been checked. Samplers ask for every batch."""
     if "shape" in description:
         return _field(tuple(description["shape"]), description["dtype"], description["store"])
-    if "tuple" in description:
-        return tuple(map(fields_of, description["tuple"]))
-    return {key: fields_of(child) for key, child in description["dict"].items()}
+    children = _children(description).items()
+    return _nest(description, {key: fields_of(child) for key, child in children})
+
+
+def _nest(description: Description, parts: dict[Any, Any]) -> Any:
+    if "named" in description:
+        return named_tuples.find(description["named"])._make(parts.values())
+    return tuple(parts.values()) if "tuple" in description else parts
 
 
 def _children(description: Description) -> dict[Any, Description]:
@@ -132,7 +143,7 @@ def build_schema(name: str, description: Description) -> Schema:
         key: build_schema(f"{name}[{key!r}]", child)
         for key, child in _children(description).items()
     }
-    return Schema(name, tuple(parts.values()) if "tuple" in description else parts)
+    return Schema(name, _nest(description, parts))
 
 
 def frame_shape(leaf: Description) -> tuple[int, ...]:

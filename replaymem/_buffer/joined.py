@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._util.coerce import to_count, to_flag, to_indexes, to_numbers, to_stored, to_walks
-from .._util.nested import map_arrays
+from .._util.coerce import brief, to_count, to_flag, to_indexes, to_numbers, to_stored, to_walks
+from .._util.nested import map_arrays, tuple_like
 from ..batches import Locations, Sequences, Steps, Transitions
 from ..fields import Field
 from .members import Ids
@@ -145,9 +145,13 @@ class Joined(abc.ABC):
         batch: Transitions = self._read("read", wanted, (), "get", n_step, gamma)
         return batch
 
-    def take(self, ids: ArrayLike, fields: Iterable[Any] | None = None) -> Steps:
+    def take(
+        self, ids: ArrayLike, fields: Iterable[Any] | None = None, *, mask: ArrayLike | None = None
+    ) -> Steps:
         """As `ReplayBuffer.take`."""
         steps: Steps = self._read("read", to_indexes("ids", ids), (), "take", _listed(fields))
+        if mask is not None:
+            steps.mask = to_stored("mask", mask, steps.ids.shape, np.dtype(bool))
         return steps
 
     def locate(self, ids: ArrayLike) -> Locations:
@@ -242,14 +246,17 @@ def _arrays(name: str, fields: Any, value: Any, leading: tuple[int, ...]) -> Any
             raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
         return array
     if isinstance(fields, dict) and isinstance(value, Mapping):
+        value = dict(value)  # by its keys: a TensorDict iterates over its rows
         if unknown := [key for key in value if key not in fields]:
-            raise ValueError(f"{name} has the unknown key {unknown[0]!r}; expected {list(fields)}")
+            known = brief(list(fields))
+            raise ValueError(f"{name} has the unknown key {brief(unknown[0])}; expected {known}")
         return {key: _arrays(f"{name}[{key!r}]", fields[key], value[key], leading) for key in value}
     if isinstance(fields, tuple) and isinstance(value, tuple | list) and len(value) == len(fields):
-        return tuple(
+        parts = (
             None if part is None else _arrays(f"{name}[{index}]", fields[index], part, leading)
             for index, part in enumerate(value)
         )
+        return tuple_like(value, parts)
     if value is None and name == "extras":
         return None
     form = f"a tuple of {len(fields)}" if isinstance(fields, tuple) else "a dict"

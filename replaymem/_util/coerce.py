@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import operator
 import reprlib
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _NUMERIC_KINDS = "biufc"
+_NARROW_FLOATS = ("bfloat16", "float8")
+
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxstring, _brief.maxother = 3, 60, 60
+_brief.maxlist = _brief.maxtuple = _brief.maxdict = 8
+
+
+def brief(value: Any) -> str:
+    """For a message: a `repr` that is short however large the value is."""
+    return _cut(_brief.repr(value))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def to_count(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
@@ -66,7 +82,7 @@ def to_dtype(name: str, value: Any) -> np.dtype[Any]:
     if dtype is None or dtype.kind not in _NUMERIC_KINDS or dtype.char in "gG":
         raise TypeError(
             f"{name} must be a NumPy dtype: bool, integer, float or complex, not long double; "
-            f"got {value!r}"
+            f"got {brief(value)}"
         )
     native: np.dtype[Any] = np.dtype(dtype.name)
     return native
@@ -76,18 +92,36 @@ def to_numbers(name: str, value: Any) -> NDArray[Any]:
     """`value` as a numeric array. NumPy alone would read None as NaN and parse text."""
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
         raise ValueError(f"{name} has masked values, which cannot be stored")
+    if isinstance(value, Mapping):
+        raise ValueError(f"{name} must be numbers, got a mapping of {brief(list(dict(value)))}")
     try:
-        array = np.asarray(value)
+        array = _as_array(value)
         if array.dtype == object:
             array = np.asarray(array.tolist())
         if array.dtype == object and all(isinstance(item, numbers.Number) for item in array.flat):
             array = array.astype(np.float64)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        came = reprlib.repr(value)
-        raise ValueError(f"{name} must be an array of numbers, got {came}: {error}") from error
+        came = f"{reprlib.repr(value)}: {_cut(str(error))}"
+        raise ValueError(f"{name} must be an array of numbers, got {came}") from error
     if array.dtype.kind not in _NUMERIC_KINDS:
         raise ValueError(f"{name} must be numbers, got {reprlib.repr(value)}")
     return array
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    with contextlib.suppress(TypeError):
+        if (array := np.asarray(value)).dtype.kind not in "VO":
+            return array
+    return np.asarray(_widened(value))
+
+
+def _widened(value: Any) -> Any:
+    """With float32 in place of the floats that NumPy lacks, from PyTorch or JAX."""
+    if isinstance(value, list | tuple):
+        return list(map(_widened, value))
+    if not str(getattr(value, "dtype", "")).removeprefix("torch.").startswith(_NARROW_FLOATS):
+        return value
+    return value.float() if hasattr(value, "float") else np.asarray(value).astype(np.float32)
 
 
 def to_reals(name: str, value: Any) -> NDArray[Any]:

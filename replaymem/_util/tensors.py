@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .nested import tuple_like
+
 
 def pin(array: Any) -> Any:
     """As a tensor in pinned memory. One on another device stays there."""
@@ -19,11 +21,17 @@ def pin(array: Any) -> Any:
 def to_jax(array: Any, device: Any) -> Any:
     """From a copy, since JAX may keep the memory and a caller may refill it."""
     jax = sys.modules["jax"]
-    if not isinstance(array, jax.Array):
-        array = np.asarray(array)
-        check_fits_jax("the batch", array)
-        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-    return jax.device_put(array, device)
+    if isinstance(array, jax.Array):
+        return jax.device_put(array, device)
+    array = np.asarray(array)
+    check_fits_jax("the batch", array)
+    placed = jax.device_put(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)), device)
+    if isinstance(placed, jax.core.Tracer):
+        raise RuntimeError(
+            "batch.jax() was called inside jit or scan, which would keep this one batch for ever. "
+            "Draw outside, and pass it in: jitted_update(params, buffer.sample(256).jax())"
+        )
+    return placed
 
 
 def check_fits_jax(name: str, array: Any) -> None:
@@ -54,7 +62,7 @@ def join(name: str, parts: Sequence[Any]) -> Any:
         return {key: join(f"{name}[{key!r}]", [part[key] for part in parts]) for key in first}
     if isinstance(first, tuple):
         columns = enumerate(zip(*parts, strict=True))
-        return tuple(join(f"{name}[{index}]", column) for index, column in columns)
+        return tuple_like(first, (join(f"{name}[{index}]", column) for index, column in columns))
     if first.ndim == 0:
         raise ValueError(f"cannot concatenate {name}, which has no axis")
     return sys.modules[_library_of(first)].concatenate(list(parts))

@@ -73,9 +73,12 @@ class EpisodeRules(RuleBasedStateMachine):
     @rule(shape=st.sampled_from([(), (5,), (2, 3), (1, 2, 2)]), numbers=choices)
     def take(self, shape, numbers):
         ids, wanted = self.rng.choice(self.buffer.ids(), shape), self.some_fields(numbers)
-        steps = self.buffer.take(ids, wanted and [p[0] if len(p) == 1 else p for p in wanted])
+        mask = np.asarray(self.rng.random(shape) < 0.5) if self.rng.random() < 0.5 else None
+        fields = wanted and [p[0] if len(p) == 1 else p for p in wanted]
+        steps = self.buffer.take(ids, fields, mask=mask)
         check_steps(self.model, steps, ids, wanted)
-        plain = np.asarray(ids), np.ones(shape, bool), np.ones(shape, np.float32)
+        mask = np.ones(shape, bool) if mask is None else mask
+        plain = np.asarray(ids), mask, np.ones(shape, np.float32)
         assert as_bytes((steps.ids, steps.mask, steps.weight)) == as_bytes(plain)
 
     @rule(after=st.integers(0, 5), across=st.booleans(), newest=st.none() | st.integers(1, 20))
@@ -156,8 +159,12 @@ class EpisodeRules(RuleBasedStateMachine):
             )
 
     @only_if(lambda self: isinstance(self.keys, dict | tuple) and self.drawable())
-    @rule(strategy=st.sampled_from(["future", "final", "episode"]), number=st.integers(0, 9))
-    def relabel_in_hindsight(self, strategy, number):
+    @rule(
+        strategy=st.sampled_from(["future", "final", "episode"]),
+        number=st.integers(0, 9),
+        goals_end=st.booleans(),
+    )
+    def relabel_in_hindsight(self, strategy, number, goals_end):
         paths = list(paths_in(self.model.fields["obs"], ()))[1:]
         path, given = paths[number % len(paths)], []
 
@@ -165,7 +172,12 @@ class EpisodeRules(RuleBasedStateMachine):
             given.extend([achieved, goal])
             return np.full(len(leaves(goal)[0]), 99)
 
+        def reaches(achieved, goal):
+            both = list(zip(leaves(achieved), leaves(goal), strict=True))
+            return np.all([(a == g).reshape(len(g), -1).all(axis=1) for a, g in both], axis=0)
+
         options = {"strategy": strategy, "share": 0.75, "goal": path, "achieved": path}
+        options["terminated_fn"] = reaches if goals_end else None
         batch = hindsight(self.buffer, 8, reward_fn, **options)
         rows = np.flatnonzero(batch.reward == 99)
         assert len(rows) == 6
@@ -174,6 +186,14 @@ class EpisodeRules(RuleBasedStateMachine):
         achieved = stack([at(self.model.step(id).next_obs, path) for id in picked.ids])
         assert as_bytes(tuple(given)) == as_bytes((achieved, at(picked.obs, path)))
         assert as_bytes(at(picked.next_obs, path)) == as_bytes(given[1])
+        stored = [self.model.step(id) for id in picked.ids]
+        ends = np.array([step.terminated for step in stored])
+        if goals_end:
+            old_goals = stack([at(step.obs, path) for step in stored])
+            ends = reaches(*given) | (ends & ~reaches(achieved, old_goals))
+        assert as_bytes((picked.terminated, picked.discount)) == as_bytes(
+            (ends, np.float32(0.99 * ~ends))
+        )
         for n, id in enumerate(picked.ids):
             episode = self.model.neighbours(id, False)
             start = {"future": episode.index(id), "final": -1, "episode": 0}[strategy]

@@ -121,3 +121,17 @@ def test_batches_pass_through_jit_and_no_id_wraps(extra):
         assert convert(dataclasses.replace(batch, ids=None)).reward.tolist() == [9, 9]
         with jax.enable_x64(True):
             assert np.asarray(convert(batch).ids).tolist() == [2**31 - 1, 2**31]
+
+
+@pytest.mark.parametrize("loop", ["jit", "scan"])
+def test_a_batch_cannot_be_frozen_into_a_traced_function(extra, loop):
+    jax = extra("jax")
+    walk(buffer := scalar_buffer(), range(9))
+
+    def step(total, _=None):
+        return total + buffer.sample(4).jax().obs.sum(), None
+
+    with pytest.raises(RuntimeError, match=r"one batch for ever. Draw outside, and pass it in"):
+        jax.jit(step)(0.0) if loop == "jit" else jax.lax.scan(step, 0.0, length=3)
+    assert jax.jit(lambda batch: batch.jax().obs.sum())(buffer.get([2, 3])) == 5
+    assert jax.grad(lambda scale: scale * buffer.get([2, 3]).jax().obs.sum())(1.0) == 5

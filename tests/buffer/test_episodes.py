@@ -102,3 +102,30 @@ def test_sequences_stop_at_a_mask_that_was_written_in_mid_episode(reload):
     memory.terminal_mask[3::4] = 0
     buffer = pickle.loads(pickle.dumps(memory.buffer)) if reload else memory.buffer
     assert set((buffer.sample_sequences(99, 3).ids % 4).tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_terminal_step_ends_a_sum_and_not_the_rollout(streamed):
+    buffer, flags, rewards = scalar_buffer(), [False, True, True, False], [1, 2, 4, 8]
+    if streamed:
+        for n, flag in enumerate(flags):
+            buffer.extend([n], [0], [rewards[n]], [n + 1], [flag], [n == 3], goes_on=[True])
+    else:
+        buffer.add_episode(range(5), [0] * 4, rewards, terminated=flags)
+    for each in [buffer, pickle.loads(pickle.dumps(buffer))]:
+        batch = each.get(each.ids(), n_step=3, gamma=0.5)
+        assert batch.reward.tolist() == [2, 2, 4, 8]
+        assert batch.discount.tolist() == [0, 0, 0, 0.5]
+        assert batch.next_obs.tolist() == [2, 2, 3, 4]
+        assert batch.truncated.tolist() == [False, False, False, True]
+        assert each.locate(each.ids()).step.tolist() == [0, 1, 2, 3]
+        assert each.walk(0, 3) == (3, True)
+        assert each.sample_windows(1, 4).terminated.tolist() == [flags]
+        assert each.sample_sequences(1, 4).obs.tolist() == [[0, 1, 2, 3, 4]]
+
+
+def test_an_episode_takes_one_flag_or_one_for_each_step():
+    with pytest.raises(ValueError, match=r"terminated has shape \(1,\), expected \(2,\)"):
+        scalar_buffer().add_episode([0, 1, 2], [0, 0], [0, 0], terminated=[True])
+    with pytest.raises(ValueError, match=r"goes_on has shape \(\), expected \(1,\)"):
+        scalar_buffer().extend([0], [0], [0], [1], [True], goes_on=True)

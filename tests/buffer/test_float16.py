@@ -29,7 +29,8 @@ def assert_same_numbers(actual, expected):
 def assert_narrows_like_numpy(values):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        assert_same_numbers(narrowed(values), values.astype(np.float16))
+        fitting = values[np.isfinite(values.astype(np.float16)) == np.isfinite(values)]
+        assert_same_numbers(narrowed(fitting), fitting.astype(np.float16))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -61,5 +62,5 @@ def test_overflow_is_seen_at_every_place_and_only_when_finite(dtype, length):
             values[place] = harmless
             assert_same_numbers(narrowed(values), values.astype(np.float16))
         values[place] = -65520
-        with pytest.warns(RuntimeWarning, match="dtype="):
-            assert narrowed(values)[place] == -np.inf
+        with pytest.raises(ValueError, match="dtype="):
+            narrowed(values)

@@ -1,15 +1,18 @@
 """`hindsight` draws its goals with the stated probabilities."""
 
+import functools
 import pickle
 
 import numpy as np
 import pytest
 
-from replaymem import Field, Mixture, ReplayBuffer, hindsight
+import replaymem
+from replaymem import Field, Mixture, ReplayBuffer
 
 from ..support.helpers import assert_frequencies
 
 GOAL = Field((1,), "float32")
+hindsight = functools.partial(replaymem.hindsight, terminated_fn=None)
 
 
 def goal_buffer(**fields):
@@ -48,6 +51,31 @@ def test_goals_are_uniform_over_the_live_steps_that_the_strategy_names(strategy,
     assert pickle.dumps(buffer.take(buffer.ids())) == stored
 
 
+def reaches(achieved, goal):
+    return (achieved == goal)[:, 0]
+
+
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+@pytest.mark.parametrize(("old_goal", "is_a_fall"), [(3, False), (9, True)])
+def test_a_row_is_terminated_by_its_new_goal_or_by_a_fall(strategy, old_goal, is_a_fall):
+    buffer = ReplayBuffer(9, {"achieved_goal": GOAL, "desired_goal": GOAL}, GOAL, seed=0)
+    states = {"achieved_goal": np.arange(4)[:, None], "desired_goal": np.full((4, 1), old_goal)}
+    buffer.add_episode(states, np.zeros((3, 1)), np.zeros(3))
+    batch = hindsight(buffer, 1000, reaches, terminated_fn=reaches, strategy=strategy, gamma=0.5)
+    at, goal = batch.next_obs["achieved_goal"][:, 0], batch.obs["desired_goal"][:, 0]
+    wanted = (at == goal) | ((at == 3) & is_a_fall)
+    assert batch.terminated.tolist() == wanted.tolist()
+    assert batch.discount.tolist() == np.where(wanted, 0, 0.5).tolist()
+    assert ((at == 3) & (goal < 3)).any() == (strategy == "episode")
+
+
+def test_whether_goals_end_the_task_must_be_said():
+    with pytest.raises(TypeError, match="terminated_fn"):
+        replaymem.hindsight(goal_buffer(), 4, distance)
+    with pytest.raises(ValueError, match="terminated_fn's result"):
+        hindsight(goal_buffer(), 4, distance, terminated_fn=lambda *_: True)
+
+
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_every_place_in_a_small_batch_has_the_share(share):
     buffer = goal_buffer()
@@ -68,6 +96,7 @@ def test_every_place_in_a_small_batch_has_the_share(share):
         ({"goal": "wide"}, r"the goal has shape \[2\], and what is achieved \[1\]"),
         ({"goal": "whole"}, "int8, which cannot hold the float32"),
         ({"reward_fn": None}, "must be a function"),
+        ({"terminated_fn": True}, "must be a function or None"),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_drawn(options, message):

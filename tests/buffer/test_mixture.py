@@ -32,14 +32,39 @@ def members(*sizes, **options):
         ([0, 3], None, 0, [0, 0]),
     ],
 )
-def test_counts_follow_the_largest_remainder_in_the_members_order(
+def test_the_first_counts_follow_the_largest_remainder_in_the_members_order(
     sizes, shares, batch_size, counts
 ):
     mix, order = Mixture(members(*sizes), shares), np.repeat(range(len(sizes)), counts)
-    batch, windows = mix.sample(batch_size), mix.sample_windows(batch_size, 2, fields=iter(["obs"]))
+    batch = mix.sample(batch_size)
+    windows = Mixture(mix.buffers, shares).sample_windows(batch_size, 2, fields=iter(["obs"]))
     assert_identical(mix.split(batch.ids)[0], order)
     assert (batch.obs == 100 * order + mix.split(batch.ids)[1]).all()
     assert (windows.obs == 100 * order[:, None] + mix.split(windows.ids)[1]).all()
+
+
+@pytest.mark.parametrize("shares", [[0.01, 0.99], [0.001, 0.009, 0.24, 0.75], [1, 1, 1]])
+@pytest.mark.parametrize("reassigned", [False, True])
+def test_fractions_of_a_row_carry_over(shares, reassigned):
+    mix, counts = Mixture(members(*[3] * len(shares)), shares), []
+    for _ in range(1000):
+        counts.append(np.bincount(mix.split(mix.sample(32).ids)[0], minlength=len(shares)))
+        if reassigned:
+            mix.shares = shares
+    exact = 32 * np.divide(shares, sum(shares))
+    assert (abs(counts - exact) < 1).all()  # so a share that divides the batch is exact in each
+    assert (abs(np.cumsum(counts - exact, axis=0)) <= 1).all()
+
+
+def test_a_seed_decides_its_draws_and_gives_a_rare_member_its_chance_at_once():
+    mix = Mixture(members(9, 9), [0.01, 0.99])
+
+    def first_batch(seed):
+        mix.seed(seed)
+        return mix.sample(10).obs
+
+    assert first_batch(0).tolist() == first_batch(0).tolist() != first_batch(1).tolist()
+    assert_frequencies([first_batch(seed)[0] < 100 for seed in range(2000)], {True: 1, False: 9})
 
 
 def test_rows_and_weights_are_each_members_own():
@@ -58,6 +83,7 @@ def test_its_ids_serve_every_read():
     mix = Mixture(members(2, 20))
     ids = np.array([[9, 0], [2, 39]])
     assert mix.take(ids).obs.tolist() == [[104, 0], [1, 119]]
+    assert mix.take(ids, mask=ids > 2).mask.tolist() == [[True, False], [False, True]]
     assert mix.take(9).obs.shape == ()
     assert mix.get(ids[1], n_step=2).next_obs.tolist() == [2, 120]
     assert mix.locate(ids).episode.tolist() == [[1, 0], [0, 1]]
@@ -107,7 +133,7 @@ def test_members_must_be_alike_and_have_something_to_draw():
     for buffers, message in [
         ([], "at least one"),
         ([ReplayMemory(9, (2,), 1)], "got ReplayMemory"),
-        ([scalar_buffer(), ReplayBuffer(9, *[Field((), "int64")] * 2)], r"obs is float32\[\]"),
+        ([scalar_buffer(), ReplayBuffer(9, *[Field((), "int64")] * 2)], r"obs is 'float32\[\]"),
         ([scalar_buffer(extras=extras, summed=s) for s in [[], ["cost"]]], "summed is"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -16,13 +16,15 @@ from replaymem.integrations import prefetch
 
 from ..support.helpers import run_python, scalar_buffer, walk
 from ..support.redis_server import wait_until
+from ..support.saves import started
 
+IN_TUPLES = {"goal": 0, "achieved": 0, "terminated_fn": None}
 DRAWS = [
     lambda buffer, count: buffer.sample(count),
     lambda buffer, count: buffer.sample_ids(count),
     lambda buffer, count: buffer.sample_sequences(count, 3, pad=True),
     lambda buffer, count: buffer.sample_windows(count, 3, before=2, pad=True),
-    lambda buffer, count: hindsight(buffer, count, np.subtract, goal=0, achieved=0),
+    lambda buffer, count: hindsight(buffer, count, np.subtract, **IN_TUPLES),
     lambda buffer, count: Mixture([buffer]).sample(count),
 ]
 
@@ -148,13 +150,46 @@ def test_a_waiter_holds_nothing_and_yields_to_close(tmp_path):
                 waiter.result(60)
 
 
-@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.linux)])
-def test_a_draw_that_could_never_start_inside_a_pause_is_refused(shared):
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.linux)])
+def shared(request):
+    return request.param
+
+
+def test_a_draw_in_a_pause_waits_its_turn_and_the_pause_holds_from_then_on(shared):
+    buffer = scalar_buffer(2, limit=RateLimit(4, min_size=2, timeout=60), shared=shared)
+    adder = threading.Timer(0.1, walk, [buffer, range(52)])
+    adder.start()
+    for turn in range(50):
+        with buffer.paused(), buffer.paused():
+            ids, _ = buffer.sample_ids(3)
+            added = buffer.stats()["added"]
+            buffer.sample(1)
+            adder.join(0.05 if turn < 2 else 0)  # it has its turn, and would evict them
+            assert buffer.take(ids).obs.tolist() == ids.tolist()
+            assert buffer.stats()["added"] == added >= 2 + turn
+    adder.join(60)
+    assert (buffer.stats()["added"], buffer.stats()["drawn"]) == (51, 200)
+
+
+def test_a_pause_is_whole_again_after_a_wait_that_timed_out(shared):
+    buffer = scalar_buffer(limit=RateLimit(1, timeout=0.05), shared=shared)
+    with buffer.paused():
+        with pytest.raises(TimeoutError):
+            buffer.sample(1)
+        adder = started(walk, buffer, [0, 1])
+        assert len(buffer) == 0
+    adder.join(60)
+    assert len(buffer) == 1
+
+
+@pytest.mark.parametrize("read", [len, ReplayBuffer.ids, lambda buffer: buffer.get([0])])
+def test_a_pause_that_has_been_read_in_is_never_lifted(shared, read):
     buffer = scalar_buffer(limit=RateLimit(1), shared=shared)
     walk(buffer, [0, 1])
+    buffer.sample(5)
     with buffer.paused():
-        buffer.sample(5)
-        with pytest.raises(RuntimeError, match="has paused the adds"):
+        read(buffer)
+        with pytest.raises(RuntimeError, match="in a pause, draw before any other read"):
             buffer.sample(5)
 
 
@@ -213,7 +248,7 @@ def test_nor_one_whose_rewards_are_refused(mixed):
         buffer.sample(1)
     source = Mixture(buffers, [1, 3]) if mixed else buffers[0]
     with pytest.raises(ValueError, match="reward_fn's result"):
-        hindsight(source, 4, lambda *_: None, goal=0, achieved=0, share=1)
+        hindsight(source, 4, lambda *_: None, **IN_TUPLES, share=1)
     assert [buffer.stats()["drawn"] for buffer in buffers] == [1, 1]
 
 

@@ -213,10 +213,11 @@ class BufferMachine(EpisodeRules):
             return [{"priority": 3} | step for step in steps]
         return [{key: step[key] for key in steps[0]} for step in steps]
 
-    @rule(env=st.integers(0, 2), moves=st.lists(moves, min_size=1, max_size=14))
-    def extend(self, env, moves):
+    @rule(env=st.integers(0, 2), moves=st.lists(moves, min_size=1, max_size=14), some=st.booleans())
+    def extend(self, env, moves, some=False):
         env, first = env % self.buffer.num_envs, self.model.next_id
         steps = self.alike([self.act(env, **move) for move in moves])
+        steps = [step | {"goes_on": self.rng.random() < 0.7} for step in steps] if some else steps
         ids = self.buffer.extend(**stack(steps), env=env)
         for step in steps:
             self.model.add(**step, env=env)
@@ -236,18 +237,21 @@ class BufferMachine(EpisodeRules):
     )
     def add_episode(self, length, terminated, jump, priority):
         steps = [self.act("episode", jump=jump, priority=priority) for _ in range(length)]
+        if has_flags := self.rng.random() < 0.5:
+            steps = [s | {"terminated": self.rng.random() < 0.3, "goes_on": True} for s in steps]
         steps[-1].update(terminated=terminated, truncated=not terminated)
         obs, rows = stack([steps[0]["obs"], *[step["next_obs"] for step in steps]]), stack(steps)
         self.buffer.add_episode(
             obs,
             rows["action"],
             rows["reward"],
-            terminated,
+            rows["terminated"] if has_flags else terminated,
             rows["extras"],
             priority=steps[0].get("priority"),
         )
         for step in steps:
             self.model.add(**step, env="episode")
+        self.model.end_episode("episode")
 
     @rule(env=st.none() | st.integers(0, 2))
     def end_episode(self, env):
@@ -280,7 +284,7 @@ class BufferMachine(EpisodeRules):
         ]
 
     def check_transitions(self, batch, n_step, gamma):
-        chosen = [self.model.window(id, n_step) for id in batch.ids]
+        chosen = [self.model.n_steps(id, n_step) for id in batch.ids]
         for name in ["obs", "action", "next_obs", "terminated", "truncated"]:
             end = 0 if name in ["obs", "action"] else -1
             expected = stack([getattr(window[end], name) for window in chosen])

@@ -79,6 +79,14 @@ def test_only_float_extras_can_be_summed(summed, message):
         built(summed=summed)
 
 
+def test_a_sum_that_its_dtype_cannot_hold_is_refused():
+    buffer = scalar_buffer(extras={"cost": Field((), "float16")}, summed=["cost"])
+    buffer.add_episode([0, 1, 2], [0, 0], [0, 0], extras={"cost": [60_000, 60_000]})
+    with pytest.raises(ValueError, match=r"sum of extras\['cost'\] is too large for float16"):
+        buffer.get([0, 1], n_step=2)
+    assert buffer.get([0], n_step=2, gamma=0).extras["cost"] == [60_000]
+
+
 def test_summed_extras_follow_the_reward_and_are_stored_as_they_came():
     buffer = pickle.loads(pickle.dumps(built(summed=["cost"])))
     batch = buffer.get([1, 2, 3], n_step=2, gamma=0.5)
@@ -96,6 +104,27 @@ def test_extending_a_directory_takes_no_more_of_the_disk_than_adding(tmp_path):
         buffer.extend(obs[:-1], zeros, zeros, obs[1:], zeros)
         assert_identical(buffer.take(1999).next_obs, obs[-1])
     assert (tmp_path / "ring").stat().st_blocks * 512 < 1.6 * frames.nbytes
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("length", [7, 6000])
+def test_nor_does_a_run_that_laps_the_ring(tmp_path, compress, length):
+    frames = np.random.default_rng(0).integers(0, 256, (6004, 7056), np.uint8)
+    obs = np.lib.stride_tricks.sliding_window_view(frames, 4, 0).swapaxes(1, 2)
+    fields, zeros = (Field((4, 7056), "uint8"), Field((), "int8")), np.zeros(6000)
+    steps, taken = (obs[:-1], zeros, zeros, obs[1:], np.arange(6000) % length == 1), []
+    for folder in [tmp_path / "add", tmp_path / "extend"]:
+        options = {"frame_stack": 4, "compress": compress, "directory": folder}
+        with ReplayBuffer(2000, *fields, **options) as buffer:
+            for _ in range(1 if compress else 2):  # the second time, it is full at the start
+                if folder.name == "extend":
+                    buffer.extend(*steps)
+                for step in zip(*steps, strict=True) if folder.name == "add" else []:
+                    buffer.add(*step)
+            assert_identical(buffer.take(buffer.ids()[::99]).obs, obs[4000:-1:99])
+        taken.append((folder / "ring").stat().st_blocks)
+    assert taken[1] < 1.3 * taken[0]
 
 
 @pytest.mark.parametrize("read", ["sample", "sample_sequences", "sample_windows"])

@@ -1,7 +1,6 @@
 """The behaviour that programs written for the old `replay_memory` module rely on."""
 
 import json
-import warnings
 from collections import Counter, deque
 from fractions import Fraction
 from functools import partial
@@ -176,12 +175,20 @@ def test_states_may_be_views_of_the_memory_itself():
     assert (batch.state_1[:, 0].tolist(), batch.state_2[:, 0].tolist()) == ([3, 2], [2, 1])
 
 
-def test_overflow_raised_as_an_error_changes_nothing(memory):
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda memory: memory.add_episode(0, [(0, 0, 1), (0, 0, 70000)]), "step 1: state.*dtype="),
+        (lambda memory: memory.add_episode(70000, [(0, 0, 1)]), "initial_state.*dtype="),
+        (lambda memory: memory.add_episode(0, [(0, 1e39, 1)]), "reward.*too large for float32$"),
+        (lambda memory: memory.add_episode(0, [(1e39, 0, 1)]), "action.*too large for float32$"),
+        (lambda memory: setattr(memory, "state", 70000), "70000, which float16 cannot hold"),
+    ],
+)
+def test_a_finite_value_is_never_stored_as_infinity(memory, call, message):
     before = contents(memory)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with pytest.raises(RuntimeWarning, match=r"step 1: state .* dtype="):
-            memory.add_episode(0, [(0, 1e39, 1), (0, 0, 70000)])
+    with pytest.raises(ValueError, match=message):
+        call(memory)
     assert contents(memory) == before
 
 

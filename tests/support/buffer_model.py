@@ -58,7 +58,10 @@ class ListBuffer:
         self.steps, self.open_episodes = [], {}
         self.next_id, self.stale_updates, self.max_priority = 0, 0, 1.0
 
-    def add(self, obs, action, reward, next_obs, terminated, truncated, env, extras, priority=None):
+    def add(
+        self, obs, action, reward, next_obs, terminated, truncated, env, extras, priority=None,
+        goes_on=False,
+    ):  # fmt: skip
         obs, next_obs, action, extras = (
             map_leaves(as_stored, self.fields[name], value)
             for name, value in zip(
@@ -75,7 +78,7 @@ class ListBuffer:
         previous = self.open_episodes.pop(env, None)
         if self.is_live(previous) and as_bytes(previous.next_obs) == as_bytes(obs):
             previous.following, step.episode, step.step = step, previous.episode, previous.step + 1
-        if not (terminated or truncated):
+        if not ((terminated and not goes_on) or truncated):
             self.open_episodes[env] = step
         self.steps = [*self.steps, step][-self.capacity :]
         self.next_id += 1
@@ -116,6 +119,10 @@ class ListBuffer:
         while len(window) < length and window[-1].following:
             window.append(window[-1].following)
         return window
+
+    def n_steps(self, id, length):
+        window = self.window(id, length)
+        return window[: min((n + 1 for n, s in enumerate(window) if s.terminated), default=None)]
 
     def update_priorities(self, ids, priorities):
         for id, priority in zip(ids, priorities, strict=True):

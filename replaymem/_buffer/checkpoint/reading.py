@@ -113,6 +113,9 @@ def _fill(engine: Engine, reader: ArchiveReader) -> None:
         refitting.Chains(reader.array("next", np.uint32, (size,))) if dropped or repacks else None
     )
     _read_bits(engine, rows, None if chains is None else chains.links[dropped:])
+    # A file without this counter is from when only a written mask terminated such a row.
+    if counters.get("has_cuts", True) and _terminates_in_mid_episode(engine):
+        contents.note_cuts(engine)
     linked = LinkedRows(engine)
     if reader.manifest["version"] == 1:
         contents.restore_unknown_episodes(linked)
@@ -173,6 +176,11 @@ def _read_bits(engine: Engine, rows: _Rows, links: NDArray[np.uint32] | None) ->
         rows.begin(name, np.bool_)
         for chunk in live(engine, bits):
             chunk[np.flatnonzero(rows.reader.read(np.bool_, chunk.shape))] |= bit
+
+
+def _terminates_in_mid_episode(engine: Engine) -> bool:
+    chunks, flag = live(engine, contents.bits(engine)), FLAGS["terminated"]
+    return any((bits[bits & flag > 0] >> contents.ROW_LINK_SHIFT).any() for bits in chunks)
 
 
 def _read_frames(

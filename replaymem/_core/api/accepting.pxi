@@ -14,11 +14,12 @@ from ..values.shapes cimport Shape, data
 
 import numpy as np
 
-from ..._util.coerce import to_count, to_indexes, to_numbers, to_real, to_stored
+from ..._util.coerce import brief, to_count, to_indexes, to_numbers, to_real, to_stored
 
 cdef Column REWARD = Column("reward", (), np.float32)
 cdef Column TERMINATED_FLAG = Column("terminated", (), bool)
 cdef Column TRUNCATED_FLAG = Column("truncated", (), bool)
+cdef Column GOES_ON_FLAG = Column("goes_on", (), bool)
 cdef object FLOAT64 = np.dtype(np.float64)
 cdef Shape ONE_STEP
 ONE_STEP.ndim = 0
@@ -123,9 +124,9 @@ cdef cnp.ndarray _accept_envs(object envs, uint32_t env_count):
         raise ValueError(f"envs must be a list of indexes, got shape {chosen.shape}")
     listed = chosen.tolist()
     if listed and not 0 <= min(listed) <= max(listed) < env_count:
-        raise ValueError(f"envs must be from 0 to {env_count - 1}, got {chosen}")
+        raise ValueError(f"envs must be from 0 to {env_count - 1}, got {brief(listed)}")
     if len(set(listed)) < len(listed):
-        raise ValueError(f"envs must name each environment at most once, got {chosen}")
+        raise ValueError(f"envs must name each environment at most once, got {brief(listed)}")
     return chosen
 
 

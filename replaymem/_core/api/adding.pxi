@@ -23,7 +23,7 @@ from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, mak
 from ..store.tree cimport has_leaves
 from ..store.usual_step cimport append_usual_step, has_plain_states
 from ..values.columns cimport DETACH_BYTES, ONE_VALUE
-from ..values.scalars cimport read_number
+from ..values.scalars cimport is_false, is_true, read_number
 from ..values.shapes cimport Shape, data, set_length
 
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..._util.coerce import to_count, to_numbers
+from ..._util.coerce import brief, to_count, to_numbers
 
 cdef object ZERO = 0
 
@@ -40,7 +40,9 @@ cdef struct Addition:
     const uint8_t* terminated
     const uint8_t* truncated
     const int64_t* envs  # NULL: step i is of environment i
-    const uint8_t* joins  # for `make_room_for_run`
+    const uint8_t* ends  # for `extend`: which steps end their episodes
+    const uint8_t* joins  # for `make_room_for_run`, like the next
+    Py_ssize_t episodes
     NewSteps steps
 
 cdef struct EnvRange:
@@ -97,12 +99,14 @@ cdef int64_t _extend(Ring* ring, void* request) noexcept nogil:
     cdef int64_t wait = hindrance(ring, addition.steps.count)
     if wait:
         return wait
-    if not make_room_for_run(ring, &addition.steps, addition.steps.count, addition.joins):
+    if not make_room_for_run(ring, &addition.steps, addition.episodes, addition.joins):
         return NO_MEMORY
     for index in range(addition.steps.count):
         if not has_room_for_a_step(ring):
             return REFUSED
         append_step(ring, &addition.steps, index, addition.envs[0], _flags(addition, index))
+        if not addition.ends[index]:
+            ring.index.tracks[addition.envs[0] + 1].open = ring.header.head
     wake(ring, DRAWS)
     return first
 
@@ -114,7 +118,7 @@ cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
         return wait
     if not make_room_for_run(ring, &addition.steps, 1, NULL):
         return NO_MEMORY
-    if append_episode(ring, ring.obs_count, &addition.steps, _flags(addition, 0)) < 0:
+    if append_episode(ring, ring.obs_count, &addition.steps, addition.terminated) < 0:
         return REFUSED
     wake(ring, DRAWS)
     return 0
@@ -153,6 +157,15 @@ cdef tuple _accept_outcomes(Addition* addition, const Shape* rows, reward, termi
     addition.terminated = <const uint8_t*>data(terminations)
     addition.truncated = <const uint8_t*>data(truncations)
     return rewards, terminations, truncations
+
+
+cdef cnp.ndarray _accept_terminations(terminated, const Shape* rows):
+    """An episode's flags, from one for each step or one for the last. None if just that is set."""
+    if not (is_true(terminated) or is_false(terminated)):
+        terminated = to_numbers("terminated", terminated)
+        if terminated.ndim:
+            return _copy(TERMINATED_FLAG.accept(terminated, rows))
+    return None if _accept_flag(TERMINATED_FLAG, terminated) else np.zeros(rows.dims[0], bool)
 
 
 cdef inline Engine _writable(BufferBase buffer):
@@ -232,7 +245,8 @@ cdef class BufferAdding(BufferBase):
         try:
             _outcomes = _accept_outcomes(&addition, &rows, reward, terminated, truncated)
         except ValueError as error:
-            which = f"num_envs={addition.steps.count}" if envs is None else f"envs={chosen}"
+            which = (f"num_envs={addition.steps.count}" if envs is None
+                     else f"envs={brief(chosen.tolist())}")
             raise ValueError(f"{error} (one entry an environment, with {which})") from None
         addition.steps.priorities = NULL
         if priority is not None:
@@ -245,11 +259,14 @@ cdef class BufferAdding(BufferBase):
     def extend(self, obs: Any, action: Any, reward: ArrayLike, next_obs: Any,
                terminated: ArrayLike, truncated: ArrayLike | None = None, *,
                env: SupportsIndex = 0, extras: Mapping[str, Any] | None = None,
-               priority: ArrayLike | None = None) -> NDArray[np.int64]:
+               priority: ArrayLike | None = None,
+               goes_on: ArrayLike | None = None) -> NDArray[np.int64]:
         """Add consecutive steps of one environment, just as a loop of `add` would store them.
 
         Every argument but `env` has a leading axis of steps, though `priority` may be one number.
-        Episodes may end anywhere among them. If any step is refused, none is added.
+        Episodes may end anywhere among them. If any step is refused, none is added. Where `goes_on`
+        is true, a terminated step does not end its episode, as when a success is marked and the
+        rollout is not reset.
 
         Returns
         -------
@@ -264,31 +281,35 @@ cdef class BufferAdding(BufferBase):
         cdef Shape rows
         cdef Addition addition
         count = addition.steps.count = len(reward)
-        addition.envs, addition.joins = &chosen, NULL
+        addition.envs, addition.joins, addition.episodes = &chosen, NULL, count
         set_length(&rows, addition.steps.count)
         outcomes = _accept_outcomes(&addition, &rows, reward, terminated,
                                     np.zeros(count, bool) if truncated is None else truncated)
         addition.steps.priorities = NULL
         if priority is not None:
             _priorities = _accept_priorities(engine, &addition.steps, priority, &rows)
-        cdef cnp.ndarray joins = np.roll(~(outcomes[1] | outcomes[2]), 1)
+        cdef cnp.ndarray ends = outcomes[2] | (
+            outcomes[1] if goes_on is None else outcomes[1] & ~GOES_ON_FLAG.accept(goes_on, &rows))
+        cdef cnp.ndarray joins = np.roll(~ends, 1)
+        addition.ends = <const uint8_t*>data(ends)
         _copies = _accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
         if is_metered(engine.ring.backing):
             find_joins(&engine.ring, &addition.steps, <uint8_t*>data(joins))
             addition.joins = <const uint8_t*>data(joins)
+            addition.episodes = 1 + np.count_nonzero(~joins[1:])
         first = _write(engine, _extend, &addition)
         return np.arange(first, first + count, dtype=np.int64)
 
     def add_episode(self, obs: Any, action: Any, reward: ArrayLike,
-                    terminated: bool | np.bool_ = True, extras: Mapping[str, Any] | None = None,
+                    terminated: ArrayLike = True, extras: Mapping[str, Any] | None = None,
                     *, priority: ArrayLike | None = None) -> None:
         """Add a whole episode, which joins no other. `obs` has one row more than the rest.
 
-        With `terminated=False` its last step is marked as truncated. `priority` is one number, or
-        one for each step.
+        `terminated` is a flag for the last step, or one for each step. A terminated step before the
+        last has discount 0 and ends an n-step sum, while the episode goes on. A last step that is
+        not terminated is marked as truncated. `priority` is one number, or one for each step.
         """
         cdef Engine engine = _writable(self)
-        cdef uint8_t is_terminated = _accept_flag(TERMINATED_FLAG, terminated)
         reward = to_numbers("reward", reward)
         if reward.ndim != 1 or len(reward) == 0:
             raise ValueError(f"reward has shape {reward.shape}, expected (steps,) with at least "
@@ -299,7 +320,7 @@ cdef class BufferAdding(BufferBase):
         set_length(&rows, addition.steps.count)
         set_length(&obs_rows, addition.steps.count + 1)
         cdef cnp.ndarray rewards = _copy(_accept_rewards(reward, &rows))
-        cdef uint8_t is_truncated = not is_terminated
+        cdef cnp.ndarray flags = _accept_terminations(terminated, &rows)
         cdef list leaves
         addition.steps.priorities = NULL
         if priority is not None:
@@ -310,7 +331,7 @@ cdef class BufferAdding(BufferBase):
             raise ValueError(f"{error} (with {len(rewards)} rewards, obs needs "
                              f"{len(rewards) + 1} rows)") from error.__cause__
         addition.steps.rewards = <const float*>data(rewards)
-        addition.terminated, addition.truncated = &is_terminated, &is_truncated
+        addition.terminated = NULL if flags is None else <uint8_t*>data(flags)
         _point_at(&addition.steps, engine, leaves, addition.steps.count + 1)
         chain_states(&engine.ring, &addition.steps)
         _write(engine, _add_episode, &addition)

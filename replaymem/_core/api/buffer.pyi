@@ -77,11 +77,14 @@ class BufferAdding(BufferBase):
         env: SupportsIndex = 0,
         extras: Mapping[str, Any] | None = None,
         priority: ArrayLike | None = None,
+        goes_on: ArrayLike | None = None,
     ) -> NDArray[np.int64]:
         """Add consecutive steps of one environment, just as a loop of `add` would store them.
 
         Every argument but `env` has a leading axis of steps, though `priority` may be one number.
-        Episodes may end anywhere among them. If any step is refused, none is added.
+        Episodes may end anywhere among them. If any step is refused, none is added. Where `goes_on`
+        is true, a terminated step does not end its episode, as when a success is marked and the
+        rollout is not reset.
 
         Returns
         -------
@@ -93,15 +96,16 @@ class BufferAdding(BufferBase):
         obs: Any,
         action: Any,
         reward: ArrayLike,
-        terminated: bool | np.bool_ = True,
+        terminated: ArrayLike = True,
         extras: Mapping[str, Any] | None = None,
         *,
         priority: ArrayLike | None = None,
     ) -> None:
         """Add a whole episode, which joins no other. `obs` has one row more than the rest.
 
-        With `terminated=False` its last step is marked as truncated. `priority` is one number, or
-        one for each step.
+        `terminated` is a flag for the last step, or one for each step. A terminated step before the
+        last has discount 0 and ends an n-step sum, while the episode goes on. A last step that is
+        not terminated is marked as truncated. `priority` is one number, or one for each step.
         """
     def end_episode(self, env: SupportsIndex | None = None) -> None:
         """End the open episode of the environment numbered `env`, or of every one.
@@ -157,7 +161,9 @@ class BufferSampling(BufferAdding):
         """
 
 class BufferWindows(BufferSampling):
-    def take(self, ids: ArrayLike, fields: Iterable[Any] | None = None) -> Steps:
+    def take(
+        self, ids: ArrayLike, fields: Iterable[Any] | None = None, *, mask: ArrayLike | None = None
+    ) -> Steps:
         """The steps with the given ids, as they were stored. Arrays lead with the shape of `ids`.
 
         Parameters
@@ -166,6 +172,8 @@ class BufferWindows(BufferSampling):
         fields : list, optional
             What to copy, of "obs", "action", "reward", "next_obs", "terminated", "truncated" and
             "extras", or paths into them such as ``("obs", "pixels")``. The default is everything.
+        mask : array of bool, optional
+            The result's `mask`. Pass the `valid` of the `walk` that gave the ids.
 
         Raises
         ------

@@ -121,6 +121,8 @@ cdef class BufferCore(BufferUpdating):
         cdef Engine engine = self._open()
         cdef cnp.ndarray wanted, steps
         wanted, steps = to_walks(ids, offsets)
+        if not follows_env:
+            _need_episodes(engine)
         rows, valid = np.empty_like(wanted), np.empty_like(wanted, bool)
         cdef size_t count = cnp.PyArray_SIZE(wanted)
         cdef Gather memory = Gather.create(count, 0)

@@ -36,6 +36,7 @@ cdef class BufferGoals(BufferWindows):
         request.transitions.choice.beta = _real("beta", beta, INFINITY)
         request.transitions.choice.selector = &selector
         picks = pick([("next_obs", *achieved)], engine.layout.paths)["next_obs"]
+        _need_episodes(engine)
 
         cdef Gather gather = Gather.create(
             count, 3 * engine.ring.obs_count + engine.ring.column_count)

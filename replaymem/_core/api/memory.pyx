@@ -17,7 +17,6 @@ from ..store.prefetch cimport prefetch_span
 from ..store.ring cimport (
     NO_MEMORY,
     REFUSED,
-    TERMINATED,
     NewSteps,
     Ring,
     Row,
@@ -74,7 +73,7 @@ cdef int64_t _add(Ring* ring, void* steps) noexcept nogil:
     chain_states(ring, <NewSteps*>steps)
     if not make_room_for_run(ring, <NewSteps*>steps, 1, NULL):
         return NO_MEMORY
-    return append_episode(ring, 1, <NewSteps*>steps, TERMINATED)
+    return append_episode(ring, 1, <NewSteps*>steps, NULL)
 
 
 cdef int64_t _resolve(Ring* ring, void* request) noexcept nogil:

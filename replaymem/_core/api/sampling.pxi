@@ -18,6 +18,7 @@ from ..read.expand.runs cimport Runs
 from ..read.expand.sums cimport Sum
 from ..read.gather cimport Gather
 from ..read.plans cimport plan_columns, plan_states, read_batch
+from ..store.continuity cimport MOST_BREAKS, count_breaks, percent_broken
 from ..store.engine cimport Engine
 from ..store.ring cimport NO_MEMORY, REFUSED
 from ..store.tree cimport has_leaves
@@ -124,6 +125,18 @@ cdef object _no_window(Engine engine, Need need):
         "ask for fewer, or draw windows with pad=True")
 
 
+cdef inline int _need_episodes(Engine engine) except -1:
+    if count_breaks(engine.ring.header) < MOST_BREAKS:
+        return 0
+    cdef int64_t percent = engine.peek(percent_broken, NULL)
+    if percent:
+        raise ValueError(
+            f"this read needs episodes, but {percent}% of the adds were silent_resets: their obs "
+            "was not the last next_obs of their env. Add observations before any noise or moving "
+            "normalisation, and give each environment its own env=")
+    return 0
+
+
 cdef int _plan_sums(Engine engine, TransitionRequest* request, Gather gather,
                     list columns) except -1:
     """Take the summed columns out of `columns`, so that they are not gathered."""
@@ -135,9 +148,21 @@ cdef int _plan_sums(Engine engine, TransitionRequest* request, Gather gather,
         request.sums[request.sum_count] = Sum(
             engine.ring.columns[index].offset, column.items, column.format.wide_size,
             column.to_double, column.from_double, data(<cnp.ndarray>columns[index]),
-            <double*>gather.allocate(2 * column.items * sizeof(double)))
+            <double*>gather.allocate(2 * column.items * sizeof(double)), False)
         request.sum_count += 1
         columns[index] = None
+    return 0
+
+
+cdef inline int _check_sums(Engine engine, const TransitionRequest* request) except -1:
+    cdef size_t index
+    for index in range(request.sum_count):
+        if request.sums[index].overflowed:
+            if request.choice.counted:
+                engine.uncount(request.windows.count)
+            column = engine.row_columns[engine.summed[index]]
+            raise ValueError(f"the n-step sum of {column.name} is too large for {column.dtype}; "
+                             f"give its Field a wider dtype, with store='{column.store}'")
     return 0
 
 
@@ -205,10 +230,13 @@ cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather 
 
 cdef object _read_transitions(Engine engine, TransitionRequest* request, object out):
     cdef size_t count = request.windows.count
+    if request.windows.n_step > 1:
+        _need_episodes(engine)
     cdef Gather gather = Gather.create(count, 2 * engine.ring.obs_count + engine.ring.column_count)
     batch = _plan_transitions(engine, request, gather, out)
     _raise_refusal(engine, read_batch(engine, resolve_transitions, request, gather,
                                       count * request.windows.n_step), request.choice.selector)
+    _check_sums(engine, request)
     if out is None:
         return batch
     out.steps = batch.steps
@@ -313,4 +341,6 @@ cdef class BufferSampling(BufferAdding):
         request.choice.beta = _real("beta", beta, INFINITY)
         if need.after >= engine.ring.capacity:
             raise _no_window(engine, need)
+        if request.runs.length > 1:
+            _need_episodes(engine)
         return _read_sequences(engine, &request, need)

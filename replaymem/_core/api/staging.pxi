@@ -12,7 +12,6 @@ from ..values.scalars cimport read_number
 from ..values.shapes cimport Shape, data, is_plain, item_count, set_length
 
 import reprlib
-import warnings
 from copy import deepcopy
 
 from ..._util.coerce import to_broadcast
@@ -60,7 +59,6 @@ cdef class StagedEpisode:
 
     cdef Py_ssize_t steps
     cdef cnp.ndarray states, actions, rewards
-    cdef str _overflow  # the warning to give, if any
 
     cdef int _put(self, Column column, cnp.ndarray staged, Py_ssize_t row, object value,
                   Py_ssize_t step) except -1:
@@ -80,11 +78,10 @@ cdef class StagedEpisode:
         if outcome == NO_KERNEL:
             outcome = column.convert(
                 out, to_broadcast(_label(column, step), value, column.shape, column.store))
-        if outcome == OVERFLOWED and (self._overflow is None or staged is self.states):
-            self._overflow = (f"{_label(column, step)} holds a value too large for "
-                              f"{column.store}, which is stored as infinity")
-            if staged is self.states:
-                self._overflow += "; pass a wider dtype= to ReplayMemory, such as dtype='float32'"
+        if outcome == OVERFLOWED:
+            advice = "; pass a wider dtype= to ReplayMemory, such as dtype='float32'"
+            raise ValueError(f"{_label(column, step)} holds a value too large for {column.store}"
+                             + advice * (staged is self.states))
         return 0
 
 
@@ -123,6 +120,4 @@ cdef StagedEpisode stage_episode(Column state, Column action, Column reward,
         episode._put(action, episode.actions, index, step_action, index)
         episode._put(reward, episode.rewards, index, step_reward, index)
         episode._put(state, episode.states, index + 1, step_state, index)
-    if episode._overflow is not None:
-        warnings.warn(episode._overflow, RuntimeWarning)
     return episode

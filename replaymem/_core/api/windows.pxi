@@ -75,7 +75,8 @@ cdef object _read_steps(Engine engine, StepRequest* request, Gather gather, cons
 
 @cython.auto_pickle(False)
 cdef class BufferWindows(BufferSampling):
-    def take(self, ids: ArrayLike, fields: Iterable[Any] | None = None) -> Steps:
+    def take(self, ids: ArrayLike, fields: Iterable[Any] | None = None, *,
+             mask: ArrayLike | None = None) -> Steps:
         """The steps with the given ids, as they were stored. Arrays lead with the shape of `ids`.
 
         Parameters
@@ -84,6 +85,8 @@ cdef class BufferWindows(BufferSampling):
         fields : list, optional
             What to copy, of "obs", "action", "reward", "next_obs", "terminated", "truncated" and
             "extras", or paths into them such as ``("obs", "pixels")``. The default is everything.
+        mask : array of bool, optional
+            The result's `mask`. Pass the `valid` of the `walk` that gave the ids.
 
         Raises
         ------
@@ -95,6 +98,7 @@ cdef class BufferWindows(BufferSampling):
         picks = pick(fields, engine.layout.paths)
         cdef Shape steps
         read_shape(&steps, (<object>wanted).shape)
+        valid = None if mask is None else _copy(MASK.accept(mask, &steps))
         cdef Gather gather = _gather_for_steps(engine, cnp.PyArray_SIZE(wanted))
         cdef uint32_t* positions = <uint32_t*>gather.scratch(sizeof(uint32_t))
         cdef ById chosen = by_id(<const int64_t*>data(wanted))
@@ -102,7 +106,10 @@ cdef class BufferWindows(BufferSampling):
         request.windows = Windows(gather.samples, 0, 1, False, positions, positions, NULL)
         request.choice.selector, request.choice.beta = &chosen.selector, 0
         gather.run_length = steps.dims[steps.ndim - 1] if steps.ndim > 1 else 1
-        return _read_steps(engine, &request, gather, &steps, &steps, picks, None)
+        batch = _read_steps(engine, &request, gather, &steps, &steps, picks, None)
+        if valid is not None:
+            batch.mask = valid
+        return batch
 
     def sample_ids(self, count: int, *, after: int = 0, across: bool = False,
                    newest: int | None = None,
@@ -136,6 +143,8 @@ cdef class BufferWindows(BufferSampling):
         cdef double exponent = _real("beta", beta, INFINITY)
         if need.after >= engine.ring.capacity:
             raise _no_window(engine, need)
+        if need.after and not need.across:
+            _need_episodes(engine)
         cdef Shape rows
         set_length(&rows, request.count)
         ids, weight = IDS.output(&rows, FRESH), WEIGHT.output(&rows, FRESH)
@@ -189,6 +198,8 @@ cdef class BufferWindows(BufferSampling):
             raise TypeError(f"out must be a Steps batch, got {type(out).__name__}")
         if need.after >= engine.ring.capacity:
             raise _no_window(engine, need)
+        if windows.before + windows.length > 1:
+            _need_episodes(engine)
         cdef Shape anchors, steps
         set_length(&anchors, windows.count)
         steps.ndim, steps.dims[0], steps.dims[1] = 2, windows.count, windows.before + windows.length

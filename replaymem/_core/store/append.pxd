@@ -3,7 +3,7 @@
 # A writer advances `tail`, writes, and only then advances `head`, so the live rows are whole
 # wherever it stops.
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from .episodes cimport WHOLE_EPISODES, forget_row, index_row, start_episode
@@ -14,6 +14,7 @@ from .ring cimport (
     MAX_FIELDS,
     NO_ROW,
     TERMINATED,
+    TRUNCATED,
     Header,
     NewSteps,
     Ring,
@@ -29,7 +30,7 @@ from .ring cimport (
     rows_between,
     states_of,
 )
-from .slots cimport NO_SLOT, FreeList, Slots
+from .slots cimport NO_SLOT, FreeList, Slots, has_slots
 from .states cimport (
     has_room,
     is_shift,
@@ -160,6 +161,7 @@ cdef inline void _append_step(Ring* ring, int fields, const NewSteps* steps, Py_
     cdef int64_t previous = track.open - 1
     if previous < ring.header.tail:  # no episode is open, or a stalled environment's is gone
         previous = NO_ROW
+        ring.header.uncompared += 1
     elif not _continues(ring, fields, previous, steps, index):
         previous = NO_ROW
         ring.header.silent_resets += 1
@@ -186,22 +188,31 @@ cdef inline void chain_states(const Ring* ring, NewSteps* steps) noexcept nogil:
 cdef inline bint has_room_for_a_step(const Ring* ring) noexcept nogil:
     """Room may have been made for a run's states as they were, and a thread can change them."""
     cdef int field
-    for field in range(ring.obs_count if is_metered(ring.backing) else 0):
+    if not is_metered(ring.backing):
+        return True
+    for field in range(ring.obs_count):
         if not has_room(ring.frames + field, 2 * ring.frames[field].depth):
             return False
-    return True
+    return has_slots(ring.index.episodes, 1)
 
 
 cdef inline Py_ssize_t append_episode(Ring* ring, int fields, const NewSteps* steps,
-                                      uint32_t last_flags) noexcept nogil:
-    """Append a closed episode. Returns how many evicted rows ended one, or -1 if room ran out."""
-    cdef Py_ssize_t index, evicted_ends = 0
+                                      const uint8_t* terminated) noexcept nogil:
+    """Append a closed episode. Returns how many evicted rows ended one, or -1 if room ran out.
+
+    `terminated` has a flag for each step. If it is NULL, just the last is.
+    """
+    cdef Py_ssize_t index, evicted_ends = 0, last = steps.count - 1
+    cdef uint32_t flags
+    cdef bint is_terminal
+    ring.header.uncompared += steps.count
     for index in range(steps.count):
         if not has_room_for_a_step(ring):
             return -1
+        is_terminal = index == last if terminated == NULL else terminated[index] != 0
+        flags = TERMINATED if is_terminal else TRUNCATED if index == last else 0
         evicted_ends += _append(ring, fields, steps, index, WHOLE_EPISODES,
-                                ring.header.head - 1 if index else NO_ROW,
-                                last_flags if index == steps.count - 1 else 0)
+                                ring.header.head - 1 if index else NO_ROW, flags)
     return evicted_ends
 
 
@@ -230,6 +241,7 @@ cdef inline void clear_ring(Ring* ring) noexcept nogil:
         _refresh_rows(ring, start, count)
     ring.header.max_priority = ring.header.max_mass = 1
     ring.header.counted_from, ring.header.drawn = ring.header.head, 0
+    ring.header.uncompared, ring.header.cleared_resets = ring.header.head, ring.header.silent_resets
     for pool in range(ring.pool_count):
         free = ring.pools[pool].free
         free.high_water = free.count = free.filled_bytes = 0

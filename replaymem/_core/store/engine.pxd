@@ -48,12 +48,17 @@ cdef class Engine:
     cdef tuple _gates  # what a pause holds, and what a save does
     cdef int64_t _growths  # the header's, when this process last caught up with it
     cdef int _cold_reads  # how many more batches ask the disk ahead
+    cdef readonly object tally  # see `count_writes_in`
+    cdef int64_t* _writes
     cdef object __weakref__
 
+    cdef int64_t peek(self, Operation operation, void* request) except? PAUSED
     cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
                       bint slow) except? PAUSED
+    cdef int64_t _read_in_turn(self, Operation resolve, void* request, Copier copy, void* plan,
+                               bint slow) except? PAUSED
     cdef dict describe_counters(self, const Header* header)
     cdef dict describe_stream(self, Stream* stream)
     cdef int64_t _write_after_pause(self, Operation operation, void* request,

@@ -136,12 +136,19 @@ cdef class Engine:
 
     def wait_to_draw(self, double deadline):
         """As `wait_for_turn`, if the rate limit makes a draw wait. Otherwise None."""
-        if self.inspect(_draw_must_wait, NULL, False):
+        cdef Hold pause = pause_of_this_thread(self)
+        if (pause is None or pause.use != DRAWN) and self.peek(_draw_must_wait, NULL):
             return wait_for_turn(self, DRAWS, deadline)
 
     def uncount(self, int64_t count):
         """Tell the rate limit that rows which were drawn never reached the caller."""
         self.inspect(_uncount, &count, False)
+
+    def count_writes_in(self, cnp.ndarray tally not None):
+        """Add 1 to an int64 array at each of this process's writes. Copies may share its memory."""
+        if tally.dtype != np.int64 or tally.size != 1 or not cnp.PyArray_ISCARRAY(tally):
+            raise ValueError("a tally is one int64")
+        self.tally, self._writes = tally, <int64_t*>cnp.PyArray_DATA(tally)
 
     def _take_over(self, bint is_new):
         """Set up a ring that no process is using."""
@@ -189,6 +196,7 @@ cdef class Engine:
         self.stream.words = seed.generate_state(4, np.uint64).tolist()
 
     def _become_child(self, ordinal):
+        self._writes, self.tally = NULL, None
         if self.file is None:
             self.ring.header.pauses = self.ring.header.saving.stop = 0
             self.original, self._gates = True, new_gates(None)
@@ -251,12 +259,22 @@ cdef class Engine:
 
     cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED:
         """Run an operation that changes no row. A `slow` one releases the GIL."""
+        if self.limit is not None:
+            note_use_of_pause(self, READ)
         return self._locked(operation, request, False, slow)
+
+    cdef int64_t peek(self, Operation operation, void* request) except? PAUSED:
+        """As `inspect`, for an answer that later reads in a pause need not agree with."""
+        return self._locked(operation, request, False, False)
 
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED:
         """Run an operation that changes rows, once no pause, rate limit or save holds it back."""
         cdef int64_t result = self._locked(operation, request, True, slow)
-        return result if result >= 0 else self._write_later(operation, request, slow, result)
+        if result < 0:
+            result = self._write_later(operation, request, slow, result)
+        if self._writes != NULL and result >= 0:
+            self._writes[0] += 1
+        return result
 
     cdef int64_t _write_later(self, Operation operation, void* request, bint slow,
                               int64_t result) except? PAUSED:
@@ -287,11 +305,21 @@ cdef class Engine:
     cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
                       bint slow) except? PAUSED:
         """Fill a batch. `resolve` says what to copy, and returns its oldest id or a refusal."""
+        if self.limit is None:
+            return self._read(resolve, request, copy, plan, slow)
+        return self._read_in_turn(resolve, request, copy, plan, slow)
+
+    cdef int64_t _read_in_turn(self, Operation resolve, void* request, Copier copy, void* plan,
+                               bint slow) except? PAUSED:
+        cdef Hold pause = pause_of_this_thread(self)
+        cdef Turn turn = Turn(resolve, request, pause is not None and pause.use == DRAWN, False)
         cdef double deadline = 0
-        cdef int64_t result = self._read(resolve, request, copy, plan, slow)
+        cdef int64_t result = self._read(_resolve_in_turn, &turn, copy, plan, slow)
         while result == DRAW_WAITS:
             deadline = wait_for_turn(self, DRAWS, deadline)
-            result = self._read(resolve, request, copy, plan, slow)
+            result = self._read(_resolve_in_turn, &turn, copy, plan, slow)
+        if result >= 0:
+            note_use_of_pause(self, DRAWN if turn.has_drawn else READ)
         return result
 
     cdef int64_t _read(self, Operation resolve, void* request, Copier copy, void* plan,
@@ -365,7 +393,8 @@ cdef class Engine:
 
     cdef dict describe_counters(self, const Header* header):
         return {"head": header.head, "tail": header.tail, "stale_updates": header.stale_updates,
-                "silent_resets": header.silent_resets,
+                "silent_resets": header.silent_resets, "uncompared": header.uncompared,
+                "cleared_resets": header.cleared_resets, "has_cuts": header.has_cuts,
                 "max_priority": header.max_priority, "max_mass": header.max_mass,
                 "known_from": header.known_from, "counted_from": header.counted_from,
                 "drawn": header.drawn}

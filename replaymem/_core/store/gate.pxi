@@ -19,12 +19,16 @@ import threading
 cdef enum:
     PAUSE_GATE, SAVE_GATE
 
+cdef enum:  # what a pause has been used for so far, which matters only under a rate limit
+    UNUSED, READ, DRAWN
+
 cdef object this_thread = threading.local()
 cdef set all_holds = set()  # of every thread, for a forked child to let go of
 
 
-cdef int64_t _count_pause(Ring* ring, void* unused) noexcept nogil:
-    ring.header.pauses += 1
+cdef int64_t _count_pauses(Ring* ring, void* depth) noexcept nogil:
+    """Only the gate's holder has any, so those that a dead process left are forgotten."""
+    ring.header.pauses = (<size_t*>depth)[0]
     return 0
 
 
@@ -67,6 +71,7 @@ cdef class Hold:
     cdef int _which
     cdef dict _home
     cdef size_t depth  # 0 once it has ended
+    cdef int use
 
     cdef bint _take(self, Engine engine, int which, bint waits) except -1:
         self._gate, self._which, self._home = engine._gates[which], which, holds_of_this_thread()
@@ -117,6 +122,38 @@ cdef Hold take_gate(Engine engine, int which, bint waits):
     return hold
 
 
+cdef Hold pause_of_this_thread(Engine engine):
+    if not engine.ring.header.pauses:
+        return None
+    return holds_of_this_thread().get(engine._gates[PAUSE_GATE])
+
+
+cdef int note_use_of_pause(Engine engine, int use) except -1:
+    cdef Hold pause = pause_of_this_thread(engine)
+    if pause is not None:
+        pause.use = max(pause.use, use)
+    return 0
+
+
+cdef size_t lift_pause(Engine engine, Hold pause) except 0:
+    """Let writers in. Returns the depth to `resume_pause` at."""
+    cdef size_t depth = pause.depth
+    engine.ring.header.pauses, pause.depth = 0, 1
+    pause.release()
+    return depth
+
+
+cdef int resume_pause(Engine engine, Hold pause, size_t depth) except -1:
+    pause._take(engine, PAUSE_GATE, True)
+    pause.depth = depth
+    try:
+        engine.peek(_count_pauses, &depth)
+    except BaseException:
+        lift_pause(engine, pause)
+        raise
+    return 0
+
+
 cdef int end_abandoned_save(Engine engine) except -1:
     """If nobody holds the save's gate, the process that was saving has died."""
     cdef Hold hold = take_gate(engine, SAVE_GATE, False)
@@ -153,7 +190,7 @@ cdef class Holding:
         cdef Hold hold = take_gate(self._engine, self._which, True)
         try:
             if self._which == PAUSE_GATE:
-                self._engine.inspect(_count_pause, NULL, False)
+                self._engine.peek(_count_pauses, &hold.depth)
         except BaseException:
             hold.release()
             raise

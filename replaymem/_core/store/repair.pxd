@@ -10,10 +10,10 @@ from .packed cimport Packed, age_at, age_of, chunks_for, packed_at, size_of
 from .rewrite cimport undo_rewrite
 from .ring cimport (
     LINK_SHIFT,
+    TERMINATED,
     Ring,
     Row,
     advance,
-    is_terminated,
     link_of,
     position_of,
     row_at,
@@ -141,8 +141,6 @@ cdef inline bint _reindex_row(Ring* ring, uint32_t position, int64_t id) noexcep
         track.first_known = track.next
     cdef uint32_t link = link_of(row_at(ring, position))
     if link:
-        if is_terminated(ring, row_at(ring, position)):
-            ring.header.has_cuts = True
         return index.places[advance(ring, position, link)].episode == place.episode
     if not 0 <= episode.length <= ring.header.head + 1:
         return False
@@ -157,7 +155,7 @@ cdef inline bint _is_open(const Ring* ring, const Track* track) noexcept nogil:
     if not ring.header.tail < track.open <= ring.header.head or track.next == track.oldest:
         return False
     cdef uint32_t last = position_of(ring, track.open - 1)
-    return (row_at(ring, last).bits == 0
+    return (row_at(ring, last).bits & ~TERMINATED == 0
             and find_position(ring.index.nodes, track, track.next - 1)[0] == last)
 
 

@@ -52,13 +52,15 @@ cdef struct Header:
     int64_t growths  # changes whenever a pool may have grown, or the ring needs a repair
     int64_t needs_repair  # a holder of the lock died
     int64_t known_from  # rows below this id came from format 1, which kept no environments
-    int64_t has_cuts  # some row may be terminated in mid-episode, which `window_link` minds
+    int64_t has_cuts  # a row that is terminated in mid-episode is a written mask: see `run_link`
     int64_t rewrites  # how many times a row's columns may have been overwritten
     Undo undo
     int64_t mass_changes  # how many entries the log of masses has ever had
     int64_t counted_from, drawn  # for a rate limit: the first id that counts, and the rows drawn
     uint32_t[4] sleepers  # whether any call waits: an add, a draw, or any write for a save
     Saving saving
+    # Since it was last cleared, the rows less `uncompared` were compared with an open episode.
+    int64_t uncompared, cleared_resets  # the second is `silent_resets` as of then
 
 cdef struct Span:
     size_t offset, size
@@ -210,5 +212,10 @@ cdef inline uint8_t is_truncated(const Row* row) noexcept nogil:
 
 
 cdef inline uint32_t window_link(const Ring* ring, const Row* row) noexcept nogil:
-    """The link that a window follows. A written mask can terminate a row in mid-episode."""
+    """The link that an n-step sum follows. A row may be terminated in mid-episode."""
     return 0 if is_terminated(ring, row) else link_of(row)
+
+
+cdef inline uint32_t run_link(const Ring* ring, const Row* row) noexcept nogil:
+    """The link that a sequence follows. Only a written mask cuts one short of its episode."""
+    return window_link(ring, row) if ring.header.has_cuts else link_of(row)

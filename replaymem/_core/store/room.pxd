@@ -1,20 +1,23 @@
 # Commits memory ahead of an add, so that the add itself cannot fail. Needs the ring's lock.
 
 from libc.errno cimport ENOMEM
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp
 
-from .codec cimport encode_key
+from .codec cimport OLDEST_AGE, encode_key
 from .packed cimport chunks_for, codec_scratch
 from .region cimport Backing, commit, is_metered, map_section
-from .ring cimport NewSteps, Ring
+from .ring cimport NewSteps, Ring, Row, link_of, position_of, row_at, states_of
 from .slots cimport Slots, has_slots, high_water_after
-from .states cimport has_room, is_shift, state_offset
+from .states cimport has_room, is_shift, shares_frames, state_offset
 from .tracks cimport MOST_NODES_A_ROW, nodes_for_run
 
 cdef enum:
     MOST_GROWTH_BYTES = 1 << 24
     HUGE_BYTES = 1 << 22
+
+cdef struct Taken:
+    int64_t frames, chunks
 
 
 cdef inline bint _commit_array(Backing* backing, const Slots* slots, int section, size_t width,
@@ -107,24 +110,50 @@ cdef inline uint64_t _chunks_of(Slots* slots, const char* frames, size_t count) 
     return chunks
 
 
+cdef inline Taken _taken_by(Slots* slots, const NewSteps* steps, int field, size_t step,
+                            const uint8_t* joins) noexcept nogil:
+    cdef const char* state = steps.states[field] + state_offset(slots, step)
+    cdef const char* next_state = steps.next_states[field] + state_offset(slots, step)
+    cdef size_t depth = slots.depth, new = 1 if is_shift(slots, state, next_state) else depth
+    cdef Taken taken = Taken(
+        new, _chunks_of(slots, next_state + (depth - new) * slots.frame_bytes, new))
+    if step == 0 or (joins != NULL and not joins[step]):
+        taken.frames += depth
+        taken.chunks += _chunks_of(slots, state, depth)
+    return taken
+
+
+cdef inline uint32_t _freed_by(const Ring* ring, int field, int64_t id) noexcept nogil:
+    """The frames that evicting a live row frees at once, at least."""
+    cdef const Slots* slots = ring.frames + field
+    cdef const Row* row = row_at(ring, position_of(ring, id))
+    cdef const uint32_t* states = states_of(row, field)
+    if slots.chunks != NULL:  # later deltas may need them
+        return 0
+    return ((1 if shares_frames(slots, states[0], states[1]) else slots.depth)
+            + (0 if link_of(row) else slots.depth))
+
+
 cdef inline bint _grow_for_run(Ring* ring, int field, const NewSteps* steps,
                                const uint8_t* joins) noexcept nogil:
-    """Work out what the steps will really take, and leave room for one worst step more."""
+    """Work out the most that the steps take, less what they evict, and one worst step more."""
     cdef Slots* slots = ring.frames + field
-    cdef size_t step, shared, depth = slots.depth
-    cdef uint64_t frames = 2 * depth, chunks = 0
-    cdef const char* state
-    cdef const char* next_state
-    for step in range(<size_t>steps.count):
-        state = steps.states[field] + state_offset(slots, step)
-        next_state = steps.next_states[field] + state_offset(slots, step)
-        if step == 0 or (joins != NULL and not joins[step]):
-            frames += depth
-            chunks += _chunks_of(slots, state, depth)
-        shared = depth - 1 if is_shift(slots, state, next_state) else 0
-        frames += depth - shared
-        chunks += _chunks_of(slots, next_state + shared * slots.frame_bytes, depth - shared)
-    return _have_frames(ring, slots, frames, 2 * depth, chunks)
+    cdef int64_t step, evicted, head = ring.header.head, worst_step = 2 * slots.depth
+    cdef int64_t outlived = ring.capacity + worst_step + OLDEST_AGE  # no frame is needed longer
+    cdef Taken one, held = Taken(0, 0), most = held
+    for step in range(steps.count):
+        one = _taken_by(slots, steps, field, step, joins)
+        held = Taken(held.frames + one.frames, held.chunks + one.chunks)
+        most = Taken(max(most.frames, held.frames), max(most.chunks, held.chunks))
+        if slots.eager:  # freed slots are not the first to be taken
+            continue
+        evicted = head + step - ring.capacity
+        if ring.header.tail <= evicted < head:
+            held.frames -= _freed_by(ring, field, evicted)
+        elif step >= outlived:
+            one = _taken_by(slots, steps, field, step - outlived, joins)
+            held = Taken(held.frames - one.frames, held.chunks - one.chunks)
+    return _have_frames(ring, slots, most.frames + worst_step, worst_step, most.chunks)
 
 
 cdef inline bint make_room_for_run(Ring* ring, const NewSteps* steps, uint64_t episodes,
@@ -133,7 +162,7 @@ cdef inline bint make_room_for_run(Ring* ring, const NewSteps* steps, uint64_t e
 
     If memory is metered, `joins` says which go on from the one before, or is NULL if all do.
     """
-    if not (_have_slots(ring, ring.index.episodes, episodes)
+    if not (_have_slots(ring, ring.index.episodes, episodes + 1)
             and _have_slots(ring, ring.index.nodes, nodes_for_run(steps.count))):
         return False
     cdef uint64_t states = steps.count + episodes

@@ -5,7 +5,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
 from .limit cimport ADDS, DRAWS, SAVES, must_wait, rm_sleep_on, rm_wake_all, wake
-from .ring cimport Header, Ring
+from .ring cimport Header, Operation, Ring
 
 from time import monotonic
 
@@ -13,6 +13,23 @@ from ..._util import waiting
 from ..._util.errors import WouldWaitError
 
 cdef double LONGEST_SLEEP = 0.02  # a wake-up that died with its process costs no more
+
+cdef struct Turn:
+    Operation resolve
+    void* request
+    bint is_held  # by an earlier draw of this pause, whose block counts as one call
+    bint has_drawn
+
+
+cdef int64_t _resolve_in_turn(Ring* ring, void* pointer) noexcept nogil:
+    cdef Turn* turn = <Turn*>pointer
+    cdef double slack = ring.limit.slack
+    cdef int64_t drawn = ring.header.drawn
+    ring.limit.slack = INFINITY if turn.is_held else slack
+    cdef int64_t result = turn.resolve(ring, turn.request)
+    ring.limit.slack = slack
+    turn.has_drawn |= ring.header.drawn != drawn
+    return result
 
 
 cdef int64_t _draw_must_wait(Ring* ring, void* unused) noexcept nogil:
@@ -26,7 +43,11 @@ cdef int64_t _uncount(Ring* ring, void* count) noexcept nogil:
 
 
 cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
-    """Sleep once. `deadline` is 0 the first time, and then what the last call returned."""
+    """Sleep once. `deadline` is 0 the first time, and then what the last call returned.
+
+    A pause in which nothing has been read may as well begin later, so it is lifted meanwhile.
+    """
+    cdef Hold pause = pause_of_this_thread(engine)
     cdef double left, now = monotonic()
     if deadline == 0:
         timeout = engine.limit["timeout"]
@@ -35,11 +56,15 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
         raise ValueError("the buffer is closed")
     if now >= deadline:
         raise TimeoutError(f"{_standing(engine, side)}; gave up after {engine.limit['timeout']} s")
-    if is_held_here(engine, PAUSE_GATE):
-        raise WouldWaitError(f"{_standing(engine, side)}, and this thread has paused the adds")
+    if pause is not None and pause.use != UNUSED:
+        raise WouldWaitError(f"{_standing(engine, side)}, and this thread has paused the adds; "
+                             "in a pause, draw before any other read")
     left = min(deadline - now, LONGEST_SLEEP)
+    cdef size_t depth = 0 if pause is None else lift_pause(engine, pause)
     with nogil:
         rm_sleep_on(engine.ring.header.sleepers + side, left)
+    if depth:
+        resume_pause(engine, pause, depth)
     PyErr_CheckSignals()
     waiting.while_waiting.get()()
     if engine.closed:

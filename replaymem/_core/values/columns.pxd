@@ -39,6 +39,7 @@ cdef class Schema:
     cdef str _name
     cdef Column _leaf  # None unless it is a single array
     cdef tuple _keys, _children  # a tuple has no keys
+    cdef object _named  # the class of a named tuple, or None
     cdef Py_ssize_t _leaf_count
 
     cdef int accept(self, object value, const Shape* leading, list leaves) except -1
@@ -46,6 +47,7 @@ cdef class Schema:
     cdef int accept_some(self, object value, const Shape* leading, list leaves) except -1
     cdef object output_some(self, const Shape* leading, object picks, object given, list leaves)
     cdef object _parts(self, object value)
+    cdef object _tuple(self, list parts)
 
 
 cdef cnp.ndarray new_array(const Shape* leading, const Shape* item, cnp.dtype dtype)

@@ -20,6 +20,7 @@ def pick(fields: Any, paths: Mapping[str, list[Path]]) -> dict[str, Picks]:
     if isinstance(fields, str) or not isinstance(fields, Iterable):
         raise TypeError(f"fields must be a list such as ['obs'], got {reprlib.repr(fields)}")
     picks: dict[str, Picks] = {name: [] for name in NAMES}
+    under: dict[str, dict[Path, list[int]]] = {}
     for entry in fields:
         name, *keys = entry if isinstance(entry, tuple | list) and entry else [entry]
         if not isinstance(name, str) or name not in NAMES:
@@ -30,17 +31,23 @@ def pick(fields: Any, paths: Mapping[str, list[Path]]) -> dict[str, Picks]:
         if not keys:
             picks[name] = True
             continue
-        under = leaves_under(name, tuple(keys), paths.get(name.removeprefix("next_"), [()]))
+        leaves = paths.get(name.removeprefix("next_"), [()])
+        if name not in under:
+            under[name] = _by_prefix(leaves)
+        if not all(isinstance(key, str | int) for key in keys) or tuple(keys) not in under[name]:
+            has = f"it has {reprlib.repr(leaves)}" if any(leaves) else "it has no parts"
+            raise ValueError(f"{name} has nothing at {reprlib.repr(tuple(keys))}; {has}")
         if (earlier := picks[name]) is not True:
-            picks[name] = [a or b for a, b in zip(under, earlier or under, strict=True)]
+            picked = picks[name] = earlier or [False] * len(leaves)
+            for number in under[name][tuple(keys)]:
+                picked[number] = True
     return picks
 
 
-def leaves_under(name: str, keys: Path, leaves: list[Path]) -> list[bool]:
-    """Which leaves of the field `name` lie under a path, of which there must be one."""
-    is_plain = all(isinstance(key, str | int) for key in keys)
-    under = [is_plain and leaf[: len(keys)] == keys for leaf in leaves]
-    if not any(under):
-        has = f"it has {reprlib.repr(leaves)}" if any(leaves) else "it has no parts"
-        raise ValueError(f"{name} has nothing at {reprlib.repr(keys)}; {has}")
-    return under
+def _by_prefix(leaves: list[Path]) -> dict[Path, list[int]]:
+    """The numbers of the leaves under each path."""
+    found: dict[Path, list[int]] = {}
+    for number, leaf in enumerate(leaves):
+        for length in range(1, len(leaf) + 1):
+            found.setdefault(leaf[:length], []).append(number)
+    return found

@@ -7,6 +7,8 @@ from .shapes cimport Shape
 import reprlib
 from collections.abc import Mapping
 
+from ..._util.coerce import brief
+
 
 @cython.final
 @cython.auto_pickle(False)
@@ -21,6 +23,7 @@ cdef class Schema:
             self._keys, self._children = tuple(content), tuple(content.values())
         else:
             self._children = tuple(content)
+            self._named = type(content) if hasattr(content, "_fields") else None
         self._leaf_count = len(self.columns())
 
     def columns(self):
@@ -38,19 +41,28 @@ cdef class Schema:
     cdef object _parts(self, object value):
         """The value of each child."""
         if self._keys is None:
-            if isinstance(value, (tuple, list)) and len(value) == len(self._children):
-                return value
-            raise ValueError(f"{self._name} must be a tuple of {len(self._children)}, "
-                             f"got {reprlib.repr(value)}")
-        if not (isinstance(value, dict) or isinstance(value, Mapping)):
-            raise ValueError(f"{self._name} must be a dict with the keys {list(self._keys)}, "
-                             f"got {reprlib.repr(value)}")
+            if not (isinstance(value, (tuple, list)) and len(value) == len(self._children)):
+                raise ValueError(f"{self._name} must be a tuple of {len(self._children)}, "
+                                 f"got {reprlib.repr(value)}")
+            if self._named is not None and (
+                    getattr(value, "_fields", self._named._fields) != self._named._fields):
+                raise ValueError(f"{self._name} has the names {brief(value._fields)}, "
+                                 f"expected {brief(self._named._fields)}")
+            return value
+        if not isinstance(value, dict):
+            if not isinstance(value, Mapping):
+                raise ValueError(f"{self._name} must be a dict with the keys "
+                                 f"{brief(list(self._keys))}, got {reprlib.repr(value)}")
+            value = dict(value)  # by its keys: a TensorDict counts and iterates over its rows
         parts = [value[key] for key in self._keys if key in value]
         if len(parts) == len(value) == len(self._keys):
             return parts
-        faults = [f"lacks the key {key!r}" for key in self._keys if key not in value]
-        faults += [f"has the unknown key {key!r}" for key in value if key not in self._keys]
-        raise ValueError(f"{self._name} {' and '.join(faults)}; expected {list(self._keys)}")
+        faults = [f"lacks the key {brief(key)}" for key in self._keys if key not in value][:2]
+        faults += [f"has the unknown key {brief(k)}" for k in value if k not in self._keys][:2]
+        raise ValueError(f"{self._name} {' and '.join(faults)}; expected {brief(list(self._keys))}")
+
+    cdef object _tuple(self, list parts):
+        return tuple(parts) if self._named is None else self._named._make(parts)
 
     cdef int accept(self, object value, const Shape* leading, list leaves) except -1:
         """Check `value`, and append each leaf's array in its stored form."""
@@ -76,7 +88,7 @@ cdef class Schema:
             built[index if self._keys is None else self._keys[index]] = (
                 (<Schema>self._children[index]).output(
                     leading, FRESH if parts is None else parts[index], leaves))
-        return built if self._keys is not None else tuple(built)
+        return built if self._keys is not None else self._tuple(built)
 
     cdef int accept_some(self, object value, const Shape* leading, list leaves) except -1:
         """As `accept`, but a dict may lack keys and a tuple hold None. Their leaves are None."""
@@ -120,5 +132,5 @@ cdef class Schema:
                                            held[len(parts)], leaves))
             start += child._leaf_count
         if self._keys is None:
-            return tuple(parts)
+            return self._tuple(parts)
         return {key: part for key, part in zip(self._keys, parts) if part is not None}

@@ -92,7 +92,8 @@ def nester(nested: Any) -> Callable[[Iterator[Any]], Any]:
         return (lambda _: None) if nested is None else next
     if isinstance(nested, tuple):
         parts = list(map(nester, nested))
-        return lambda values: tuple([part(values) for part in parts])
+        make = getattr(type(nested), "_make", tuple)
+        return lambda values: make([part(values) for part in parts])
     items = [(key, nester(part)) for key, part in nested.items()]
     return lambda values: {key: part(values) for key, part in items}
 

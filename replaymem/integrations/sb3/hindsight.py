@@ -91,7 +91,9 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     def _with_new_goals(self, count: int) -> Transitions:
         strategy = self.goal_selection_strategy.name.lower()
         unrewarded = functools.partial(_no_rewards, count)  # the real ones may need the infos
-        batch = hindsight(self.buffer, count, unrewarded, strategy=strategy, share=1)
+        batch = hindsight(
+            self.buffer, count, unrewarded, terminated_fn=None, strategy=strategy, share=1
+        )
         extras = batch.extras if self.copy_info_dict else {}
         infos = np.array([map_arrays(operator.itemgetter(row), extras) for row in range(count)])
         goals = [batch.next_obs[key].reshape(count, *self.obs_shape[key]) for key in _KEYS]

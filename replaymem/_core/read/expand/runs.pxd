@@ -3,7 +3,7 @@
 from libc.stdint cimport uint8_t, uint32_t
 
 from ...store.prefetch cimport prefetch
-from ...store.ring cimport Ring, Row, advance, is_terminated, is_truncated, row_at, window_link
+from ...store.ring cimport Ring, Row, advance, is_terminated, is_truncated, row_at, run_link
 from ..gather cimport PADDING
 from .outcomes cimport Outcomes
 
@@ -29,7 +29,7 @@ cdef inline void expand_runs(const Ring* shared, const Runs* request) noexcept n
         for index in range(runs.count):
             entry, link = index * runs.length + step, 0
             if runs.positions[entry - 1] != PADDING:
-                link = window_link(&ring, row_at(&ring, runs.positions[entry - 1]))
+                link = run_link(&ring, row_at(&ring, runs.positions[entry - 1]))
             if link:
                 runs.positions[entry] = advance(&ring, runs.positions[entry - 1], link)
                 prefetch(row_at(&ring, runs.positions[entry]))

@@ -12,17 +12,19 @@ cdef struct Sum:
     Kernel to_double, from_double  # NULL to copy
     char* out
     double* scratch  # for two values
+    bint overflowed  # written
 
 
-cdef inline void _convert(Kernel kernel, void* out, const void* source,
+cdef inline bint _convert(Kernel kernel, void* out, const void* source,
                           size_t items) noexcept nogil:
-    if kernel == NULL:
-        memcpy(out, source, items * sizeof(double))
-    else:
-        kernel(<char*>out, <const char*>source, items)
+    """Whether a finite value became infinite."""
+    if kernel != NULL:
+        return kernel(<char*>out, <const char*>source, items)
+    memcpy(out, source, items * sizeof(double))
+    return False
 
 
-cdef inline void sum_column(const Ring* ring, const Sum* column, const uint32_t* firsts,
+cdef inline void sum_column(const Ring* ring, Sum* column, const uint32_t* firsts,
                             const int32_t* steps, double gamma, size_t count) noexcept nogil:
     cdef double* total = column.scratch
     cdef double* value = total + column.items
@@ -30,6 +32,7 @@ cdef inline void sum_column(const Ring* ring, const Sum* column, const uint32_t*
     cdef uint32_t position
     cdef const Row* row
     cdef double scale
+    column.overflowed = False
     for index in range(count):
         position, scale = firsts[index], gamma
         row = row_at(ring, position)
@@ -41,4 +44,5 @@ cdef inline void sum_column(const Ring* ring, const Sum* column, const uint32_t*
             for item in range(column.items):
                 total[item] += scale * value[item]
             scale *= gamma
-        _convert(column.from_double, column.out + index * column.wide_size, total, column.items)
+        column.overflowed |= _convert(column.from_double, column.out + index * column.wide_size,
+                                      total, column.items)
