@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from .._util.coerce import to_count
+from .._util.pytrees import load_torch
 from .._util.waiting import while_waiting
 from ..buffer import ReplayBuffer
 
@@ -47,12 +50,29 @@ def prefetch(
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"{unknown[0]} is not one of the options {', '.join(sorted(known))}")
 
-    def draw() -> Any:
-        batch = sample(batch_size, **options)
-        return batch if device is None else batch.torch(device)
-
     total = None if count is None else to_count("count", count)
-    return _in_background(draw, total, to_count("ahead", ahead, 1, 1024))
+    ahead = to_count("ahead", ahead, 1, 1024)
+    if device is None:
+        return _in_background(lambda: sample(batch_size, **options), total, ahead)
+    device = this_threads(device)
+    batches = _in_background(lambda: sample(batch_size, **options).torch(device), total, ahead)
+    return _for_current_stream(batches, device) if device.type == "cuda" else batches
+
+
+def this_threads(device: Any) -> Any:
+    """The card that a name such as "cuda" means here. Each thread has its own current one."""
+    return load_torch("device=").empty(0, device=device).device
+
+
+def _for_current_stream(
+    batches: Generator[Any, None, None], device: Any
+) -> Generator[Any, None, None]:
+    """Otherwise a batch's memory could go to the next one while the caller's stream reads it."""
+    current_stream = load_torch("device=").cuda.current_stream
+    with contextlib.closing(batches):
+        for batch in batches:
+            batch.map(operator.methodcaller("record_stream", current_stream(device)))
+            yield batch
 
 
 def _in_background(

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from .._os.forks import at_fork
 from .._util.optional import needs
 from .._util.pytrees import load_torch
 from ..buffer import ReplayBuffer
 from ._preference_loss import preference_loss
-from ._prefetch import prefetch
+from ._prefetch import prefetch, this_threads
 
 with needs("This integration", "torch"):
+    import torch
     from torch.utils.data import IterableDataset, get_worker_info
 
     from ._device.sampler import DeviceSampler
@@ -20,13 +23,19 @@ __all__ = ["DeviceSampler", "ReplayDataset", "preference_loss"]
 
 load_torch("ReplayDataset")
 
+_datasets: set[weakref.ref[ReplayDataset]] = set()
+
 
 class ReplayDataset(IterableDataset):
     """Prefetched batches of tensors, for a ``DataLoader(dataset, batch_size=None)``.
 
     It takes the arguments of `prefetch`. A loader's workers split `count` between them, and draw
-    from streams of their own. Unless the buffer is shared, each sees a copy from when it started.
+    from streams of their own. Unless the buffer is shared, each has a copy from when it started,
+    and raises `RuntimeError` if the original changes.
     """
+
+    # For each private buffer, its count of writes in shared memory, and that when it was copied.
+    _tallies: tuple[tuple[Any, int], ...] = ()
 
     def __init__(
         self,
@@ -39,19 +48,67 @@ class ReplayDataset(IterableDataset):
     ) -> None:
         self.buffer, self.batch_size, self.count = buffer, batch_size, count
         self._options = {"device": device, **options}
-        prefetch(buffer, batch_size, count=count, **self._options)  # refuses bad arguments now
+        prefetch(buffer, batch_size, count=count, **options)  # refuses bad arguments now
+        _datasets.add(weakref.ref(self, _datasets.discard))
 
     def __iter__(self) -> Iterator[Any]:
         count, worker = self.count, get_worker_info()
-        if worker is not None:
-            if count is not None:
-                count = len(range(worker.id, count, worker.num_workers))
-            if not getattr(self, "_in_worker", False):
-                self.buffer.seed(worker.seed)  # so that `torch.manual_seed` decides
-                self._in_worker = True
-        return prefetch(self.buffer, self.batch_size, count=count, **self._options)
+        if worker is None:
+            return prefetch(self.buffer, self.batch_size, count=count, **self._options)
+        if any(buffer.limit is not None for buffer in self._private_buffers()):
+            raise ValueError(
+                "a worker's copy of a buffer can never keep to its rate limit; build the buffer "
+                "with shared=True, or use num_workers=0"
+            )
+        if count is not None:
+            count = len(range(worker.id, count, worker.num_workers))
+        if not getattr(self, "_in_worker", False):
+            self.buffer.seed(worker.seed)  # so that `torch.manual_seed` decides
+            self._in_worker = True
+        batches = prefetch(self.buffer, self.batch_size, count=count, **self._options)
+        return map(self._unless_stale, batches)
 
     def __len__(self) -> int:
         if self.count is None:
             raise TypeError("a ReplayDataset with no count has no end")
         return self.count
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._note_copy()
+        device = self._options["device"]
+        options = self._options | {"device": None if device is None else this_threads(device)}
+        return vars(self) | {"_options": options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _datasets.add(weakref.ref(self, _datasets.discard))
+
+    def _private_buffers(self) -> list[ReplayBuffer]:
+        members = getattr(self.buffer, "buffers", [self.buffer])
+        return [b for b in members if isinstance(b, ReplayBuffer) and not (b.closed or b.shared)]
+
+    def _note_copy(self) -> None:
+        tallies = [buffer._count_writes(_new_tally) for buffer in self._private_buffers()]
+        self._tallies = tuple((tally.base, int(tally[0])) for tally in tallies)
+
+    def _unless_stale(self, batch: Any) -> Any:
+        if any(int(tally) != copied_at for tally, copied_at in self._tallies):
+            raise RuntimeError(
+                "the buffer has changed, and this worker draws from an older copy of it; build "
+                "the buffer with shared=True, or use num_workers=0"
+            )
+        return batch
+
+
+def _new_tally() -> Any:
+    """An array whose `base` is a tensor in shared memory, which PyTorch can send to a worker."""
+    return torch.zeros(1, dtype=torch.int64, device="cpu").share_memory_().numpy()
+
+
+def _before_fork() -> None:
+    for reference in list(_datasets):
+        if (dataset := reference()) is not None and get_worker_info() is None:
+            dataset._note_copy()
+
+
+at_fork(before=_before_fork)

@@ -209,8 +209,27 @@ def test_a_rate_limit_is_awaited_with_no_pause_held(sampler_of, resident):
         assert (batch.obs == batch.ids).all()
     adder.join()
     sampler.sample(9)
-    with buffer.paused(), pytest.raises(RuntimeError, match="has paused the adds"):
-        sampler.sample(1)
+    with buffer.paused():  # 207 rows have been drawn, and five more adds let a draw start
+        (adder := threading.Timer(0.1, walk, [buffer, range(6)])).start()
+        assert len(sampler.sample(1)) == 1
+        assert buffer.stats()["added"] == 105
+    adder.join()
+
+
+def test_a_mirror_may_be_used_from_several_streams(torch, extra):
+    if not torch.cuda.is_available():
+        pytest.skip("streams need a GPU")
+    walk(buffer := scalar_buffer(1), [0, 1])
+    sampler = extra("replaymem.integrations.torch").DeviceSampler(buffer, "cuda", resident=True)
+    streams, batches = [torch.cuda.Stream() for _ in range(2)], []
+    for step in range(1, 21):
+        walk(buffer, [step, step + 1])
+        for stream, cycles in zip(streams, [20_000_000, 0], strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(cycles)
+                batches.append(sampler.sample(1))
+    torch.cuda.synchronize()
+    assert [int(batch.obs) for batch in batches] == np.repeat(range(1, 21), 2).tolist()
 
 
 @MODES

@@ -1,8 +1,11 @@
+import itertools
 import threading
+from contextlib import nullcontext
 
 import pytest
 
 import replaymem
+from replaymem import Mixture, RateLimit
 from replaymem.integrations import prefetch
 
 from ..support.batches import arrays_of, every_kind
@@ -87,3 +90,80 @@ def test_a_loader_pins_every_tensor(extra, workers):
     for batch in [*loaded, *(batch.pin_memory() for batch in batches)]:
         assert all(tensor.is_pinned() for tensor in arrays_of(batch))
     assert buffer.sample(2).torch("cuda").pin_memory().reward.is_cuda
+
+
+def loader_of(extra, buffer, start, count=None, **options):
+    dataset = extra("replaymem.integrations.torch").ReplayDataset(buffer, 8, count=count)
+    workers = {"num_workers": 1, "multiprocessing_context": start, "timeout": 120}
+    return extra("torch").utils.data.DataLoader(dataset, None, **workers, **options)
+
+
+forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+@forks
+@pytest.mark.parametrize("start", [pytest.param("fork", marks=pytest.mark.posix), "spawn"])
+def test_a_worker_does_not_go_on_drawing_from_a_stale_copy(extra, start):
+    loader = loader_of(extra, Mixture([filled(), buffer := filled()]), start)
+    next(batches := iter(loader))
+    walk(buffer, [0, 1])
+    with pytest.raises(RuntimeError, match=r"older copy of it; build the buffer with shared=True"):
+        list(itertools.islice(batches, 9))
+
+
+@forks
+@pytest.mark.posix
+@pytest.mark.parametrize("persistent", [False, True])
+def test_collecting_and_then_iterating_needs_new_workers(extra, persistent):
+    walk(buffer := scalar_buffer(1, alpha=1), [0, 1])
+    loader = loader_of(extra, buffer, "fork", 3, persistent_workers=persistent)
+    assert [batch.obs.max() for batch in [*loader, *loader]] == [0] * 6
+    walk(buffer, [1, 2])
+    with pytest.raises(RuntimeError, match="shared=True") if persistent else nullcontext():
+        assert [batch.obs.min() for batch in loader] == [1] * 3
+
+
+@forks
+@pytest.mark.posix
+def test_new_priorities_make_a_copy_stale_too(extra):
+    walk(buffer := scalar_buffer(alpha=1), range(9))
+    batches = iter(loader_of(extra, buffer, "fork"))
+    buffer.update_priorities(next(batches).ids, [9] * 8)
+    with pytest.raises(RuntimeError, match="shared=True"):
+        list(itertools.islice(batches, 9))
+
+
+@forks
+@pytest.mark.linux
+def test_a_worker_follows_a_shared_buffer_and_only_that_can_have_a_limit(extra):
+    private, shared = (scalar_buffer(1, limit=RateLimit(8), shared=s) for s in [False, True])
+    with pytest.raises(ValueError, match="rate limit; build the buffer with shared=True"):
+        next(iter(loader_of(extra, private, "fork")))
+    batches = iter(loader_of(extra, shared, "fork", 4))
+    walk(shared, range(5))
+    assert [batch.obs.max() for batch in batches][-1] > 0
+
+
+def test_the_device_is_the_one_that_its_name_means_to_the_caller(extra, monkeypatch):
+    """Each thread has a current card. With none to be had, `meta` stands in for the caller's."""
+    torch, caller = extra("torch"), threading.current_thread()
+    empty = torch.empty
+
+    def on_current_card(size, device):
+        return empty(size, device="meta" if threading.current_thread() is caller else "cpu")
+
+    monkeypatch.setattr(torch, "empty", on_current_card)
+    assert next(prefetch(filled(), 4, device="cuda")).obs.is_meta
+
+
+def test_a_batch_is_not_overwritten_while_another_stream_reads_it(extra):
+    torch = extra("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("streams need a GPU")
+    plain, copies = filled(), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in prefetch(filled(), 4096, count=30, device="cuda"):
+            torch.cuda._sleep(20_000_000)
+            copies.append(batch.obs.clone())
+    torch.cuda.synchronize()
+    assert [copy.tolist() for copy in copies] == [plain.sample(4096).obs.tolist() for _ in copies]

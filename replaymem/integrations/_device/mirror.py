@@ -60,6 +60,16 @@ class Mirror:
         self.frames = self._copies[: self.follower.obs_count]
         self.columns = self._copies[self.follower.obs_count :]
         self._is_allocated = False
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def move_to_current_stream(self) -> None:
+        """Work on this stream must follow what was done to the mirror on the last one."""
+        if self._stream is None or (now := torch.cuda.current_stream(self._device)) == self._stream:
+            return
+        now.wait_stream(self._stream)
+        self._stream = now
+        for copy in self._copies if self._is_allocated else []:
+            copy.entries.record_stream(now)
 
     @property
     def nbytes(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from ..._util.coerce import to_count
 from ..._util.errors import WouldWaitError
 from ..._util.interrupts import holding
-from ..._util.nested import leaves
+from ..._util.nested import leaves, tuple_like
 from ...batches import Listing, Steps, Transitions
 from ...buffer import ReplayBuffer
 from .mirror import Mirror
@@ -42,6 +42,7 @@ class Resident:
                 deadline = kept
             try:
                 with holding(self._using), self._buffer.paused():
+                    self.mirror.move_to_current_stream()
                     self.mirror.catch_up()
                     return draw(count, *arguments)
             except WouldWaitError:  # another drew first; in a caller's own pause, waiting raises
@@ -132,5 +133,5 @@ def _without_gaps(nested: Any) -> Any:
     if all(leaf is None for leaf in leaves(nested)):
         return None
     if isinstance(nested, tuple):
-        return tuple(map(_without_gaps, nested))
+        return tuple_like(nested, map(_without_gaps, nested))
     return {key: kept for key, part in nested.items() if (kept := _without_gaps(part)) is not None}
