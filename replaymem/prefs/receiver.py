@@ -32,9 +32,9 @@ class PrefBuffer:
     log : callable (key, value), optional
         Told `train_db_len`, `val_db_len` and `n_prefs_recvd` after each preference. The default
         is `easy_tf_log.tflog`, if the program has imported that.
-    split_by : "preference" or "pair"
+    split_by : "pair" or "preference"
         With "pair", all votes on the same two segments go to the same side, in any order and
-        any process, so that validation does not leak into training.
+        any process. "preference" draws a side for each vote from NumPy's global stream.
 
     Attributes
     ----------
@@ -48,7 +48,7 @@ class PrefBuffer:
         db_val: PrefDB,
         log: Callable[[str, int], object] | None = None,
         *,
-        split_by: str = "preference",
+        split_by: str = "pair",
     ) -> None:
         if split_by not in ("preference", "pair"):
             raise ValueError(f'split_by must be "preference" or "pair", got {split_by!r}')
@@ -59,6 +59,11 @@ class PrefBuffer:
         self.stop_recv = False
         self.received = self.rejected = 0
         self._log, self._split_by = log, split_by
+        self._held_out = {  # databases that were loaded may have been split in another way
+            pair_key(one, other): db is db_val
+            for db in (db_val, db_train)
+            for one, other, _ in db.prefs
+        }
         self._thread: threading.Thread | None = None
         self._waiting_since = math.inf  # for `lock`
 
@@ -106,12 +111,15 @@ class PrefBuffer:
             else:
                 self._report()
 
+    def _is_held_out(self, s1: Any, s2: Any) -> bool:
+        total, held_out = self.train_db.maxlen + self.val_db.maxlen, self.val_db.maxlen
+        if self._split_by == "preference":
+            return bool(np.random.rand() * total < held_out)
+        key = pair_key(content_key(s1), content_key(s2))
+        return self._held_out.get(key, key / 2**63 * total < held_out)
+
     def _store(self, s1: Any, s2: Any, pref: Any) -> None:
-        if self._split_by == "pair":
-            draw = pair_key(content_key(s1), content_key(s2)) / 2**63
-        else:
-            draw = np.random.rand()
-        to_validation = draw * (self.train_db.maxlen + self.val_db.maxlen) < self.val_db.maxlen
+        to_validation = self._is_held_out(s1, s2)
         self._waiting_since = time.monotonic()
         with holding(self.lock):
             self._waiting_since = math.inf

@@ -29,7 +29,7 @@ def feed(buffer, items, pipe=None):
 @pytest.mark.parametrize("make_queue", [queue.Queue, multiprocessing.Queue])
 def test_one_global_draw_decides_each_side(make_queue):
     train, val, logged = PrefDB(300), PrefDB(100.0), {}
-    buffer = PrefBuffer(train, val, logged.__setitem__)
+    buffer = PrefBuffer(train, val, logged.__setitem__, split_by="preference")
     np.random.seed(0)
     expected = np.flatnonzero(np.random.rand(200) < 0.25).tolist()
     np.random.seed(0)
@@ -41,12 +41,20 @@ def test_one_global_draw_decides_each_side(make_queue):
     assert len(train) == 200 - len(expected)
 
 
-def test_splitting_by_pair_leaks_nothing():
-    buffer = PrefBuffer(PrefDB(3000), PrefDB(1000), split_by="pair")
+def test_a_pairs_votes_stay_together():
+    buffer = PrefBuffer(PrefDB(3000), PrefDB(1000))
     feed(buffer, [vote for n in range(400) for vote in [(n, -1, 1), (-1, n, 0), (n, -1, 1)]])
     train, val = ({frozenset(pref[:2]) for pref in db.prefs} for db in buffer.get_dbs())
     assert not train & val
     assert 60 < len(val) < 140
+
+
+def test_a_pair_that_a_loaded_database_holds_stays_there():
+    train, val = PrefDB(100), PrefDB(100)
+    for n in range(20):
+        (val if n % 2 else train).append(n, -1, n)
+    feed(PrefBuffer(train, val), [(-1, n, n) for n in range(20)])
+    assert [pref for _, _, pref in val.prefs] == [*range(1, 20, 2)] * 2
 
 
 def test_bad_items_and_a_failing_log_do_not_stop_the_thread(caplog, monkeypatch):
