@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from .names import number_values
 
 Floats = NDArray[np.float64]
 
-_MOST_FOR_EXACT_ERRORS = 4000  # clips; they need the inverse of a dense matrix
+_QUICK_TO_INVERT, _MOST_TO_INVERT = 1000, 4000  # clips; exact errors need a dense matrix's inverse
+_ERROR_PRECISION, _LEAST_DRAWS = 0.01, 32  # of errors that are found by sampling
+_SAMPLING_ROUNDS = 20_000  # of conjugate gradients, in all
 _ROUNDS, _TOLERANCE = 200, 1e-9
 _LEAST_PENALTY = 1e-12  # a smaller one is lost in rounding
 _WORKER_PRIOR = 4.0  # the precision of the belief that a worker is as sharp as the crowd
@@ -31,7 +34,8 @@ class ClipScores(NamedTuple):
     scores
         Their mean is 0. A clip beats another with the chance ``1 / (1 + exp(other - own))``.
     errors
-        The standard error of each score's difference from that mean.
+        The standard error of each score's difference from that mean. Above 1,000 clips they are
+        found to about 1%. Above 4,000, one that the votes link too thinly for that is NaN.
     """
 
     clips: NDArray[Any]
@@ -122,7 +126,8 @@ class _Votes:
         for _ in range(_ROUNDS):
             misses = _sigmoid(self.sharpness * self.gaps(scores)) - self.label
             slope = self._by_clip(self.sharpness * misses) + self.penalty * scores
-            step, loss = self._solve(self._curvature(scores), slope), self._loss(scores)
+            step, _ = self._solve(self._curvature(scores), slope, 1e-8, 2 * self.clips)
+            loss = self._loss(scores)
             while self._loss(scores - step) > loss + 1e-12 * abs(loss) and abs(step).max() > 0:
                 step /= 2
             scores = scores - step
@@ -130,31 +135,57 @@ class _Votes:
                 break
         return np.asarray(scores - scores.mean())
 
-    def _solve(self, curvature: Floats, slope: Floats) -> Floats:
-        """Conjugate gradients, which need no matrix of clips by clips."""
+    def _solve(
+        self, curvature: Floats, slope: Floats, tolerance: float, rounds: int
+    ) -> tuple[Floats, int]:
+        """Conjugate gradients, which need no matrix of clips by clips. Also the rounds left."""
         diagonal = self._by_clip(curvature, 1) + self.penalty + 1e-300
         step, rest = np.zeros(self.clips), slope - slope.mean()
         direction = rest / diagonal
         size = start = rest @ direction
-        for _ in range(2 * self.clips):
-            if size <= 1e-8 * start + 1e-28:
-                break
+        while rounds and size > tolerance * start + 1e-28:
+            rounds -= 1
             image = self._by_clip(curvature * self.gaps(direction)) + self.penalty * direction
             length = size / (direction @ image)
             step, rest = step + length * direction, rest - length * image
             size, before = rest @ (rest / diagonal), size
             direction = rest / diagonal + size / before * direction
-        return np.asarray(step - step.mean())
+        return np.asarray(step - step.mean()), rounds
 
     def errors(self, scores: Floats) -> Floats:
         count, curvature = self.clips, self._curvature(scores)
         diagonal = self._by_clip(curvature, 1) + self.penalty
-        if count > _MOST_FOR_EXACT_ERRORS:
-            return np.asarray(diagonal**-0.5)
+        if count > _QUICK_TO_INVERT:
+            sampled = self._sampled_errors(curvature, diagonal)
+            if count > _MOST_TO_INVERT or not np.isnan(sampled).any():
+                return sampled
         links = np.bincount(self.left * count + self.right, curvature, count**2).reshape(count, -1)
         # No vote fixes the mean. Adding 1 / count throughout does, and its share is then taken off.
         inverse = np.linalg.inv(np.diag(diagonal) - links - links.T + 1 / count)
         return np.asarray(np.sqrt(inverse.diagonal() - 1 / (count * (1 + self.penalty))))
+
+    def _sampled_errors(self, curvature: Floats, diagonal: Floats) -> Floats:
+        """From draws of the scores' misses. NaN where the rounds that are allowed do not suffice.
+
+        The variance that a score would have if the others were known has a formula. So only the
+        rest, which it takes on from the clips that it met, is sampled.
+        """
+        count, generator = self.clips, np.random.default_rng(0)
+        own = (diagonal * (1 - 2 / count) + self.penalty / count) / diagonal**2
+        squares, errors, rounds = np.zeros(count), np.full(count, np.nan), _SAMPLING_ROUNDS
+        for draws in itertools.count(1):
+            noise = self._by_clip(np.sqrt(curvature) * generator.standard_normal(len(curvature)))
+            noise += self.penalty**0.5 * generator.standard_normal(count)
+            misses, rounds = self._solve(curvature, noise, 1e-16, rounds - 1)
+            if not rounds:
+                break
+            squares += (misses - (noise - noise.mean()) / diagonal) ** 2
+            variances = own + squares / draws
+            is_precise = squares / draws < _ERROR_PRECISION * (2 * draws) ** 0.5 * variances
+            errors = np.where(is_precise & (draws >= _LEAST_DRAWS), np.sqrt(variances), np.nan)
+            if not np.isnan(errors).any():
+                break
+        return errors
 
 
 def _fit_with_workers(votes: _Votes, by: NDArray[Any], scores: Floats) -> Floats:
@@ -171,7 +202,14 @@ def _fit_with_workers(votes: _Votes, by: NDArray[Any], scores: Floats) -> Floats
         scores = votes.fit(scores)
         if abs(sharpness - before).max() < 1e-3:
             break
-    return scores
+    # A vote is left out of its own worker's record, or it would vouch for itself.
+    gaps = votes.gaps(scores)
+    chances = _sigmoid(votes.sharpness * gaps)
+    told = chances * (1 - chances) * gaps**2
+    by_the_rest = np.bincount(by, told)[by] - told + _WORKER_PRIOR
+    apart = np.maximum(votes.sharpness + (chances - votes.label) * gaps / by_the_rest, 0.01)
+    votes.sharpness = apart / apart.mean()
+    return votes.fit(scores)
 
 
 def _reached(sources: NDArray[Any], targets: NDArray[Any], clips: int) -> NDArray[np.bool_]:

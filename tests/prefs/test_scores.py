@@ -30,15 +30,38 @@ def test_scores_agree_with_choix(extra, penalty):
     np.testing.assert_allclose(ours, theirs - theirs.mean(), atol=1e-6)
 
 
-def test_errors_match_the_spread_over_repeated_studies(monkeypatch):
+@pytest.mark.parametrize("worker", [None, np.arange(3000) // 5], ids=["alike", "five votes each"])
+def test_errors_match_the_spread_over_repeated_studies(worker):
     misses = []
-    for seed in range(30):
+    for seed in range(15):
         truth, *votes = simulated(votes=3000, seed=seed)
-        found = score_clips(*votes, penalty=0.1)
+        found = score_clips(*votes, worker=worker, penalty=0.1)
         misses += list((found.scores - truth) / found.errors)
     assert 0.9 < np.std(misses) < 1.1
-    monkeypatch.setattr(scores, "_MOST_FOR_EXACT_ERRORS", 0)
-    np.testing.assert_allclose(score_clips(*votes, penalty=0.1).errors, found.errors, rtol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:no chain of votes")
+@pytest.mark.parametrize(("votes", "penalty"), [(150, 0.05), (300, 1), (2000, 0)])
+def test_errors_of_many_clips_match_the_exact_ones(monkeypatch, votes, penalty):
+    _, left, right, label = simulated(100, votes)
+    exact = score_clips(left, right, 0.1 + 0.8 * label, penalty=penalty).errors
+    monkeypatch.setattr(scores, "_QUICK_TO_INVERT", 0)
+    monkeypatch.setattr(scores, "_MOST_TO_INVERT", 0)
+    monkeypatch.setattr(scores, "_SAMPLING_ROUNDS", 10**6)
+    monkeypatch.setattr(scores, "_ERROR_PRECISION", 0.02)
+    sampled = score_clips(left, right, 0.1 + 0.8 * label, penalty=penalty).errors
+    np.testing.assert_allclose(sampled, exact, rtol=0.07)
+    assert np.mean(sampled / exact) == pytest.approx(1, abs=0.01)
+
+
+def test_errors_that_sampling_cannot_find_are_exact_or_nan(monkeypatch):
+    chain = np.arange(200), np.arange(1, 201), np.full(200, 0.5)
+    exact = score_clips(*chain, penalty=0).errors
+    monkeypatch.setattr(scores, "_QUICK_TO_INVERT", 0)
+    monkeypatch.setattr(scores, "_SAMPLING_ROUNDS", 8000)
+    np.testing.assert_array_equal(score_clips(*chain, penalty=0).errors, exact)
+    monkeypatch.setattr(scores, "_MOST_TO_INVERT", 0)
+    assert np.isnan(score_clips(*chain, penalty=0).errors).all()
 
 
 def test_two_clips_have_the_textbook_values():
