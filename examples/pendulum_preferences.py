@@ -33,7 +33,6 @@ def pebble(agent, model, study, ask, rounds):
     for _ in trange(rounds, disable=None):
         agent.learn(STEPS, reset_num_timesteps=False)  # it only collects
         clips = buffer.sample_sequences(2 * PAIRS, LENGTH)
-        clips.reward = clips.extras["true_reward"]  # for the simulated crowd alone
         ids = study.add_clips(clips, map(draw, clips.obs))
         study.add_queries(ids[prefs.choose_pairs(model.returns(clips), PAIRS)])
         ask(study)
@@ -96,10 +95,10 @@ def draw(obs, size=64):
 def asker(crowd, study, seed):
     """A function that returns once every pair has its votes."""
     if crowd == "clean":
-        return prefs.Study.simulate
+        return lambda study: study.simulate(reward="true_reward")
     if crowd == "noisy":
         workers = prefs.Crowd.from_beta(7, 3, 20, seed=seed)
-        return lambda study: study.simulate(workers, votes_per_query=5)
+        return lambda study: study.simulate(workers, votes_per_query=5, reward="true_reward")
 
     from replaymem.prefs.labelling import serve
 

@@ -13,6 +13,7 @@ from ..formats.archive import format_of
 from ..formats.versions import PREFERENCES, STATISTICS
 from ..prefs import PrefDB, Study, pipeline
 from ..prefs.batches import as_label
+from ..prefs.study import contents
 from ..stats import RunningStats
 
 
@@ -50,6 +51,7 @@ def _tally(prefs: list[Any]) -> dict[str, int]:
 
 def _of_study(study: Study) -> dict[str, Any]:
     study_file.check_integrity(study.path)
+    contents.check_all(study.path)
     votes = study.votes()
     skipped = np.isnan(votes.label)
     return {
@@ -73,10 +75,10 @@ def _of_database(database: PrefDB) -> dict[str, Any]:
     }
 
 
-def _is_of_the_pipeline(contents: Any) -> bool:
-    if isinstance(contents, dict):
-        return all(isinstance(clips, list) and _are_dicts(clips) for clips in contents.values())
-    return isinstance(contents, list | np.ndarray) and _are_dicts(contents)
+def _is_of_the_pipeline(held: Any) -> bool:
+    if isinstance(held, dict):
+        return all(isinstance(clips, list) and _are_dicts(clips) for clips in held.values())
+    return isinstance(held, list | np.ndarray) and _are_dicts(held)
 
 
 def _are_dicts(values: Any) -> bool:
@@ -84,19 +86,19 @@ def _are_dicts(values: Any) -> bool:
 
 
 def _of_pipeline_file(path: Path, trusted: bool) -> dict[str, Any]:
-    contents = pipeline.read_pbz2(path, trusted)
+    held = pipeline.read_pbz2(path, trusted)
     with old_pickle.reading(path):
-        if not _is_of_the_pipeline(contents):
+        if not _is_of_the_pipeline(held):
             raise identify.ForeignFileError(
-                f"it holds a pickled {type(contents).__name__}, and neither clips nor votes"
+                f"it holds a pickled {type(held).__name__}, and neither clips nor votes"
             )
-        if isinstance(contents, dict):
-            lengths = [len(clip["reward"]) for clips in contents.values() for clip in clips]
+        if isinstance(held, dict):
+            lengths = [len(clip["reward"]) for clips in held.values() for clip in clips]
             return {"kind": "clips", "clips": len(lengths), "steps": sum(lengths)}
         return {
             "kind": "simulated votes",
-            "preferences": len(contents),
-            "pairs": len({(int(vote["clip_id1"]), int(vote["clip_id2"])) for vote in contents}),
-            "workers": len({int(vote["worker_id"]) for vote in contents}),
-            "labels": _tally([vote["label"] for vote in contents]),
+            "preferences": len(held),
+            "pairs": len({(int(vote["clip_id1"]), int(vote["clip_id2"])) for vote in held}),
+            "workers": len({int(vote["worker_id"]) for vote in held}),
+            "labels": _tally([vote["label"] for vote in held]),
         }

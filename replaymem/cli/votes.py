@@ -61,7 +61,10 @@ def register(commands: Any) -> None:
 def _add_table_options(parser: argparse.ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument(
-        "--column", metavar="COLUMN=NAME", help="such as worker=WorkerId; repeatable", **repeated
+        "--column",
+        metavar="COLUMN=NAME",
+        help="such as worker=WorkerId, or left=run+clip; repeatable",
+        **repeated,
     )
     parser.add_argument(
         "--choice", metavar="VALUE=MEANING", help="such as 0=left; repeatable", **repeated
@@ -76,8 +79,15 @@ def _add_table_options(parser: argparse.ArgumentParser) -> None:
 def _table_options(options: argparse.Namespace) -> dict[str, Any]:
     if bad := [pair for pair in options.column + options.choice if "=" not in pair]:
         raise ValueError(f"write a map as in --column worker=Name or --choice 0=left, not {bad[0]}")
+    columns: dict[str, str] = {}
+    for column, name in (pair.split("=", 1) for pair in options.column):
+        if columns.setdefault(column, name) != name:
+            raise ValueError(
+                f"{column} is mapped twice; for an id in two columns, write "
+                f"--column {column}={columns[column]}+{name}"
+            )
     return {
-        "columns": dict(pair.split("=", 1) for pair in options.column),
+        "columns": columns,
         "choices": dict(pair.rsplit("=", 1) for pair in options.choice),
         "case_sensitive": options.case_sensitive,
     }
@@ -134,6 +144,8 @@ def _report(votes: _Votes, options: argparse.Namespace) -> tuple[Sequence[str], 
 
 def _of_table(options: argparse.Namespace) -> _Votes:
     table = vote_table.read_votes(options.file, **_table_options(options))
+    if table.skipped:
+        _note(table.skipped_note())
     if table.merged:
         _note(
             f"{len(table.merged):,} ids are spelled in several ways, such as "
@@ -141,18 +153,20 @@ def _of_table(options: argparse.Namespace) -> _Votes:
             "--case-sensitive keeps apart those that differ in letter case"
         )
     (names, worker), count = number_names(table.worker), len(table.label)
-    listed = reports.CastVotes(
-        np.arange(count), worker, np.array(table.label), np.zeros(count, bool), names
-    )
+    never = np.zeros(count, bool)
+    listed = reports.CastVotes(np.arange(count), worker, np.array(table.label), never, never, names)
     pairs, cast = reports.by_pair([table.context, table.left, table.right], listed)
     return _Votes(pairs, cast, {}, table.is_anonymous)
 
 
 def _of_study(study: Study) -> _Votes:
-    (votes, _, simulated), known = listing.votes(study.path), study.gold()
+    votes, known = listing.votes(study.path).cast, study.gold()
     numbers, left, right = (column.tolist() for column in study.queries())
-    if simulated.any():
-        _note(f"{simulated.sum():,} of the {len(simulated):,} votes are simulated")
+    if votes.simulated.any():
+        _note(
+            f"{votes.simulated.sum():,} of the {len(votes.query):,} votes are simulated; they "
+            "count only on pairs that have no real answer"
+        )
     listed = votes._replace(query=np.searchsorted(numbers, votes.query))
     pairs, cast = reports.by_pair([[""] * len(left), left, right], listed)
     answers: dict[reports.Pair, float] = {}

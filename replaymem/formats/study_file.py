@@ -5,11 +5,13 @@ It uses a rollback journal, so the one file holds every committed vote even afte
 
 from __future__ import annotations
 
+import os
 import sqlite3
 import time
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from .._os.forks import no_fork
 from .._util.interrupts import Cleanup
@@ -103,11 +105,14 @@ def _transact(path: Path, work: Callable[[sqlite3.Connection], _Result], writes:
         time.sleep(0.001)
 
 
+def _uri(path: PurePath) -> str:
+    """SQLite refuses a host, so the server of a Windows share stays a part of the path."""
+    return f"file:///{quote(os.fsencode(path.as_posix().removeprefix('/')), '/:')}?mode=rw"
+
+
 def _attempt(path: Path, work: Callable[[sqlite3.Connection], _Result], writes: bool) -> _Result:
     """On a connection of its own, so that any thread or process may ask."""
-    db = sqlite3.connect(
-        f"{path.as_uri()}?mode=rw", timeout=_BEGIN_SECONDS, isolation_level=None, uri=True
-    )
+    db = sqlite3.connect(_uri(path), timeout=_BEGIN_SECONDS, isolation_level=None, uri=True)
     with Cleanup(db.close):
         db.execute("PRAGMA synchronous = EXTRA")
         db.execute("PRAGMA fullfsync = ON")

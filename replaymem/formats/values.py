@@ -27,7 +27,12 @@ MAX_BYTES = 4 << 30
 _MAX_NESTING = 64
 _ALIGNMENT = 16
 _PICKLED = b"\0\0\0\0"  # no structure is empty, so this length marks a compressed pickle
+_SEAL = struct.pack("<2I", 0x184D2A50, 8)  # begins a frame of 8 bytes that zstd passes over
+_SEAL_BYTES = 16
+_RELABELLED = "relabelled"
 _PAIR = ascii(("array", "<i8", (2,))).encode()
+# NumPy raises SyntaxError for some names of dtypes.
+_OF_DAMAGE = LookupError, RecursionError, SyntaxError, TypeError, ValueError, zstandard.ZstdError
 _JSON_SCALARS = (type(None), bool, int, float, str)
 _SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -52,6 +57,11 @@ def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 def _is_plain_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "biufcSUmM"
+
+
+def is_relabelled(rewards: Any) -> bool:
+    """A relabelled buffer marks the dtype of its clips' rewards, so their slices are marked too."""
+    return isinstance(rewards, np.ndarray) and _RELABELLED in (rewards.dtype.metadata or ())
 
 
 def _are_frames(values: Any) -> bool:
@@ -96,7 +106,7 @@ def _describe(value: Any, pieces: list[NDArray[np.uint8]], depth: int) -> Any:
         raise NotPlainError(f"a {kind.__module__}.{kind.__qualname__}{dtype}")
     pieces += map(_bytes_of, arrays)
     pieces.append(np.zeros(-arrays[0].nbytes * len(arrays) % _ALIGNMENT, np.uint8))
-    return [tag, arrays[0].dtype.str, shape]
+    return [tag, arrays[0].dtype.str, shape] + [_RELABELLED] * is_relabelled(value)
 
 
 def pack(value: Any) -> bytes:
@@ -110,6 +120,22 @@ def pack(value: Any) -> bytes:
     if size == 0:
         return header
     return header + _codecs.compressor.compress(np.concatenate(pieces, out=empty_bytes(size)).data)
+
+
+def seal(blob: bytes) -> bytes:
+    """With a checksum after it, where `unpack` of any release ignores it."""
+    return blob + _SEAL + xxhash.xxh3_64_digest(blob)
+
+
+def is_sealed(blob: bytes) -> bool:
+    return blob[-_SEAL_BYTES:].startswith(_SEAL)
+
+
+def unseal(sealed: bytes) -> bytes:
+    blob = sealed[:-_SEAL_BYTES]
+    if not sealed.endswith(xxhash.xxh3_64_digest(blob)):
+        raise ValueError("the checksum does not match")
+    return blob
 
 
 def pack_anything(value: Any) -> bytes:
@@ -146,7 +172,7 @@ def unpack(blob: bytes, stacked: bool = False) -> Any:
         if size and _codecs.decompressor.stream_reader(frame, len(frame)).readinto(data) != size:
             raise ValueError("it is cut short")
         return _build(structure, [data], stacked)
-    except (LookupError, RecursionError, TypeError, ValueError, zstandard.ZstdError) as error:
+    except _OF_DAMAGE as error:
         raise ValueError(f"a stored value is damaged: {error}") from error
 
 
@@ -166,6 +192,8 @@ def _build(structure: Any, remaining: list[NDArray[np.uint8]], stacked: bool) ->
             return dict(zip(parts[::2], parts[1::2], strict=True))
         return _COLLECTIONS[tag](parts)
     dtype, shape = np.dtype(str(structure[1])), [int(length) for length in structure[2]]
+    if _RELABELLED in structure[3:]:
+        dtype = np.dtype(dtype, metadata={_RELABELLED: True})
     size = dtype.itemsize * math.prod(shape)
     array = remaining[0][:size].view(dtype).reshape(shape)
     remaining[0] = remaining[0][size + -size % _ALIGNMENT :]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .spreadsheet import unguarded
@@ -14,6 +14,15 @@ __all__: list[str] = []
 
 _BY_CHOICE, _BY_WINNER = ("left", "right", "choice"), ("winner", "loser")
 _OPTIONAL = ("worker", "context")
+_ARENA = {"left": "model_a", "right": "model_b", "choice": "winner"}
+_ARENA_TIES = {"tie (bothbad)": "tie", "both_bad": "tie"}
+_LAYOUTS: list[tuple[tuple[str, ...], dict[str, str]]] = [  # with their own names for columns
+    (_BY_CHOICE, {}),
+    (_BY_WINNER, {}),
+    (_BY_CHOICE, {"choice": "winner"}),
+    (_BY_CHOICE, _ARENA),
+    (_BY_CHOICE, _ARENA | {"worker": "judge"}),
+]
 _LIKE_WORKER = re.compile(r"worker|annotator|rater|label+er|judge|participant|user|voter|subject")
 _QUALIFIERS = {
     "left",
@@ -28,6 +37,11 @@ _QUALIFIERS = {
     "wins",
 }
 COLUMNS = (*_BY_CHOICE, *_BY_WINNER, *_OPTIONAL)
+BETWEEN_PARTS = "\uffff"
+"""Joins the cells of an id that lies in several columns. Unicode keeps it out of texts."""
+
+Places = list[list[int]]
+"""For each of the `Cells`, the columns that it lies in."""
 
 
 class LineError(ValueError):
@@ -44,6 +58,10 @@ class Cells(NamedTuple):
     worker: str | None
     context: str | None
 
+    @classmethod
+    def at(cls, places: Places, cell: Callable[[int], str]) -> Cells:
+        return cls._make([BETWEEN_PARTS.join(map(cell, own)) if own else None for own in places])
+
 
 def clean(cell: str) -> str:
     return tidy(unguarded(cell.strip().lstrip("\ufeff")))
@@ -54,7 +72,10 @@ def word(cell: str) -> str:
 
 
 class Columns:
-    """`mapped` gives the file's name for a column, or an empty one to leave it unread."""
+    """`mapped` gives the file's name for a column, or an empty one to leave it unread.
+
+    A name such as ``prompt+model`` stands for several columns, unless one has that very name.
+    """
 
     def __init__(self, mapped: Mapping[str, str]) -> None:
         if unknown := [column for column in mapped if column not in COLUMNS]:
@@ -63,54 +84,97 @@ class Columns:
         if len(taken := set(self._given.values())) < len(self._given):
             names = ", ".join(self._given.values())
             raise ValueError(f"two of the columns would have one name: {names}")
-        usual = [column for column in COLUMNS if column not in mapped and column not in taken]
-        self._names = {column: column for column in usual} | self._given
+        self._last: tuple[list[str] | None, Places] = None, []
+        self.own_choices: dict[str, str] = {}  # the words of the layout that `places` has found
+        self._layouts = []
+        for form, own in _LAYOUTS:
+            usual = {column: own.get(column, column) for column in COLUMNS if column not in mapped}
+            free = {column: name for column, name in usual.items() if name not in taken}
+            self._layouts.append((form, free | self._given))
 
     def count_in(self, header: Sequence[str]) -> int:
-        return len({*header} & {*self._names.values()})
+        names = self._layout(header)[1].values()
+        return len({*header} & {part for name in names for part in _parts(name, header)})
 
     def fit(self, header: Sequence[str]) -> bool:
-        return all(self._names.get(column) in header for column in self._needed(header))
+        needed, names = self._layout(header)
+        return all(_is_in(names.get(column), header) for column in needed)
 
-    def _needed(self, header: Sequence[str]) -> tuple[str, ...]:
-        def merit(form: tuple[str, ...]) -> tuple[bool, float]:
-            found = sum(self._names.get(column) in header for column in form)
-            return bool(self._given.keys() & set(form)), found / len(form)
+    def _layout(self, header: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
+        """The columns that the likeliest layout needs, and its names for all of them."""
 
-        form = max([_BY_CHOICE, _BY_WINNER], key=merit)
-        return *form, *(column for column in _OPTIONAL if column in self._given)
+        def merit(layout: tuple[tuple[str, ...], dict[str, str]]) -> tuple[bool, float, bool]:
+            form, names = layout
+            found = sum(_is_in(names.get(column), header) for column in form)
+            has_workers = _is_in(names.get("worker"), header) and found == len(form)
+            return bool(self._given.keys() & set(form)), found / len(form), has_workers
 
-    def _unnamed_workers(self, header: list[str]) -> str | None:
-        is_sought = self._names.get("worker") == "worker"
-        return next(filter(_LIKE_WORKER.search, header), None) if is_sought else None
+        form, names = max(self._layouts, key=merit)
+        return (*form, *(column for column in _OPTIONAL if column in self._given)), names
 
-    def places(self, line: int, header: list[str]) -> list[int | None]:
-        """Where each of the `Cells` lies."""
-        needed, found = self._needed(header), {}
-        unread = sorted(_QUALIFIERS & {*header} - {*self._given.values()})
-        if needed[:2] == _BY_WINNER and unread:
+    def places(self, line: int, header: list[str]) -> Places:
+        if header != self._last[0]:  # each object of a JSON file has a header, mostly the same
+            self._last = header, self._find_places(line, header)
+        return self._last[1]
+
+    def _find_places(self, line: int, header: list[str]) -> Places:
+        (needed, names), found = self._layout(header), {}
+        self._refuse_qualifiers(line, header, needed, names)
+        for column in [*needed, *_OPTIONAL]:
+            parts = _parts(names.get(column) or "\0", header)
+            if twice := [name for name in parts if header.count(name) > 1]:
+                raise LineError(line, f"there are two columns named {twice[0]!r}")
+            if column == "choice" and len(parts) > 1:
+                raise LineError(line, f"the choice must be one column, and not {names[column]!r}")
+            if not (missing := [name for name in parts if name not in header]):
+                found[column] = list(map(header.index, parts))
+            elif column in needed:
+                raise LineError(
+                    line,
+                    f"there is no column {missing[0] if column in names else column!r} among "
+                    f"{reprlib.repr(header)}; if it has another name, map it with "
+                    f"--column {column}=NAME, or columns= in Python",
+                )
+            elif parts == ["worker"] and (other := next(filter(_LIKE_WORKER.search, header), "")):
+                raise LineError(
+                    line,
+                    f"there is no column 'worker', but {other!r} may name the workers; map one "
+                    "with --column worker=NAME, or none with --column worker= (columns= in Python)",
+                )
+        if {*(sides := {names.get(side, ""): side for side in needed[:2]})} == {
+            "model_a",
+            "model_b",
+        }:
+            self.own_choices = sides | _ARENA_TIES
+        return [found.get(column, []) for column in [*needed[:2], "choice", *_OPTIONAL]]
+
+    def _refuse_qualifiers(
+        self, line: int, header: list[str], needed: tuple[str, ...], names: dict[str, str]
+    ) -> None:
+        """Beside a winner, a column of ties or counts may change what the row means."""
+        used = [*self._given.values(), *(names.get(column, "") for column in needed)]
+        read = {part for name in used for part in _parts(name, header)}
+        if not (unread := sorted(_QUALIFIERS & {*header} - read)):
+            return
+        if needed[:2] == _BY_WINNER:
             raise LineError(
                 line,
                 f"each row of winner and loser is one win, but there is also a column {unread[0]!r}"
                 "; if it says nothing of the votes remove it, or else give a row to each vote, "
                 "with left, right and choice (--column choice=winner)",
             )
-        for column in [*needed, *_OPTIONAL]:
-            if header.count(name := self._names.get(column) or "\0") > 1:
-                raise LineError(line, f"there are two columns named {name!r}")
-            if name in header:
-                found[column] = header.index(name)
-            elif column == "worker" and (other := self._unnamed_workers(header)):
-                raise LineError(
-                    line,
-                    f"there is no column 'worker', but {other!r} may name the workers; map one "
-                    "with --column worker=NAME, or none with --column worker= (columns= in Python)",
-                )
-            elif column in needed:
-                raise LineError(
-                    line,
-                    f"there is no column {self._names.get(column, column)!r} among "
-                    f"{reprlib.repr(header)}; if it has another name, map it with "
-                    f"--column {column}=NAME, or columns= in Python",
-                )
-        return [found.get(column) for column in [*needed[:2], "choice", *_OPTIONAL]]
+        unread = [name for name in unread if name not in ("left", "right")]
+        if unread and names.get("choice") == "winner" and "choice" not in self._given:
+            raise LineError(
+                line,
+                f"each row is one vote for its winner, but there is also a column {unread[0]!r}; "
+                "if it says nothing of the votes, pass --column choice=winner (columns= in Python)",
+            )
+
+
+def _parts(name: str, header: Sequence[str]) -> list[str]:
+    return [name] if name in header else [part.strip() for part in name.split("+")]
+
+
+def _is_in(name: str | None, header: Sequence[str]) -> bool:
+    return name is not None and all(part in header for part in _parts(name, header))

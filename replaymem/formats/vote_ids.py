@@ -27,6 +27,7 @@ _WHOLE_FLOAT = re.compile(r"(-?[0-9]+)[.,]00?")  # a column with a gap turns int
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-][0-9]{1,3})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([., '][0-9]{3})+")
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]{2,3}")
+_SCIENTIFIC = re.compile(r"-?[0-9][.,]?([0-9]*)[eE]\+([0-9]{2})")
 # Words are matched by case, since Nan and Na are people's names.
 _MISSING = {"NaN", "nan", "-nan", "<NA>", "\\N"}
 _PERHAPS_MISSING = {"NA", "NAN", "NaT", "NULL", "null", "None"}
@@ -47,6 +48,15 @@ def id_key(text: str, case_sensitive: bool = False) -> str:
     if whole := _WHOLE_FLOAT.fullmatch(key):
         return whole[1]
     return key if case_sensitive else key.casefold()
+
+
+def plain_number(text: str) -> str:
+    """A whole number for its scientific form, such as 1.2E+01, if that shows all its digits."""
+    if (form := _SCIENTIFIC.fullmatch(text)) and len(form[1]) >= int(form[2]):
+        (number,) = numbers_in(text)
+        if number == int(number) and abs(number) < 1e15:  # a float may have rounded a longer one
+            return str(int(number))
+    return text
 
 
 def debris_in(text: str, literal: bool) -> str | None:

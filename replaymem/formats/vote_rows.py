@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .identify import of_head
-from .vote_columns import Cells, Columns, LineError, clean, word
+from .vote_columns import Cells, Columns, LineError, Places, clean, word
 from .workbook import read_sheet
 
 __all__: list[str] = []
@@ -136,8 +136,7 @@ def _json_cells(line: int, pairs: tuple[tuple[str, Any], ...], columns: Columns)
             raise LineError(line, f"{_key_word(key)} must be text or a number")
         return "" if cell is None or cell != cell else str(cell)
 
-    places = columns.places(line, [_key_word(key) for key, _ in pairs])
-    return Cells._make(None if place is None else text(place) for place in places)
+    return Cells.at(columns.places(line, [_key_word(key) for key, _ in pairs]), text)
 
 
 def _alike(rows: Rows) -> Rows:
@@ -178,16 +177,14 @@ def _find_header(lines: list[str], columns: Columns) -> tuple[int, str, list[str
 
 
 class _Delimited:
-    def __init__(
-        self, delimiter: str, header: list[str], places: list[int | None], is_vote: IsVote
-    ) -> None:
+    def __init__(self, delimiter: str, header: list[str], places: Places, is_vote: IsVote) -> None:
         self._delimiter, self._width, self._is_vote = delimiter, len(header), is_vote
         self._places = places
         self._names = self._cells(header)
 
     def _cells(self, row: list[str]) -> Cells:
         padded = row + [""] * (self._width - len(row))
-        return Cells._make([None if place is None else padded[place] for place in self._places])
+        return Cells.at(self._places, padded.__getitem__)
 
     def holds_vote(self, line: str) -> bool:
         cells = self._cells(row := _split(line, self._delimiter))

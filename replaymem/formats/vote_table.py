@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from .vote_columns import Cells, Columns, LineError, clean, word
-from .vote_ids import debris_in, id_key, number_clash, numbers_in
+from .vote_columns import BETWEEN_PARTS, Cells, Columns, LineError, clean, word
+from .vote_ids import debris_in, id_key, number_clash, numbers_in, plain_number
 from .vote_rows import Rows, read_rows
 from .workbook import DATE
 
@@ -40,11 +40,17 @@ class VoteTable(NamedTuple):
     """Spellings that were taken for one id, such as Ann and ann, or 7 and 7.0."""
     context: list[str]
     """Empty where there is none."""
+    skipped: list[int]
+    """The lines that compare a clip with itself, and so are no votes."""
 
     @property
     def is_anonymous(self) -> bool:
         """Whether it names no workers. They are then all empty."""
         return bool(self.worker) and not self.worker[0]
+
+    def skipped_note(self) -> str:
+        rows = "1 row" if len(self.skipped) == 1 else f"{len(self.skipped):,} rows"
+        return f"skipped {rows} with one clip on both sides, the first on line {self.skipped[0]}"
 
 
 def read_votes(
@@ -55,31 +61,33 @@ def read_votes(
 ) -> VoteTable:
     """Read a whole table, or raise a `ValueError` that gives the first bad line.
 
-    `columns` maps any of the `COLUMNS` to the file's name for it. `choices` maps
-    the file's values to left, right, tie, skip, or "id" for the winner's id.
+    `columns` maps any of the `COLUMNS` to the file's name for it, or to several joined by "+".
+    `choices` maps the file's values to left, right, tie, skip, or "id" for the winner's id.
     """
     names, meanings = Columns(columns or {}), _meanings(choices or {})
     try:
-        rows = read_rows(Path(path), names, functools.partial(_is_vote, meanings))
-        return _table(rows, meanings, case_sensitive)
+        rows = read_rows(Path(path), names, functools.partial(_is_vote, names, meanings))
+        return _table(rows, names, meanings, case_sensitive)
     except ValueError as error:
         raise ValueError(f"{path}{',' if type(error) is LineError else ':'} {error}") from None
 
 
 def _meanings(choices: Mapping[Any, str]) -> dict[str, str]:
-    meanings = {word(str(value)): word(str(meaning)) for value, meaning in choices.items()}
+    meanings = {
+        plain_number(word(str(value))): word(str(meaning)) for value, meaning in choices.items()
+    }
     if unknown := [said for said in meanings.values() if said not in [*LABELS, _WINNER]]:
         raise ValueError(f"a choice can mean {', '.join(LABELS)} or id, and not {unknown[0]!r}")
     return meanings
 
 
-def _is_vote(meanings: dict[str, str], cells: Cells) -> bool:
+def _is_vote(columns: Columns, meanings: dict[str, str], cells: Cells) -> bool:
     left, right, choice, worker, _ = (cell and word(cell) for cell in cells)
     if not (left and right) or worker == "" or {left, right} & LABELS.keys():
         return False  # as in a title that lists the choices
     if choice is None:  # any two cells could be clips, but a title's or a comment's have spaces
         return not any(" " in cell for cell in (left, right))
-    return choice in [*LABELS, *meanings, left, right]
+    return choice in [*LABELS, *columns.own_choices, *meanings, left, right]
 
 
 class _Spellings(dict[str, str]):
@@ -88,17 +96,37 @@ class _Spellings(dict[str, str]):
     def __init__(self, case_sensitive: bool) -> None:
         self._case_sensitive = case_sensitive
         self._checked: set[str] = set()
+        self._joined: dict[str, str] = {}
         self._numbers: dict[Any, tuple[str, int]] = {}
 
     def __missing__(self, cell: str) -> str:
-        self[cell] = key = id_key(clean(cell), self._case_sensitive)
+        parts = [id_key(self._text(part), self._case_sensitive) for part in _split(cell)]
+        self[cell] = key = BETWEEN_PARTS.join(parts) if any(parts) else ""
         return key
+
+    def _text(self, part: str) -> str:
+        return clean(part) if self._case_sensitive else plain_number(clean(part))
+
+    def _shown(self, cell: str) -> str:
+        if BETWEEN_PARTS not in cell:
+            return self._text(cell)
+        return "/".join(self[p] if self[p].isdigit() else self._text(p) for p in _split(cell))
 
     def check(self, line: int, column: str, cell: str) -> None:
         """Refuse a cell that is no id, or that a spreadsheet may have made out of another."""
         if cell in self._checked:
             return
         self._checked.add(cell)
+        for place, part in enumerate(parts := _split(cell)):
+            self._check_part(
+                line, column if len(parts) == 1 else f"a part of {column}", part, place
+            )
+        if len(parts) > 1:
+            shown = self._shown(cell)
+            if self._joined.setdefault(self[shown], self[cell]) != self[cell]:
+                raise LineError(line, f"two different ids would both be {shown!r}")
+
+    def _check_part(self, line: int, column: str, cell: str, place: int) -> None:
         if not self[cell]:
             raise LineError(line, f"{column} is empty")
         if len(cell) > MAX_CELL:
@@ -108,10 +136,10 @@ class _Spellings(dict[str, str]):
                 line,
                 f"{column} is a date, which Excel may have made of an id; format it as text",
             )
-        if fault := debris_in(text := clean(cell), self._case_sensitive):
+        if fault := debris_in(text := self._text(cell), self._case_sensitive):
             raise LineError(line, f"{column} is {text!r}, which {fault}")
         for number in [] if self._case_sensitive else numbers_in(self[cell]):
-            other, its_line = self._numbers.setdefault(number, (cell, line))
+            other, its_line = self._numbers.setdefault((place, number), (cell, line))
             if self[other] != self[cell]:
                 raise LineError(line, number_clash(text, clean(other), f"on line {its_line}"))
 
@@ -119,18 +147,44 @@ class _Spellings(dict[str, str]):
         """The cells, each in the commonest spelling of its id."""
         tallies: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         for cell, count in collections.Counter(cells).items():
-            tallies[self[cell]][clean(cell)] += count
+            tallies[self[cell]][self._shown(cell)] += count
         merged += [sorted(tally) for tally in tallies.values() if len(tally) > 1]
         best = {key: max(sorted(tally), key=tally.__getitem__) for key, tally in tallies.items()}
         best |= {key: key for key, tally in tallies.items() if key.isdigit() and key in tally}
         return [best[self[cell]] for cell in cells]
 
 
-def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTable:
-    table, ids = VoteTable([], [], [], [], [], [], []), _Spellings(case_sensitive)
+def _split(cell: str) -> list[str]:
+    return cell.split(BETWEEN_PARTS)
+
+
+def _side_named(choice: str, left: str, right: str) -> str | None:
+    """All are keys. Of an id in several columns, the part that the other side lacks will do."""
+    if BETWEEN_PARTS not in left + right:
+        return "left" if choice == left else "right" if choice == right else None
+    on_left, on_right = (choice in _split(side) for side in (left, right))
+    return None if on_left == on_right else "left" if on_left else "right"
+
+
+def _meaning(
+    columns: Columns, meanings: dict[str, str], choice: str, names_a_clip: bool
+) -> str | None:
+    """What a choice was mapped to, in whichever way a spreadsheet has written its number."""
+    if choice in meanings or names_a_clip:
+        return meanings.get(choice)
+    number = numbers_in(choice)[:1]
+    same = (said for value, said in meanings.items() if number and numbers_in(value)[:1] == number)
+    return next(same, columns.own_choices.get(choice))
+
+
+def _table(
+    rows: Rows, columns: Columns, meanings: dict[str, str], case_sensitive: bool
+) -> VoteTable:
+    table, ids = VoteTable([], [], [], [], [], [], [], []), _Spellings(case_sensitive)
     workers, contexts = _Spellings(case_sensitive), _Spellings(case_sensitive)
     winners: dict[str, int] = {}
-    said, choice = functools.cache(word), None
+    said, choice = functools.cache(lambda cell: plain_number(word(cell))), None
+    mapped = functools.cache(functools.partial(_meaning, columns, meanings))
     for line, (left, right, choice, worker, context) in rows:
         ids.check(line, "winner" if choice is None else "left", left)
         ids.check(line, "loser" if choice is None else "right", right)
@@ -145,11 +199,12 @@ def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTa
                 line, f"{min(odd)!r} stands as a winner or a loser, and is hardly a clip"
             )
         if ids[left] == ids[right]:
-            raise LineError(line, f"{left!r} and {right!r} are the same clip")
+            table.skipped.append(line)
+            continue
         meaning = "left"
         if choice is not None:
-            by_id = {ids[left]: "left", ids[right]: "right"}.get(ids[choice])
-            meaning = meanings.get(said(choice)) or _unmapped(line, said(choice), by_id, winners)
+            by_id, value = _side_named(ids[choice], ids[left], ids[right]), said(choice)
+            meaning = mapped(value, by_id is not None) or _unmapped(line, value, by_id, winners)
             if meaning == _WINNER and by_id is None:
                 raise LineError(line, _unknown(choice.strip()))
             meaning = str(by_id) if meaning == _WINNER else meaning
@@ -159,6 +214,8 @@ def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTa
         table.worker.append(worker or "")
         table.context.append(context or "")
         table.line.append(line)
+    if table.skipped and not table.line:
+        raise LineError(table.skipped[0], "every row has the same clip on both sides")
     coded = any(value in _CODES and meaning != _WINNER for value, meaning in meanings.items())
     for winner, line in winners.items():
         if winners.keys() <= _CODES or (coded and winner in _CODES):
@@ -167,7 +224,7 @@ def _table(rows: Rows, meanings: dict[str, str], case_sensitive: bool) -> VoteTa
     if not case_sensitive:
         _refuse_near_contexts(table, contexts)
     if choice is None:
-        _toss_sides(table, ids, workers)
+        _alternate_sides(table, workers)
     clips = ids.respelled(table.left + table.right, table.merged)
     return table._replace(
         left=clips[: len(table.left)],
@@ -181,7 +238,7 @@ def _refuse_missing_contexts(table: VoteTable, contexts: _Spellings) -> None:
     """Merged cells, say, leave all but their first row empty."""
     distinct = dict.fromkeys(table.context)
     for cell in distinct if any(contexts[cell] for cell in distinct) else []:
-        if not contexts[cell] or debris_in(clean(cell), literal=True):
+        if any(not contexts[p] or debris_in(clean(p), literal=True) for p in _split(cell)):
             contexts.check(table.line[table.context.index(cell)], "context", cell)
 
 
@@ -198,12 +255,14 @@ def _refuse_near_contexts(table: VoteTable, contexts: _Spellings) -> None:
             )
 
 
-def _toss_sides(table: VoteTable, ids: _Spellings, workers: _Spellings) -> None:
-    """With the winner always on the left, every worker would seem to answer by habit."""
+def _alternate_sides(table: VoteTable, workers: _Spellings) -> None:
+    """Nobody knows where the winners were shown, so no worker may seem to favour a side."""
+    turns: dict[str, int] = {}
     for row, (winner, loser) in enumerate(zip(table.left, table.right, strict=True)):
-        keys = ids[winner], ids[loser]
-        toss = xxhash.xxh3_64_intdigest(ascii([sorted(keys), workers[table.worker[row]]]).encode())
-        if toss % 2 == (keys[0] < keys[1]):
+        if (worker := workers[table.worker[row]]) not in turns:  # tossed, for tables of one row
+            turns[worker] = xxhash.xxh3_64_intdigest(ascii([winner, loser, worker]).encode())
+        turns[worker] += 1
+        if turns[worker] % 2:
             table.left[row], table.right[row], table.label[row] = loser, winner, 0.0
 
 

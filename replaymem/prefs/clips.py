@@ -16,6 +16,7 @@ from .._util.nested import map_arrays
 from ..buffer import ReplayBuffer
 from ..fields import Field
 from ..formats.dqn_replay import LogFile, Step, choose_suffixes
+from ..formats.values import is_relabelled
 from .database import Seed
 
 Clip = dict[str, Any]
@@ -79,6 +80,11 @@ def clips_from_buffer(
     if seed is not None:
         buffer.seed(seed)
     sequences = buffer.sample_sequences(count, length)
+    if is_relabelled(sequences.reward):
+        raise ValueError(
+            "the buffer was relabelled, so simulated workers would vote by a learnt reward; add "
+            "its clips to a Study, and pass reward= to simulate"
+        )
     return [
         {
             "start_ind": first,

@@ -81,7 +81,7 @@ def mace(
         fit = _fit(votes, trust, _ROUNDS)
     else:  # the votes are few, or the answer is the same throughout: a fit would only drift
         given = votes.records.sum(axis=1)
-        varies = votes.records.max(axis=1) < given
+        varies = votes.as_habit(votes.records).max(axis=1) < given
         fit = _fit(votes, np.where(varies, 1, _SMOOTHING / (given + _SMOOTHING)), 1)
     return anchored(_weighted_shares(votes.counts, fit), known), fit.reliability
 

@@ -62,14 +62,33 @@ class CastVotes(NamedTuple):
     worker: NDArray[Any]
     label: NDArray[np.float64]
     swapped: NDArray[np.bool_]
+    simulated: NDArray[np.bool_]
     names: list[str]
 
     def select(self, which: NDArray[Any]) -> CastVotes:
-        query, worker, label, swapped = (column[which] for column in self[:4])
-        return CastVotes(query, worker, label, swapped, self.names)
+        query, worker, label, swapped, simulated = (column[which] for column in self[:5])
+        return CastVotes(query, worker, label, swapped, simulated, self.names)
+
+    def counted(self) -> CastVotes:
+        """Without the simulated votes on queries that have real answers."""
+        answered = self.query[~self.simulated & ~np.isnan(self.label)]
+        return self.select(~(self.simulated & np.isin(self.query, answered)))
 
     def aggregate(self, method: str, gold: Gold | None = None) -> Consensus:
-        """With workers by their places."""
+        """With workers by their places. Real and simulated ones are never judged by each other."""
+        if self.simulated.all() or not self.simulated.any():
+            return self._aggregate_alike(method, gold)
+        real, simulated = (
+            self.select(kind)._aggregate_alike(method, gold)
+            for kind in (~self.simulated, self.simulated)
+        )
+        stands = ~np.isin(simulated.queries, real.queries)
+        added = simulated.queries[stands], simulated.probabilities[stands], *simulated[2:]
+        queries, chances, workers, reliability = map(np.concatenate, zip(real, added, strict=True))
+        rows, by = queries.argsort(), workers.argsort()
+        return Consensus(queries[rows], chances[rows], workers[by], reliability[by])
+
+    def _aggregate_alike(self, method: str, gold: Gold | None) -> Consensus:
         answered = self.select(~np.isnan(self.label))
         if not (unnamed := answered.anonymous()).any():
             return aggregate_as_shown(*answered[:4], method, gold)
@@ -126,7 +145,8 @@ def by_pair(listed: Sequence[Sequence[str]], votes: CastVotes) -> tuple[list[Pai
 def pair_report(
     pairs: list[Pair], votes: CastVotes, method: str, gold: Gold | None = None
 ) -> list[PairRow]:
-    answered, found = ~np.isnan(votes.label), votes.aggregate(method, gold)
+    found, votes = votes.aggregate(method, gold), votes.counted()
+    answered = ~np.isnan(votes.label)
     chances = dict(
         zip(found.queries.tolist(), found.probabilities.round(_DIGITS).tolist(), strict=True)
     )
@@ -155,14 +175,15 @@ def worker_report(
 ) -> list[WorkerRow]:
     names, answered, found = votes.names, ~np.isnan(votes.label), votes.aggregate(method, gold)
     skips = np.bincount(votes.worker[~answered], minlength=len(names))
-    query, by, label = votes.select(answered)[:3]
+    query, by, label, _, simulated, _ = votes.select(answered)
     reliability = dict(zip(found.workers.tolist(), found.reliability.tolist(), strict=True))
 
     def others(groups: NDArray[Any]) -> NDArray[Any]:
         """For each worker, how many votes by anyone else share a group with one of its own."""
         return np.bincount(by, _sizes(groups) - _sizes(groups * len(names) + by), len(names))
 
-    met, alike = others(query), others(3 * query + (2 * label).astype(np.int64))
+    peers = 2 * query + simulated  # agreeing with simulated votes would give rewards away
+    met, alike = others(peers), others(3 * peers + (2 * label).astype(np.int64))
     given = np.bincount(by, minlength=len(names))
     checked, rows = np.bincount(by, np.isin(query, list(gold or {})), len(names)), []
     for n in sorted(np.unique(votes.worker).tolist(), key=lambda n: _naturally(names[n])):
@@ -186,6 +207,7 @@ def score_report(
     pairs: list[Pair], votes: CastVotes, by_worker: bool, penalty: float, gold: Gold
 ) -> Iterator[tuple[str, ScoreRow]]:
     """The clips of each context, the best first."""
+    votes = votes.counted()
     answered, listed = votes.select(~np.isnan(votes.label)), np.array(pairs, object).reshape(-1, 3)
     known = [
         gold.get(query, label)

@@ -1,6 +1,7 @@
 import csv
 import datetime
 import io
+import itertools
 import json
 
 import openpyxl
@@ -24,6 +25,9 @@ ROWS = [
 ]
 OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 MIRRORED = {"left": "right", "right": "left"}
+ARENA_HEADER = ["model_a", "model_b", "winner", "judge"]
+ARENA_WORDS = {"left": "model_a", "right": "model_b", "tie": "tie (bothbad)", "skip": "skip"}
+ARENA = [[a, b, ARENA_WORDS[c], w] for a, b, c, w in ROWS]
 
 
 def text(rows=ROWS, header=HEADER, delimiter=",", end="\n"):
@@ -71,6 +75,11 @@ VARIANTS = {
     "quotes in 1252": text([[*r, "„groß“"] for r in ROWS], [*HEADER, "note"]).encode("cp1252"),
     "swapped": text([[b, a, MIRRORED.get(c, c), w] for a, b, c, w in reversed(ROWS)]),
     "winners": text([[a, b, {"left": a, "right": b}.get(c, c), w] for a, b, c, w in ROWS]),
+    "a column of winners": text(header=["left", "right", "winner", "worker"]),
+    "arena": text(ARENA, ARENA_HEADER),
+    "arena as json": json.dumps(
+        [dict(zip(ARENA_HEADER, row, strict=True), conversation_a=[{}]) for row in ARENA]
+    ),
     "other columns": text(
         [['"so\na, b, c, d, e, f"', *row[::-1], ""] for row in ROWS], ["note", *HEADER[::-1]]
     ),
@@ -133,7 +142,10 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
         (text([["right", "left", "left", "w"]]), "line 2: the choice 'left' could be"),
         ("A title\n\n" + text([*ROWS, ["a", "b", "c", "w"]]), "line 10: the choice 'c' is not"),
         (text([["a", "b", "left"]]), "line 2: worker is empty"),
-        (text([["a", "a", "left", "w"]]), "line 2: 'a' and 'a' are the same clip"),
+        (text([["a", "a", "left", "w"]]), "line 2: every row has the same clip on both sides"),
+        (text([["model_b", "model_c", "model_a", "w"]]), "the choice 'model_a' is not"),
+        ("left,right,winner,count\na,b,left,3\n", "also a column 'count'"),
+        (text([["1E+01", "b", "left", "w"]]), "may be a long number that a spreadsheet rounded"),
         (text([["a", "b", "left", "Doe", "J"]]), "line 2: it has 5 cells"),
         (text([["a", "b", "left", '"w'], *ROWS]), "line 2: a quote is left open"),
         (text([["a" * 2000, "b", "left", "w"]]), "limit of 1,000 characters"),
@@ -280,3 +292,68 @@ def test_a_row_of_winner_and_loser_that_may_be_no_plain_win_is_refused(run):
         assert "line 3: " in run(f"winner,loser\na,b\n{row}\n")[2]
     noted = 'A study, March 2020\nwinner,loser,note\na,b,"nice\nsmooth, fast"\n'
     assert run(noted) == run("winner,loser\na,b\n")
+
+
+def test_winners_and_losers_do_not_depend_on_the_workers_names(run):
+    for ann, bo in itertools.permutations("uvwxy", 2):
+        rows = [["a", "b", ann], ["b", "a", bo], ["c", "d", ann], ["d", "c", bo]]
+        labels = run(text(rows, ["winner", "loser", "worker"]))[1].split()[1:]
+        assert [line.split(",")[2] for line in labels] == ["undecided"] * 2
+
+
+def test_sides_that_fall_alike_by_chance_cost_a_worker_no_trust(run):
+    rows = [["a", "b", "left", "u"], ["c", "d", "left", "u"]]
+    rows += [["b", "a", "left", "v"], ["c", "d", "right", "v"]]
+    assert run(text(rows))[1].count("undecided") == 2
+
+
+def test_arenas_words_can_be_given_other_meanings(run):
+    table = text([row[:3] for row in ARENA], ARENA_HEADER[:3])
+    assert "c1,café,skip," in run(table, "--choice=tie (bothbad)=skip")[1]
+    assert run(table, "--column=left=model_b", "--column=right=model_a") == run(table)
+
+
+def test_a_row_with_one_clip_on_both_sides_is_skipped_and_counted(run, tmp_path, caplog):
+    same = [["c1", "c1", "left", "w"], ["c2", "c2", "tie", "w"]]
+    status, printed, notes = run(text([*ROWS, *same]))
+    assert (status, printed) == run(text())[:2]
+    assert "skipped 2 rows with one clip on both sides, the first on line 8" in notes
+    run(text([same[0], ["c1", "c2", "left", "w"]]))
+    assert make_study(tmp_path / "study").import_votes(tmp_path / "votes.txt") == 1
+    assert "skipped 1 row with" in caplog.text
+
+
+def test_an_id_may_lie_in_two_columns(run):
+    header, flags = (
+        ["prompt", *HEADER],
+        ["--column=left=prompt+left", "--column=right=prompt+right"],
+    )
+    rows = [["1", "a", "b", "a", "u"], ["1.0", "b", "A", "right", "v"], ["2", "a", "b", "b", "u"]]
+    joined = [
+        ["1/a", "1/b", "left", "u"],
+        ["1/b", "1/A", "right", "v"],
+        ["2/a", "2/b", "right", "u"],
+    ]
+    assert run(text(rows, header), *flags) == run(text(joined))
+    objects = [dict(zip(header, row, strict=True)) for row in rows]
+    assert run(json.dumps(objects), *flags) == run(text(joined))
+    assert run(text(header=["a+b", *HEADER[1:]]), "--column=left=a+b") == run(text())
+    for bad, cause in [
+        ([["", "a", "b", "tie", "u"]], "line 2: a part of left is empty"),
+        ([["1", "a", "b", "1", "u"]], "line 2: the choice '1' is not"),
+        ([["x/y", "a", "b", "tie", "u"], ["x", "y/a", "b", "tie", "u"]], "both be 'x/y/a'"),
+    ]:
+        assert cause in run(text(bad, header), *flags)[2]
+    assert "no column 'prompt'" in run(text(), *flags)[2]
+    assert "left=prompt+left" in run(text(), "--column=left=prompt", "--column=left=left")[2]
+
+
+@pytest.mark.parametrize("form", ["{:.0E}", "{:.2E}", "{:.18e}", "{:.1f}"])
+def test_numbers_in_scientific_form_are_the_same_ids_and_choices(run, form):
+    rows = [[1, 2, 1, 7], [1, 2, 0.5, 8], [2, 3, -1, 7]]
+    flags = ["--choice=1=left", "--choice=0.5=tie", "--choice=-1=right"]
+    plain, written = (text([list(map(show, row)) for row in rows]) for show in [str, form.format])
+    for more in [[], ["--workers"]]:
+        expected = run(plain, *flags, *more)[1]
+        assert run(plain + written, *flags, *more)[:2] == (0, run(plain * 2, *flags, *more)[1])
+        assert form == "{:.1f}" or run(written, *flags, *more)[1] == expected

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from PIL import Image
 
 from replaymem import Segment
 from replaymem.cli import main
+from replaymem.formats import study_file, values
 from replaymem.prefs import Crowd, Study
 
 from ..support.helpers import assert_identical
@@ -102,6 +104,100 @@ def test_simulated_votes_are_marked_and_not_repeated(study):
     assert (votes.label[:18] == 0).all()
     assert votes.query[np.isnan(votes.label)].tolist() == [1]
     assert study.aggregate(simulated=False).labels.tolist() == [1]
+
+
+def test_a_crowd_of_another_size_does_not_vote_again_under_one_name(tmp_path):
+    study = make_study(tmp_path / "study", clips=12)
+    counts = [study.simulate(Crowd([0.8] * workers), 3, seed=0) for workers in [20, 5, 30]]
+    assert counts == [3 * 66, 0, 0]
+    skipping = [study.simulate(Crowd([1]), teacher="skip", name="shy") for _ in range(2)]
+    assert skipping == [66, 0]
+    poor = study.add_clips([clip(0.001), clip(0.002)])
+    study.add_queries([poor])
+    assert study.simulate(Crowd([1]), teacher="skip", name="shy") == 0
+
+
+def test_simulated_votes_count_only_where_there_is_no_real_one(study, capsys):
+    def printed(*flags):
+        assert main(["aggregate", str(study.path), *flags]) == 0
+        return capsys.readouterr().out.splitlines()[1:]
+
+    for worker in ["ann", "bo"]:
+        study.add_vote("c1", "c2", "left", worker)
+    real = printed("--workers")
+    study.simulate(Crowd([1, 1, 1]), 3)
+    study.add_vote("c1", "c3", "skip", "cy")
+    for method in ["mace", "dawid-skene", "majority"]:
+        found = study.aggregate(method)
+        assert found.labels.tolist() == [1, 0, 0, 0, 0, 0]
+    apart = [study.aggregate(simulated=kind).reliability for kind in [False, True]]
+    assert_identical(study.aggregate().reliability, np.concatenate(apart))
+    assert study.pref_dbs(0)[0].prefs[0][2][0] > 0.5
+    assert [row.split(",")[2::4] for row in printed()[:2]] == [["left", "2"], ["right", "3"]]
+    assert printed("--workers")[:2] == real
+    assert [row.split(",")[3] for row in printed("--workers")[3:]] == ["1.0"] * 3
+    assert {row.split(",")[0]: row.split(",")[3] for row in printed("--scores")}["c1"] == "8"
+
+
+def test_a_learnt_reward_is_not_taken_for_the_truth(tmp_path):
+    study, marked = Study(tmp_path / "study"), np.dtype("f4", metadata={"relabelled": True})
+    clips = [
+        {"reward": np.full(4, -n, marked), "extras": {"truth": np.full(4, n)}} for n in range(2)
+    ]
+    study.add_queries([study.add_clips(clips)])
+    with pytest.raises(ValueError, match=r"c1 was cut after relabel.*pass reward="):
+        study.simulate()
+    with pytest.raises(ValueError, match="c1 has no 'true'"):
+        study.simulate(reward="true")
+    study.simulate(reward="truth")
+    study.simulate(reward="reward", name="the model")
+    assert study.votes().label.tolist() == [0, 1]
+
+
+def flip(study, column, bit):
+    """Flips a bit of the first clip's frames or steps."""
+    with closing(sqlite3.connect(study.path)) as db, db:
+        db.execute("PRAGMA synchronous = OFF")
+        blob = bytearray(db.execute(f"SELECT {column} FROM contents WHERE clip = 1").fetchone()[0])
+        blob[bit // 8 % len(blob)] ^= 1 << bit % 8
+        db.execute(f"UPDATE contents SET {column} = ? WHERE clip = 1", [bytes(blob)])
+
+
+@pytest.mark.parametrize(
+    ("column", "old"), [("frames", None), ("steps", None), ("steps", 1), ("steps", 2)]
+)
+def test_a_flipped_bit_never_gives_a_wrong_clip(study, data, tmp_path, column, old):
+    if old:
+        study = Study(shutil.copy(data / f"study_format_{old}.db", tmp_path))
+    first = study.clip_ids()[0]
+    read = study.frames if column == "frames" else study.clip
+    right, found = values.content_key(read(first)), 0
+    for bit in range(0, 1600, 11):
+        flip(study, column, bit)
+        try:
+            assert values.content_key(read(first)) == right
+        except ValueError as error:
+            found += f"{column} of clip number 1 are damaged" in str(error)
+        flip(study, column, bit)
+    assert found > 100
+
+
+def test_damage_is_found_by_inspect_and_before_training(study, capsys):
+    study.simulate()
+    flip(study, "steps", -200)
+    with pytest.raises(ValueError, match="checksum"):
+        study.pref_dbs()
+    assert main(["inspect", str(study.path)]) == 1
+    assert "checksum" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only there does //tmp/a name a local file")
+def test_sqlite_takes_the_address_of_a_windows_share(study):
+    share = PureWindowsPath(f"/{study.path}")
+    assert share.drive.startswith("\\\\")
+    with closing(sqlite3.connect(study_file._uri(share), uri=True)) as db:
+        assert db.execute("SELECT count(*) FROM clips").fetchone() == (4,)
+    assert study_file._uri(PureWindowsPath(r"C:\a b\c")) == "file:///C:/a%20b/c?mode=rw"
 
 
 def test_databases_have_soft_labels_and_a_lasting_split(tmp_path):

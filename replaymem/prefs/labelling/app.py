@@ -88,14 +88,15 @@ def create_app(
 
 
 def _worker_rows(study: Study, gold: dict[int, float]) -> list[dict[str, Any]]:
-    (votes, _, is_simulated), rows = listing.votes(study.path), []
-    for simulated in (False, True):  # agreeing with simulated votes would give rewards away
-        some = votes.select(is_simulated == simulated)
-        scores = check_scores(some, gold)
-        for row in worker_report(some, gold=gold):
-            checks = scores[row.worker]._asdict() if gold else {}
-            rows.append(row._asdict() | {"simulated": simulated} | checks)
-    return rows
+    votes = listing.votes(study.path).cast
+    simulated = {votes.names[place] for place in set(votes.worker[votes.simulated].tolist())}
+    scores = check_scores(votes, gold)
+    return [
+        row._asdict()
+        | {"simulated": row.worker in simulated}
+        | (scores[row.worker]._asdict() if gold else {})
+        for row in sorted(worker_report(votes, gold=gold), key=lambda row: row.worker in simulated)
+    ]
 
 
 def _query(number: Any) -> int:

@@ -6,7 +6,7 @@ import collections
 import logging
 import threading
 
-from ..study import Study, pictures, records
+from ..study import Study, contents, pictures, records
 
 _KEPT_BYTES = 128 << 20
 _LOSSLESS_PIXELS = 4 << 20  # above this, a PNG takes a noticeable time to make and to send
@@ -32,7 +32,7 @@ class Sheets:
 
     def _encode(self, clip: int, lossless: bool) -> tuple[bytes, str] | None:
         try:
-            frames = self._study._frames_of(clip)
+            frames = contents.frames(self._study.path, clip)
         except ValueError as error:
             logging.getLogger("replaymem").error("Clip number %s cannot be shown: %s", clip, error)
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ...formats.spreadsheet import write_table
 from ...formats.vote_ids import id_key, number_clash, numbers_in
 from ...formats.vote_table import VoteTable
 from ..reports import ANONYMOUS
-from . import adding, pictures, records, turns
+from . import adding, contents, pictures, records, turns
 
 
 def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) -> int:
@@ -165,11 +165,10 @@ def _votes_on(db: sqlite3.Connection, query: int) -> list[Any]:
 
 
 def export_pairs(
+    path: Path,
     target: Path,
     pairs: NDArray[np.int64],
     ids: dict[int, str],
-    clip_of: Callable[[int], Any],
-    frames_of: Callable[[int], pictures.Frames | None],
     fps: float,
     shuffle: bool,
 ) -> None:
@@ -182,10 +181,10 @@ def export_pairs(
     with create_folder_atomically(target) as folder:
         (folder / "clips").mkdir()
         for clip in tqdm(np.unique(pairs).tolist(), "Writing clips", unit="clip", disable=None):
-            frames = frames_of(clip)
+            frames = contents.frames(path, clip)
             files[clip] = f"clips/{records.clip_id(clip)}.{'npz' if frames is None else 'gif'}"
             if frames is None:
-                np.savez(folder / files[clip], **dict(_arrays("clip", clip_of(clip))))
+                np.savez(folder / files[clip], **dict(_arrays("clip", contents.steps(path, clip))))
             else:
                 (folder / files[clip]).write_bytes(pictures.animation(frames, fps))
         rng = np.random.default_rng()
@@ -205,5 +204,5 @@ def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
         return
     for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-        if "reward" not in str(key):
+        if "reward" not in str(key).casefold():
             yield from _arrays(f"{name}.{key}", part)

@@ -32,7 +32,6 @@ _VOTE_COLUMNS = {
 class ListedVotes(NamedTuple):
     cast: CastVotes
     time: NDArray[np.float64]
-    simulated: NDArray[np.bool_]
 
 
 def _parts(path: Path, table: str, columns: str) -> Iterator[list[Any]]:
@@ -96,4 +95,4 @@ def votes(path: Path) -> ListedVotes:
     query, worker, label, swapped, time, simulated = (column[order] for column in kept)
     names = sorted(places)
     ranks = np.argsort(np.array([places[name] for name in names], np.intp))
-    return ListedVotes(CastVotes(query, ranks[worker], label, swapped, names), time, simulated)
+    return ListedVotes(CastVotes(query, ranks[worker], label, swapped, simulated, names), time)

@@ -13,17 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..._core.arrays import Draws
-from ..._util.coerce import to_count, to_finite, to_real
+from ..._util.coerce import to_count, to_real
 from ...formats import study_file, values, vote_table
-from ...formats.vote_ids import tidy
 from ..aggregation import Consensus
 from ..crowd import Crowd
 from ..database import PrefDB, Seed
 from ..names import name_array
-from ..segments import Segment
-from ..teachers import teach
-from . import adding, exchange, listing, pictures, records, turns
+from . import adding, contents, exchange, listing, records, simulation, turns
 from .records import Queries, StudyVotes
 
 
@@ -64,7 +60,7 @@ class Study:
         ):
             if clip is missing or shown is missing:
                 raise ValueError("frames must have one entry for each clip")
-            rows.append(_packed(clip, shown))
+            rows.append(contents.to_rows(clip, shown))
         named = [None] * len(rows) if names is None else list(map(records.clip_name, names))
         if len(named) != len(rows) or isinstance(names, str):
             raise ValueError("names must have one entry for each clip")
@@ -77,20 +73,11 @@ class Study:
 
     def clip(self, clip_id: str) -> Any:
         """A clip as it was given. A `Segment` comes back as a dict of `obs` and `reward`."""
-        return self._steps_of(study_file.read(self.path, records.clip_number, clip_id))
+        return contents.steps(self.path, study_file.read(self.path, records.clip_number, clip_id))
 
     def frames(self, clip_id: str) -> NDArray[np.uint8] | None:
         """What labellers see of a clip, or None if it has nothing to show."""
-        return self._frames_of(study_file.read(self.path, records.clip_number, clip_id))
-
-    def _steps_of(self, clip: int) -> Any:
-        return values.unpack(study_file.read(self.path, _content, clip))
-
-    def _frames_of(self, clip: int) -> NDArray[np.uint8] | None:
-        blob = study_file.read(self.path, _content, clip, "frames")
-        if blob is None:
-            return pictures.observed_frames(self._steps_of(clip))
-        return pictures.checked_frames(values.unpack(blob))
+        return contents.frames(self.path, study_file.read(self.path, records.clip_number, clip_id))
 
     def add_queries(
         self, pairs: ArrayLike, answers: Iterable[Any] | None = None
@@ -153,9 +140,9 @@ class Study:
 
     def votes(self) -> StudyVotes:
         """The votes that have been cast, as arrays with an entry for each."""
-        cast, time, simulated = listing.votes(self.path)
+        cast, time = listing.votes(self.path)
         workers = name_array(cast.names, cast.worker)
-        return StudyVotes(cast.query, workers, cast.label, time, cast.swapped, simulated)
+        return StudyVotes(cast.query, workers, cast.label, time, cast.swapped, cast.simulated)
 
     def simulate(
         self,
@@ -164,60 +151,36 @@ class Study:
         *,
         teacher: str = "oracle",
         threshold: float | None = None,
+        reward: str | None = None,
         name: str | None = None,
         seed: Seed = None,
     ) -> int:
         """Add simulated votes, from the clips' true rewards. Returns how many.
 
         The `teacher` votes alone, or gives the truth that a `crowd` reports with mistakes. Its
-        workers are called `name` and a number. Queries that they have voted on are left alone.
+        workers are called `name` and a number. Queries that any worker of that name has voted on
+        are left alone.
+
+        Parameters
+        ----------
+        reward : str, optional
+            The extra, or the key of each clip, that holds the true rewards. The default is
+            "reward", which is refused for clips that were cut after the buffer's `relabel`.
         """
         name = records.worker_name(name or f"simulated {teacher if crowd is None else 'crowd'}")
-        workers = (
-            [name] if crowd is None else [f"{name} {n}" for n in range(len(crowd.reliability))]
-        )
         if to_count("votes_per_query", votes_per_query, 1) > 1 and crowd is None:
             raise ValueError("a teacher alone votes once a query; pass a crowd")
-        votes, _, simulated = listing.votes(self.path)
-        spellings = {tidy(known): known for known in votes.names}  # format 1 kept odd spaces
-        workers = [spellings.get(worker, worker) for worker in workers]
-        theirs = np.array(list(map(set(workers).__contains__, votes.names)), bool)[votes.worker]
-        queries = listing.integers(self.path, "queries", "left_clip", "right_clip")
-        numbers, *sides = queries[:, ~np.isin(queries[0], votes.query[theirs & simulated])].tolist()
-        if not numbers:
-            return 0
-        left, right = np.split(self._rewards(sides[0] + sides[1]), 2)
-        stream = Draws(seed).generator
-        truth = teach(left, right, teacher, threshold=threshold, seed=stream)
-        cast: Any = np.arange(len(truth)), np.zeros(len(truth), int), truth
-        if crowd is not None:
-            cast = crowd.vote(truth, votes_per_query, seed=stream)
-        pairs = list(zip(*sides, strict=True))
-        rows = [
-            (pairs[query], workers[worker], records.choice_of(label))
-            for query, worker, label in zip(*(part.tolist() for part in cast), strict=True)
-        ]
-        known = {pair: (number, False) for pair, number in zip(pairs, numbers, strict=True)}
         with turns.sole_writer(self.path):
-            adding.add_votes(self.path, rows, known, "simulated")
-        return len(rows)
-
-    def _rewards(self, clips: list[int]) -> NDArray[np.float64]:
-        """A row for each clip, padded at the start so that last steps line up."""
-        found, ids = {}, listing.clip_ids(self.path)
-        for number in set(clips):
-            clip, name = self._steps_of(number), f"clip {ids[number]}"
-            if not (isinstance(clip, dict) and "reward" in clip):
-                raise ValueError(f"{name} has no 'reward' to simulate votes from")
-            found[number] = to_finite(f"the reward of {name}", clip["reward"]).reshape(-1)
-        longest = max(map(len, found.values()))
-        padded = {key: np.pad(row, (longest - len(row), 0)) for key, row in found.items()}
-        return np.array([padded[number] for number in clips])
+            votes = simulation.Simulation(crowd, votes_per_query, teacher, threshold, reward, name)
+            return votes.add_to(self.path, seed)
 
     def aggregate(self, method: str = "mace", *, simulated: bool | None = None) -> Consensus:
-        """`aggregate` on the votes and `gold`, without "can't tell". `simulated` keeps one kind."""
-        votes, _, is_simulated = listing.votes(self.path)
-        kept = votes if simulated is None else votes.select(is_simulated == simulated)
+        """`aggregate` on the votes and `gold`, without "can't tell".
+
+        Simulated votes count only on pairs that have no real answer. `simulated` keeps one kind.
+        """
+        votes = listing.votes(self.path).cast
+        kept = votes if simulated is None else votes.select(votes.simulated == simulated)
         return kept.consensus(method, self.gold())
 
     def pref_dbs(
@@ -245,9 +208,8 @@ class Study:
         keys = dict(listing.integers(self.path, "clips", "content_key").T.tolist())
         # Of clips with the same content, the first stands for all.
         clips = {keys[number]: number for number in np.unique(pairs)[::-1].tolist()}
-        blobs = dict(
-            zip(clips, turns.read_each(self.path, _content, [*clips.values()]), strict=True)
-        )
+        packed = turns.read_each(self.path, contents.packed_steps, [*clips.values()])
+        blobs = dict(zip(clips, packed, strict=True))
         splits: list[list[tuple[int, int, Any]]] = [[], []]
         for left, right, label in zip(*pairs.tolist(), consensus.soft_labels.tolist(), strict=True):
             if (side := _side(keys[left], keys[right], share, split_by)) is not None:
@@ -271,6 +233,7 @@ class Study:
         ----------
         columns : dict, optional
             The file's names for any of left, right, choice, winner, loser, worker and context.
+            An id that lies in several columns is written as "run+clip".
         choices : dict, optional
             What the file's values mean, such as ``{0: "left", 1: "right"}``.
         case_sensitive : bool
@@ -282,7 +245,10 @@ class Study:
             With the line of the first bad row. Nothing is imported.
         """
         table = vote_table.read_votes(path, columns, choices, case_sensitive)
-        return exchange.import_table(self.path, table, os.fspath(path), case_sensitive)
+        added = exchange.import_table(self.path, table, os.fspath(path), case_sensitive)
+        if table.skipped:
+            logging.getLogger("replaymem").warning("%s: %s", path, table.skipped_note())
+        return added
 
     def export_pairs(
         self, folder: str | os.PathLike[str], *, unvoted: bool = False, fps: float = 15
@@ -293,25 +259,17 @@ class Study:
         go, and the attention checks, which are mixed in. Returns how many pairs.
         """
         numbers, *sides = listing.integers(self.path, "queries", "left_clip", "right_clip")
-        votes, _, simulated = listing.votes(self.path)
-        is_voted = np.isin(numbers, votes.query[~simulated & unvoted])
+        votes = listing.votes(self.path).cast
+        is_voted = np.isin(numbers, votes.query[~votes.simulated & unvoted])
         is_check = np.isin(numbers, list(self.gold()))
         pairs, ids = np.stack(sides, axis=1)[~is_voted | is_check], listing.clip_ids(self.path)
-        readers = self._steps_of, self._frames_of
-        exchange.export_pairs(Path(folder), pairs, ids, *readers, fps, shuffle=bool(is_check.any()))
+        exchange.export_pairs(
+            self.path, Path(folder), pairs, ids, fps, shuffle=bool(is_check.any())
+        )
         return len(pairs)
 
     def __repr__(self) -> str:
         return f"Study({str(self.path)!r})"
-
-
-def _content(db: sqlite3.Connection, clip: int, column: str = "steps") -> Any:
-    select = (
-        f"SELECT contents.{column} FROM contents JOIN live_clips ON clip = number WHERE clip = ?"
-    )
-    if (row := db.execute(select, [clip]).fetchone()) is None:
-        raise ValueError(f"the study has no clip {records.clip_id(clip)!r}")
-    return row[0]
 
 
 def _has_frames(db: sqlite3.Connection) -> Any:
@@ -326,18 +284,3 @@ def _side(one: int, other: int, share: float, split_by: str) -> bool | None:
     of_clips = share**0.5 / (share**0.5 + (1 - share) ** 0.5)
     sides = {values.pair_key(key, key) < of_clips * 2**63 for key in (one, other)}
     return sides.pop() if len(sides) == 1 else None
-
-
-def _packed(clip: Any, frames: Any) -> adding.ClipRows:
-    if isinstance(clip, Segment):
-        clip = {"obs": clip.frames, "reward": clip.rewards}
-    shown = pictures.observed_frames(clip) if frames is None else pictures.checked_frames(frames)
-    size = (None,) * 3 if shown is None else shown.shape[:3]
-    try:
-        steps = values.pack(clip)
-    except values.NotPlainError as error:
-        raise TypeError(f"a study cannot store {error}") from None
-    return (values.content_key(clip), *size), (
-        None if frames is None else values.pack(shown),
-        steps,
-    )
