@@ -58,8 +58,9 @@ def visit(extra, program, server):
         page.on("request", lambda r: r.url.startswith(server.url) or faults.append(r.url))
         page.goto(server.url)
         page.wait_for_selector("#welcome[open]")
-        page.keyboard.type(name)
-        page.keyboard.press("Enter")
+        if name:
+            page.keyboard.type(name)
+            page.keyboard.press("Enter")
         return page
 
     path = program("chromium", "chromium-browser", "google-chrome")
@@ -84,6 +85,10 @@ def choose_the_larger(page):
 
 def reach(page, progress):
     page.wait_for_selector(f"#progress:text('{progress} labelled')")
+
+
+def viewport(width, height):
+    return {"viewport": {"width": width, "height": height}}
 
 
 def test_no_acknowledged_vote_is_lost_to_a_reload_or_a_kill(server, visit):
@@ -254,9 +259,8 @@ def test_three_labellers_leave_exactly_two_votes_on_every_pair(server, visit, tm
 def test_a_phone_shows_everything_and_votes_by_touch(server, visit, size, tmp_path):
     for number in range(40):
         server.study.add_vote("c1", "c2", "left", f"a worker with a long name {number}")
-    viewport = dict(zip(["width", "height"], size, strict=True))
     page = visit(
-        "someone with a rather long name", viewport=viewport, has_touch=True, is_mobile=True
+        "someone with a rather long name", **viewport(*size), has_touch=True, is_mobile=True
     )
     left, right = on_screen(page)
     page.screenshot(path=tmp_path / "page.png")
@@ -289,7 +293,7 @@ def test_pairs_that_cannot_be_shown_are_passed_over_and_counted(server, visit):
     server.study.add_queries([["c1", *server.study.add_clips([clip(5)])]])
     with closing(sqlite3.connect(server.study.path)) as db, db:
         db.execute(
-            "UPDATE contents SET frames = substr(frames, 1, length(frames) - 9) WHERE clip = 2"
+            "UPDATE contents SET frames = substr(frames, 1, length(frames) - 25) WHERE clip = 2"
         )
     page = visit("ann")
     for done in range(1, 4):
@@ -318,19 +322,178 @@ def test_the_researcher_alone_sees_the_scores_on_checks(server, visit):
     for done in range(1, 7):
         choose_the_larger(page)
         reach(page, f"{done} of 6")
-    for link, last in [(server.url, "–"), (server.review, "1 of 2")]:  # noqa: RUF001
-        page.goto(link)
-        page.click("#show-agreement")
-        page.wait_for_selector("#agreement[open]")
-        assert page.locator("td").last.inner_text() == last
-        page.keyboard.press("Escape")
+    page.click("#show-agreement")
+    page.wait_for_selector("#agreement[open] td:last-child:text('–')")  # noqa: RUF001
+    page.keyboard.press("Escape")
+    page.goto(server.review)
+    page.wait_for_selector("#agreement[open] td:last-child:text('1 of 2')")
+    assert "starts from the crowd" in page.inner_text("#agreement")
 
 
-def test_long_instructions_are_shown_whole_on_a_phone(server, visit):
-    server.restart("--instructions", "Prefer the clip in which the robot stays upright. " * 6)
-    page = visit("ann", viewport={"width": 844, "height": 340}, has_touch=True)
-    assert page.locator("h1.whole").evaluate("h1 => h1.scrollHeight <= h1.clientHeight")
-    page.tap("h1")
+def is_within(part, width, height):
+    box = part.bounding_box()
+    return (
+        min(box.values()) >= 0
+        and box["x"] + box["width"] <= width
+        and box["y"] + box["height"] <= height
+    )
+
+
+def test_a_researchers_link_opens_the_table_in_any_tab_and_asks_no_name(server, visit, tmp_path):
+    page = visit(None, **viewport(320, 568))
+    page.goto(server.review)
+    page.wait_for_selector("#agreement[open] >> text=Nobody has voted yet")
+    page.screenshot(path=tmp_path / "empty.png")
+    page.keyboard.press("Escape")
+    page.wait_for_selector("#reviewing")
+    page.screenshot(path=tmp_path / "closed.png")
+    assert not page.locator("dialog[open]").count()
+
+    server.study.add_queries([["c1", "c2"]], ["right"])
+    for worker in ["ann", "a labeller with a rather long name"]:
+        server.study.add_vote("c1", "c2", "left", worker)
+    server.restart()
+    page.goto(server.review)
+    assert is_within(page.wait_for_selector("#agreement[open] td:text('0 of 1')"), 320, 568)
+    page.screenshot(path=tmp_path / "table.png")
+    assert page.locator("#agreement").evaluate("box => box.scrollWidth <= box.clientWidth")
+    page.keyboard.press("Escape")
+    page.click("text=Start labelling")
+    page.keyboard.type("bo")
+    page.keyboard.press("Enter")
     on_screen(page)
-    page.tap("[data-choice=tie]")
+    assert page.is_hidden("#reviewing")
+
+
+def test_instructions_lie_above_the_clips_or_else_block_votes(server, visit, tmp_path):
+    lines = [f"{n}. Prefer the clip in which the robot stays upright." for n in range(1, 7)]
+    server.restart("--instructions", "\n".join(lines))
+    page = visit("ann", **viewport(1280, 800))
+    on_screen(page)
+    page.screenshot(path=tmp_path / "desk.png")
+    assert page.locator("h1").evaluate("h1 => h1.scrollHeight <= h1.clientHeight + 1")
+    assert not page.locator("dialog[open]").count()
+
+    page.set_viewport_size({"width": 844, "height": 340})
+    page.reload()
+    for key in ["Enter", "Escape", "Space"]:
+        assert lines[-1] in page.wait_for_selector("#whole[open]").inner_text()
+        on_screen(page)
+        page.screenshot(path=tmp_path / "cover.png")
+        page.keyboard.press("ArrowLeft")
+        page.keyboard.press(key)
+        page.wait_for_selector("#whole", state="hidden")
+        page.click("#more")
+    page.click("#whole button")
+    on_screen(page)
+    page.screenshot(path=tmp_path / "cut.png")
+    page.keyboard.press("ArrowUp")
     reach(page, "1 of 6")
+    assert server.study.votes().label.tolist() == [0.5]
+
+
+def test_an_undo_leaves_a_vote_whose_pair_another_labeller_has(server, visit, tmp_path):
+    server.study = make_study(tmp_path / "small", clips=3)
+    server.restart("--votes-per-pair", "1")
+    ann = visit("ann")
+    first = on_screen(ann)
+    ann.keyboard.press("ArrowUp")
+    reach(ann, "1 of 3")
+    skipped = on_screen(ann)
+    ann.keyboard.press("ArrowDown")
+    reach(ann, "2 of 3")
+    assert sorted(on_screen(visit("bo"))) == sorted(skipped)
+    with ann.expect_response(
+        lambda reply: '"standing":[]' not in reply.request.post_data and "next" in reply.url
+    ):
+        ann.keyboard.press("z")
+    ann.wait_for_selector("#status:text('Not undone')")
+    assert len(server.study.votes().query) == 2
+    ann.click("#undo")
+    reach(ann, "1 of 3")
+    assert (on_screen(ann), ann.inner_text("#status")) == (
+        first,
+        "Undone. Vote on this pair again.",
+    )
+
+
+def test_a_labeller_meets_one_check_in_ten_pairs(server, visit, tmp_path):
+    server.study = make_study(tmp_path / "larger", clips=12)
+    server.study.add_queries([["c1", f"c{n}"] for n in range(2, 5)], ["right"] * 3)
+    server.restart()
+    page = visit("ann")
+    for done in range(1, 11):
+        choose_the_larger(page)
+        reach(page, f"{done} of 66")
+    assert np.isin(server.study.votes().query, list(server.study.gold())).sum() == 1
+
+
+def test_a_vote_or_an_undo_that_arrives_late_changes_nothing(server, visit):
+    def press(key, route, progress):
+        on_screen(page)
+        with page.expect_request(f"**/api/{route}") as sent:
+            page.keyboard.press(key)
+        reach(page, progress)
+        return sent.value
+
+    page = visit("ann")
+    requests = [press("ArrowLeft", "vote", "1 of 6"), press("z", "undo", "0 of 6")]
+    assert page.request.post(requests[0].url, data=requests[0].post_data_json).ok
+    assert not len(server.study.votes().query)
+    press("ArrowUp", "vote", "1 of 6")
+    for late in requests:
+        assert page.request.post(late.url, data=late.post_data_json).ok
+    assert server.study.votes().label.tolist() == [0.5]
+
+
+def test_a_page_outlasts_refusals_and_a_proxys_errors(server, visit):
+    def answer(pattern, status, times=1):
+        html = {"status": status, "content_type": "text/html", "body": "<html>Sorry</html>"}
+        page.route(pattern, lambda route: route.fulfill(**html), times=times)
+
+    server.study = make_study(server.study.path.with_name("one pair"), clips=2)
+    server.restart()
+    page = visit(None)
+    answer("**/sheets/c1?*", 404, times=2)
+    page.keyboard.type("ann")
+    page.keyboard.press("Enter")
+    on_screen(page)
+    answer("**/api/vote", 403, times=None)
+    page.keyboard.press("ArrowUp")
+    page.wait_for_selector("#alert:text('place, with status 403. Trying again')")
+    page.unroute("**/api/vote")
+    page.wait_for_selector("#waiting")
+    with page.expect_response(lambda reply: reply.status == 400):
+        page.route("**/api/next", lambda r: r.fulfill(status=400, json={"error": "no"}), times=1)
+    server.study.add_queries([["c1", *server.study.add_clips([clip(3)], [frames(3)])]])
+    assert sorted(on_screen(page)) == [1, 3]
+    assert page.is_hidden("#alert")
+
+
+@pytest.mark.parametrize("size", [(390, 664), (844, 390)], ids=str)
+def test_on_a_phone_no_notice_covers_a_clip_and_the_header_fits(server, visit, size, tmp_path):
+    server.study = make_study(tmp_path / "larger", clips=50)
+    server.restart()
+    page = visit(None, **viewport(*size), has_touch=True, is_mobile=True)
+    damaged = []
+
+    def damage_the_first(route):
+        damaged[:] = damaged or [route.request.url]
+        is_damaged = route.request.url in damaged
+        route.fulfill(status=400, json={"error": "damaged"}) if is_damaged else route.continue_()
+
+    page.route("**/sheets/*", damage_the_first)
+    page.keyboard.type("someone with a rather long name")
+    page.keyboard.press("Enter")
+    on_screen(page)
+    page.screenshot(path=tmp_path / "damaged.png")
+    assert (page.is_hidden("#alert"), "passed over" in page.inner_text("#status")) == (True, True)
+    page.route("**/api/vote", lambda route: route.abort())
+    page.tap("[data-choice=tie]")
+    alert = page.wait_for_selector("#alert").bounding_box()
+    page.screenshot(path=tmp_path / "alert.png")
+    assert alert["y"] + alert["height"] <= page.locator(".screen").first.bounding_box()["y"]
+    boxes = [part.bounding_box() for part in page.locator("#progress, header button").all()]
+    edges = [edge for box in boxes for edge in (box["x"], box["x"] + box["width"])]
+    assert edges == sorted(edges)
+    assert edges[-1] <= size[0]

@@ -1,6 +1,8 @@
 import collections
 import re
 import socket
+import sqlite3
+from contextlib import closing
 from types import SimpleNamespace
 from unittest import mock
 
@@ -152,12 +154,51 @@ def test_nothing_that_a_labeller_gets_depends_on_the_known_answers(tmp_path):
     assert client.get("/api/workers", headers={"Review": "a guess"}).status_code == 403
 
 
-def test_checks_come_among_a_workers_first_pairs_of_a_large_study(tmp_path):
-    study = make_study(tmp_path / "study", clips=60)
-    study.add_queries([["c1", f"c{n}"] for n in range(2, 12)], [0] * 10)
-    desk, checks = Desk(study, None), study.gold()
-    firsts = [pair["query"] for n in range(200) for pair in desk.offer(str(n), [], 3)["pairs"]]
-    assert 20 < sum(query in checks for query in firsts) < 110  # a tenth of 600
+def test_one_pair_at_a_random_place_in_every_ten_is_a_check(tmp_path):
+    study = make_study(tmp_path / "study", clips=20)
+    study.add_queries([["c1", f"c{n}"] for n in range(2, 8)], [0] * 6)
+    client, checks, places = client_of(study), study.gold(), set()
+    for worker in "abcde":
+        held, met = [], []
+        for turn in range(20):
+            held += offered(client, worker, held=[pair["query"] for pair in held])["pairs"]
+            met.append(held[0]["query"] in checks)
+            vote_on(client, worker, held.pop(0))
+            held = [] if turn % 7 == 6 else held  # a reload
+        assert (sum(met[:10]), sum(met[10:])) == (1, 1)
+        places.update(np.flatnonzero(met) % 10)
+    assert len(places) > 1
+
+
+def undo(client, worker, pair):
+    body = {"worker": worker, "query": pair["query"], "turn": pair["turn"]}
+    return client.post("/api/undo", json=body).json
+
+
+@pytest.mark.parametrize("cause", ["answered", "fewer votes wanted", "damaged"])
+def test_a_vote_that_could_not_be_cast_again_is_not_undone(tmp_path, cause):
+    client = client_of(study := make_study(tmp_path / "study", clips=2), votes_per_pair=2)
+    (pair,) = offered(client, "ann")["pairs"]
+    vote_on(client, "ann", pair, "skip" if cause == "answered" else "left")
+    vote_on(client, "bo", pair)
+    if cause == "answered":
+        vote_on(client, "cy", pair)
+    elif cause == "damaged":
+        with closing(sqlite3.connect(study.path)) as db, db:
+            db.execute("UPDATE contents SET frames = substr(frames, 1, 40)")
+    else:
+        client = client_of(study, votes_per_pair=1)
+    assert undo(client, "ann", pair) == {"stands": True}
+    assert "ann" in study.votes().worker
+
+
+def test_the_place_that_an_undo_frees_is_kept_for_its_labeller(tmp_path):
+    client = client_of(make_study(tmp_path / "study", clips=2), votes_per_pair=1)
+    (pair,) = offered(client, "ann")["pairs"]
+    vote_on(client, "ann", pair)
+    undo(client, "ann", pair)
+    assert vote_on(client, "bo", pair) == {"kept": False, "full": True}
+    assert vote_on(client, "ann", pair, "tie") == {"kept": True}
 
 
 def test_a_clip_is_encoded_once_and_anew_for_another_study(study, monkeypatch):

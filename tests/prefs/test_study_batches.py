@@ -268,6 +268,7 @@ class StudyMachine(RuleBasedStateMachine):
         self.study.add_clips(map(clip, range(4)), map(frames, range(4)))
         self.study.add_clips([clip(5)])
         self.desk, self.pairs, self.votes, self.by_page = Desk(self.study, 2), set(), [], []
+        self.offered_to = collections.defaultdict(set)
         self.better = {}  # of each attention check
         self.patch.setattr(leases, "SECONDS", 0)
 
@@ -333,6 +334,8 @@ class StudyMachine(RuleBasedStateMachine):
         levels = [answers[p] for p in map(frozenset, offered) if p not in self.better]
         assert levels == sorted(answers[p] for p in left - self.better.keys())[: len(levels)]
         assert offer["unshown"] == sum("c5" in p for p in self.pairs)
+        for pair in offer["pairs"]:
+            self.offered_to[pair["query"]].add(worker)
         if offered:
             self.desk.vote(worker, *offered[0], "left")
             self.note([(*offered[0], "left", worker)])
@@ -342,8 +345,11 @@ class StudyMachine(RuleBasedStateMachine):
     @rule()
     def undo(self):
         vote, query = self.by_page.pop()
-        self.desk.undo(vote[3], query)
-        self.votes.remove(vote)
+        if "stands" in self.desk.undo(vote[3], query):  # others have the pair, or have filled it
+            others = [v for v in self.votes if {*v[:2]} == {*vote[:2]} and v[3] != vote[3]]
+            assert len(others) + len(self.offered_to[query] - {vote[3]}) >= 2
+        else:
+            self.votes.remove(vote)
 
     @invariant()
     def holds_what_the_list_holds(self):

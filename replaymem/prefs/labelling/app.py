@@ -62,18 +62,22 @@ def create_app(
     def offer() -> dict[str, Any]:
         worker, body = asked()
         held = [_query(number) for number in body.get("held", [])][:_HELD_PAIRS]
-        unplayable = set(map(records.numbered, body.get("unplayable", [])))
-        return desk.offer(worker, held, _HELD_PAIRS - len(held), unplayable)
+        standing = set(map(_query, body.get("standing", [])))
+        return desk.offer(worker, held, _HELD_PAIRS - len(held), _unplayable(body), standing)
 
     @app.post("/api/vote")
     def vote() -> dict[str, Any]:
         worker, body = asked()
-        return desk.vote(worker, *map(body.get, ["left", "right", "choice", "study", "stamps"]))
+        left, right, choice, page, stamps = map(
+            body.get, ["left", "right", "choice", "study", "stamps"]
+        )
+        return desk.vote(worker, left, right, choice, page, stamps, _turn(body))
 
     @app.post("/api/undo")
     def undo() -> dict[str, Any]:
         worker, body = asked()
-        return desk.undo(worker, _query(body.get("query")), body.get("study"))
+        query = _query(body.get("query"))
+        return desk.undo(worker, query, body.get("study"), _turn(body), _unplayable(body))
 
     @app.get("/api/workers")
     def workers() -> dict[str, Any]:
@@ -101,6 +105,14 @@ def _worker_rows(study: Study, gold: dict[int, float]) -> list[dict[str, Any]]:
 
 def _query(number: Any) -> int:
     return to_count("a query", number, most=2**62)
+
+
+def _turn(body: dict[str, Any]) -> int | None:
+    return to_count("a turn", body["turn"], most=2**31) if "turn" in body else None
+
+
+def _unplayable(body: dict[str, Any]) -> set[int]:
+    return set(map(records.numbered, body.get("unplayable", [])))
 
 
 def _explain(error: Exception) -> tuple[Any, int]:

@@ -11,7 +11,8 @@ from typing import Any
 import xxhash
 
 from ...formats import study_file
-from ..study import Study, records, turns
+from ...formats.vote_ids import id_key
+from ..study import Study, contents, records, turns
 from .leases import Leases
 from .offers import Openings, describe_pair
 
@@ -23,15 +24,22 @@ class StalePageError(ValueError):
         super().__init__("another study or question is now served here; reload the page")
 
 
+class _VoteStandsError(Exception):
+    """Rolls an undo back."""
+
+
 class Desk:
     """Hands out pairs, and takes each worker's one vote on each.
 
     `page` is the `identity` that a page was given as it loaded, or None to take it on trust.
+    A `turn` counts a worker's undos of one pair. A vote or an undo that bears an earlier one was
+    held up on its way, and changes nothing.
     """
 
     def __init__(self, study: Study, votes_per_pair: int | None, question: str = "") -> None:
         self._path, self._wanted, self._question = study.path, votes_per_pair or 2**62, question
         self._leases, self._leasing, self._unshown = Leases(), threading.Lock(), 0
+        self._turns: dict[tuple[str, int], int] = {}
         turns.count_answers(self._path)
         self._note_frameless(study_file.read(self._path, records.count_frameless))
 
@@ -56,13 +64,23 @@ class Desk:
         return study_file.read(self._path, records.known_as, name)
 
     def offer(
-        self, worker: str, held: Sequence[int], count: int, unplayable: Collection[int] = ()
+        self,
+        worker: str,
+        held: Sequence[int],
+        count: int,
+        unplayable: Collection[int] = (),
+        standing: Collection[int] = (),
     ) -> dict[str, Any]:
-        """Up to `count` more pairs, those `held` that are no longer needed, and the progress."""
+        """Up to `count` more pairs, those `held` that are no longer needed, and the progress.
+
+        `last` is the vote that an undo would take back, passing over those that are `standing`.
+        """
         while True:
             more_to_count = turns.count_some_answers(self._path)
             with self._leasing:
-                offer = study_file.read(self._path, self._offer, worker, held, count, unplayable)
+                offer = study_file.read(
+                    self._path, self._offer, worker, held, count, unplayable, standing
+                )
             if offer["remaining"] or not more_to_count:
                 return offer
 
@@ -73,6 +91,7 @@ class Desk:
         held: Sequence[int],
         count: int,
         unplayable: Collection[int],
+        standing: Collection[int],
     ) -> dict[str, Any]:
         openings = Openings(db, worker, self._wanted, unplayable)
         leased = self._leases.of_others(worker)
@@ -86,17 +105,28 @@ class Desk:
         self._note_frameless(records.count_frameless(db))
         last = db.execute(
             "SELECT query FROM votes INDEXED BY page_votes WHERE worker = ? AND source = 'page' "
-            "ORDER BY number DESC LIMIT 1",
+            f"AND query NOT IN ({', '.join(map(str, standing))}) ORDER BY number DESC LIMIT 1",
             [worker],
         ).fetchone()
         return {
-            "pairs": [describe_pair(db, query, worker) for query in fresh],
+            "pairs": [
+                describe_pair(db, query, worker) | {"turn": self._turn(worker, query)}
+                for query in fresh
+            ],
             "dropped": [query for query in held if query not in kept],
             "done": openings.done,
             "remaining": openings.remaining,
             "unshown": openings.unshown,
-            "last": last and last[0],
+            "last": last and {"query": last[0], "turn": self._turn(worker, last[0])},
         }
+
+    def _turn(self, worker: str, query: int) -> int:
+        return self._turns.get((id_key(worker), query), 0)
+
+    def _is_late(self, worker: str, query: int, turn: int | None) -> bool:
+        if turn is not None and turn > self._turn(worker, query):  # the server has restarted
+            self._turns[id_key(worker), query] = turn
+        return turn is not None and turn < self._turn(worker, query)
 
     def _note_frameless(self, count: int) -> None:
         if count > self._unshown:
@@ -113,13 +143,14 @@ class Desk:
         choice: object,
         page: Any = None,
         stamps: Any = None,
+        turn: int | None = None,
     ) -> dict[str, Any]:
         """Store a first vote. A repeat changes nothing, and `kept` says whether it agrees.
 
         An answer that the pair no longer needs is not stored, and `full` says so.
         """
 
-        def store(db: sqlite3.Connection) -> tuple[int, dict[str, Any]]:
+        def store(db: sqlite3.Connection) -> tuple[int | None, dict[str, Any]]:
             self._identity(db, page)
             for clip, stamp in zip([left, right], stamps or (), strict=False):
                 _checked_stamp(db, clip, stamp)
@@ -127,6 +158,8 @@ class Desk:
             if query is None:
                 raise ValueError(f"the study has no query on {left} and {right}")
             vote = records.vote_on(query, worker, choice)._replace(worker=worker)
+            if self._is_late(worker, vote.query, turn):
+                return None, {"kept": False, "late": True}
             earlier = db.execute(
                 "SELECT choice FROM live_votes "
                 "WHERE query = ? AND worker = ? AND source != 'simulated'",
@@ -134,30 +167,65 @@ class Desk:
             ).fetchone()
             if earlier is not None:
                 return vote.query, {"kept": earlier[0] == vote.choice}
-            if vote.choice != "skip" and records.count_answers(db, vote.query) >= self._wanted:
+            reclaimed = self._leases.reclaimed_by_others(worker, vote.query)
+            if (
+                vote.choice != "skip"
+                and records.count_answers(db, vote.query, reclaimed) >= self._wanted
+            ):
                 return vote.query, {"kept": False, "full": True}
             records.insert_vote(db, vote, "page")
             return vote.query, {"kept": True}
 
-        query, reply = study_file.write(self._path, store)
         with self._leasing:
-            self._leases.release(worker, query)
+            query, reply = study_file.write(self._path, store)
+            if query is not None:
+                self._leases.release(worker, query)
         return reply
 
-    def undo(self, worker: str, query: int, page: Any = None) -> dict[str, Any]:
-        """Take back a vote from the page, and return its pair. A repeat changes nothing."""
+    def undo(
+        self,
+        worker: str,
+        query: int,
+        page: Any = None,
+        turn: int | None = None,
+        unplayable: Collection[int] = (),
+    ) -> dict[str, Any]:
+        """Take back a vote from the page, and return its pair. A repeat changes nothing.
 
-        def take_back(db: sqlite3.Connection) -> dict[str, Any]:
+        A vote that could not be cast again is kept, and `stands` says so.
+        """
+
+        def take_back(db: sqlite3.Connection) -> bool:
             self._identity(db, page)
-            db.execute(
-                "DELETE FROM votes WHERE query = ? AND worker = ? AND source = 'page'",
-                [query, worker],
-            )
-            return describe_pair(db, query, worker)
+            delete = "DELETE FROM votes WHERE query = ? AND worker = ? AND source = 'page'"
+            if (
+                self._is_late(worker, query, turn)
+                or not db.execute(delete, [query, worker]).rowcount
+            ):
+                return False
+            on_screen = self._leases.of_others(worker, on_screen=True)
+            if not Openings(db, worker, self._wanted, unplayable).is_open(query, on_screen):
+                raise _VoteStandsError
+            return True
 
+        self.identity(page)
+        pair = study_file.read(self._path, describe_pair, query, worker)
+        if not all(self._can_show(pair[side]["id"]) for side in ["left", "right"]):
+            return {"stands": True}
         with self._leasing:
-            self._leases.hold(worker, [query])  # before it is free for anyone else to take
-        return study_file.write(self._path, take_back)
+            try:
+                if study_file.write(self._path, take_back):
+                    self._turns[id_key(worker), query] = self._turn(worker, query) + 1
+                    self._leases.reclaim(worker, query)
+            except _VoteStandsError:
+                return {"stands": True}
+            return pair | {"turn": self._turn(worker, query)}
+
+    def _can_show(self, clip_id: str) -> bool:
+        try:
+            return contents.frames(self._path, records.numbered(clip_id)) is not None
+        except ValueError:
+            return False
 
     def has_nothing_to_show(self) -> bool:
         """Whether there are clips, and none has frames."""

@@ -11,13 +11,27 @@ SECONDS = 20.0
 
 
 class Leases:
-    """Each worker's pairs, of which the first is on screen. They only save work, so may be lost."""
+    """Each worker's pairs, of which the first is on screen. A restart may lose them."""
 
     def __init__(self) -> None:
         self._held: dict[str, tuple[float, list[int]]] = {}
+        self._undone: dict[str, int] = {}
 
     def hold(self, worker: str, queries: Sequence[int]) -> None:
         self._held[worker] = time.monotonic() + SECONDS, list(queries)
+
+    def reclaim(self, worker: str, query: int) -> None:
+        """After an undo. The place that it has freed is the worker's for as long as the lease."""
+        self.take_over(query)
+        self.hold(worker, [query])
+        self._undone[worker] = query
+
+    def reclaimed_by_others(self, worker: str, query: int) -> int:
+        now = time.monotonic()
+        return sum(
+            name != worker and self._undone.get(name) == query and query in queries and end > now
+            for name, (end, queries) in self._held.items()
+        )
 
     def release(self, worker: str, query: int) -> None:
         if query in (queries := self._held.get(worker, (0, []))[1]):

@@ -6,7 +6,7 @@ import collections
 import itertools
 import json
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..study import records
 
 _SPANS = 256  # of the shuffled queries; each worker goes through them in an order of their own
 _SPAN_WIDTH = 2**31 // _SPANS
-_LEAST_CHECK_SHARE = 0.1
+_CHECK_EVERY = 10
 _NOT_VOTED = "NOT EXISTS (SELECT 1 FROM live_votes WHERE worker = ? AND query = queries.number)"
 
 
@@ -67,8 +67,8 @@ class Openings:
     def _has_room(self, query: int, level: int, leased: Mapping[int, int]) -> bool:
         return level == CHECK or level + leased.get(query, 0) < self._wanted
 
-    def fresh(self, held: Collection[int], count: int, leased: Mapping[int, int]) -> list[int]:
-        """Those with the fewest answers go first, and checks are mixed in among them."""
+    def fresh(self, held: Sequence[int], count: int, leased: Mapping[int, int]) -> list[int]:
+        """Those with the fewest answers go first, and one at a random place in ten is a check."""
 
         def at(levels: list[int]) -> Iterator[int]:
             for level in levels:
@@ -78,13 +78,29 @@ class Openings:
 
         checks = at([CHECK] * (CHECK in self._levels))
         others = at([level for level in self._levels if level != CHECK])
-        share = max(self._levels[CHECK] / max(self.remaining, 1), _LEAST_CHECK_SHARE)
         found: list[int] = []
-        for turn in range(self.done + len(held), self.done + len(held) + count):
-            is_check = _hash(self._worker, turn, records.identity(self._db)) < share * 2**64
+        for _ in range(count):
+            is_check = CHECK in self._levels and self._is_check_due([*held, *found])
             first, second = (checks, others) if is_check else (others, checks)
             found += itertools.islice(itertools.chain(first, second), 1)
         return found
+
+    def _is_check_due(self, ahead: list[int]) -> bool:
+        """Whether the pair after those that the worker has done, and those `ahead`, is one."""
+        own = "FROM votes INDEXED BY page_votes WHERE worker = ? AND source = 'page'"
+        (done,) = self._db.execute(f"SELECT count(*) {own}", [self._worker]).fetchone()
+        block, place = divmod(done + len(ahead), _CHECK_EVERY)
+        if place < _hash(self._worker, block, records.identity(self._db)) % _CHECK_EVERY:
+            return False
+        latest = self._db.execute(
+            f"SELECT query {own} ORDER BY number DESC LIMIT ?", [self._worker, place]
+        ).fetchall()
+        in_block = [*ahead[::-1], *(query for (query,) in latest)][:place]
+        return all(self._level(query) != CHECK for query in in_block)
+
+    def _level(self, query: int) -> Any:
+        select = "SELECT answers FROM queries WHERE number = ?"
+        return self._db.execute(select, [query]).fetchone()[0]
 
     def _at(self, level: int, most: int) -> Iterator[int]:
         spans = np.random.default_rng(_hash(self._worker)).permutation(_SPANS) * _SPAN_WIDTH

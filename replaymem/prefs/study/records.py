@@ -171,10 +171,10 @@ def stamp(db: sqlite3.Connection, clip: int) -> str:
     return str(row and row[0])
 
 
-def count_answers(db: sqlite3.Connection, query: int) -> int:
+def count_answers(db: sqlite3.Connection, query: int, promised: int) -> int:
     """Those that count towards the votes that a pair needs. A check needs everyone's."""
-    select = f"SELECT {ANSWERS} * (NOT {IS_CHECK}) FROM queries WHERE number = ?"
-    return int(db.execute(select, [query]).fetchone()[0])
+    select = f"SELECT ({ANSWERS} + ?) * (NOT {IS_CHECK}) FROM queries WHERE number = ?"
+    return int(db.execute(select, [promised, query]).fetchone()[0])
 
 
 def count_frameless(db: sqlite3.Connection) -> int:

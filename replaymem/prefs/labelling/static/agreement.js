@@ -12,6 +12,8 @@ export async function showAgreement() {
   const body = dialog.querySelector("tbody");
   const hasChecks = report.workers.some((row) => "checks" in row);
   dialog.querySelector("#checks").hidden = !hasChecks;
+  dialog.querySelector("#figures").hidden = report.workers.length === 0;
+  dialog.querySelector("#no-votes").hidden = report.workers.length > 0;
   body.replaceChildren();
   for (const { worker, simulated, votes, skips, agreement, reliability, checks, checks_passed } of report.workers) {
     const row = body.insertRow();

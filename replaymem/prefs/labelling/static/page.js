@@ -1,18 +1,21 @@
 // The labelling loop. A pair leaves the screen only once the server has its vote on disk.
 
 import { showAgreement } from "./agreement.js";
+import { setInstructions, showInstructions } from "./instructions.js";
 import { Player } from "./player.js";
-import { Refusal, call, clearWarnings, fetchSheet, persist, session, sleep, warn } from "./server.js";
+import { Refusal, call, clearWarnings, fetchSheet, persist, session, sleep } from "./server.js";
 
 const GLANCE_MILLISECONDS = 250; // a vote sooner than this is a double press, not a judgement
 const NOTICE_MILLISECONDS = 1000;
 const RENEW_MILLISECONDS = 5000; // the server keeps a page's pairs for it four times as long
 const IDLE_MILLISECONDS = 20_000; // besides the time to watch the clips twice
+const NO_SUCH_FRAMES = [400, 404];
 const SAVED = { left: "left is better", right: "right is better", tie: "equally good", skip: "can’t tell" };
 
 const $ = (selector) => document.querySelector(selector);
 const choiceButtons = document.querySelectorAll("[data-choice]");
 const unplayable = new Set();
+const standing = new Set(); // the queries whose votes cannot be undone
 
 let pairs = []; // the first is on screen, or loading
 let shown = null;
@@ -33,16 +36,15 @@ function preload(pair) {
 }
 
 async function decode(clip, blob) {
-  const failure = "A clip cannot be shown, so its pairs are passed over";
   try {
     blob ??= await fetchSheet(clip);
   } catch (error) {
-    if (!(error instanceof Refusal) || session.isStale) throw error;
+    if (!(error instanceof Refusal && NO_SUCH_FRAMES.includes(error.status))) throw error;
   }
   const image = blob && (await createImageBitmap(blob).catch(() => null));
   if (image) return { ...clip, image };
   unplayable.add(clip.id);
-  warn(failure, "it is damaged, or too large for this device.");
+  $("#status").textContent = "A clip cannot be shown, so its pairs are passed over.";
   return null;
 }
 
@@ -75,10 +77,17 @@ async function showFirst() {
 async function refresh() {
   if (session.isStale || saving) return;
   const ticket = ++refreshes;
-  const ask = () => ticket === refreshes && call("next", { held: pairs.map((pair) => pair.query), unplayable: [...unplayable] });
+  const ask = () => ticket === refreshes && call("next", { held: pairs.map((pair) => pair.query), unplayable: [...unplayable], standing: [...standing] });
   const offer = await persist("No pairs came", ask);
-  if (!offer || ticket !== refreshes) return; // a later vote has made it stale
-  if (offer.dropped.includes(shown?.query)) {
+  if (ticket !== refreshes) return; // a later vote has made it stale
+  if (offer) accept(offer);
+  if (pairs.length > 0) return;
+  await sleep();
+  if (ticket === refreshes) refresh();
+}
+
+function accept(offer) {
+  if (offer.dropped.includes(pairs[0]?.query) && (shown || pairs[0].isUndone)) {
     $("#status").textContent = "Others have that pair, so here is the next.";
     replacedAt = performance.now();
   }
@@ -87,9 +96,6 @@ async function refresh() {
   showProgress(offer);
   updateButtons();
   showFirst();
-  if (pairs.length > 0) return;
-  await sleep();
-  if (ticket === refreshes) refresh();
 }
 
 function showProgress({ done, remaining, unshown }) {
@@ -138,13 +144,14 @@ async function save(failure, route, body, onSaved) {
 async function vote(choice) {
   if (saving || !shown || performance.now() - shownAt < GLANCE_MILLISECONDS) return;
   if (performance.now() - replacedAt < NOTICE_MILLISECONDS) return; // it was meant for the pair before
-  const { query, left, right } = shown;
+  const { query, turn, left, right } = shown;
   const button = $(`[data-choice=${choice}]`);
   button.classList.add("chosen");
-  await save("Your vote is not saved", "vote", { left: left.id, right: right.id, choice, stamps: [left.stamp, right.stamp] }, (reply) => {
+  await save("Your vote is not saved", "vote", { left: left.id, right: right.id, choice, turn, stamps: [left.stamp, right.stamp] }, (reply) => {
     pairs.shift();
-    if (!reply.full) lastVoted = query;
     if (reply.full) return "Not needed: others had just finished that pair.";
+    if (reply.late) return "Not saved: it was undone in another tab.";
+    lastVoted = { query, turn };
     const isStacked = $(".stacked").offsetParent !== null;
     const saved = isStacked ? SAVED[choice].replace("left", "top").replace("right", "bottom") : SAVED[choice];
     return reply.kept ? `Saved: ${saved}.` : "You had already voted on that pair. The first vote stands.";
@@ -154,9 +161,14 @@ async function vote(choice) {
 
 function undo() {
   if (saving || lastVoted === null) return;
-  save("Your undo is not saved", "undo", { query: lastVoted }, (pair) => {
-    pairs = [preload(pair), ...pairs.filter((other) => other.query !== pair.query)].slice(0, 3);
+  const { query, turn } = lastVoted;
+  save("Your undo is not saved", "undo", { query, turn, unplayable: [...unplayable] }, (reply) => {
     lastVoted = null;
+    if (reply.stands) {
+      standing.add(query);
+      return "Not undone: that pair cannot be given to you again.";
+    }
+    pairs = [{ ...preload(reply), isUndone: true }, ...pairs.filter((other) => other.query !== query)].slice(0, 3);
     $("#waiting").hidden = true;
     return "Undone. Vote on this pair again.";
   });
@@ -174,24 +186,26 @@ function updatePlayerControls() {
   $("#speed").textContent = `${player.speed}×`;
 }
 
-// If they do not fit, they cover the clips until they are tapped, and a tap brings them back.
-function showInstructions(text) {
-  const heading = $("#instructions");
-  heading.textContent = text;
-  const isCut = () => heading.scrollHeight > heading.clientHeight + 1;
-  heading.onclick = () => heading.classList.toggle("whole", !heading.classList.contains("whole") && isCut());
-  heading.onclick();
-}
-
 function start(name) {
   session.worker = name;
   sessionStorage.setItem("worker", name); // this tab's, so that two labellers can share a browser
   localStorage.setItem("worker", name);
-  $("#rename").textContent = name;
+  Object.assign($("#rename"), { textContent: name, hidden: false });
+  $("#reviewing").hidden = true;
   pairs = [];
   lastVoted = null;
+  standing.clear();
   showFirst();
   refresh();
+  showInstructions();
+}
+
+const isResearcher = () => location.hash.startsWith("#review=");
+
+function review() {
+  $("#welcome").close();
+  $("#reviewing").hidden = session.worker !== null;
+  showAgreement();
 }
 
 function askName() {
@@ -227,9 +241,10 @@ function onKey(event) {
   if (!event.repeat || key in REPEATING) action(); // a held key must not vote on pairs unseen
 }
 
-const settings = await persist("The page did not load", () => call("settings"));
+let settings;
+while (!(settings = await persist("The page did not load", () => call("settings")))) await sleep();
 Object.assign(session, { study: settings.study, worker: sessionStorage.getItem("worker"), onStale: stop });
-showInstructions(settings.instructions);
+setInstructions(settings.instructions);
 player = new Player([$("#left"), $("#right")], settings.fps, updatePlayerControls);
 
 addEventListener("keydown", onKey);
@@ -246,10 +261,15 @@ $("#faster").onclick = ONCE["+"];
 $("#position").oninput = (event) => player.seek(event.target.valueAsNumber);
 $("#position").onpointerup = (event) => event.target.blur(); // gives the arrows back to voting
 $("#show-agreement").onclick = showAgreement;
-$("#rename").onclick = askName;
+$("#rename").onclick = $("#join").onclick = askName;
 $("#welcome form").onsubmit = () => start($("#name").value.trim());
-$("#welcome").onclose = () => session.worker || askName();
+$("#welcome").onclose = () => session.worker || isResearcher() || askName();
+// The clips were covered until now.
+for (const dialog of document.querySelectorAll("dialog")) {
+  new MutationObserver(() => (shownAt = performance.now())).observe(dialog, { attributeFilter: ["open"] });
+}
+addEventListener("hashchange", () => isResearcher() && review());
 updateButtons();
 if (session.worker) start(session.worker);
-else if (location.hash.startsWith("#review=")) showAgreement().then(() => ($("#agreement").onclose = () => session.worker || askName()));
-else askName();
+if (isResearcher()) review();
+else if (!session.worker) askName();

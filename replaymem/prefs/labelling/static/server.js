@@ -2,22 +2,31 @@
 
 const RETRY_MILLISECONDS = 1500;
 const STALE = 409;
+const BUSY = [408, 429];
 
 export const sleep = () => new Promise((resolve) => setTimeout(resolve, RETRY_MILLISECONDS));
 
 // What every request says of the page. `onStale` is called once the study or question has changed.
 export const session = { study: undefined, worker: null, isStale: false, onStale() {} };
 
-export class Refusal extends Error {}
+// The labelling server's own "no". Whatever a proxy says instead may pass, and is a plain error.
+export class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
 
-async function checked(response) {
-  if (response.ok) return response;
-  const { error } = await response.json();
+async function checked(response, type) {
+  const has = (wanted) => response.headers.get("Content-Type")?.startsWith(wanted);
+  if (response.ok && has(type)) return response;
+  const error = has("application/json") && (await response.json().catch(() => null))?.error;
+  if (typeof error !== "string") throw new Error(`something else answered in the server’s place, with status ${response.status}`);
   if (response.status === STALE && !session.isStale) {
     session.isStale = true;
     session.onStale();
   }
-  throw new (response.status < 500 ? Refusal : Error)(error);
+  throw response.status < 500 && !BUSY.includes(response.status) ? new Refusal(error, response.status) : new Error(error);
 }
 
 export async function call(route, body, headers = {}) {
@@ -27,12 +36,12 @@ export async function call(route, body, headers = {}) {
     headers: { "Content-Type": "application/json", ...headers },
     ...(body && { method: "POST", body: JSON.stringify({ study, worker, ...body }) }),
   });
-  return (await checked(response)).json();
+  return (await checked(response, "application/json")).json();
 }
 
 export async function fetchSheet(clip) {
   const response = await fetch(`sheets/${clip.id}?study=${session.study}&stamp=${clip.stamp}`, { signal: AbortSignal.timeout(60_000) });
-  return (await checked(response)).blob();
+  return (await checked(response, "image/")).blob();
 }
 
 // Each kind of request has a message of its own, so that none wipes out another's.
