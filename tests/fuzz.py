@@ -96,11 +96,11 @@ def vote_table(data, path):
             replaymem.cli.main(["aggregate", str(path), "--method", "majority", *flags])
 
 
-def _load(path):
+def _load(path, **options):
     import replaymem
 
     with contextlib.suppress(MemoryError):
-        buffer = replaymem.datasets.load(path, 50)
+        buffer = replaymem.datasets.load(path, 50, **options)
         buffer.get(buffer.ids(), n_step=3)
 
 
@@ -113,7 +113,7 @@ def dataset(data, path):
         with zipfile.ZipFile(path, "w") as archive:
             for name, contents in zip(parts[::2], parts[1::2], strict=False):
                 archive.writestr(f"{repr(name[:99])[2:-1]}.npy", contents)
-    _load(path)
+    _load(path, **({"actions": "env"} if data.startswith(b"\x80") else {}))
 
 
 def hdf5(data, path):
@@ -123,6 +123,7 @@ def hdf5(data, path):
 
 def _dataset_seeds():
     import numpy as np
+    from gymnasium.spaces import Box
 
     from .datasets import layouts
 
@@ -134,10 +135,14 @@ def _dataset_seeds():
     episodes = layouts.play()
     zipped = [layouts.flat(episodes, False), layouts.ogbench(episodes), layouts.drq(episodes[0])]
     zipped += [layouts.flat(episodes), layouts.imitation(episodes)]
+    zipped.append(layouts.imitation(layouts.play([50, 50, 50, 2], [1] * 4, width=1)))
+    zipped.append(layouts.ogbench(episodes) | {"masks": np.arange(16) % 3 > 0})
     with tempfile.TemporaryDirectory() as folder:
         path, write = Path(folder, "seed"), layouts.WRITERS
         pickles = [write[name](path, episodes).read_bytes() for name in ["sb3", "sb3 protocol 4"]]
         pickles.append(write["sb3"](path, layouts.play(width=1500)).read_bytes())
+        alike = {"handle_timeout_termination": False, "action_space": Box(-2, 2), "pos": 3}
+        pickles.append(layouts.write_sb3(path, episodes, **alike).read_bytes())
         files = [write[name](path, episodes[:2]).read_bytes() for name in ["d4rl", "robomimic"]]
     return {dataset: [SEPARATOR.join(joined(each)) for each in zipped] + pickles, hdf5: files}
 

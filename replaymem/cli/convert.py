@@ -19,7 +19,9 @@ def register(commands: Any) -> None:
     parser.add_argument("target", metavar="TARGET", help="a checkpoint to write, or minari:ID")
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
     parser.add_argument("--capacity", type=int, help="of the buffer (default: every step)")
-    parser.add_argument("--frame-stack", type=int, help="frames an observation")
+    parser.add_argument(
+        "--frame-stack", type=int, default=argparse.SUPPRESS, help="frames an observation"
+    )
     parser.add_argument("--compress", action="store_true", help="compress frames, without loss")
     sources.add_flags(parser)
     parser.set_defaults(run=_run)
@@ -36,9 +38,8 @@ def _run(options: argparse.Namespace) -> None:
         buffer = found.read(job, options.capacity, **given, **compress)
     if target.startswith(MINARI_PREFIX):
         minari, name = integrations.minari, target.removeprefix(MINARI_PREFIX)
-        like = (
-            minari._open(source.removeprefix(MINARI_PREFIX)) if found.format == "minari" else None
-        )
+        is_minari = found.format == "minari"
+        like = minari.open_dataset(source.removeprefix(MINARI_PREFIX)) if is_minari else None
         dataset = minari.export_dataset(buffer, name, env=like, root=options.root)
         target = dataset.storage.data_path.parent
     else:

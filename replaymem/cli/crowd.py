@@ -62,7 +62,8 @@ def _clips(options: argparse.Namespace) -> None:
     elif options.suffixes is not None:
         raise ValueError(f"--suffixes is for a folder of logs, and {source} is not one")
     else:
-        clips = {"0": clips_from_buffer(ReplayBuffer.load(source), count, length, options.seed)}
+        buffer = ReplayBuffer.load(source, limit=None)  # nobody adds, so draws must not wait
+        clips = {"0": clips_from_buffer(buffer, count, length, options.seed)}
     pipeline.write_clips(options.folder, clips)
     print(f"wrote {count:,} clips of {length} steps to {options.folder}")
 

@@ -19,18 +19,30 @@ class Episodes(NamedTuple):
     lengths: NDArray[Any]
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
+    has_start: NDArray[np.bool_]
+    """False where its first steps were evicted."""
+
+    @property
+    def are_whole(self) -> NDArray[np.bool_]:
+        return (self.terminated | self.truncated) & self.has_start
 
 
 def find_episodes(
     reward: NDArray[np.float32],
-    links: NDArray[np.uint32],
+    links: NDArray[Any],
     terminated: NDArray[np.bool_],
     truncated: NDArray[np.bool_],
+    first_steps: NDArray[np.int64] | None,
 ) -> Episodes:
-    links = np.where(terminated, 0, links)
+    """`first_steps` numbers each episode's oldest row, in the order of those rows."""
     last, ends = _last_steps(links), np.flatnonzero(links == 0)
     returns, lengths = np.bincount(last, reward)[ends], np.bincount(last)[ends]
-    return Episodes(returns, lengths, terminated[ends], truncated[ends])
+    has_start = np.ones(len(links), bool)
+    if first_steps is not None:
+        is_oldest = np.ones(len(links), bool)
+        is_oldest[(np.arange(len(links)) + links)[links > 0]] = False
+        has_start[last[is_oldest]] = first_steps == 0
+    return Episodes(returns, lengths, terminated[ends], truncated[ends], has_start[ends])
 
 
 def _last_steps(links: NDArray[Any]) -> NDArray[np.int64]:
@@ -50,14 +62,14 @@ def plot_episodes(episodes: Episodes, title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     figure.suptitle(title, parse_math=False)
     top, bottom = figure.subplots(2, sharex=True)
-    ended = episodes.terminated | episodes.truncated
+    ended = episodes.are_whole
     numbers, window = np.flatnonzero(ended), int(ended.sum()) // 20
     for axes, name, values in [
         (top, "return", episodes.returns),
         (bottom, "length", episodes.lengths),
     ]:
-        axes.plot(numbers, values[ended], ".", alpha=0.5, label="finished", rasterized=True)
-        axes.plot(np.flatnonzero(~ended), values[~ended], "x", color="grey", label="unfinished")
+        axes.plot(numbers, values[ended], ".", alpha=0.5, label="whole", rasterized=True)
+        axes.plot(np.flatnonzero(~ended), values[~ended], "x", color="grey", label="partial")
         if window > 1:
             sums = np.cumsum(np.append(0, values[ended]))
             means = (sums[window:] - sums[:-window]) / window

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._buffer import checkpoint, description, spec
+from .._util.interrupts import Descriptor
+from ..buffer import ReplayBuffer
 from ..datasets._sources import MINARI_PREFIX, NOUNS, open_source
 from ..formats import identify
 from ..formats.archive import ArchiveReader
+from ..formats.mapped_file import MappedFile
 from ..formats.versions import CHECKPOINT
 from . import inspect_prefs, sources
 from .crowd import add_trusted_flag
@@ -22,7 +26,7 @@ from .tally import Tally
 
 
 def register(commands: Any) -> None:
-    summary = "describe a checkpoint, a dataset or a preference file, and check its integrity"
+    summary = "describe a saved buffer, a dataset or a preference file, and check its integrity"
     parser = commands.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("file", metavar="FILE", help="a file, a folder, or minari:ID")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -68,10 +72,14 @@ def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], E
     is_minari = options.file.startswith(MINARI_PREFIX) or options.format == "minari"
     if not is_minari and (report := inspect_prefs.examine(path, options.trusted)):
         return report, None
+    if not is_minari and identify.identify(path) is identify.BUFFER_DIRECTORY:
+        return _of_directory(path)
     with open_source(sources.located(options.file, options), options.format) as found:
         given = sources.reading_options(options, found.format)
         if found.format == "checkpoint":
             return _of_checkpoint(path)
+        if found.format == "sb3":
+            given.setdefault("actions", "scaled")  # nothing that is reported depends on it
         job = sources.job_for(options.file, options)
         job.build = Tally
         tally = cast(Tally, found.read(job, None, **given))
@@ -95,25 +103,46 @@ def _of_checkpoint(path: Path) -> tuple[dict[str, Any], Episodes]:
         manifest, rows, size = reader.manifest, checkpoint.count_rows(reader), reader.size
         options, _ = spec.from_manifest(manifest)
         checkpoint.check_sizes(reader)
-        episodes = find_episodes(
-            reader.array("reward", np.float32, (rows,)),
-            reader.array("next", np.uint32, (rows,)),
-            reader.array("terminated", np.bool_, (rows,)),
-            reader.array("truncated", np.bool_, (rows,)),
+        reward = reader.array("reward", np.float32, (rows,))
+        links = reader.array("next", np.uint32, (rows,))
+        flags = [reader.array(name, np.bool_, (rows,)) for name in ["terminated", "truncated"]]
+        first_steps, count = None, int((links == 0).sum())
+        if manifest["version"] > 1:
+            first_steps = reader.array("episode_step", np.int64, (count,))
+        episodes = find_episodes(reward, links, flags[0], flags[1], first_steps)
+        about = {"file": str(path), "kind": "checkpoint", "format": manifest["version"]}
+        return about | _of_buffer(options, rows, size, episodes), episodes
+
+
+def _of_directory(path: Path) -> tuple[dict[str, Any], Episodes]:
+    file = MappedFile(Descriptor(os.open, path / "ring", os.O_RDONLY), path / "ring")
+    with file.naming_faults():
+        file.read_preface()
+    if file.version == 1:  # to open it would be to change it
+        raise identify.ForeignFileError(
+            f"{path} is a buffer's directory of format 1; ReplayBuffer.open migrates it"
         )
-        report = {
-            "file": str(path),
-            "kind": "checkpoint",
-            "format": manifest["version"],
-            "integrity": "ok",
-            "rows": rows,
-            **{name: options[name] for name in ["capacity", "num_envs", "alpha", "compress"]},
-            "bytes": size,
-            "bytes_per_transition": round(size / rows, 1) if rows else None,
-            "fields": _leaves(options["fields"]),
-            **_summary(episodes),
-        }
-    return report, episodes
+    with ReplayBuffer.open(path) as buffer, buffer.paused():
+        ids, options = buffer.ids(), buffer._spec
+        steps, at = buffer.take(ids, ["reward", "terminated", "truncated"]), buffer.locate(ids)
+        links = buffer.walk(ids, 1)[0] - ids
+        size = buffer.nbytes
+    first_steps = at.step[at.before == 0]
+    episodes = find_episodes(steps.reward, links, steps.terminated, steps.truncated, first_steps)
+    about = {"file": str(path), "kind": "directory", "format": file.version}
+    return about | _of_buffer(options, len(ids), size, episodes), episodes
+
+
+def _of_buffer(options: spec.Spec, rows: int, size: int, episodes: Episodes) -> dict[str, Any]:
+    return {
+        "integrity": "ok",
+        "rows": rows,
+        **{name: options[name] for name in ["capacity", "num_envs", "alpha", "compress"]},
+        "bytes": size,
+        "bytes_per_transition": round(size / rows, 1) if rows else None,
+        "fields": _leaves(options["fields"]),
+        **_summary(episodes),
+    }
 
 
 def _leaves(fields: dict[str, Any]) -> dict[str, Any]:
@@ -127,8 +156,8 @@ def _summary(episodes: Episodes) -> dict[str, Any]:
         "terminated": int(episodes.terminated.sum()),
         "truncated": int((episodes.truncated & ~episodes.terminated).sum()),
         "unfinished": int((~ended).sum()),
-        "returns": _spread(episodes.returns[ended]),
-        "lengths": _spread(episodes.lengths[ended]),
+        "returns": _spread(episodes.returns[episodes.are_whole]),
+        "lengths": _spread(episodes.lengths[episodes.are_whole]),
     }
 
 
@@ -139,11 +168,13 @@ def _spread(values: NDArray[Any]) -> dict[str, float] | None:
     return {"min": float(finite.min()), "mean": float(finite.mean()), "max": float(finite.max())}
 
 
-def _checkpoint_lines(report: dict[str, Any]) -> dict[str, Any]:
-    each = report["bytes_per_transition"]
+def _buffer_lines(report: dict[str, Any]) -> dict[str, Any]:
+    each, is_saved = report["bytes_per_transition"], report["kind"] == "checkpoint"
     return {
-        "file": f"{report['file']} (checkpoint format {report['format']})",
-        "integrity": "ok, the checksum matches",
+        "file": f"{report['file']} ({report['kind']} format {report['format']})",
+        "integrity": "ok, the checksum matches"
+        if is_saved
+        else "ok, it opens; rows have no checksum",
         "rows": f"{report['rows']:,} of {report['capacity']:,}",
         "size": f"{report['bytes']:,} bytes"
         + (f", {each:,} a transition" if each else "")
@@ -154,8 +185,8 @@ def _checkpoint_lines(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lines(report: dict[str, Any]) -> dict[str, Any]:
-    if report["kind"] == "checkpoint":
-        lines = _checkpoint_lines(report)
+    if report["kind"] != "dataset":
+        lines = _buffer_lines(report)
     else:
         lines = {
             "file": f"{report['file']} ({NOUNS[report['format']]})",

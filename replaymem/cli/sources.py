@@ -10,12 +10,13 @@ from typing import Any
 from ..datasets._filling import Job
 from ..datasets._sources import MINARI_PREFIX, NOUNS, ONLY_FOR
 
-_FLAGS = {"infos": "--no-infos", "frame_stack": "--frame-stack"}
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading a dataset")
-    group.add_argument("--format", choices=NOUNS, help="needed only where the content fits two")
+    # A flag that is not given leaves no value, since None has a meaning for --time-limit.
+    group = parser.add_argument_group("reading a dataset", argument_default=argparse.SUPPRESS)
+    group.add_argument(
+        "--format", choices=NOUNS, default=None, help="needed only where the content fits two"
+    )
     group.add_argument(
         "--last",
         choices=["drop", "repeat"],
@@ -25,12 +26,37 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--tolerance", type=float, help="join a next observation to a following row this near"
     )
+    group.add_argument(
+        "--time-limit",
+        type=steps_or_none,
+        metavar="{N,none}",
+        help="the step at which episodes were cut off, where the file does not mark that",
+    )
+    group.add_argument(
+        "--after-terminal",
+        choices=["reset", "continue"],
+        help="whether a terminal row of a D4RL file ends its episode (default: by its flags)",
+    )
+    group.add_argument(
+        "--actions",
+        choices=["env", "scaled"],
+        help="Stable-Baselines3's actions as the environment got them, or scaled to 1",
+    )
+    group.add_argument(
+        "--shift-obs",
+        action=argparse.BooleanOptionalAction,
+        help="whether robomimic's observations follow their actions (default: only LIBERO's)",
+    )
     group.add_argument("--mask", help="which of robomimic's demonstrations, such as train")
     group.add_argument("--suffixes", help="which DQN Replay files, such as 0,1 (default: all)")
+    group.add_argument("--no-infos", dest="infos", action="store_false", help="leave extras out")
     group.add_argument(
-        "--no-infos", dest="infos", action="store_false", default=None, help="leave extras out"
+        "--root", type=Path, default=None, help="where minari:ID lies (default: Minari's folder)"
     )
-    group.add_argument("--root", type=Path, help="where minari:ID lies (default: Minari's folder)")
+
+
+def steps_or_none(text: str) -> int | None:
+    return None if text.lower() == "none" else int(text)
 
 
 def located(source: str, options: argparse.Namespace) -> str:
@@ -40,10 +66,11 @@ def located(source: str, options: argparse.Namespace) -> str:
 
 
 def reading_options(options: argparse.Namespace, format: str) -> dict[str, Any]:
-    given = {name: value for name in ONLY_FOR if (value := vars(options).get(name)) is not None}
+    given = {name: value for name, value in vars(options).items() if name in ONLY_FOR}
     for name in given:
         if format not in ONLY_FOR[name]:
-            raise ValueError(f"{_FLAGS.get(name, f'--{name}')} does not apply to {NOUNS[format]}")
+            flag = "no-infos" if name == "infos" else name.replace("_", "-")
+            raise ValueError(f"--{flag} does not apply to {NOUNS[format]}")
     return given
 
 

@@ -30,6 +30,7 @@ class Tally(ReplayBuffer):
     def extend(self, *steps: Any, **options: Any) -> Any:
         ids = super().extend(*steps, **options)
         rewards, terminated, truncated = np.asarray(steps[2], np.float32), *steps[4:6]
+        terminated = np.logical_and(terminated, ~options["goes_on"])
         ends = np.flatnonzero(np.logical_or(terminated, truncated)[:-1]) + 1
         for start, stop in zip([0, *ends], [*ends, len(ids)], strict=True):
             total = rewards[start:stop].sum(dtype=float)
@@ -50,5 +51,6 @@ class Tally(ReplayBuffer):
 
     def episodes(self) -> Episodes:
         self.end_episode()
-        returns, lengths, *flags = np.array(self._ended).reshape(-1, 4).T
-        return Episodes(returns, lengths.astype(int), *(part != 0 for part in flags))
+        returns, lengths, terminated, truncated = np.array(self._ended).reshape(-1, 4).T
+        has_start = np.ones(len(returns), bool)
+        return Episodes(returns, lengths.astype(int), terminated != 0, truncated != 0, has_start)

@@ -2,29 +2,55 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._util.nested import map_arrays
-from ..formats.columns import Column, holds_rows, open_npz, row_bytes
+from ..formats.columns import Column, holds_rows, in_natural_order, nest, open_npz, row_bytes
 from ..formats.hdf5 import HDF5File
-from ._table import Table, flags_from, nest, on_the_last_step, part_of, row_shapes, take
+from ._table import Table, flags_from, on_the_last_step, part_of, row_shapes, take
 
 Columns = dict[str, Any]
 
 D4RL_NAMES = ["observations", "actions", "rewards", "terminals", "timeouts", "next_observations"]
 BY_HAND = "replaymem.datasets.from_arrays takes arrays that you read yourself"
 _DREAMER_FLAGS = ["is_first", "is_last"]
+_OTHER_NAMES = {
+    "reward": ["reward", "rewards", "rew", "rews"],
+    "terminated": ["terminal", "terminals", "terminated", "terminations", "done", "dones"],
+    "truncated": ["timeout", "timeouts", "truncated", "truncations", "truncates"],
+    "next_obs": ["next_obs", "next_observation", "next_observations", "next_state", "next_states"],
+}
 
 
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """With demo_10 after demo_9."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(32), name), name))
+def _by_other_names(table: Table, *parts: str) -> Table:
+    """Each of these parts that it lacks is the column that has a usual name for it, if one has."""
+    extras, found = dict(table.extras), {}
+    for part in (part for part in parts if getattr(table, part) is None):
+        names = [
+            name
+            for name in _OTHER_NAMES[part]
+            if (column := take(dict(extras), name)) is not None and _fits(table, part, name, column)
+        ]
+        if len(names) > 1:
+            raise ValueError(f"{table.name} has {names}, and only one can be {part}; {BY_HAND}")
+        if names:  # a column of one number a step is cheap, and stays an extra too
+            found[part] = take(extras if part == "next_obs" else dict(extras), names[0])
+    return dataclasses.replace(table, extras=extras, **found) if found else table
+
+
+def _fits(table: Table, part: str, name: str, column: Any) -> bool:
+    if part != "next_obs":
+        return (
+            not isinstance(column, dict) and holds_rows(column) and column.shape[1:] in [(), (1,)]
+        )
+    follows_an_extra = take(dict(table.extras), name.removeprefix("next_")) is not None
+    return not follows_an_extra and row_shapes(column) == row_shapes(table.obs)
 
 
 def _require(name: object, columns: Columns, *needed: str) -> None:
@@ -33,20 +59,36 @@ def _require(name: object, columns: Columns, *needed: str) -> None:
             raise ValueError(f"{name} has no array {wanted!r}, only {sorted(columns)[:20]}")
 
 
-def d4rl(name: str, columns: Columns) -> Iterator[Table]:
+def d4rl(name: str, columns: Columns) -> Table:
     _require(name, columns, "observations", "actions", "terminals")
     rest = {path: array for path, array in columns.items() if not path.startswith("metadata/")}
     obs, action, reward, terminals, timeouts, next_obs = (take(rest, key) for key in D4RL_NAMES)
-    yield Table(name, obs, action, reward, terminals, timeouts, next_obs, rest)
+    table = Table(name, obs, action, reward, terminals, timeouts, next_obs, rest)
+    table = _by_other_names(table, *_OTHER_NAMES)
+    table.marks_ends_alike = table.truncated is None
+    table.may_hide_resets = table.truncated is None and table.next_obs is None
+    return table
+
+
+def has_masks(columns: Columns) -> bool:
+    """Those of OGBench's single tasks, which are 0 on each step that solves its task."""
+    return "masks" in columns and holds_rows(columns["masks"]) and len(columns["masks"].shape) == 1
 
 
 def ogbench(name: str, columns: Columns) -> Iterator[Table]:
+    """Its `terminals` end a rollout, which is never more than a time limit."""
     _require(name, columns, "observations", "actions", "terminals")
     rest = dict(columns)
     obs, action, reward, finals = (take(rest, key) for key in D4RL_NAMES[:4])
-    if (valid := rest.pop("valids", None)) is not None and holds_rows(valid):
-        finals = flags_from(len(valid), lambda rows: valid[rows] == 0)  # its compact form
-    yield Table(name, obs, action, reward, truncated=finals, extras=rest, has_dummy_ends=True)
+    next_obs, valid = take(rest, "next_observations"), rest.pop("valids", None)
+    if is_compact := next_obs is None and valid is not None and holds_rows(valid):
+        finals = flags_from(len(valid), lambda rows: valid[rows] == 0)
+    solved = None
+    if has_masks(columns):
+        solved = flags_from(len(columns["masks"]), lambda rows: columns["masks"][rows] == 0)
+    table = Table(name, obs, action, reward, solved, finals, next_obs, rest, goes_on=solved)
+    table.has_dummy_ends = is_compact or (next_obs is None and solved is None)
+    yield _by_other_names(table, "reward")
 
 
 def imitation(name: str, columns: Columns) -> Iterator[Table]:
@@ -73,14 +115,16 @@ def imitation(name: str, columns: Columns) -> Iterator[Table]:
     by_step = {path: a for path, a in rest.items() if a.shape[:1] == (steps,)}
     unfit = dict.fromkeys(rest.keys() - by_step.keys(), np.empty(0))
     for number, (start, stop) in enumerate(itertools.pairwise(map(int, bounds))):
-        yield Table(
+        table = Table(
             f"episode {number} of {name}",
             part_of(obs, start + number, stop + number + 1),
             part_of(action, start, stop),
             part_of(reward, start, stop),
             on_the_last_step(stop - start, terminal[number : number + 1].any()),
             extras=part_of(by_step, start, stop) | unfit,
+            marks_ends_alike=True,
         )
+        yield _by_other_names(table, "reward")
 
 
 def robomimic_demos(file: HDF5File, mask: str | None) -> list[str]:
@@ -95,7 +139,7 @@ def robomimic_demos(file: HDF5File, mask: str | None) -> list[str]:
     return in_natural_order(chosen)
 
 
-def robomimic(file: HDF5File, demos: list[str], observed: str) -> Iterator[Table]:
+def robomimic(file: HDF5File, demos: list[str], observed: str, shift: bool) -> Iterator[Table]:
     """A demonstration is one episode, though its `dones` stay true from its success on."""
     for demo in demos:
         rest, name = file.columns(f"data/{demo}"), f"{demo} of {file.path}"
@@ -110,9 +154,24 @@ def robomimic(file: HDF5File, demos: list[str], observed: str) -> Iterator[Table
                 raise ValueError(f"the initial_state of {name} has other arrays than its states")
             obs = map_arrays(_preceded, obs, initial)
         table = Table(name, obs, action, reward, rest.get("dones"), None, next_obs, rest)
-        if table.terminated is not None:
-            table.terminated = on_the_last_step(table.rows, table.terminated[-1:].any())
+        table = _by_other_names(table, *_OTHER_NAMES)
+        if (success := file.attributes(f"data/{demo}").get("success")) is not None:
+            table.extras.setdefault("success", np.broadcast_to(success, table.rows))
+        table = _shifted(table) if shift else table
+        table.goes_on = table.terminated
         yield table
+
+
+def _shifted(table: Table) -> Table:
+    """Each row's observation followed its action, so the first action has none before it."""
+    if table.next_obs is not None or table.has_final_obs:
+        raise ValueError(f"{table.name} has the state after its last step, so it needs no shift")
+    parts = table.action, table.reward, table.terminated, table.truncated
+    action, reward, terminated, truncated = part_of(parts, 1)
+    extras = part_of(table.extras, 1)
+    if "robot_states" in extras:  # LIBERO notes it with `obs`
+        extras["robot_states"] = part_of(table.extras["robot_states"], 0, -1)
+    return Table(table.name, table.obs, action, reward, terminated, truncated, extras=extras)
 
 
 def _preceded(rest: Any, first: Any) -> Column:
@@ -139,16 +198,34 @@ def is_episode(names: Collection[str]) -> bool:
     return "action" in names and has_ends and not any(n.startswith("next_") for n in names)
 
 
+def _small(columns: Columns, key: str) -> Any:
+    """A column of one number a step, whole. It is empty if there is no such column."""
+    is_small = key in columns and holds_rows(columns[key]) and row_bytes(columns[key]) <= 8
+    return columns[key][:] if is_small else np.empty(0)
+
+
 def _refuse_several_episodes(name: str, columns: Columns) -> None:
-    """A row for each step is small, so these are read whole."""
     if "stepid" in columns:
         raise ValueError(f"{name} is a chunk of DreamerV3's stream, and no episode; {BY_HAND}")
-    inner_bounds = {"is_first": 1, "is_last": 1, "is_terminal": 1, "discount": 0, "step_type": 0}
+    inner_bounds = {"is_first": 1, "is_last": 1, "step_type": 0}
+    if not inner_bounds.keys() & columns.keys():  # then nothing shows that a terminal is no reset
+        inner_bounds = {"is_terminal": 1, "discount": 0}
     for key, mark in inner_bounds.items():
-        if key in columns and holds_rows(column := columns[key]) and row_bytes(column) <= 8:
-            inner = column[:][1 : None if key in ("is_first", "step_type") else -1]
-            if (inner == mark).any():
-                raise ValueError(f"by its {key}, {name} holds more than one episode; {BY_HAND}")
+        if (
+            _small(columns, key)[1 : None if key in ("is_first", "step_type") else -1] == mark
+        ).any():
+            raise ValueError(f"by its {key}, {name} holds more than one episode; {BY_HAND}")
+
+
+def _observed(columns: Columns) -> list[str]:
+    if {"image", "done"} <= columns.keys():  # Crafter's recorder, which adds every key of `info`
+        return ["image"]
+    others = {name for names in _OTHER_NAMES.values() for name in names}
+    return [
+        path
+        for path, array in columns.items()
+        if holds_rows(array) and path not in others and not path.startswith(("log_", "logprob"))
+    ]
 
 
 def _episode(name: str, columns: Columns) -> Table:
@@ -164,23 +241,23 @@ def _episode(name: str, columns: Columns) -> Table:
         tuple(take(rest, key) for key in ["action", "reward", "is_terminal", "discount"]), 1
     )
     if (obs := take(rest, "observation")) is None:
-        observed = [
-            path
-            for path, array in rest.items()
-            if holds_rows(array) and not path.startswith(("log_", "logprob"))
-        ]
-        obs = nest((path, rest.pop(path)) for path in observed)
+        obs = nest([(path, rest.pop(path)) for path in _observed(rest)])
     table = Table(name, obs, action, reward, discount if terminal is None else terminal)
     if not table.has_final_obs and table.rows:
         raise ValueError(f"{name} needs as many observations as actions")
     if terminal is None and discount is not None:
         table.terminated = flags_from(table.rows, lambda rows: discount[rows].ravel() == 0)
-    table.extras = part_of(rest, 1)
-    return table
+    table.extras, table.goes_on = part_of(rest, 1), table.terminated
+    if discount is not None:
+        values = _small(columns, "discount")[1:]
+        table.extras["discount"] = discount
+        table.needless = ["discount"] if ((values == 0) | (values == 1)).all() else []
+    return _by_other_names(table, "reward")
 
 
 def event_log(path: Path) -> Iterator[Table]:
     from ..formats.event_log import read_episodes
 
     for states, actions, rewards, origin in read_episodes(path, raw_pixels=True):
-        yield Table(origin, states, actions, rewards, on_the_last_step(len(rewards), True))
+        ends = on_the_last_step(len(rewards), True)
+        yield Table(origin, states, actions, rewards, ends, marks_ends_alike=True)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from .._buffer.backing import check_place, directory
-from .._util.coerce import to_count, to_seed
-from .._util.nested import map_arrays
+from .._util.coerce import to_count, to_numbers, to_seed
+from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
-from ._filling import Job, fill
+from ._filling import Job, fill_from_flat
 from ._sources import NOUNS, ONLY_FOR, open_source
 from ._table import Table
 
@@ -46,14 +46,19 @@ def load(
         the step before it is truncated, or its own observation stands in. A terminated step always
         repeats its own. The logger ``replaymem`` says how many there were.
     **options
-        Those of `ReplayBuffer`, and `store` as in `for_env`. ``infos=False`` leaves the extras out.
-        With `tolerance`, a next observation that is so near the following row is set to it. `mask`
-        chooses among robomimic's demonstrations, and `suffixes` among DQN Replay's files.
+        Those of `ReplayBuffer`, `store` as in `for_env`, and the following. ``infos=False`` leaves
+        the extras out. With `tolerance`, a next observation that is so near the following row is
+        set to it. `time_limit` is the step at which episodes were cut off, or None if none was.
+        `after_terminal` is "reset" or "continue": whether a terminal row ends its episode.
+        `actions` is "env" or "scaled", for Stable-Baselines3. `shift_obs` says whether robomimic's
+        observations follow their actions, as LIBERO's do. `mask` chooses among robomimic's
+        demonstrations, and `suffixes` among DQN Replay's files.
 
     Raises
     ------
     ValueError
-        If the source is damaged, inconsistent, or of no known format.
+        If the source is damaged, inconsistent, or of no known format. Also if it can be read in two
+        ways, and the error then names the option that chooses.
     """
     with open_source(source, format) as found:
         for name in ONLY_FOR.keys() & options.keys():
@@ -82,7 +87,8 @@ def from_arrays(
 
     Without `next_obs`, a step leads to the following row of `obs`, which may have one more row for
     the very last state. With it, a change of state that has no flag is a truncation. `capacity`,
-    `last` and the options are those of `load`.
+    `last` and the options are those of `load`, which also has the rule for whether a terminated
+    step ends its episode. No time limit is inferred.
 
     Examples
     --------
@@ -91,28 +97,46 @@ def from_arrays(
     >>> steps.next_obs.tolist(), steps.truncated.tolist()
     ([0.5, 1.0], [False, True])
     """
+    _refuse_lists_of_episodes(obs, action, reward)
     parts = map_arrays(_sliceable, (obs, action, reward, terminated, truncated, next_obs))
     by_path = dict(_paths(extras or {}))
 
     def read(job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
-        def tables() -> list[Table]:
-            table = Table(job.name, *parts)
-            for path, array in by_path.items():
-                if array.shape[:1] != (table.rows,):
-                    raise ValueError(
-                        f"extras[{path!r}] has shape {array.shape}, and needs {table.rows:,} rows"
-                    )
-            table.extras = by_path
-            return [table]
-
-        return fill(job, tables, capacity, **options)
+        table = Table(job.name, *parts)
+        for path, array in by_path.items():
+            if array.shape[:1] != (table.rows,):
+                raise ValueError(
+                    f"extras[{path!r}] has shape {array.shape}, and needs {table.rows:,} rows"
+                )
+        table.extras, table.may_hide_resets = by_path, truncated is None and next_obs is None
+        return fill_from_flat(job, table, capacity, **options)
 
     return _run(read, "the data", capacity, last, options)
+
+
+def _refuse_lists_of_episodes(obs: Any, action: Any, reward: Any) -> None:
+    """NumPy would stack episodes of one length, and each would pass for a step."""
+    parts = leaves((obs, action, () if reward is None else reward))
+    if not any(isinstance(part, list) for part in parts):
+        return
+    try:
+        counts, lengths = zip(*((len(part), len(part[0])) for part in parts), strict=True)
+    except (LookupError, TypeError):  # one of them has a single number in a row
+        return
+    steps = lengths[len(leaves(obs))]
+    is_a_column = reward is not None and all(np.size(row) == 1 for row in reward)
+    if len(set(counts)) == 1 and set(lengths) <= {steps, steps + 1} and not is_a_column:
+        raise ValueError(
+            f"the lists are ambiguous: they may hold {counts[0]:,} episodes, or as many steps. "
+            "Join episodes with np.concatenate and flag their ends, or join steps with np.stack"
+        )
 
 
 def _sliceable(array: Any) -> Any:
     if isinstance(array, Mapping):  # such as a group of h5py's
         return {key: _sliceable(part) for key, part in array.items()}
+    if str(getattr(array, "dtype", "")).endswith("bfloat16"):
+        return to_numbers("an array", array)
     is_ready = isinstance(getattr(array, "dtype", None), np.dtype) and not hasattr(array, "iloc")
     return array if array is None or is_ready else np.asarray(array)
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._util.coerce import to_flag
 from ..buffer import ReplayBuffer
 from ..formats import identify, sb3_pickle
 from ..formats.columns import holds_rows, open_npz
 from ..formats.hdf5 import HDF5File, open_hdf5
-from ..prefs.clips import fill_from_dqn_replay
 from . import _layouts as layouts
-from ._filling import Job, fill
+from ._dqn_replay import read_dqn_replay
+from ._filling import Job, fill, fill_from_flat
 from ._sb3 import sb3
 
 MINARI_PREFIX = "minari:"
@@ -36,14 +36,18 @@ NOUNS = {
 ONLY_FOR = {
     "suffixes": {"dqn-replay"},
     "mask": {"robomimic"},
-    "tolerance": {"d4rl", "robomimic", "sb3"},
+    "shift_obs": {"robomimic"},
+    "actions": {"sb3"},
+    "after_terminal": {"d4rl"},
+    "time_limit": {"d4rl", "dqn-replay", "event-log", "imitation", "sb3"},
+    "tolerance": {"d4rl", "ogbench", "robomimic", "sb3"},
     "infos": NOUNS.keys() - {"checkpoint", "dqn-replay", "event-log"},
     "store": NOUNS.keys() - {"checkpoint", "dqn-replay", "minari"},
     "frame_stack": NOUNS.keys() - {"checkpoint"},
 }
 _WANTED = "a dataset in a known layout"
 _OGBENCH_NAMES = {"observations", "actions", "terminals", "qpos", "qvel", "button_states", "valids"}
-_FLAT = {"d4rl": layouts.d4rl, "ogbench": layouts.ogbench, "imitation": layouts.imitation}
+_LIBERO_ATTRIBUTES = {"problem_info", "bddl_file_name"}
 
 
 @dataclasses.dataclass
@@ -90,11 +94,11 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
             return found
     if tag == "sb3" or (format == "sb3" and kind is identify.PICKLE):
         attributes = sb3_pickle.read_attributes(opened.enter_context(path.open("rb")), path)
-        return {"sb3": _from_tables(sb3, source, attributes)}
+        return {"sb3": bound(_read_sb3, attributes)}
     simple = {
         "checkpoint": bound(_read_checkpoint, path),
-        "dqn-replay": bound(_read_dqn_replay, path),
-        "episodes": _from_tables(lambda: layouts.episodes(layouts.episode_files(path))),
+        "dqn-replay": bound(read_dqn_replay, path),
+        "episodes": bound(_read_episodes, path),
         "event-log": _from_tables(layouts.event_log, path),
         "minari": bound(_read_minari, path),
     }
@@ -122,35 +126,32 @@ def _of_flat(
     path: Path, columns: dict[str, Any], format: str | None, is_npz: bool
 ) -> dict[str, Any]:
     names = {name.partition("/")[0] for name in columns}
-    fitting = [name for name in _FLAT if name == format]
+    readers = {
+        "d4rl": functools.partial(_read_d4rl, str(path), columns),
+        "ogbench": _from_tables(layouts.ogbench, str(path), columns),
+        "imitation": _from_tables(layouts.imitation, str(path), columns),
+    } | ({"episodes": functools.partial(_read_episodes, path)} if is_npz else {})
+    fitting = [name for name in readers if name == format]
     if not fitting and {"observations", "actions", "terminals"} <= names:
-        fitting = _d4rl_or_ogbench(names, columns.get("terminals"), is_npz)
+        fitting = _d4rl_or_ogbench(names, columns, is_npz)
     if format is None and {"obs", "acts", "indices"} <= names:
         fitting.append("imitation")
-    readers = {name: _from_tables(_FLAT[name], str(path), columns) for name in fitting}
-    if "d4rl" in readers and not names & {"timeouts", "next_observations"}:
-        readers["d4rl"] = functools.partial(_warn_of_unseen_resets, readers["d4rl"])
-    if is_npz and (format == "episodes" or (format is None and layouts.is_episode(names))):
-        readers["episodes"] = _from_tables(layouts.episodes, [path])
-    return readers
+    if format is None and is_npz and layouts.is_episode(names):
+        fitting.append("episodes")
+    return {name: readers[name] for name in fitting}
 
 
-def _d4rl_or_ogbench(names: set[str], terminals: Any, is_npz: bool) -> list[str]:
+def _d4rl_or_ogbench(names: set[str], columns: dict[str, Any], is_npz: bool) -> list[str]:
     """They give their `terminals` different meanings, so a doubtful file fits both."""
     if "valids" in names and "next_observations" not in names:
         return ["ogbench"]
+    if layouts.has_masks(columns) and "timeouts" not in names:
+        return ["ogbench"]
     if not is_npz or names & {"rewards", "timeouts", "next_observations"}:
         return ["d4rl"]
+    terminals = columns.get("terminals")
     is_closed = terminals is not None and holds_rows(terminals) and terminals[-1:].any()
     return ["ogbench"] if is_closed and names <= _OGBENCH_NAMES else ["ogbench", "d4rl"]
-
-
-def _warn_of_unseen_resets(read: Any, job: Job, capacity: int | None, **options: Any) -> Any:
-    job.warn(
-        f"{job.name} has neither timeouts nor next_observations. If a time limit ended its "
-        "episodes, those ends cannot be seen: mark them as `truncated` for datasets.from_arrays"
-    )
-    return read(job, capacity, **options)
 
 
 def _of_hdf5(file: HDF5File, format: str | None) -> dict[str, Any]:
@@ -167,26 +168,64 @@ def _of_hdf5(file: HDF5File, format: str | None) -> dict[str, Any]:
     return readers
 
 
+def _read_d4rl(
+    name: str, columns: dict[str, Any], job: Job, capacity: int | None, **options: Any
+) -> ReplayBuffer:
+    return fill_from_flat(job, layouts.d4rl(name, columns), capacity, **options)
+
+
 def _read_robomimic(
-    file: HDF5File, job: Job, capacity: int | None, mask: str | None = None, **options: Any
+    file: HDF5File,
+    job: Job,
+    capacity: int | None,
+    mask: str | None = None,
+    shift_obs: bool | None = None,
+    **options: Any,
 ) -> ReplayBuffer:
     demos, observed = layouts.robomimic_demos(file, mask), "obs"
     parts = next((names for d in demos if "actions" in (names := file.names(f"data/{d}"))), [])
     if "obs" not in parts and "states" in parts:
         job.warn(f"{job.name} has no obs, so its simulator's states serve as the observations")
         observed = "states"
-    return fill(job, lambda: layouts.robomimic(file, demos, observed), capacity, **options)
+    if shift_obs is None:
+        is_libero = bool(_LIBERO_ATTRIBUTES & file.attributes("data").keys())
+        shift_obs = is_libero and observed == "obs" and "next_obs" not in parts
+    if shift := to_flag("shift_obs", shift_obs):
+        job.repairs.choices.append(
+            "LIBERO records each observation after its action, so it is paired with the next row's "
+            "action, and each demonstration's first is dropped; shift_obs=False (or "
+            "--no-shift-obs) keeps the rows as they are"
+        )
+    return fill(job, lambda: layouts.robomimic(file, demos, observed, shift), capacity, **options)
+
+
+def _read_episodes(path: Path, job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+    paths = layouts.episode_files(path) if path.is_dir() else [path]
+    for first in paths[:1]:
+        with open_npz(first) as columns:
+            if "physics" in columns:
+                job.warn(
+                    f"{job.name} has physics, as ExORL's episodes do. Its rewards are those of the "
+                    "collector's task; for another task, recompute them with `relabel`, as ExORL's "
+                    "own loader does"
+                )
+    return fill(job, lambda: layouts.episodes(paths), capacity, **options)
+
+
+def _read_sb3(
+    attributes: dict[str, Any],
+    job: Job,
+    capacity: int | None,
+    actions: str | None = None,
+    **options: Any,
+) -> ReplayBuffer:
+    return fill(job, sb3(job.name, attributes, actions), capacity, **options)
 
 
 def _read_checkpoint(path: Path, job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
     options.pop("seed", None)  # `load` sees to it
+    options["limit"] = None  # nobody adds to data, so its draws would wait for ever
     return ReplayBuffer.load(path, capacity=capacity, **options)
-
-
-def _read_dqn_replay(
-    path: Path, job: Job, capacity: int | None, suffixes: Any = None, **options: Any
-) -> ReplayBuffer:
-    return fill_from_dqn_replay(job.build, path, suffixes, capacity, **options)
 
 
 def _read_minari(
@@ -194,16 +233,13 @@ def _read_minari(
 ) -> ReplayBuffer:
     from ..integrations import minari
 
-    folder = minari._folder_of(dataset)
-    with minari._reading(folder):
-        declared = json.loads((folder / "metadata.json").read_bytes())
-        has_spaces = declared.get("observation_space") and declared.get("action_space")
-    if not has_spaces:
+    folder = minari.folder_of(dataset)
+    if not minari.declares_spaces(folder):
         raise ValueError(
             f"{job.name} does not declare its spaces, so Minari would run the code of the "
             "environment that it names; if you trust it, use integrations.minari.import_dataset"
         )
     try:
-        return minari._fill(job.build, folder, capacity, infos, job.warn, options)
+        return minari.fill(job.build, folder, capacity, infos, job.warn, options)
     except minari.UnstorableError as error:
         raise ValueError(str(error)) from error

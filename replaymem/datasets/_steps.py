@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.nested import leaves, map_arrays
-from ..formats.columns import row_bytes
+from ..formats.columns import row_bytes, widen_exactly
 from ._table import Table
 
 _BLOCK_BYTES = 4 << 20
@@ -22,7 +22,9 @@ _ROUNDING = 1e-6  # of a row's largest value: some ulps of float32
 class Repairs:
     """What the files lacked, and how that was made up for."""
 
+    choices: list[str] = dataclasses.field(default_factory=list)
     dropped: int = 0
+    unknown_ends: int = 0
     repeated_terminated: int = 0
     repeated_truncated: int = 0
     unflagged_ends: int = 0
@@ -33,6 +35,8 @@ class Repairs:
     def sentences(self) -> list[str]:
         found = {
             "truncated steps that had no final state, and were dropped": self.dropped,
+            "last steps of episodes that lost their start, which a time limit may have ended, and "
+            "which were dropped": self.unknown_ends,
             "truncated steps that had no final state, and repeat their observation": (
                 self.repeated_truncated
             ),
@@ -42,7 +46,7 @@ class Repairs:
             "changes of state that had no flag, and became truncations": self.unflagged_ends,
             "next observations that were set to the following row's": self.joined,
         }
-        return [f"{text}: {count:,}" for text, count in found.items() if count]
+        return self.choices + [f"{text}: {count:,}" for text, count in found.items() if count]
 
 
 class Ends(NamedTuple):
@@ -50,6 +54,7 @@ class Ends(NamedTuple):
 
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
+    ended: NDArray[np.bool_]
     lost: NDArray[np.bool_]
     """Whether the state that it led to is missing."""
     kept: NDArray[np.bool_]
@@ -57,7 +62,15 @@ class Ends(NamedTuple):
 
 def blocks(table: Table) -> Iterator[slice]:
     arrays = leaves((table.obs, table.obs, table.action, table.extras))
-    rows = min(_BLOCK_BYTES // sum(map(row_bytes, arrays)), _BLOCK_ROWS)
+    return _slices(table, min(_BLOCK_BYTES // sum(map(row_bytes, arrays)), _BLOCK_ROWS))
+
+
+def flag_blocks(table: Table) -> Iterator[slice]:
+    """For a pass that reads no state."""
+    return _slices(table, _BLOCK_ROWS)
+
+
+def _slices(table: Table, rows: int) -> Iterator[slice]:
     step = max(rows // table.envs, 1) * table.envs
     return (slice(start, min(start + step, table.rows)) for start in range(0, table.rows, step))
 
@@ -66,21 +79,26 @@ def find_ends(table: Table, rows: slice, last: str) -> Ends:
     """It looks a step ahead, since the step before one that is dropped ends its episode."""
     count, envs = rows.stop - rows.start, table.envs
     ahead = slice(rows.start, min(rows.stop + envs, table.rows))
-    terminated, truncated = (_flags(table, name, ahead) for name in ["terminated", "truncated"])
+    terminated, truncated, goes_on = (
+        read_flags(table, name, ahead) for name in ["terminated", "truncated", "goes_on"]
+    )
     is_last = np.r_[ahead] >= table.rows - envs
     truncated |= is_last & ~terminated
-    ended = terminated | truncated
+    ended = (terminated & ~goes_on) | truncated | is_last
     lost = ended & ~(is_last & table.has_final_obs) & (table.next_obs is None)
-    dropped = lost & ~terminated & (last == "drop" or table.has_dummy_ends)
+    dropped = lost & (table.has_dummy_ends | (~terminated & (last == "drop")))
+    if len(table.unknown_ends):
+        dropped |= np.isin(np.r_[ahead], table.unknown_ends)
     truncated[:-envs] |= dropped[envs:] & ~ended[:-envs]
-    return Ends(terminated[:count], truncated[:count], lost[:count], ~dropped[:count])
+    ended |= truncated
+    return Ends(*(flags[:count] for flags in [terminated, truncated, ended, lost, ~dropped]))
 
 
-def _flags(table: Table, name: str, rows: slice) -> NDArray[np.bool_]:
+def read_flags(table: Table, name: str, rows: slice) -> NDArray[np.bool_]:
     if (column := getattr(table, name)) is None:
         return np.zeros(rows.stop - rows.start, bool)
     values = np.asarray(column[rows]).reshape(-1)
-    if len(bad := np.flatnonzero((values != 0) & (values != 1))):
+    if values.dtype != bool and len(bad := np.flatnonzero((values != 0) & (values != 1))):
         raise ValueError(
             f"{table.name} has {values[bad[0]]} for {name} in row {rows.start + bad[0]:,}, where "
             "only 0 and 1 have a meaning"
@@ -88,20 +106,21 @@ def _flags(table: Table, name: str, rows: slice) -> NDArray[np.bool_]:
     return values.astype(bool)
 
 
+def read_as(fields: Any, arrays: Any, rows: slice) -> Any:
+    return map_arrays(lambda field, array: widen_exactly(array[rows], field.dtype), fields, arrays)
+
+
 def read_states(
-    table: Table, rows: slice, ends: Ends, fields: Any, tolerance: float, repairs: Repairs
+    table: Table, rows: slice, ends: Ends, fields: Any, tolerance: float | None, repairs: Repairs
 ) -> tuple[Any, Any]:
-    """`obs` and `next_obs`. A change of state that has no flag is marked in `ends` as truncated."""
-
-    def read(nested: Any, stop: int) -> Any:
-        return map_arrays(lambda f, a: np.asarray(a[rows.start : stop], f.dtype), fields, nested)
-
+    """`obs` and `next_obs`. A change of state that has no flag is marked in `ends` as an end."""
     count = rows.stop - rows.start
-    ahead = read(table.obs, rows.stop + table.envs)
+    ahead = read_as(fields, table.obs, slice(rows.start, rows.stop + table.envs))
     obs = map_arrays(lambda array: array[:count], ahead)
     following = map_arrays(lambda array: array[table.envs :], ahead)
     if table.next_obs is not None:
-        next_obs = read(table.next_obs, rows.stop)
+        repairs.unknown_ends += int((~ends.kept).sum())
+        next_obs = read_as(fields, table.next_obs, rows)
         return obs, _linked(next_obs, following, ends, tolerance, repairs)
     repeated = ends.lost & ends.kept
     repairs.repeated_terminated += int((repeated & ends.terminated).sum())
@@ -111,22 +130,31 @@ def read_states(
     return obs, map_arrays(lambda array: array[sources], ahead)
 
 
-def _linked(next_obs: Any, following: Any, ends: Ends, tolerance: float, repairs: Repairs) -> Any:
+def _linked(
+    next_obs: Any, following: Any, ends: Ends, tolerance: float | None, repairs: Repairs
+) -> Any:
     pairs = list(zip(leaves(next_obs), leaves(following), strict=True))
     count = len(pairs[0][1])  # the rows after these end the table
     differ = np.zeros(count, bool)
     for given, then in pairs if count else []:
         differ |= (_as_bytes(given[:count]) != _as_bytes(then)).any(axis=1)
-    if not len(rows := np.flatnonzero(differ & ~(ends.terminated | ends.truncated)[:count])):
+    if not len(rows := np.flatnonzero(differ & ~ends.ended[:count])):
         return next_obs
-    gaps, are_near = zip(*(_gaps(given[rows], then[rows]) for given, then in pairs), strict=True)
-    gap, is_near = np.max(gaps, axis=0), np.all(are_near, axis=0)
-    joins = (gap <= tolerance) & (tolerance > 0)
-    ends.truncated[rows[~joins]] = True
+    gaps, are_near, are_rounded = zip(
+        *(_gaps(given[rows], then[rows]) for given, then in pairs), strict=True
+    )
+    gap = np.max(gaps, axis=0)
+    if tolerance is None:
+        joins = np.all(are_rounded, axis=0)
+        near_misses = gap[np.all(are_near, axis=0) & ~joins]
+        repairs.near_misses += len(near_misses)
+        repairs.widest_miss = float(near_misses.max(initial=repairs.widest_miss))
+    else:
+        joins = (gap <= tolerance) & (tolerance > 0)
+    cuts = rows[~joins]
+    ends.ended[cuts], ends.truncated[cuts] = True, ~ends.terminated[cuts]
     repairs.joined += int(joins.sum())
-    repairs.unflagged_ends += int((~joins).sum())
-    repairs.near_misses += int((is_near & ~joins).sum())
-    repairs.widest_miss = float(gap[is_near & ~joins].max(initial=repairs.widest_miss))
+    repairs.unflagged_ends += int(ends.truncated[cuts].sum())
 
     def join(given: NDArray[Any], then: NDArray[Any]) -> NDArray[Any]:
         joined = given.copy()
@@ -141,12 +169,17 @@ def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
 
 
-def _gaps(one: NDArray[Any], other: NDArray[Any]) -> tuple[Any, Any]:
-    """Each row's widest difference, and whether rounding explains it. Integers must be equal."""
+def _gaps(one: NDArray[Any], other: NDArray[Any]) -> tuple[Any, Any, Any]:
+    """Each row's widest difference, whether rounding may explain it, and whether it surely does."""
     one, other = one.reshape(len(one), -1), other.reshape(len(one), -1)
     if one.dtype.kind not in "fc":
         equal = (one == other).all(axis=1)
-        return np.where(equal, 0, np.inf), equal
+        return np.where(equal, 0, np.inf), equal, equal
     with np.errstate(all="ignore"):
-        gap = np.where(one == other, 0, abs(one - other)).max(axis=1).astype(float)
-        return gap, gap <= _ROUNDING * np.where(np.isfinite(one), abs(one), 0).max(axis=1)
+        gaps = np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, abs(one - other))
+        sizes = np.where(np.isfinite(one), abs(one), 0)
+        is_rounded = gaps <= np.spacing(sizes)
+        if one.dtype == np.float64:  # one of the two may have passed through float32
+            is_rounded |= (one.astype(np.float32) == other) | (other.astype(np.float32) == one)
+        gap = gaps.max(axis=1).astype(float)
+        return gap, gap <= _ROUNDING * sizes.max(axis=1), is_rounded.all(axis=1)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from .._util.nested import leaves, map_arrays
-from ..formats.columns import Column, holds_rows
+from ..formats.columns import Column, holds_rows, nest
 
 
 @dataclasses.dataclass
@@ -30,8 +30,20 @@ class Table:
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     """By their paths, with slashes. Those that have no numbers for each step are left out."""
     envs: int = 1
+    needless: Collection[str] = ()
+    """The extras that say nothing new here, and are kept only if another table needs them."""
     has_dummy_ends: bool = False
     """Whether a truncated row is no step, and is there only for its observation."""
+    goes_on: Any = None
+    """Flags for the steps that do not end their episode by being terminated."""
+    marks_ends_alike: bool = False
+    """Whether a step that met a time limit may be marked as terminated."""
+    may_hide_resets: bool = False
+    """Whether a reset at a time limit would leave no trace."""
+    is_headless: bool = False
+    """Whether each environment's first episode may have lost its first steps."""
+    unknown_ends: Any = ()
+    """The rows that end an episode for a reason that is unknown, and are dropped."""
 
     def __post_init__(self) -> None:
         for name in ["obs", "action", "reward", "terminated", "truncated", "next_obs"]:
@@ -71,6 +83,9 @@ class Table:
             )
 
 
+Tables = Callable[[], Iterable[Table]]
+
+
 def _named(name: str, nested: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(nested, dict | tuple):
         yield name, nested
@@ -89,20 +104,6 @@ def take(columns: dict[str, Any], name: str) -> Any:
         return columns.pop(name)
     paths = [path for path in columns if path.startswith(f"{name}/") and holds_rows(columns[path])]
     return nest((path.removeprefix(f"{name}/"), columns.pop(path)) for path in paths) or None
-
-
-def nest(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Paths with slashes become dicts within dicts."""
-    nested: dict[str, Any] = {}
-    for path, value in items:
-        *groups, last = path.split("/")
-        parent: Any = nested
-        for group in groups:
-            parent = parent.setdefault(group, {}) if isinstance(parent, dict) else None
-        if not isinstance(parent, dict) or last in parent:
-            raise ValueError(f"{path!r} uses one name for both an array and a group")
-        parent[last] = value
-    return nested
 
 
 def part_of(nested: Any, first: int, stop: int | None = None) -> Any:

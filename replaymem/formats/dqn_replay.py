@@ -6,6 +6,7 @@ Observations are streamed, since a file holds 7 GB of them. The other columns ar
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -23,6 +24,7 @@ from .identify import foreign, of_head
 __all__: list[str] = []
 
 PADDING_ROWS = 3  # all zeros, before every episode
+TIME_LIMIT = 27_000  # Dopamine's, which it logs as a terminal
 _MAX_SUFFIX = 50
 _MAX_ROWS = 100_000_000
 _MAX_ROW_BYTES = 16 << 20
@@ -132,6 +134,9 @@ class Step(NamedTuple):
     terminal: bool
 
 
+_NO_STEP: Any = None, False
+
+
 class LogFile:
     """One file of a log.
 
@@ -221,6 +226,17 @@ class LogFile:
         frames: Iterable[Any] = self.observations.take(candidates) if len(candidates) else []
         return [*(not frame.any() for frame in frames), False].index(False)
 
+    def steps_before(self) -> int | None:
+        """How many steps its first episode took in the file before, or None if that is unknown."""
+        if not len(self.rows) or self.rows[0] != self._capacity - 1:
+            return 0  # the padding that starts an episode comes first
+        if not self.follows_previous:
+            return None
+        terminal = _stored(self._folder, "terminal", self._suffix - 1).whole()[:-1]
+        if not len(ends := np.flatnonzero(terminal)):
+            return None
+        return max(len(terminal) - 1 - int(ends[-1]) - PADDING_ROWS, 0)
+
     def episodes(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The first and past-the-last rows of the episodes that end in consecutive rows."""
         rows = self.rows[1:] if len(self.rows) > 1 and self.rows[0] > self.rows[1] else self.rows
@@ -239,6 +255,92 @@ class LogFile:
             low, high = np.searchsorted(rows, [start, start + len(chunk)])
             for row in rows[low:high].tolist():
                 yield at(row, chunk[row - start])
+
+
+class Logs:
+    """The chosen files of a folder, as the transitions that they hold.
+
+    Attributes
+    ----------
+    rows : int
+        How many steps they hold.
+    timed_out, cut_off : int
+        How many of those met the time limit, and how many end a file that no other follows. Both
+        are truncated, and lack their final frame.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        suffixes: Iterable[Any] | None,
+        time_limit: int | None = TIME_LIMIT,
+    ) -> None:
+        chosen = sorted(choose_suffixes(folder, suffixes))
+        self._runs: list[list[LogFile]] = []
+        for suffix in chosen:
+            log = LogFile(folder, suffix)
+            if not (log.follows_previous and suffix - 1 in chosen):
+                self._runs.append([])
+            self._runs[-1].append(log)
+        self.frames, self.actions = self._runs[0][0].observations, self._runs[0][0].action
+        terminals = [np.concatenate([log.terminal[log.rows] for log in run]) for run in self._runs]
+        self.rows = sum(map(len, terminals))
+        self.cut_off = sum(len(flags) > 0 and not flags[-1] for flags in terminals)
+        self._at_limit = self._steps_at(time_limit, terminals)
+        self.timed_out = sum(map(len, self._at_limit))
+
+    def _steps_at(self, limit: int | None, terminals: list[NDArray[Any]]) -> list[set[int]]:
+        """For each run of files, the steps that end an episode of that length."""
+        found, unknown = [], []
+        for run, flags in zip(self._runs, terminals, strict=True):
+            ends, before = np.flatnonzero(flags), run[0].steps_before()
+            found.append(set(ends[np.diff(ends, prepend=-1 - (before or 0)) == limit].tolist()))
+            unknown.append(set(ends[:1].tolist()) if before is None else set())
+        # Where the limit was ever met, it may also have ended an episode whose start is missing.
+        return [a | b for a, b in zip(found, unknown, strict=True)] if any(found) else found
+
+    def transitions(self, depth: int, repeats: bool = False) -> Iterator[tuple[Any, ...]]:
+        """The arguments of `add`, with stacks of `depth` frames that are padded with zeros.
+
+        A terminal frame is zeros. A truncated step is dropped, and the one before it is truncated
+        instead, unless it `repeats` its own observation.
+        """
+        blank = np.zeros((depth,) * (depth > 1) + self.frames.shape[1:], self.frames.dtype)
+        for run, at_limit in zip(self._runs, self._at_limit, strict=True):
+            obs = None
+            for step, following, is_cut, next_is_cut in _with_cuts(run, at_limit):
+                obs = _shifted(blank, step.frame) if obs is None else obs
+                if not is_cut:
+                    frame = np.zeros_like(step.frame) if step.terminal else following.frame
+                    next_obs, ends = _shifted(obs, frame), next_is_cut and not repeats
+                    yield (
+                        obs,
+                        step.action,
+                        step.reward,
+                        next_obs,
+                        step.terminal,
+                        ends and not step.terminal,
+                    )
+                elif repeats:
+                    yield obs, step.action, step.reward, obs, False, True
+                obs = None if is_cut or step.terminal else next_obs
+
+
+def _with_cuts(run: list[LogFile], at_limit: set[int]) -> Iterator[tuple[Step, Any, bool, bool]]:
+    """Each step and the next, and whether each of the two is truncated."""
+    count = sum(len(log.rows) for log in run)
+    steps = (
+        (step, number in at_limit or (number == count - 1 and not step.terminal))
+        for number, step in enumerate(itertools.chain.from_iterable(map(LogFile.steps, run)))
+    )
+    for (step, is_cut), (following, next_is_cut) in itertools.pairwise(
+        itertools.chain(steps, [_NO_STEP])
+    ):
+        yield step, following, is_cut, next_is_cut
+
+
+def _shifted(stack: NDArray[Any], frame: NDArray[Any]) -> NDArray[Any]:
+    return frame if stack.ndim == frame.ndim else np.concatenate([stack[1:], frame[None]])
 
 
 def choose_suffixes(

@@ -34,6 +34,10 @@ class HDF5File:
     def is_array(self, name: str) -> bool:
         return bool(self._ask("is_array", name))
 
+    def attributes(self, group: str) -> dict[str, Any]:
+        """Each of its attributes: the value if that is one bool or real number, and else None."""
+        return dict(self._ask("attributes", group))
+
     def texts(self, name: str) -> list[str]:
         return list(self._ask("texts", name))
 

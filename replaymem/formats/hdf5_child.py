@@ -48,6 +48,16 @@ class _Reader:
     def is_array(self, name: str) -> bool:
         return isinstance(self._file[name], self._h5py.Dataset)
 
+    def attributes(self, group: str) -> dict[str, Any]:
+        held = self._file[group].attrs
+
+        def number(name: str) -> Any:
+            form = held.get_id(name)
+            is_number = form.shape in [(), (1,)] and form.dtype.char in "?bBhHiIlLqQefd"
+            return held[name].item() if is_number else None
+
+        return {str(name): number(name) for name in held}
+
     def texts(self, name: str) -> list[str]:
         array = self._checked(self._file[name])
         if array.size > _MAX_NAMES or array.nbytes > self._most_bytes:

@@ -45,12 +45,21 @@ DQN_REPLAY = Kind("a folder of DQN Replay logs", _CONVERTS, tag="dqn-replay")
 _SB3_BUFFER = Kind("a pickled replay buffer of Stable-Baselines3", _CONVERTS, tag="sb3")
 _MAY_CONVERT = "if it holds transitions, `replaymem convert` may turn it into a checkpoint"
 NPY = Kind("a NumPy .npy array")
-_TEXT = Kind("a text file", "`replaymem aggregate` reads tables of votes", False)
-_OUR_SB3_BUFFER = Kind(
-    "a pickle from Stable-Baselines3's save_replay_buffer",
-    "load it with model.load_replay_buffer, and write a checkpoint with "
-    "model.replay_buffer.buffer.save",
+BUFFER_DIRECTORY = Kind(
+    "a buffer's directory", "ReplayBuffer.open resumes it, and can then save it"
 )
+_TO_ARRAYS = "and pass the arrays to replaymem.datasets.from_arrays"
+_FROM_RLDS = f"read it with tensorflow_datasets, {_TO_ARRAYS}"
+_TFRECORD = Kind("a TFRecord file, as RLDS datasets have", _FROM_RLDS)
+# By a word of its first line.
+_TEXTS = {
+    "winner|choice|worker": Kind(
+        "a text file", "`replaymem aggregate` reads tables of votes", False
+    ),
+    "act|reward|obs|state|done|terminal": Kind(
+        "a text file, which looks like a table of steps", f"read its columns, {_TO_ARRAYS}", False
+    ),
+}
 
 _BY_START = {
     b"version https://git-lfs": Kind("a Git LFS pointer", "fetch the file with `git lfs pull`"),
@@ -73,7 +82,7 @@ _BY_START = {
     b"7z\xbc\xaf": Kind("a 7-Zip archive", UNPACK_IT),
 }
 _PICKLES = {
-    b"replaymem.integrations.sb3": _OUR_SB3_BUFFER,
+    b"replaymem.integrations.sb3": _SB3_BUFFER,
     b"replaymem": Kind("a pickle of a replaymem object", "pickle.load reads it"),
     b"ReplayBuffer": _SB3_BUFFER,
     b"stable_baselines3": Kind("a pickle of one of Stable-Baselines3's own objects"),
@@ -142,6 +151,9 @@ def of_head(head: bytes) -> Kind | None:
         head.startswith(_HDF5_MAGIC, start) for start in (512, 1024, 2048)
     ):  # after a user block
         return _BY_START[_HDF5_MAGIC]
+    # A length, its checksum, and the tags of an example's features and of the first of them.
+    if re.match(rb"(?s).{4}\0{4}.{4}\n[\x80-\xff]{0,4}[\x00-\x7f]\n", head):
+        return _TFRECORD
     if re.match(rb"\x80[\x02-\x05]", head) and not _starts_an_event_log(head):
         return next((kind for name, kind in _PICKLES.items() if name in head[:200]), PICKLE)
     if head.startswith((b"ustar\0", b"ustar  \0"), 257):
@@ -157,8 +169,15 @@ def of_head(head: bytes) -> Kind | None:
     if not head:
         return Kind("an empty file", "", False)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return _TEXT
-    return None if re.search(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]", head) else _TEXT
+        return _of_text(head.decode("utf-16", "replace"))
+    is_binary = re.search(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]", head)
+    return None if is_binary else _of_text(head.decode(errors="replace"))
+
+
+def _of_text(start: str) -> Kind:
+    header = start.partition("\n")[0].lower()
+    fitting = (kind for words, kind in _TEXTS.items() if re.search(f"(?<![a-z])({words})", header))
+    return next(fitting, Kind("a text file", "", False))
 
 
 def _starts_an_event_log(head: bytes) -> bool:
@@ -199,8 +218,10 @@ def _of_folder(folder: Path) -> Kind:
         return MINARI
     if any(name.startswith("$store$_") for name in names):
         return DQN_REPLAY
-    if "ring" in names:
-        return Kind("a buffer's directory", "ReplayBuffer.open resumes it, and can then save it")
+    if (folder / "ring").is_file():
+        return BUFFER_DIRECTORY
+    if any(".tfrecord" in name for name in names):
+        return Kind("a folder of TFRecord files, as an RLDS dataset is", _FROM_RLDS)
     if "manifest.json" in names and any(name.startswith("shard-") for name in names):
         return Kind("a sharded checkpoint", "each of its shard files is a checkpoint")
     if has_arrays:

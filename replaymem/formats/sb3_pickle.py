@@ -10,6 +10,7 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from .._util.pickling import CONTENTS
 from . import old_pickle
 from .columns import Column, in_stream
 
@@ -17,6 +18,7 @@ __all__: list[str] = []
 
 _INERT_MODULES = (
     "stable_baselines3.", "gymnasium.spaces.", "gym.spaces.", "gym.utils.seeding.", "numpy.random.",
+    "replaymem.",
 )  # fmt: skip
 _LARGE_BYTES = 64 << 10  # Python writes these outside its frames
 
@@ -91,4 +93,10 @@ def read_attributes(file: IO[bytes], path: Path) -> dict[str, Any]:
         found = _Unpickler(file, path).load()
         if not isinstance(found, _Inert):
             raise ValueError(f"it holds a {type(found).__name__}, and no replay buffer")
+        inner: Any = getattr(found, "_buffer", None)  # that of replaymem's own class
+        if isinstance(checkpoint := getattr(inner, CONTENTS, b""), _Span):
+            file.seek(checkpoint.offset)
+            setattr(inner, CONTENTS, file.read(checkpoint.size))
+        elif not isinstance(checkpoint, bytes):
+            raise ValueError("its buffer holds no checkpoint")
     return vars(found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import operator
 import os
 import warnings
@@ -17,11 +18,21 @@ from tqdm import tqdm
 from .._buffer import description
 from .._buffer.spaces import check_shapes, fields_of, spaces_of, stack_axes
 from .._os.atomic import create_folder_atomically
+from .._util.coerce import to_count
 from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
 from ..batches import Transitions
 from ..buffer import ReplayBuffer
 from ..fields import Field
+from ..formats.columns import (
+    can_be_kept,
+    check_room,
+    nest,
+    paths_in,
+    why_left_out,
+    widen_exactly,
+    within_the_limits,
+)
 
 with needs("Minari datasets", "minari[hdf5]", "Pillow"):
     import gymnasium
@@ -35,6 +46,7 @@ with needs("Minari datasets", "minari[hdf5]", "Pillow"):
 __all__ = ["export_dataset", "import_dataset"]
 
 _STACKS = "replaymem_frame_stacks"
+_SYMPTOMS = AssertionError, AttributeError, LookupError, OSError, TypeError, ValueError
 _CREDITS = {
     "algorithm_name", "author", "author_email", "code_permalink", "description", "eval_env_spec",
     "num_episodes_average_score", "ref_max_score", "ref_min_score", "requirements",
@@ -47,7 +59,8 @@ def import_dataset(
     """A buffer that holds a dataset's episodes, in the dtypes that they were written in.
 
     Rewards that are not float32 are also kept whole, as ``extras["exact_reward"]``. Text is left
-    out, with a warning.
+    out with a warning, and so are infos that lack one shape for every step. A terminated step in
+    mid-episode does not end its episode.
 
     Parameters
     ----------
@@ -62,7 +75,7 @@ def import_dataset(
         Passed on to `ReplayBuffer`: `frame_stack` and `alpha`, say.
     """
     messages: list[str] = []
-    buffer = _fill(ReplayBuffer, dataset, capacity, infos, messages.append, options)
+    buffer = fill(ReplayBuffer, dataset, capacity, infos, messages.append, options)
     for message in messages:
         warnings.warn(message, UserWarning, stacklevel=2)
     return buffer
@@ -72,7 +85,7 @@ class UnstorableError(TypeError):
     pass
 
 
-def _fill(
+def fill(
     build: Callable[..., ReplayBuffer],
     dataset: Any,
     capacity: int | None,
@@ -80,19 +93,32 @@ def _fill(
     warn: Callable[[str], None],
     options: dict[str, Any],
 ) -> ReplayBuffer:
-    dataset = _open(dataset)
+    dataset = open_dataset(dataset)
     total = int(dataset.total_steps)
     for name in ["observation_space", "action_space"]:
         _check_space(name, getattr(dataset, name))
     left_out: set[str] = set()
-    fields = _common_fields(dataset, infos, left_out)
+    fields: dict[str, Any] = {}
+    for episode, arrays in _read(dataset, infos, "Reading", left_out):
+        if not fields:
+            fields = _first_fields(arrays)
+            options = _with_stacks(fields, dataset.storage.metadata, options)
+            if build is ReplayBuffer:  # any other keeps no rows
+                rows = total if capacity is None else min(total, to_count("capacity", capacity, 1))
+                check_room(dataset.id, rows, fields["obs"], fields["action"], options)
+        with _naming(dataset, episode):
+            fields = _widened(fields, arrays, left_out)
+    if not fields:
+        raise ValueError(f"{dataset.id} holds no step")
     if left_out:
-        warn(f"{dataset.id}: left out {', '.join(sorted(left_out))}, since text cannot be kept")
-    options = _with_stacks(fields, dataset.storage.metadata, options)
-    buffer = build(total if capacity is None else capacity, **fields, **options)
+        warn(f"{dataset.id}: {why_left_out(left_out)}")
+    if fields["reward"].dtype != np.float32:
+        fields["extras"]["exact_reward"] = fields["reward"]
+    parts = total if capacity is None else capacity, fields["obs"], fields["action"]
+    buffer = build(*parts, extras=nest(fields["extras"].items()), **options)
     for episode, arrays in _read(dataset, infos, "Importing", left_out):
         with _naming(dataset, episode):
-            _add(buffer, episode, arrays)
+            _add(buffer, episode, arrays, fields)
     if (read := buffer.stats()["added"]) != total:
         raise ValueError(f"{dataset.id} gave {read:,} steps, and declares {total:,}")
     return buffer
@@ -129,43 +155,80 @@ def _naming(dataset: Any, episode: Any) -> Iterator[None]:
         raise ValueError(f"episode {episode.id} of {dataset.id}: {error}") from error
 
 
-def _common_fields(dataset: Any, infos: bool, left_out: set[str]) -> dict[str, Any]:
-    """Fields that hold every episode. A reward that is 0 throughout one is written as integers."""
-
-    def wider(one: Field, other: Field) -> Field:
-        return Field(one.shape, np.result_type(one.dtype, other.dtype))
-
-    fields: dict[str, Any] = {}
-    for episode, arrays in _read(dataset, infos, "Reading", left_out):
-        own = _fields(arrays)
-        shapes = [map_arrays(lambda field: field.shape, part) for part in [own, fields or own]]
-        if different := [name for name in own if shapes[0][name] != shapes[1][name]]:
-            advice = "; pass infos=False" if different == ["extras"] else ""
-            raise ValueError(
-                f"episode {episode.id} of {dataset.id} has {different[0]} of shape "
-                f"{shapes[0][different[0]]}, and the first {shapes[1][different[0]]}{advice}"
-            )
-        fields = map_arrays(wider, fields or own, own)
-    if not fields:
-        raise ValueError(f"{dataset.id} holds no step")
-    if fields["extras"]["exact_reward"].dtype == np.float32:
-        del fields["extras"]["exact_reward"]
+def _first_fields(arrays: dict[str, Any]) -> dict[str, Any]:
+    extras = arrays["extras"]
+    fitting = within_the_limits(extras, len(leaves(arrays["action"])) + 1)  # and the exact reward
+    kept = {path: array for path, array in extras.items() if path in fitting}
+    fields: dict[str, Any] = _fields(arrays | {"extras": kept})
     return fields
 
 
-def _open(dataset: Any) -> Any:
-    if isinstance(dataset, minari.MinariDataset):
-        return dataset
-    with _reading(folder := _folder_of(dataset)):
-        return minari.MinariDataset(folder)
+def _widened(fields: dict[str, Any], arrays: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
+    """To hold this episode too. A reward that is 0 throughout one is written as integers."""
+    own = _fields(arrays)
+    for name in ["obs", "action"]:
+        given, first = (map_arrays(lambda field: field.shape, each[name]) for each in [own, fields])
+        if given != first:
+            raise ValueError(f"it has {name} of shape {given}, and the first had {first}")
+    common = {
+        path: field
+        for path, field in fields["extras"].items()
+        if path in own["extras"] and own["extras"][path].shape == field.shape
+    }
+    left_out |= (fields["extras"].keys() | own["extras"].keys()) - common.keys()
+    widened: dict[str, Any] = map_arrays(
+        lambda one, other: Field(one.shape, np.result_type(one.dtype, other.dtype)),
+        fields | {"extras": common},
+        own,
+    )
+    return widened
 
 
-def _folder_of(dataset: Any) -> Path:
-    folders = [Path(dataset), Path(dataset) / "data", get_dataset_path(str(dataset)) / "data"]
-    for folder in folders:
+def open_dataset(dataset: Any) -> Any:
+    if not isinstance(dataset, minari.MinariDataset):
+        with _reading(folder := folder_of(dataset)):
+            dataset = minari.MinariDataset(folder)
+    return dataset if "jpeg_encoding" in dataset.storage.metadata else _raw_if_it_is(dataset)
+
+
+def _raw_if_it_is(dataset: Any) -> Any:
+    """Minari takes images for JPEG unless it is told otherwise, but its old releases wrote raw."""
+    spaces = dataset.observation_space, dataset.action_space
+    storage = type(dataset.storage)(dataset.storage.data_path, *spaces, jpeg_encoding=False)
+    raw = minari.MinariDataset(storage, dataset.episode_indices)
+    with contextlib.suppress(*_SYMPTOMS):
+        first = next(iter(raw), None)
+        if first and all(map(_has_shapes, spaces, [first.observations, first.actions])):
+            return raw
+    return dataset
+
+
+def _has_shapes(space: Any, rows: Any) -> bool:
+    if isinstance(rows, dict | tuple):
+        keys = rows if isinstance(rows, dict) else range(len(rows))
+        return all(_has_shapes(space[key], rows[key]) for key in keys)
+    return len(space.shape or ()) < 2 or np.shape(rows)[1:] == space.shape
+
+
+def folder_of(dataset: Any) -> Path:
+    for folder in [Path(dataset), Path(dataset) / "data"]:
         if (folder / "metadata.json").is_file():
-            return Path(folder)
-    raise FileNotFoundError(f"there is no Minari dataset at {dataset} or {folders[-1].parent}")
+            return folder
+    try:
+        by_id: Path = get_dataset_path(str(dataset))  # which creates Minari's folder
+    except OSError as error:
+        raise FileNotFoundError(
+            f"there is no Minari dataset at {dataset}, and Minari's own folder is unusable: {error}"
+        ) from None
+    if not (by_id / "data/metadata.json").is_file():
+        raise FileNotFoundError(f"there is no Minari dataset at {dataset} or {by_id}")
+    return by_id / "data"
+
+
+def declares_spaces(folder: Path) -> bool:
+    with _reading(folder):
+        declared = json.loads((folder / "metadata.json").read_bytes())
+        return bool(declared.get("observation_space") and declared.get("action_space"))
 
 
 def _episodes(dataset: Any) -> Iterator[Any]:
@@ -177,27 +240,33 @@ def _episodes(dataset: Any) -> Iterator[Any]:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (AssertionError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+    except _SYMPTOMS as error:
         raise ValueError(f"Minari cannot read the dataset at {folder}: {error!r}") from error
 
 
 def _arrays(episode: Any, infos: bool, left_out: set[str]) -> dict[str, Any]:
-    steps, extras = len(episode), {}
-    by_obs = {}
-    for key, values in _numbers("infos", episode.infos or {} if infos else {}, left_out).items():
-        lengths = {len(array) if np.ndim(array) else -1 for array in leaves(values)}
-        if lengths == {steps + 1}:
-            by_obs[key] = values
-        elif lengths == {steps} and key not in {"info", "next_info", "exact_reward"}:
-            extras[key] = values
-        elif lengths:
-            raise ValueError(f"infos[{key!r}] does not have a row a step; pass infos=False")
-    if by_obs:
-        extras["info"] = map_arrays(lambda array: array[:-1], by_obs)
-        extras["next_info"] = map_arrays(lambda array: array[1:], by_obs)
-    extras["exact_reward"] = episode.rewards.reshape(steps)
-    obs = _numbers("observations", episode.observations, left_out)
-    return {"obs": obs, "action": _numbers("actions", episode.actions, left_out), "extras": extras}
+    return {
+        "obs": _numbers("observations", episode.observations, left_out),
+        "action": _numbers("actions", episode.actions, left_out),
+        "reward": episode.rewards.reshape(len(episode)),
+        "extras": _extras(episode.infos or {} if infos else {}, len(episode), left_out),
+    }
+
+
+def _extras(infos: dict[str, Any], steps: int, left_out: set[str]) -> dict[str, Any]:
+    """By their paths. An info with a row for each observation gives two."""
+    given = dict(paths_in(infos))
+    numbers = {p: a for p, a in given.items() if isinstance(a, np.ndarray) and can_be_kept(a)}
+    by_obs = {path: array for path, array in numbers.items() if len(array) == steps + 1}
+    taken = {"exact_reward", *(["info", "next_info"] if by_obs else [])}
+    extras = {
+        path: array
+        for path, array in numbers.items()
+        if len(array) == steps and path.partition("/")[0] not in taken
+    }
+    left_out |= {f"infos/{path}" for path in given.keys() - by_obs.keys() - extras.keys()}
+    extras |= {f"info/{path}": array[:-1] for path, array in by_obs.items()}
+    return extras | {f"next_info/{path}": array[1:] for path, array in by_obs.items()}
 
 
 def _numbers(name: str, nested: Any, left_out: set[str]) -> Any:
@@ -207,9 +276,9 @@ def _numbers(name: str, nested: Any, left_out: set[str]) -> Any:
     kept = {}
     for key, part in nested.items() if isinstance(nested, dict) else enumerate(nested):
         if isinstance(part, dict | tuple) or np.asarray(part).dtype.kind in "biufc":
-            kept[key] = _numbers(f"{name}[{key!r}]", part, left_out)
+            kept[key] = _numbers(f"{name}/{key}", part, left_out)
         else:
-            left_out.add(f"{name}[{key!r}]")
+            left_out.add(f"{name}/{key}")
     return kept if isinstance(nested, dict) else tuple(kept.values())
 
 
@@ -227,16 +296,19 @@ def _with_stacks(
     return options
 
 
-def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any]) -> None:
-    extras = {key: arrays["extras"][key] for key in buffer.fields["extras"]}
-    rewards, terminated, truncated = (
-        np.reshape(part, len(episode))
-        for part in [episode.rewards, episode.terminations, episode.truncations]
+def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any], fields: Any) -> None:
+    arrays["extras"]["exact_reward"] = arrays["reward"]
+    arrays = map_arrays(lambda field, array: widen_exactly(array, field.dtype), fields, arrays)
+    terminated, truncated = (
+        np.reshape(part, len(episode)) for part in [episode.terminations, episode.truncations]
     )
     obs, next_obs = (
         map_arrays(operator.itemgetter(rows), arrays["obs"]) for rows in [np.s_[:-1], np.s_[1:]]
     )
-    buffer.extend(obs, arrays["action"], rewards, next_obs, terminated, truncated, extras=extras)
+    goes_on = np.logical_and(terminated, np.logical_not(truncated))
+    goes_on[-1] = False
+    steps = obs, arrays["action"], arrays["reward"], next_obs, terminated, truncated
+    buffer.extend(*steps, extras=nest(arrays["extras"].items()), goes_on=goes_on)
     buffer.end_episode()
 
 
@@ -341,7 +413,7 @@ def _episode(steps: Transitions) -> Any:
         exact = infos.pop("exact_reward")
         kept = exact.astype(np.float32) == rewards
         rewards = exact if kept.all() else np.where(kept, exact, rewards)
-    if isinstance(infos.get("info"), dict) and "next_info" in infos:
+    if _are_joinable(infos.get("info"), infos.get("next_info")):
         infos |= _joined(infos.pop("info"), infos.pop("next_info"))
     return EpisodeBuffer(
         observations=_joined(steps.obs, steps.next_obs),
@@ -350,6 +422,15 @@ def _episode(steps: Transitions) -> Any:
         terminations=steps.terminated,
         truncations=steps.truncated,
         infos=infos,
+    )
+
+
+def _are_joinable(info: Any, next_info: Any) -> bool:
+    """Whether each step's `info` is the `next_info` of the one before, so that none is lost."""
+    if not (isinstance(info, dict) and isinstance(next_info, dict)):
+        return False
+    return _fields(info) == _fields(next_info) and all(
+        leaves(map_arrays(lambda a, b: a[1:].tobytes() == b[:-1].tobytes(), info, next_info))
     )
 
 

@@ -26,7 +26,7 @@ def test_any_episodes_in_any_blocks_give_what_the_plain_loop_gives(forms, finals
     arrays = flat(episodes, finals)
     arrays["timeouts"][-1] = False  # the end of the data is an end
     with mock.patch.object(_steps, "_BLOCK_ROWS", block):
-        buffer = datasets.from_arrays(*arrays.values(), last=last)
+        buffer = datasets.from_arrays(*arrays.values(), last=last, after_terminal="reset")
     assert (loaded(buffer), buffer.capacity) == (steps, len(steps))
     assert buffer.stats()["silent_resets"] == 0
 
@@ -51,6 +51,11 @@ def test_nested_observations_extras_and_lazy_arrays(tmp_path):
     assert (steps.extras["a"]["b"].tolist(), steps.terminated.tolist()) == ([7, 8], [False, True])
 
 
+def test_bfloat16_is_widened(extra):
+    obs = extra("torch").tensor([0.5, 1.5]).bfloat16()
+    assert datasets.from_arrays(obs, [0]).take([0]).next_obs.tolist() == [1.5]
+
+
 def test_states_that_hold_nan_still_link():
     obs = np.array([[np.nan, 0], [np.nan, 1], [np.nan, 2]])
     buffer = datasets.from_arrays(obs[:-1], [0, 0], next_obs=obs[1:])
@@ -73,6 +78,9 @@ def test_states_that_hold_nan_still_link():
         ({"last": "keep"}, "'drop' or 'repeat'"),
         ({"capacity": 0}, "capacity"),
         ({"tolerance": -1}, "tolerance"),
+        ({"obs": np.ma.array([0, 1, 2], mask=[0, 1, 0])}, "masked values"),
+        ({"time_limit": 0}, "time_limit"),
+        ({"after_terminal": "stop"}, "'reset' or 'continue'"),
     ],
 )
 def test_bad_arrays_are_refused_by_name(changes, cause):
@@ -80,10 +88,47 @@ def test_bad_arrays_are_refused_by_name(changes, cause):
         datasets.from_arrays(**({"obs": [0, 1, 2], "action": [0, 0, 0]} | changes))
 
 
-def test_more_than_memory_holds_is_refused_before_it_is_read():
-    frames = np.broadcast_to(np.uint8(0), (10**4, 10**5, 10**4))
-    with pytest.raises(MemoryError, match=r"needs at least 9,999.0 GB"):
-        datasets.from_arrays(frames, np.zeros(10**4))
+@pytest.mark.parametrize("sizes", [[100] * 5, [3, 4]])
+@pytest.mark.parametrize("final", [0, 1])
+def test_lists_of_episodes_are_not_taken_for_steps(sizes, final):
+    obs, action = [np.ones((n + final, 2)) for n in sizes], [np.ones(n) for n in sizes]
+    for arguments in [(obs, action), ({"x": obs}, action), (obs, action, action)]:
+        with pytest.raises(ValueError, match=f"ambiguous: they may hold {len(sizes)} episodes"):
+            datasets.from_arrays(*arguments, terminated=[True] * len(sizes))
+
+
+def test_lists_of_steps_are_steps_where_that_is_plain():
+    obs = [np.full(2, n) for n in range(4)]
+    for arguments in [(obs[:-1],), (obs, [0] * 4), (obs, [[0]] * 4), ([np.ones(5)] * 4,)]:
+        assert len(datasets.from_arrays(obs, *arguments)) == 3
+
+
+def test_integers_that_no_common_dtype_holds_are_refused():
+    obs = np.array([2**60, 2**60 + 1, 2**60 + 2])
+    for wider in ["uint64", "float32"]:
+        with pytest.raises(ValueError, match=r"1152921504606846977 is int64.*give them all one"):
+            datasets.from_arrays(obs[:-1], [0, 0], next_obs=obs[1:].astype(wider))
+    buffer = datasets.from_arrays([0, 1], [0, 0], next_obs=np.uint64([1, 2**53]))
+    assert buffer.take([1]).next_obs.tolist() == [2**53]
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({}, "4,000,000"),
+        ({"store": "float16"}, "2,000,000"),
+        ({"frame_stack": 4}, "1,000,000"),
+        ({"frame_stack": {"x": 4}, "capacity": 10**8}, "100,000"),
+        ({"directory": "ring"}, "4,000,000"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_it_is_read(options, size, tmp_path, monkeypatch):
+    def unread(*shape):
+        return Column((10**9, *shape), np.dtype("f4"), lambda *rows: pytest.fail("it was read"))
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(MemoryError, match=rf"needs at least {size[:-1]}\d\.\d GB"):
+        datasets.from_arrays({"x": unread(4, 500, 500)}, *[unread()] * 4, **options)
 
 
 @pytest.mark.parametrize("layout", WRITERS)

@@ -91,6 +91,9 @@ def test_episodes_that_disagree_are_named(path, tmp_path):
     episodes = play([2], [1]) + play([2], [1], width=3)
     refused(write_hdf5(path, layouts.robomimic(episodes)), r"demo_1 of .* \[3\].* first had")
     refused(layouts.write_folder(tmp_path / "folder", episodes), r"_1_2.npz has observations")
+    arrays = layouts.robomimic(play([1, 1], [1, 1]))
+    arrays |= {"data/demo_0/id": [2**60 + 1], "data/demo_1/id": [0.5]}
+    refused(write_hdf5(path, arrays), "demo_0 of .* 1152921504606846977 is int64")
     refused(write_sb3(path, play(), pos=11), "its pos is 11, in 11 rows")
     refused(write_sb3(path, play(), dones=None), r"lacks \['dones'\]")
 
@@ -167,8 +170,8 @@ def test_columns_with_other_names_are_not_silently_misread(path):
     arrays = flat(play(terminated=[1] * 5), finals=False)
     arrays["reward"], timeouts = arrays.pop("rewards"), arrays.pop("timeouts")
     refused(write_npz(path, arrays), "fits more than one format")
-    with pytest.warns(UserWarning, match="'reward' is only an extra"):
-        datasets.load(write_hdf5(path, arrays | {"timeouts": timeouts}))
+    twice = arrays | {"timeouts": timeouts, "rew": arrays["reward"]}
+    refused(write_hdf5(path, twice), r"has \['reward', 'rew'\], and only one can be reward")
     refused(write_hdf5(path, {"data/action": [1], "data/state": [1]}), "HDF5 file of 'data'")
     arrays = layouts.robomimic(play([3], [1]), finals=False) | {"data/demo_0/obs/K": np.eye(4)}
     refused(write_hdf5(path, arrays), r"4 rows of obs\['K'\]")

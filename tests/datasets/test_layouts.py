@@ -1,14 +1,15 @@
 import json
 
+import h5py
 import numpy as np
 import pytest
 
-from replaymem import ReplayBuffer, datasets
+from replaymem import RateLimit, ReplayBuffer, datasets
 from replaymem.cli import main
 from replaymem.datasets import _steps
 from replaymem.prefs import load_dqn_replay
 
-from ..support.helpers import assert_identical, ids_by_episode, run_python
+from ..support.helpers import assert_identical, ids_by_episode, run_python, scalar_buffer, walk
 from . import layouts
 from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5, write_npz
 
@@ -63,20 +64,30 @@ def test_a_change_of_state_with_no_flag_is_a_truncation(path):
     arrays = flat(play())
     del arrays["timeouts"]
     assert loaded(datasets.load(write_hdf5(path, arrays))) == expected(play())
-    del arrays["next_observations"]
-    with pytest.warns(UserWarning, match="neither timeouts nor next_observations"):
-        datasets.load(write_hdf5(path, arrays))
 
 
-def test_next_observations_that_are_off_by_an_ulp_are_named_and_can_be_joined(path):
+@pytest.mark.parametrize(
+    "rounded",
+    [lambda obs: np.nextafter(obs, np.float32(2)), lambda obs: obs * np.float64([1 + 1e-9])],
+)
+def test_next_observations_that_are_rounded_differently_are_joined(rounded, path, caplog):
     arrays = flat(play())
-    arrays["next_observations"] = np.nextafter(arrays["next_observations"], np.float32(2))
+    arrays["next_observations"] = rounded(arrays["next_observations"])
     del arrays["timeouts"]
-    with pytest.warns(UserWarning, match="6 next observations differ.*tolerance=1e-07"):
-        cut = datasets.load(write_hdf5(path, arrays))
+    assert lengths(datasets.load(write_npz(path, arrays))) == [3, 1, 4, 1, 2]
+    assert "were set to the following row's: 6" in caplog.text
+    cut = datasets.load(path, tolerance=0)
     assert lengths(cut) == [1] * 11
     assert_identical(cut.take(cut.ids()).next_obs, arrays["next_observations"])
-    assert lengths(datasets.load(path, tolerance=1e-7)) == [3, 1, 4, 1, 2]
+
+
+def test_a_near_miss_that_may_be_a_reset_needs_a_tolerance():
+    obs, next_obs = [[1e7, 0.5], [1e7, 3.0]], [[1e7, 1.0], [1e7, 4.0]]
+    with pytest.raises(ValueError, match=r"1 next observations differ.*tolerance=4 .*tolerance=0"):
+        datasets.from_arrays(obs, [0, 0], next_obs=next_obs)
+    for tolerance, wanted in [(4, [2]), (0, [1, 1])]:
+        buffer = datasets.from_arrays(obs, [0, 0], next_obs=next_obs, tolerance=tolerance)
+        assert lengths(buffer) == wanted
 
 
 VARIANTS = {
@@ -107,6 +118,41 @@ def test_further_numbers_become_extras_and_text_is_left_out(write, path):
     assert list(extras) == ["infos"]
     assert extras["infos"]["row"].tolist() == [0, 1, 2, 4, 5, 6, 8, 9]
     assert loaded(buffer, "at") == expected(play(), finals=False)
+
+
+def test_extras_that_a_buffer_has_no_room_for_are_left_out(path):
+    arrays = flat(play()) | {f"infos/x{n}": np.full(11, n) for n in range(300)} | {"z": np.ones(11)}
+    with pytest.warns(UserWarning, match="left out 'infos/x254', .* and more, since"):
+        buffer = datasets.load(write_npz(path, arrays))
+    extras = buffer.take([0]).extras
+    assert (len(extras["infos"]), extras["infos"]["x253"], extras["z"]) == (254, 253, 1)
+    assert loaded(buffer) == expected(play())
+
+
+@pytest.mark.skipif(np.longdouble().nbytes == 8, reason="it is a double here")
+@pytest.mark.parametrize("write", [write_hdf5, write_npz])
+def test_an_extra_of_long_double_is_left_out(write, path):
+    with pytest.warns(UserWarning, match="left out 'infos/time', since"):
+        buffer = datasets.load(write(path, flat(play()) | {"infos/time": np.ones(11, "g")}))
+    assert loaded(buffer) == expected(play())
+
+
+def test_columns_under_other_usual_names_are_used(path):
+    names = {"rewards": "rews", "timeouts": "truncations", "next_observations": "next_obs"}
+    arrays = {names.get(name, name): array for name, array in flat(play()).items()}
+    buffer = datasets.load(write_hdf5(path, arrays))
+    assert loaded(buffer) == expected(play())
+    assert sorted(buffer.fields["extras"]) == ["rews", "truncations"]
+    arrays = layouts.robomimic(play(), finals=False)
+    arrays |= {
+        f"data/demo_{n}/{key}": e.obs[1:]
+        for n, e in enumerate(play())
+        for key in ["states", "next_states"]
+    }
+    arrays = {
+        name.replace("dones", "done").removesuffix("/joints"): a for name, a in arrays.items()
+    }
+    assert loaded(datasets.load(write_hdf5(path, arrays))) == expected(play(), finals=False)
 
 
 @pytest.mark.parametrize("compact", [False, True])
@@ -143,7 +189,9 @@ def test_a_demonstration_stays_whole_though_its_dones_stay_true(path):
     arrays = layouts.robomimic(episodes) | {"mask/train": np.array([b"demo_2", b"demo_0"])}
     arrays["data/demo_0/dones"] = np.array([0, 0, 1, 1, 1])
     buffer = datasets.load(write_hdf5(path, arrays), mask="train")
-    assert loaded(buffer, "joints") == expected(episodes[::2])
+    steps = expected(episodes[::2])
+    steps[2][4] = steps[3][4] = True
+    assert (loaded(buffer, "joints"), lengths(buffer)) == (steps, [5, 3])
     assert buffer.take(buffer.ids()).extras["dones"].tolist() == [0, 0, 1, 1, 1, 0, 0, 0]
     with pytest.raises(ValueError, match=r"no mask 'valid', only \['train'\]"):
         datasets.load(path, mask="valid")
@@ -169,6 +217,35 @@ def test_isaac_labs_states_follow_their_steps(path):
     write_hdf5(path, {f"data/demo_0/{name}": array for name, array in arrays.items()})
     with pytest.warns(UserWarning, match="has no obs"):
         assert loaded(datasets.load(path), "joints") == expected(episodes)
+
+
+def test_isaac_labs_success_is_an_extra(path):
+    with h5py.File(write_hdf5(path, layouts.robomimic(play([2, 1], [0, 0]))), "a") as file:
+        file["data/demo_0"].attrs.update(success=True, model_file="<xml>", start=np.ones(3))
+        file["data/demo_1"].attrs["success"] = False
+    assert_identical(
+        datasets.load(path).take([0, 1, 2]).extras["success"], np.array([1, 1, 0], bool)
+    )
+
+
+@pytest.mark.parametrize("attribute", ["problem_info", "bddl_file_name"])
+def test_liberos_observations_follow_their_actions(attribute, path):
+    before, after = [0, 1, 11, 111], [1, 11, 111, 1111]
+    demo = {"actions": [1, 10, 100, 1000], "rewards": [0, 0, 0, 1], "dones": [0, 0, 0, 1]}
+    demo |= {"obs/x": after, "states": before, "robot_states": after}
+    with h5py.File(write_hdf5(path, {f"data/demo_0/{k}": a for k, a in demo.items()}), "a") as file:
+        file["data"].attrs[attribute] = "text"
+    buffer = datasets.load(path)
+    steps = [[1, 10, 0, 11, 0, 0], [11, 100, 0, 111, 0, 0], [111, 1000, 1, 1111, 1, 0]]
+    assert loaded(buffer, "x") == steps
+    extras = buffer.take(buffer.ids()).extras
+    assert extras["states"].tolist() == extras["robot_states"].tolist() == [1, 11, 111]
+    assert main(["convert", str(path), f"{path}.npz", "--no-shift-obs"]) == 0
+    assert loaded(datasets.load(f"{path}.npz"), "x")[0] == [1, 1, 0, 11, 0, 0]
+    with h5py.File(path, "a") as file:
+        del file["data/demo_0/obs"]
+    with pytest.warns(UserWarning, match="has no obs"):
+        assert loaded(datasets.load(path))[0] == [0, 1, 0, 1, 0, 0]
 
 
 def test_raw_robosuite_is_observed_by_its_states(path):
@@ -204,6 +281,41 @@ def test_dreamers_episodes_observe_every_other_key(path):
     assert sorted(buffer.fields["obs"]) == ["image", "speed"]
     assert buffer.take([0, 1, 2, 3]).extras["log_step"].tolist() == [1, 2, 3, 1]
     assert loaded(datasets.load(max(path.glob("*.npz"))), "image") == expected(play()[-1:])
+
+
+def test_a_discount_that_is_no_flag_is_kept(path):
+    folder = layouts.write_folder(path, play([2], [1]))
+    assert datasets.load(folder).fields["extras"] == {}
+    write_npz(folder / "3.npz", layouts.drq(play([2], [0])[0]) | {"discount": [[1], [0.5], [1]]})
+    steps = datasets.load(folder).take(range(4))
+    assert steps.extras["discount"].ravel().tolist() == [0.5, 1, 1, 0]
+    assert steps.terminated.tolist() == [0, 0, 0, 1]
+
+
+def test_crafter_observes_only_its_image(path):
+    arrays = {"image": [5, 6, 7], "action": [0, 1, 2], "reward": [0, 0, 1], "done": [0, 0, 1]}
+    arrays |= {"discount": [0, 1, 0], "player_pos": [0, 32, 33], "achievement_wake_up": [0, 0, 1]}
+    buffer = datasets.load(write_npz(path, arrays))
+    assert loaded(buffer, "image") == [[5, 1, 0, 6, 0, 0], [6, 2, 1, 7, 1, 0]]
+    assert list(buffer.fields["obs"]) == ["image"]
+    extras = {name: array.tolist() for name, array in buffer.take([0, 1]).extras.items()}
+    assert extras == {"done": [0, 1], "player_pos": [32, 33], "achievement_wake_up": [0, 1]}
+
+
+def test_exorls_rewards_are_said_to_be_the_collectors(path):
+    layouts.write_folder(path, play(), lambda e: layouts.drq(e) | {"physics": e.obs})
+    with pytest.warns(UserWarning, match="rewards are those of the collector's task"):
+        assert loaded(datasets.load(path)) == expected(play())
+
+
+def test_a_checkpoint_that_is_read_as_data_has_no_rate_limit(path, tmp_path):
+    buffer = scalar_buffer(limit=RateLimit(1, min_size=9, timeout=0))
+    walk(buffer, range(4), [1, 2, 3], terminated=True)
+    buffer.save(path)
+    assert len(datasets.load(path).sample(64)) == 64
+    assert main(["clips", str(path), str(tmp_path / "crowd"), "--count", "9", "--length", "2"]) == 0
+    assert main(["convert", str(path), f"{path}.npz"]) == 0
+    assert ReplayBuffer.load(f"{path}.npz").limit is None
 
 
 def test_the_older_readers_come_through_load(data, capsys):

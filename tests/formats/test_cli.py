@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -42,6 +43,30 @@ def test_inspect_follows_interleaved_episodes(path, capsys):
     assert report["lengths"]["max"] == 5
     assert report["bytes_per_transition"] == round(path.stat().st_size / 8, 1)
     assert (report["integrity"], report["fields"]["action"]["dtype"]) == ("ok", "int64")
+
+
+def test_an_episode_that_lost_its_start_has_no_return(tmp_path, capsys):
+    buffer = scalar_buffer(5, num_envs=2)
+    walk(buffer, range(4), [1, 1, 1])
+    walk(buffer, range(3), [5, 5], env=1, terminated=True)
+    walk(buffer, range(3, 5), [1], terminated=True)
+    buffer.save(tmp_path / "run.npz")
+    assert main(["inspect", str(tmp_path / "run.npz"), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["terminated"], report["returns"]) == (2, {"min": 10, "mean": 10, "max": 10})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="directories need Linux")
+def test_inspect_reads_a_buffers_directory_as_it_does_its_checkpoint(path, tmp_path, capsys):
+    def report(source):
+        assert main(["inspect", str(source), "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        return {key: found[key] for key in found if not key.startswith(("bytes", "f", "kind"))}
+
+    with replaymem.ReplayBuffer.load(path, directory=tmp_path / "ring"):
+        assert report(tmp_path / "ring") == report(path)
+    assert main(["inspect", str(tmp_path / "ring")]) == 0
+    assert "(directory format " in capsys.readouterr().out
 
 
 def test_inspect_as_text(data, capsys):

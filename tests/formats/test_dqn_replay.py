@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from replaymem import datasets
 from replaymem.prefs import load_dqn_replay, sample_dqn_replay_clips
 
 EPISODES = [range(1, 6), range(6, 16), range(16, 22), range(22, 30), range(30, 34)]
@@ -39,7 +40,7 @@ def write_logs(folder, lengths, capacity, skips_laps=False):
         logged.update(step for step, _ in rows[max(count - count % capacity - 1, 0) : count])
 
     for count, row in enumerate(rows, 1):
-        ring[(count - 1) % capacity] = row
+        ring[(count - 1) % capacity] = row[0] % 256, row[1]
         if count % capacity == capacity - 1 and (row[0] or not skips_laps):
             log(count, count)
     if skips_laps or count % capacity != capacity - 1:
@@ -104,6 +105,27 @@ def test_an_episode_ends_where_a_lap_was_not_logged(tmp_path, capacity):
         [n in ends for n in numbers],
         cut_off,
     )
+
+
+def test_an_episode_of_27000_steps_met_the_time_limit(tmp_path, caplog):
+    write_logs(tmp_path, [5, 27_000, 5], 20_000)
+    for suffixes in [None, [1]]:
+        _, batch = steps(datasets.load(tmp_path, suffixes=suffixes))
+        assert (batch.terminated[-6:].tolist(), batch.truncated[-6]) == ([0, 0, 0, 0, 0, 1], True)
+        assert batch.next_obs[-6, 0, 0] == 27_005 % 256
+    assert "1 episodes met the time limit of 27,000 steps" in caplog.text
+
+
+@pytest.mark.parametrize("capacity", range(7, 18))
+def test_a_time_limit_is_found_across_files_and_its_frame_is_never_made_up(tmp_path, capacity):
+    write_logs(tmp_path, [4, 9, 1, 9, 3], capacity)
+    numbers, batch = steps(datasets.load(tmp_path, time_limit=9, frame_stack=2))
+    assert numbers == [n for n in range(1, 27) if n not in (13, 23)]
+    assert batch.next_obs[batch.truncated, :, 0, 0].tolist() == [[12, 13], [22, 23]]
+    assert batch.obs[batch.terminated, :, 0, 0].tolist() == [[3, 4], [0, 14], [25, 26]]
+    numbers, batch = steps(datasets.load(tmp_path, time_limit=9, last="repeat"))
+    assert (len(numbers), batch.next_obs[batch.truncated, 0, 0].tolist()) == (26, [13, 23])
+    assert steps(datasets.load(tmp_path, time_limit=None))[1].terminated.sum() == 5
 
 
 def test_clips_hold_no_padding_and_no_leftovers(toy):

@@ -42,7 +42,11 @@ def hdf5(file):
 
 
 NPY = written(lambda file: np.save(file, [1]))
+# One example with the feature steps/reward. Its checksums are left as zeros.
+EXAMPLE = b"\n\x1a\n\x18\n\x0csteps/reward\x12\x08\x12\x06\n\x04\0\0\x80?"
+TFRECORD = len(EXAMPLE).to_bytes(8, "little") + bytes(4) + EXAMPLE + bytes(4)
 FILES = {
+    "a TFRecord file, as RLDS": TFRECORD,
     "an HDF5 file of 'x'": written(hdf5),
     "a NumPy .npz archive of 'obs', 'acts'": written(lambda f: np.savez(f, obs=[1], acts=[2])),
     "a NumPy .npz archive of 'x'": written(lambda file: np.savez_compressed(file, x=[1])),
@@ -98,11 +102,16 @@ def test_the_commands_name_this_packages_other_files_and_folders(data, tmp_path,
         assert noun in complaint(capsys, "convert", data / name, tmp_path / "out")
 
 
-def test_sb3s_pickle_of_our_buffer_is_named(extra, tmp_path, capsys):
-    library, ours = extra("stable_baselines3"), extra("replaymem.integrations.sb3")
-    model = library.DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ours.ReplayBuffer)
-    model.save_replay_buffer(tmp_path / "buffer.pkl")
-    assert "model.load_replay_buffer" in complaint(capsys, "inspect", tmp_path / "buffer.pkl")
+def test_only_a_table_of_votes_is_pointed_to_aggregate(tmp_path, capsys):
+    for header, advice in [("left,right,winner", "aggregate"), ("obs_0,action,reward", "from_arr")]:
+        (tmp_path / "table.csv").write_text(f"{header}\n0,1,1\n")
+        message = complaint(capsys, "inspect", tmp_path / "table.csv")
+        assert [word for word in ["aggregate", "from_arr"] if word in message] == [advice]
+
+
+def test_an_rlds_folder_is_named(tmp_path, capsys):
+    (tmp_path / "toy-train.tfrecord-00000-of-00001").write_bytes(TFRECORD)
+    assert "RLDS dataset" in complaint(capsys, "inspect", tmp_path)
 
 
 READERS = [ReplayBuffer.load, PrefDB.load, RunningStats.load, Study]

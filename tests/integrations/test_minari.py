@@ -155,7 +155,7 @@ def test_text_is_left_out_with_a_warning(minari, capsys):
         observation_space=spaces.Dict(at=spaces.Discrete(3), mission=spaces.Text(9)),
         action_space=spaces.Discrete(2),
     )
-    with pytest.warns(UserWarning, match=r"left out infos\['words'\], observations\['mission'\]"):
+    with pytest.warns(UserWarning, match="left out 'infos/words', 'observations/mission'"):
         batch = replaymem.datasets.load("minari:text-v0").take([0, 1])
     assert map_arrays(np.ndarray.tolist, batch.next_obs) == {"at": [1, 2]}
     assert map_arrays(np.ndarray.tolist, batch.extras["next_info"]) == {"cost": [1, 2]}
@@ -170,3 +170,88 @@ def test_a_dataset_that_would_have_its_environment_run_is_refused(minari):
     (folder / "metadata.json").write_text(json.dumps(declared))
     with pytest.raises(ValueError, match="would run the code"):
         replaymem.datasets.load(folder.parent)
+
+
+def write(minari, *changes, space=None, **options):
+    """A dataset with an episode of three steps for each dict of changes."""
+    steps = {"observations": np.arange(4), "actions": [0, 1, 0], "rewards": np.float32([0, 1, 1])}
+    steps |= {"terminations": [False] * 3, "truncations": [False, False, True], "infos": {}}
+    played = [minari.data_collector.EpisodeBuffer(**steps | each) for each in changes]
+    four = gymnasium.spaces.Discrete(4)
+    spaces = {"observation_space": space or four, "action_space": four}
+    return minari.create_dataset_from_buffers("a-v0", played, **spaces, **options)
+
+
+def test_a_terminal_in_mid_episode_survives_the_round_trip(minari, ours, capsys):
+    solved = {"terminations": [False, True, True], "truncations": [False] * 3}
+    original = write(minari, solved, {"terminations": [True, False, False]})
+    buffer = ours.import_dataset(original)
+    assert list(map(len, ids_by_episode(buffer))) == [3, 3]
+    assert buffer.get(buffer.ids(), gamma=1).discount.tolist() == [1, 0, 0, 0, 1, 1]
+    assert_same(contents(ours.export_dataset(buffer, "a-v1", env=original)), contents(original))
+    assert main(["inspect", "minari:a-v1"]) == 0
+    assert "2: 1 terminated, 1 truncated" in capsys.readouterr().out
+
+
+def test_infos_that_no_field_holds_are_left_out(minari, ours):
+    kept = {"cost": np.arange(3), "more": {"at": np.arange(4)}}
+    first = {"contacts": np.ones((3, 1)), "short": np.ones(2), "once": np.ones(3)}
+    dataset = write(
+        minari, {"infos": kept | first}, {"infos": kept | {"contacts": np.ones((3, 2))}}
+    )
+    with pytest.warns(UserWarning, match="left out 'contacts', 'infos/short', 'once', since"):
+        extras = ours.import_dataset(dataset).take([5]).extras
+    wanted = {"cost": [2], "info": {"more": {"at": [2]}}, "next_info": {"more": {"at": [3]}}}
+    assert map_arrays(np.ndarray.tolist, extras) == wanted
+
+
+def test_infos_that_do_not_follow_one_another_are_not_joined(ours):
+    field = {"at": Field((), "int64")}
+    buffer = scalar_buffer(extras={"info": field, "next_info": field})
+    extras = {"info": {"at": [1, 2]}, "next_info": {"at": [3, 4]}}
+    buffer.add_episode(np.arange(3), [0, 0], [0, 0], extras=extras)
+    assert_same(
+        episodes(ours.import_dataset(ours.export_dataset(buffer, "a-v0"))), episodes(buffer)
+    )
+
+
+def test_integers_that_a_wider_dtype_would_round_are_refused(minari, ours):
+    dataset = write(minari, *({"infos": {"id": np.full(3, n)}} for n in [2**60 + 1, 0.5]))
+    with pytest.raises(ValueError, match="episode 0 of a-v0: 1152921504606846977 is int64"):
+        ours.import_dataset(dataset)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("jpeg", [False, True])
+def test_images_load_though_nothing_says_how_they_are_encoded(minari, ours, data_format, jpeg):
+    frames = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
+    options = {"data_format": data_format, "jpeg_encoding": jpeg}
+    space = gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    dataset = write(minari, {"observations": frames}, space=space, **options)
+    stored, file = dataset[0].observations, dataset.storage.data_path / "metadata.json"
+    declared = json.loads(file.read_text())
+    del declared["jpeg_encoding"]
+    file.write_text(json.dumps(declared))
+    for buffer in [
+        replaymem.datasets.load(file.parent),
+        ours.import_dataset(minari.load_dataset("a-v0")),
+    ]:
+        assert_identical(buffer.take([0, 1, 2]).next_obs, stored[1:])
+
+
+def test_a_folder_opens_without_a_usable_home(minari, ours, tmp_path, monkeypatch):
+    folder = write(minari, {}).storage.data_path.parent
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("MINARI_DATASETS_PATH")
+    for name in ["HOME", "USERPROFILE"]:
+        monkeypatch.setenv(name, str(tmp_path / "file"))
+    assert len(replaymem.datasets.load(folder)) == len(ours.import_dataset(folder)) == 3
+    assert main(["convert", str(folder), "minari:copy-v0", "--root", str(tmp_path)]) == 0
+    with pytest.raises(FileNotFoundError, match="no Minari dataset at b-v0, and Minari's own"):
+        ours.import_dataset("b-v0")
+
+
+def test_a_dataset_that_cannot_fit_is_refused_at_its_first_episode(minari, ours):
+    write(minari, {}).storage.update_metadata({"total_steps": 10**15})
+    with pytest.raises(MemoryError, match=r"a-v0 needs at least 16,000,000.0 GB"):
+        ours.import_dataset("a-v0")

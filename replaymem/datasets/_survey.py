@@ -1,0 +1,66 @@
+"""Finds the fields that hold every table of a dataset, from their shapes alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._util.nested import leaves, map_arrays
+from ..fields import Field
+from ..formats.columns import can_be_kept, within_the_limits
+from ._table import Table, row_shapes
+
+_MAX_ROWS = 1_000_000_000
+
+
+class Survey:
+    def __init__(self, infos: bool) -> None:
+        self.obs: Any = None
+        self.action: Any = None
+        self.extras: dict[str, Field] = {}
+        self.rows, self.envs = 0, 1
+        self._infos = infos
+        self._wanted: set[str] = set()
+
+    def finish(self) -> set[str]:
+        """Drop the extras that no table needs, and name the others that cannot be kept."""
+        self.extras = {path: field for path, field in self.extras.items() if path in self._wanted}
+        return self._wanted - self.extras.keys()
+
+    def add(self, table: Table) -> None:
+        if table.rows > _MAX_ROWS:
+            raise ValueError(f"{table.name} passes the limit of {_MAX_ROWS:,} rows")
+        try:
+            self._widen(table, table.extras if self._infos else {})
+        except TypeError as error:  # a dtype that cannot be stored
+            raise ValueError(f"{table.name}: {error}") from error
+        self.rows, self.envs = self.rows + table.rows, max(self.envs, table.envs)
+
+    def _widen(self, table: Table, offered: dict[str, Any]) -> None:
+        extras = {p: a for p, a in offered.items() if can_be_kept(a) and a.shape[0] == table.rows}
+        if self.obs is None:
+            fitting = within_the_limits(extras, len(leaves(table.action)))
+            first = table.obs, table.action, {p: a for p, a in extras.items() if p in fitting}
+            self.obs, self.action, self.extras = _fields(first)
+        self.obs = _widened(self.obs, table.obs, f"{table.name} has observations")
+        if table.next_obs is not None:
+            self.obs = _widened(self.obs, table.next_obs, "")
+        self.action = _widened(self.action, table.action, f"{table.name} has actions")
+        self.extras = {
+            path: _widened(field, extras[path], "")
+            for path, field in self.extras.items()
+            if path in extras and extras[path].shape[1:] == field.shape
+        }
+        self._wanted |= offered.keys() - table.needless
+
+
+def _fields(nested: Any) -> Any:
+    return map_arrays(lambda array: Field(array.shape[1:], array.dtype.newbyteorder("=")), nested)
+
+
+def _widened(fields: Any, arrays: Any, subject: str) -> Any:
+    first = map_arrays(lambda field: list(field.shape), fields)
+    if row_shapes(arrays) != first:
+        raise ValueError(f"{subject} of shape {row_shapes(arrays)}, and the first had {first}")
+    return map_arrays(lambda f, a: Field(f.shape, np.result_type(f.dtype, a.dtype)), fields, arrays)
