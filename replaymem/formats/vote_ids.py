@@ -79,6 +79,7 @@ def number_clash(text: str, other: str, where: str) -> str:
 
 def numbers_in(key: str) -> list[decimal.Decimal]:
     """What a spreadsheet could read it as. That loses the difference between 007 and 7."""
+    key = unicodedata.normalize("NFKC", key)  # full-width digits
     readings = [key.replace(",", ".")] if _NUMBER.fullmatch(key) else []
     readings += [re.sub("[^0-9]", "", key)] if _GROUPED.fullmatch(key) else []
     return list(map(decimal.Decimal, readings))

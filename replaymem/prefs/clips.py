@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from .._util.coerce import to_count, to_numbers
 from .._util.nested import map_arrays
 from ..buffer import ReplayBuffer
 from ..fields import Field
-from ..formats.dqn_replay import LogFile, Step, choose_suffixes
+from ..formats.dqn_replay import TIME_LIMIT, LogFile, Logs, choose_suffixes
 from ..formats.values import is_relabelled
 from .database import Seed
 
@@ -139,13 +138,14 @@ def load_dqn_replay(
     suffixes: Suffixes = None,
     capacity: int | None = None,
     frame_stack: int = 1,
+    time_limit: int | None = TIME_LIMIT,
     **options: Any,
 ) -> ReplayBuffer:
     """The steps in a `replay_logs` folder of the DQN Replay Dataset, as a `ReplayBuffer`.
 
     Padding is removed, and episodes are joined across consecutive files. The logs do not hold an
-    episode's final frame, so that is zeros. Where a log stops in mid-episode, its last frame
-    ends the step before it, which is marked truncated.
+    episode's final frame, so a terminated step's is zeros. Where an episode meets the time limit,
+    or a log stops in mid-episode, its last frame ends the step before it, which is truncated.
 
     Parameters
     ----------
@@ -153,67 +153,23 @@ def load_dqn_replay(
         The default holds every step.
     frame_stack : int
         Above 1, observations stack so many frames on a new first axis, padded with zeros.
+    time_limit : int or None
+        The logs mark both kinds of end alike, so an episode of this length is taken as truncated.
     **options
         Passed on to `ReplayBuffer`: `alpha` and `seed`, say.
     """
-    return fill_from_dqn_replay(ReplayBuffer, folder, suffixes, capacity, frame_stack, **options)
-
-
-def fill_from_dqn_replay(
-    build: Callable[..., ReplayBuffer],
-    folder: str | os.PathLike[str],
-    suffixes: Suffixes,
-    capacity: int | None,
-    frame_stack: int = 1,
-    **options: Any,
-) -> ReplayBuffer:
     from tqdm import tqdm
 
-    chosen = sorted(choose_suffixes(folder, suffixes))
-    logs = [LogFile(folder, suffix) for suffix in chosen]
-    total, frames, actions = (
-        sum(len(log.rows) for log in logs),
-        logs[0].observations,
-        logs[0].action,
-    )
     depth = to_count("frame_stack", frame_stack, 1)
-    buffer = build(
-        max(total, 1) if capacity is None else capacity,
-        Field((depth,) * (depth > 1) + frames.shape[1:], frames.dtype),
-        Field(actions.shape[1:], actions.dtype),
+    limit = None if time_limit is None else to_count("time_limit", time_limit, 1)
+    logs = Logs(folder, suffixes, limit)
+    buffer = ReplayBuffer(
+        max(logs.rows, 1) if capacity is None else capacity,
+        Field((depth,) * (depth > 1) + logs.frames.shape[1:], logs.frames.dtype),
+        Field(logs.actions.shape[1:], logs.actions.dtype),
         frame_stack=depth,
         **options,
     )
-    runs: list[list[LogFile]] = []
-    for suffix, log in zip(chosen, logs, strict=True):
-        if not (log.follows_previous and suffix - 1 in chosen):
-            runs.append([])
-        runs[-1].append(log)
-    with tqdm(total=total, desc="Loading steps", unit="step", disable=None) as progress:
-        for run in runs:
-            _add_steps(buffer, itertools.chain.from_iterable(map(LogFile.steps, run)), progress)
+    for step in tqdm(logs.transitions(depth), "Loading", logs.rows, unit="step", disable=None):
+        buffer.add(*step)
     return buffer
-
-
-def _add_steps(buffer: ReplayBuffer, steps: Iterable[Step], progress: Any) -> None:
-    """Each step needs the next one's frame, and the one after to know if it is the last."""
-    field = buffer.fields["obs"]
-    obs = None
-    padded = itertools.pairwise(itertools.chain(steps, [None, None]))
-    for (step, following), (_, after) in itertools.pairwise(padded):
-        progress.update()
-        if step is None or (following is None and not step.terminal):
-            return
-        if obs is None:
-            obs = _shifted(np.zeros(field.shape, field.dtype), step.frame)
-        if step.terminal or following is None:
-            next_obs, truncated = _shifted(obs, np.zeros_like(step.frame)), False
-        else:
-            next_obs = _shifted(obs, following.frame)
-            truncated = after is None and not following.terminal
-        buffer.add(obs, step.action, step.reward, next_obs, step.terminal, truncated)
-        obs = None if step.terminal else next_obs
-
-
-def _shifted(stack: NDArray[Any], frame: NDArray[Any]) -> NDArray[Any]:
-    return frame if stack.ndim == frame.ndim else np.concatenate([stack[1:], frame[None]])

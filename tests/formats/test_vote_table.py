@@ -136,7 +136,13 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
         ),
         *(
             (text([[one, "b", "tie", "w"], ["c", other, "tie", "w"]]), f"number '{one}' on line 2")
-            for one, other in [("007", "7"), ("1.10", "1.1"), ("1000", "1.000"), ("1", "1.000")]
+            for one, other in [
+                ("007", "7"),
+                ("1.10", "1.1"),
+                ("1000", "1.000"),
+                ("1", "1.000"),
+                ("8", "\uff18"),
+            ]
         ),
         (text([["0", "1", "1", "w"]]), "line 2: the choice '1' could be a clip's id or a code"),
         (text([["right", "left", "left", "w"]]), "line 2: the choice 'left' could be"),

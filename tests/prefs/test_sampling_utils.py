@@ -14,6 +14,7 @@ import pytest
 from replaymem import ReplayBuffer
 from replaymem.cli import main
 from replaymem.compat import sampling_utils as utils
+from replaymem.prefs import load_dqn_replay
 from replaymem.prefs.pipeline import read_pbz2
 
 from ..support.helpers import assert_frequencies
@@ -195,3 +196,10 @@ def test_a_divisor_of_the_labels_a_query_is_refused(folder):
     with pytest.raises(ValueError, match="3 labels a query, and not 1"):
         utils.generate_features(folder, 1)
     assert "label_equal" not in parts(folder)[0][0]
+
+
+def test_a_logged_episode_that_meets_the_time_limit_is_truncated(data):
+    buffer = load_dqn_replay(data / "dqn_replay/Toy/1/replay_logs", time_limit=10)
+    rows = buffer.get(buffer.ids())
+    assert rows.obs[rows.terminated, 0, 0].tolist() == [5, 21, 29, 33]
+    assert rows.next_obs[rows.truncated, 0, 0].tolist() == [15]
