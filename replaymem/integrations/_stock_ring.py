@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from .._util.nested import map_arrays
 from ..batches import Transitions
 from ..buffer import ReplayBuffer
 from ..fields import Field
+from ._interventions import intervention, intervention_at, may_intervene, replaced
 
 _STOCK_ARRAYS = {"observations", "next_observations", "actions", "rewards", "timeouts"}
 _TENSOR_ALIGNMENT = 64
@@ -137,6 +138,22 @@ class StockRing:
             None if self._buffer.num_envs == self.n_envs else range(self.n_envs),
             extras,
         )
+
+    def _executed(
+        self, actions: Any, infos: Any, convert: Callable[[Any], Any] = np.asarray
+    ) -> Any:
+        """With each action that a person gave in place of the policy's."""
+        if isinstance(infos, Mapping):
+            rows = range(self.n_envs if may_intervene(infos) else 0)
+            found = [intervention_at(infos, row) for row in rows]
+        else:
+            listed = infos if isinstance(infos, list | tuple) else []
+            found = [intervention(info) if isinstance(info, Mapping) else None for info in listed]
+        for row, action in enumerate(found):
+            if action is not None:
+                actions = replaced(np.reshape(actions, (self.n_envs, -1)), row, np.ravel(action))
+                actions[row] = convert(actions[row : row + 1])[0]
+        return actions
 
     def _timed_out(self, infos: Any) -> NDArray[Any]:
         if not self.handle_timeout_termination:

@@ -77,7 +77,7 @@ class ReplayBuffer(StockRing):
         """Add one step of every environment. `infos` may be Gymnasium's dict, or a list."""
         is_gymnasiums = isinstance(infos, Mapping)  # which names no time limits
         timed_out = np.zeros(self.n_envs, bool) if is_gymnasiums else self._timed_out(infos)
-        self._add((obs, next_obs, action, reward, done), timed_out)
+        self._add((obs, next_obs, self._executed(action, infos), reward, done), timed_out)
 
     def to_torch(self, array: Any, copy: bool = True) -> Any:
         """As a tensor on the buffer's device."""

@@ -13,6 +13,7 @@ from .._util.coerce import to_count
 from .._util.nested import map_arrays
 from .._util.optional import needs
 from ..buffer import ReplayBuffer
+from ._interventions import intervention, intervention_at, may_intervene, replaced
 
 with needs("Record", "gymnasium"):
     import gymnasium
@@ -20,6 +21,7 @@ with needs("Record", "gymnasium"):
 
 __all__ = ["Record"]
 
+_CONVERTING = {"DiscretizeAction", "RescaleAction", "TransformAction", "VectorizeTransformAction"}
 _NOT_RESET = "call reset() on the Record wrapper before step()"
 
 
@@ -27,8 +29,9 @@ class Record:
     """Wraps an environment, single or vector, and adds every real transition to `buffer`.
 
     Steps that only reset are left out, and an episode's last step gets its true final
-    observation, in every autoreset mode. What is stored is what this wrapper sees, so it belongs
-    outside those that change observations, actions or rewards.
+    observation, in every autoreset mode. It stores the steps of the environment that it wraps. If
+    that reports a person's action in place of the given one, as HIL-SERL's and LeRobot's do, then
+    the person's is stored.
 
     Parameters
     ----------
@@ -94,6 +97,17 @@ class Record:
         for env in [] if getattr(self.buffer, "closed", False) else envs:
             self.buffer.end_episode(self._first + env)
 
+    def _refuse_other_units(self) -> None:
+        """Gymnasium's wrappers convert an action on its way in, but not one that is reported."""
+        inner = self.env  # type: ignore[attr-defined]
+        while type(inner).__module__.startswith("gymnasium.wrappers."):
+            if (name := type(inner).__name__) in _CONVERTING:
+                raise ValueError(
+                    f"an intervention was reported from inside {name}, and so in other units than "
+                    f"the actions: put Record inside {name}, or the intervening wrapper outside it"
+                )
+            inner = inner.env
+
     def _each(self, name: str, function: Callable[..., Any], *values: Any) -> Any:
         """Apply a function to the corresponding arrays of observations, or of actions."""
         return map_arrays(lambda _, *arrays: function(*arrays), self._fields[name], *values)
@@ -133,6 +147,9 @@ class _RecordSingle(Record, gymnasium.Wrapper):
         self._obs, self._ended = self._each("obs", _copied, next_obs), terminated or truncated
         try:
             if real:
+                if (executed := intervention(info)) is not None:
+                    self._refuse_other_units()
+                    taken = executed
                 outcome = reward, self._obs, terminated, truncated
                 extras = self._extras and self._extras(info)
                 self.buffer.add(obs, taken, *outcome, self._first, extras)
@@ -248,15 +265,25 @@ class _RecordVector(Record, VectorWrapper):
         reward, terminated, truncated = (
             np.asarray(a)[rows] for a in [reward, terminated, truncated]
         )
-        steps = obs, action, reward, next_obs, terminated, truncated
         try:
             if len(rows):
+                action = self._executed(action, rows, info) if may_intervene(info) else action
+                steps = obs, action, reward, next_obs, terminated, truncated
                 extras = self._extras and self._extras_at(rows, info, was_reset)
                 self.buffer.add_vector(*steps, envs=self._first + envs[rows], extras=extras)
         except Exception:
             self._end_episodes(envs[rows])  # no window may pass over the missing steps
             raise
         return result
+
+    def _executed(self, actions: Any, rows: Any, info: dict[str, Any]) -> Any:
+        for place, row in enumerate(rows):
+            if (executed := intervention_at(info, row)) is not None:
+                self._refuse_other_units()
+                actions = self._each(
+                    "action", lambda a, b, n=place: replaced(a, n, b), actions, executed
+                )
+        return actions
 
     def _were_reset(self, ended: Any, info: Any) -> Any:
         if self._ale:  # with life_loss_info, an end need not reset
@@ -314,6 +341,9 @@ class _RecordPool(_RecordVector):
         self.env.send(actions, env_id)
 
     def _address(self, actions: Any, env_id: Any) -> None:
+        if isinstance(actions, Mapping):  # it may name the environments too
+            env_id = actions.get("env_id") if env_id is None else env_id
+            actions = actions if isinstance(self._fields["action"], dict) else actions["action"]
         self._envs = np.arange(self.num_envs) if env_id is None else np.array(env_id, np.int64)
         self._note(actions)
 

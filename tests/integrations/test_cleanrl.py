@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from ..support.environments import Corridor, Wanderer
+from ..support.environments import Corridor, Echo, Wanderer
 from ..support.helpers import assert_identical, run_python
 
 
@@ -78,3 +78,11 @@ def test_atari_frames_are_stored_once_with_no_option(ours):
 def test_it_does_not_import_stable_baselines3(ours):
     script = "import sys, replaymem.integrations.cleanrl; print('stable_baselines3' in sys.modules)"
     assert run_python(script) == "False\n"
+
+
+def test_an_intervention_is_stored_in_place_of_the_policys_action(ours):
+    rb = ours(99, Echo.observation_space, Echo.action_space, "cpu", 2)
+    for _, step in zip(range(30), steps(Echo, 2, lambda _: np.ones((2, 1))), strict=False):
+        rb.add(*step)
+    batch = rb.sample(200)
+    assert batch.actions.tolist() == batch.rewards.tolist() != [[1]] * 200

@@ -20,7 +20,7 @@ def steps_of(buffer, env):
     return buffer.take(ids[buffer.locate(ids).env == env])
 
 
-@pytest.mark.parametrize("style", ["send", "step", "in step"])
+@pytest.mark.parametrize("style", ["send", "step", "dict", "in step"])
 def test_each_environment_stores_what_it_gives_alone(make, style):
     options = {"max_episode_steps": 15}
     pool = make("CartPole-v1", num_envs=5, batch_size=5 if style == "in step" else 2, **options)
@@ -33,6 +33,9 @@ def test_each_environment_stores_what_it_gives_alone(make, style):
         actions = np.int32(obs[:, 0] * 1e4) % 2
         if style == "send":
             envs.send(actions, info["env_id"])
+            obs, *_, info = envs.recv()
+        elif style == "dict":
+            envs.send({"action": actions, "env_id": info["env_id"]})
             obs, *_, info = envs.recv()
         else:
             obs, *_, info = envs.step(actions, info["env_id"] if style == "step" else None)
@@ -69,7 +72,7 @@ def test_some_environments_are_reset_alone(make):
     pool = make("CartPole-v1", num_envs=3)
     envs = Record(pool, buffer := ReplayBuffer.for_env(pool, 99))
     envs.reset()
-    envs.step(np.zeros(3, int))
+    envs.step({"action": np.zeros(3, np.int32)})
     fresh = envs.reset(np.array([2, 1]))[0]
     envs.step(np.zeros(3, int))
     assert buffer.locate([3, 4, 5]).step.tolist() == [1, 0, 0]

@@ -13,7 +13,7 @@ from replaymem._buffer import description
 from replaymem._util.nested import map_arrays
 from replaymem.integrations.gymnasium import Record
 
-from ..support.environments import Wanderer
+from ..support.environments import Echo, Wanderer
 from ..support.helpers import ids_by_episode
 
 
@@ -313,3 +313,63 @@ def test_an_outer_wrappers_info_reaches_the_extras_of_a_last_step():
         env.step([1, 1])
     first = ids_by_episode(buffer)[0]
     assert buffer.take(first).extras["length"][-1] == len(first)
+
+
+@pytest.mark.parametrize("style", ["HIL-SERL", "flagged", "LeRobot", "older LeRobot"])
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_an_intervention_is_stored_in_place_of_the_policys_action(style, mode):
+    make = partial(Echo, style)
+    env = SyncVectorEnv([make] * 3, autoreset_mode=mode) if mode else wrappers.Autoreset(make())
+    env, given = Record(env, ReplayBuffer.for_env(env, 999)), np.ones(env.action_space.shape)
+    env.reset(seed=0)
+    for _ in range(60):
+        env.step(given)
+    steps = env.buffer.take(env.buffer.ids())
+    assert steps.action.ravel().tolist() == steps.reward.tolist()
+    assert set(steps.reward[steps.terminated]) == {1, 2, 3, 4}
+    assert (given == 1).all()
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_an_intervention_may_be_nested_or_none(vector):
+    class Nested(gymnasium.Wrapper):
+        def step(self, action):
+            *outcome, info = self.env.step(action["arm"])
+            own = info["intervene_action"]
+            return *outcome, {} if own is None else {"intervene_action": {"arm": own}}
+
+    env = Nested(Echo("None"))
+    env.action_space = spaces.Dict(arm=Echo.action_space)
+    env = SyncVectorEnv([partial(copy.deepcopy, env)] * 2) if vector else env
+    env = Record(env, ReplayBuffer.for_env(env, 99))
+    for seed in range(9):
+        env.reset(seed=seed)
+        env.step({"arm": np.ones(env.action_space["arm"].shape)})
+    steps = env.buffer.take(env.buffer.ids())
+    assert steps.action["arm"].ravel().tolist() == steps.reward.tolist() != [1] * len(env.buffer)
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_an_intervention_from_inside_a_rescaling_is_refused(vector):
+    env, kinds = (SyncVectorEnv([Echo]), wrappers.vector) if vector else (Echo(), wrappers)
+    env = kinds.RescaleAction(env, np.float32(-1), np.float32(1))
+    env = Record(env, ReplayBuffer.for_env(env, 99))
+
+    def play():
+        for seed in range(99):
+            env.reset(seed=seed)
+            env.step(np.zeros(env.action_space.shape, np.float32))
+
+    with pytest.raises(ValueError, match="put Record inside RescaleAction"):
+        play()
+    assert not env.buffer.take(env.buffer.ids()).action.any()
+
+
+def test_inside_other_wrappers_it_stores_the_steps_of_what_it_wraps():
+    inner = Record(Wanderer(), ReplayBuffer.for_env(Wanderer(), 99))
+    env = wrappers.TimeLimit(wrappers.NormalizeObservation(inner), 1)
+    for seed in range(3):
+        env.reset(seed=seed)
+        env.step(1)
+    alone = [play_alone(Wanderer(), seed, [1])[0] for seed in range(3)]
+    assert stored_episodes(inner.buffer) == sorted(alone)

@@ -49,3 +49,31 @@ class Corridor(gymnasium.Env):
         self.door += opens
         is_out = self.door == 5
         return np.eye(6, dtype=np.float32)[self.door], float(is_out), is_out or not opens, False, {}
+
+
+class Echo(gymnasium.Env):
+    """Pays the action that it executes. A person replaces about half of them, and reports that."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Box(0, 4, (1,))
+
+    def __init__(self, style="HIL-SERL"):
+        self.style = style
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        intervenes = bool(self.np_random.random() < 0.5)
+        own = self.np_random.integers(2, 5, 1).astype(np.float32)
+        info = {
+            "HIL-SERL": {"intervene_action": own} if intervenes else {},
+            "None": {"intervene_action": own if intervenes else None},
+            "flagged": {"intervene_action": own, "intervene_flag": intervenes},
+            "LeRobot": {"teleop_action": own, "is_intervention": intervenes},
+            "older LeRobot": {"action_intervention": own, "is_intervention": intervenes},
+        }[self.style]
+        executed = float((own if intervenes else action)[0])
+        return np.float32([self.steps]), executed, self.steps == 3, False, info
