@@ -7,7 +7,7 @@ from gymnasium import spaces, wrappers
 
 import replaymem
 
-from ..support.environments import Wanderer
+from ..support.environments import Echo, Wanderer
 from ..support.helpers import assert_frequencies, assert_identical
 
 BOX = spaces.Box(-9, 9, (2,))
@@ -204,12 +204,50 @@ def test_n_step_returns_take_the_models_gamma(sb3, ours, tmp_path):
     assert model.learn(4).replay_buffer.sample(99).discounts.min().item() == 0.125
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored", "ignore::ResourceWarning")
+def test_the_models_n_steps_gives_the_stock_buffers_weights(sb3, ours):
+    options = {"again": False, "gamma": 0.9, "n_steps": 3}
+    model = train(sb3, "DQN", None, replay_buffer_class=ours, **options)
+    assert_same_weights(model, train(sb3, "DQN", None, **options))
+
+
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
-def test_settings_that_the_model_and_the_buffer_disagree_on_are_named(sb3, ours):
-    with pytest.warns(UserWarning, match=r"gamma=0\.5, and the model has gamma=0\.9"):
-        dqn(sb3, ours, buffer_options={"n_steps": 3, "gamma": 0.5}, gamma=0.9)
-    with pytest.warns(UserWarning, match="the model's n_steps=3 is ignored"):
-        dqn(sb3, ours, n_steps=3)
+@pytest.mark.parametrize("options", [{"n_steps": 3}, {"buffer_options": {"n_steps": 3}}])
+def test_a_loaded_buffer_takes_the_new_models_n_steps(sb3, ours, options, tmp_path):
+    dqn(sb3, ours, Constant()).learn(20).save_replay_buffer(tmp_path / "buffer")
+    model = dqn(sb3, ours, Constant(), gamma=0.5, **options)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.learn(4).replay_buffer.sample(99).rewards.max() == 1.75
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"n_steps": 3, "gamma": 0.5}, r"gamma=0\.5, and the model gamma=0\.9"),
+        ({"n_steps": 1}, "n_steps=1, and the model n_steps=3"),
+    ],
+)
+def test_settings_that_contradict_the_model_are_refused(sb3, ours, options, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        dqn(sb3, ours, buffer_options=options, gamma=0.9, n_steps=3)
+    model = dqn(sb3, ours, gamma=0.9, n_steps=3).learn(4)
+    model.replay_buffer_kwargs = options
+    model.save(tmp_path / "model")
+    model = sb3.DQN.load(tmp_path / "model", model.env)  # one that was saved so still opens
+    with pytest.raises(ValueError, match=cause):
+        model.learn(4)
+
+
+def test_a_failed_save_leaves_the_old_file(sb3, ours, tmp_path):
+    model, folder = dqn(sb3, ours).learn(8), tmp_path / "new"
+    model.save_replay_buffer(str(folder / "buffer"))
+    model.learn(8).replay_buffer.unpicklable = (n for n in [])
+    with pytest.raises(TypeError, match="pickle"):
+        model.save_replay_buffer(folder / "buffer")
+    assert [path.name for path in folder.iterdir()] == ["buffer.pkl"]
+    model.load_replay_buffer(folder / "buffer")
+    assert len(model.replay_buffer.buffer) == 8
 
 
 @pytest.mark.parametrize("steps", [1, 7, 8, 43])
@@ -237,12 +275,145 @@ def test_a_buffer_built_for_the_same_spaces_can_take_its_place(sb3, ours, case):
     assert_same_weights(*models)
 
 
-def test_preloaded_actions_that_are_not_scaled_are_named(sb3, ours):
-    model = sb3.TD3("MlpPolicy", "Pendulum-v1", buffer_size=9, replay_buffer_class=ours)
-    model.replay_buffer.buffer.add_episode(np.zeros((2, 3)), [[2.0]], [0])
-    model.set_logger(sb3.common.logger.Logger(None, []))
-    with pytest.warns(UserWarning, match="scale_action"):
-        model.train(1)
+def td3(sb3, ours, env):
+    options = {"buffer_size": 99, "policy_kwargs": {"net_arch": [4]}, "seed": 0, "device": "cpu"}
+    return sb3.TD3("MlpPolicy", env, replay_buffer_class=ours, **options)
+
+
+def demonstration(env, actions):
+    source, count = replaymem.ReplayBuffer.for_env(env, 99), len(actions)
+    obs = np.zeros((count + 1, *env.observation_space.shape))
+    source.add_episode(obs, np.reshape(actions, (count, 1)), np.zeros(count))
+    return source
+
+
+@pytest.mark.parametrize(("bounds", "sign"), [((0, 4), "beyond ±1"), ((0, 1), "all lie within")])
+@pytest.mark.parametrize("assigned", [False, True])
+def test_a_model_refuses_actions_that_were_not_scaled(sb3, ours, bounds, sign, assigned):
+    env = Echo()
+    env.action_space = spaces.Box(*bounds, (1,))
+    model, actions = td3(sb3, ours, env).learn(3), np.linspace(*bounds, 41)[:, None]
+    replay, source = model.replay_buffer, demonstration(env, actions)
+    if assigned:
+        replay.buffer = demonstration(env, actions)
+    else:
+        replay.buffer.add_episode(np.zeros((42, 1)), actions, np.zeros(41))
+    for use in [model.learn, model.train]:
+        with pytest.raises(ValueError, match=f"{sign}.*preload"):
+            use(1)
+    replay.reset()
+    replay.preload(source, actions="scaled")  # the caller's word is taken
+    model.train(1)
+    replay.buffer = demonstration(env, model.policy.scale_action(actions))
+    model.train(1)
+
+
+def test_preload_scales_actions_as_the_model_does(sb3, ours):
+    env = gymnasium.make("Pendulum-v1")
+    model, actions = td3(sb3, ours, env), np.float32([[-1.836], [2], [0.3]])
+    source = demonstration(env, actions)
+    model.replay_buffer.preload(source)
+    model.replay_buffer.preload(source, actions="scaled")
+    stored = model.replay_buffer.buffer.take(range(6)).action
+    assert_identical(stored, np.concatenate([model.policy.scale_action(actions), actions]))
+    assert stored[0, 0] == pytest.approx(-0.918)
+    assert_identical(source.take(range(3)).action, actions)
+
+
+@pytest.mark.parametrize("chunk", [1, 50, 9999])
+def test_preload_keeps_episodes_and_flags(ours, chunk, monkeypatch):
+    monkeypatch.setattr("replaymem.integrations.sb3.preloading._CHUNK_BYTES", chunk)
+    number, rng = replaymem.Field((), "int64"), np.random.default_rng(0)
+    source = replaymem.ReplayBuffer(70, number, number, num_envs=3, extras={"a": number})
+    for turn in range(25):  # every state is the same, so only the source knows its episodes
+        rows, flags = 3 * turn + np.arange(3), rng.random((2, 3)) < 0.15
+        source.add_vector([0] * 3, rows, rows, [0] * 3, *flags, extras={"a": rows})
+    source.add_episode([0] * 5, range(75, 79), [1] * 4, [False, True, True, False], {"a": [0] * 4})
+    replay = ours(99, spaces.Discrete(1), spaces.Discrete(99), "cpu")
+    replay.buffer.add([0], [99], 0, [0], False)
+    replay.preload(source)
+    replay.buffer.add([0], [99], 0, [0], False)
+
+    def episodes(buffer):
+        found = [buffer.take(ids) for ids in ids_of_episodes(buffer)]
+        parts = [(s.action.ravel(), s.reward, s.terminated, s.truncated) for s in found]
+        return sorted(np.stack(part).tolist() for part in parts)
+
+    assert episodes(replay.buffer) == episodes(source) + [[[99], [0], [0], [0]]] * 2
+
+
+def ids_of_episodes(buffer):
+    ids = buffer.ids()
+    episode = buffer.locate(ids).episode
+    return [ids[episode == first] for first in np.unique(episode)]
+
+
+def test_a_terminal_step_in_mid_episode_ends_a_sum(ours):
+    replay = ours(9, BOX, spaces.Discrete(2), "cpu", n_steps=3, gamma=0.5)
+    source = replaymem.ReplayBuffer(9, **replay.buffer.fields)
+    obs, flags = np.arange(5).repeat(2).reshape(5, 2), [False, True, False, False]
+    source.add_episode(obs, np.zeros((4, 1)), [1, 2, 100, 200], flags)
+    replay.preload(source)
+    batch = replay._get_samples(np.arange(3))
+    assert batch.rewards.ravel().tolist() == [2, 2, 200]
+    assert batch.dones.ravel().tolist() == [1, 1, 0]
+    assert batch.next_observations[:, 0].tolist() == [2, 2, 4]
+
+
+def test_preload_transposes_images_and_takes_the_keys_that_it_has(ours):
+    image, cost = replaymem.Field((5, 4, 3), "uint8"), {"cost": replaymem.Field((), "float32")}
+    source = replaymem.ReplayBuffer(9, {"image": image, **cost}, cost["cost"], extras=cost)
+    frames = np.arange(120).reshape(2, 5, 4, 3)
+    source.add_episode({"image": frames, "cost": [0, 0]}, [1], [0], extras={"cost": [7]})
+    space = spaces.Dict(image=spaces.Box(0, 255, (3, 5, 4), np.uint8))
+    replay = ours(9, space, spaces.Discrete(2), "cpu", extras=cost)
+    replay.preload(source)
+    batch = replay.sample(1)
+    assert batch.next_observations["image"][0].tolist() == frames[1].transpose(2, 0, 1).tolist()
+    assert batch.extras["cost"].item() == 7
+
+
+def test_steps_that_form_no_episodes_are_not_preloaded_for_sums(ours):
+    single, summing = (ours(999, BOX, spaces.Discrete(2), "cpu", n_steps=n) for n in [1, 3])
+    source = replaymem.ReplayBuffer(999, **single.buffer.fields)
+    single.preload(source)
+    for step in range(200):
+        source.add([step, 0], [0], 0, [step + 1, 1e-3], False)
+    single.preload(source)
+    with pytest.raises(ValueError, match="silent_resets"):
+        summing.preload(source)
+    assert (len(single.buffer), len(summing.buffer)) == (200, 0)
+
+
+def test_a_refused_preload_changes_nothing(ours):
+    def source(last=0.0, action=0, count=2, width=2):
+        fields = replaymem.Field((width,), "float32"), replaymem.Field((), "float32")
+        built = replaymem.ReplayBuffer(99, *fields)
+        built.add_episode(np.zeros((count + 1, width)), np.zeros(count), np.zeros(count))
+        built.add_episode(np.full((2, width), last), [action], [0])
+        return built
+
+    replay = ours(9, BOX, spaces.Discrete(2), "cpu", store="float16")
+    add(replay, 0, 1)
+    for bad, cause in [
+        (source(last=1e9), "cannot hold"),
+        (source(action=0.5), "action"),
+        (source(count=9), "10 steps do not fit"),
+        (source(width=3), r"obs has shape \[3\], and this buffer's \[2\]"),
+        (replay.buffer, "itself"),
+        ("demos.hdf5", "got str"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            replay.preload(bad)
+    with pytest.raises(ValueError, match="'env' or 'scaled'"):
+        replay.preload(source(), actions="raw")
+    assert replay.buffer.locate(replay.buffer.ids()).open.tolist() == [True]
+
+
+def test_an_intervention_is_stored_scaled_in_place_of_the_policys_action(sb3, ours):
+    model = td3(sb3, ours, sb3.common.vec_env.DummyVecEnv([Echo] * 2)).learn(40)
+    steps = model.replay_buffer.buffer.take(range(40))
+    np.testing.assert_allclose(steps.action.ravel(), steps.reward / 2 - 1, atol=1e-6)
 
 
 @pytest.mark.parametrize("infos", [{}, {"episode": np.ones(2), "_episode": np.ones(2)}, None])
@@ -253,16 +424,6 @@ def test_gymnasiums_infos_are_ignored_unless_time_outs_must_be_read(ours, infos)
     assert len(buffer.buffer) == 2
     with pytest.raises(ValueError, match="pass handle_timeout_termination=False"):
         ours(8, BOX, spaces.Discrete(2), "cpu", 2).add(*step)
-
-
-def test_a_buffer_of_actions_within_narrow_bounds_is_named(ours):
-    buffer, rng = ours(99, BOX, spaces.Box(0, 1, (1,)), "cpu"), np.random.default_rng(0)
-    scaled, raw = (replaymem.ReplayBuffer(99, **buffer.buffer.fields) for _ in range(2))
-    for other, low in [(scaled, -1), (raw, 0)]:
-        other.add_episode(np.zeros((51, 2)), rng.uniform(low, 1, (50, 1)), np.zeros(50))
-    buffer.buffer = scaled
-    with pytest.warns(UserWarning, match="scale_action"):
-        buffer.buffer = raw
 
 
 def test_the_model_leaves_other_writers_episodes_open(sb3, ours):

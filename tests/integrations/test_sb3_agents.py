@@ -6,7 +6,7 @@ import pytest
 
 from replaymem import Field, ReplayBuffer
 
-from ..support.environments import Corridor, Wanderer
+from ..support.environments import Corridor, Echo, Wanderer
 from ..support.helpers import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -107,6 +107,33 @@ def test_priorities_are_refused_to_an_algorithm_that_would_never_set_them(sb3, o
         sb3.DQN("MlpPolicy", Corridor(), **options)
     own = type("Own", (sb3.DQN,), {"__module__": __name__})("MlpPolicy", Corridor(), **options)
     assert own.replay_buffer.buffer.alpha == 0.6
+
+
+@pytest.mark.parametrize("name", ["QRDQN", "TQC", "CrossQ"])
+def test_priorities_are_refused_to_sb3_contribs_algorithms(ours, extra, name):
+    kind, env = getattr(extra("sb3_contrib"), name), Corridor() if name == "QRDQN" else Echo()
+    options = {"replay_buffer_class": ours.ReplayBuffer, "replay_buffer_kwargs": {"alpha": 0.6}}
+    with pytest.raises(ValueError, match=f"{name} sets no priorities"):
+        kind("MlpPolicy", env, buffer_size=9, **options)
+
+
+def test_a_plain_dqn_draws_evenly_from_a_loaded_buffer_with_priorities(sb3, ours, tmp_path):
+    first = ours.PrioritizedDQN("MlpPolicy", Corridor(), **QUICK).learn(4)
+    first.replay_buffer.buffer.update_priorities(range(4), [0, 0, 0, 1])
+    first.save_replay_buffer(tmp_path / "buffer")
+    model, drawn = sb3.DQN("MlpPolicy", Corridor(), **QUICK).learn(2), set()
+    model.load_replay_buffer(tmp_path / "buffer")
+    sample = model.replay_buffer.sample
+    model.replay_buffer.sample = lambda *a, **k: drawn.update((b := sample(*a, **k)).ids) or b
+    model.train(1)
+    assert drawn == {0, 1, 2, 3}
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_hindsight_refuses_a_model_with_n_steps(sb3, ours):
+    env, kind = sb3.common.envs.BitFlippingEnv(3), ours.HerReplayBuffer
+    with pytest.raises(ValueError, match="single steps"):
+        sb3.DQN("MultiInputPolicy", env, n_steps=3, replay_buffer_class=kind)
 
 
 def test_a_step_follows_the_weighted_loss_and_sets_the_errors_as_priorities(sb3, ours):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -15,20 +14,20 @@ from ..._util.optional import needs
 from ...batches import Transitions
 from ...buffer import ReplayBuffer as _Buffer
 from .._stock_ring import StockRing
+from .preloading import copy_episodes
 
 with needs("This buffer", "stable-baselines3"):
-    from gymnasium import spaces
     from stable_baselines3.common import buffers, type_aliases
     from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
     from stable_baselines3.common.utils import get_device
+    from stable_baselines3.her import HerReplayBuffer
+
+    from .actions import needs_scaling, refuse_unscaled, scaled
+    from .saving import save_atomically
 
 _USUAL_GAMMA = 0.99
-_TELLING_ROWS = 32
-_SCALING = (
-    "SAC and TD3 expect them scaled to ±1, so pass those that you add yourself through "
-    "model.policy.scale_action"
-)
-_CALLERS = 8  # how far up the stack the model is looked for
+_WITHOUT_PRIORITIES = "stable_baselines3.", "sb3_contrib.", "sbx."
+_CALLERS = 9  # how far up the stack the model is looked for
 
 
 class _Samples(type_aliases.ReplayBufferSamples):
@@ -47,10 +46,11 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
 
     Parameters
     ----------
-    n_steps : int
-        Sum up to this many rewards.
+    n_steps : int, optional
+        Sum up to this many rewards. The default is the model's, or 1 without a model.
     gamma : float, optional
         The discount within those sums. The default is the model's, or 0.99 without a model.
+        Either option is refused if it contradicts the model.
     frame_stack : int, or a dict of them by key
         How many frames an observation stacks, so that each is stored once.
     stack_axis : 0 or -1, or a dict of them by key, optional
@@ -63,17 +63,18 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         Keys of each step's info to keep.
     alpha : float, optional
         Draw by priority, with weights to the power of the attribute `beta`. `PrioritizedDQN`
-        uses those, and stock algorithms are refused. With `extras` or `alpha`, a batch also has
-        `extras`, `ids` and `weights`.
+        uses those, and the algorithms of Stable-Baselines3 and sb3-contrib are refused. With
+        `extras` or `alpha`, a batch also has `extras`, `ids` and `weights`.
     """
 
     beta = 0.4
 
     # Defaults too for a buffer that was pickled without them.
     _taken_gamma: float | None = None  # while `gamma` is this, nobody has chosen another
+    _taken_steps: int | None = 1  # the same, for `n_steps`
     _last_reset: Any = None
     _by_priority = False
-    _warned: frozenset[str] = frozenset()
+    _scaled_until = 0  # the rows before this id have actions that a model can use
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         frame_stack: Any = 1,
         stack_axis: Any = None,
@@ -98,7 +99,8 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         self.device = get_device(device)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps = to_count("n_steps", n_steps, 1)
+        self.n_steps = 1 if n_steps is None else to_count("n_steps", n_steps, 1)
+        self._taken_steps = 1 if n_steps is None else None
         self.gamma = _USUAL_GAMMA if gamma is None else to_real("gamma", gamma, 1)
         self._taken_gamma = _USUAL_GAMMA if gamma is None else None
         both = observation_space, action_space
@@ -107,10 +109,16 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         if alpha is not None:
             self._by_priority = True
             self._follow_numpys_seed()
-        algorithm = type(self._follow_model(building=True))
-        if self._by_priority and algorithm.__module__.startswith("stable_baselines3."):
+        model = _calling_model()
+        if model is None or model.replay_buffer is not None:
+            return
+        self._take_settings(model)
+        if model.num_timesteps:  # it is being loaded, perhaps only to predict
+            return
+        self._refuse_contradictions(model)
+        if self._by_priority and _ignores_priorities(model):
             raise ValueError(
-                f"alpha would do nothing, since {algorithm.__name__} sets no priorities: use "
+                f"alpha would do nothing, since {type(model).__name__} sets no priorities: use "
                 "PrioritizedDQN, or a subclass of your own that sets them"
             )
 
@@ -118,50 +126,83 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         """The model has seeded NumPy's global stream, and knows nothing of the buffer's."""
         self._buffer.seed(int(np.random.randint(1 << 62, dtype=np.int64)))
 
-    def _follow_model(self, building: bool = False) -> Any:
-        """The model that is calling, if one is. It passes on neither its gamma nor its resets."""
+    def _follow_model(self) -> Any:
+        """The model that is calling, if one is. It passes on neither settings nor resets."""
         model = _calling_model()
-        if model is None or model.replay_buffer is not (None if building else self):
+        if model is None or model.replay_buffer is not self:
             return None
-        if self.gamma == self._taken_gamma:
-            self.gamma = self._taken_gamma = float(model.gamma)
-        elif self.n_steps > 1 and self.gamma != model.gamma:
-            self._warn_once(
-                f"the buffer discounts its {self.n_steps}-step returns by gamma={self.gamma}, and "
-                f"the model has gamma={model.gamma}"
-            )
-        if model.n_steps not in (1, self.n_steps):
-            self._warn_once(
-                f"the model's n_steps={model.n_steps} is ignored, and the buffer has n_steps="
-                f"{self.n_steps}; pass replay_buffer_kwargs={{'n_steps': {model.n_steps}}} instead"
-            )
+        self._take_settings(model)
+        self._refuse_contradictions(model)
+        self._check_new_actions()
         return model
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned |= {message}
-            warnings.warn(message, UserWarning, stacklevel=2)
+    def _take_settings(self, model: Any) -> None:
+        if self.gamma == self._taken_gamma:
+            self.gamma = self._taken_gamma = float(model.gamma)
+        if self.n_steps == self._taken_steps:
+            steps = model.replay_buffer_kwargs.get("n_steps") or model.n_steps
+            self.n_steps = self._taken_steps = to_count("n_steps", steps, 1)
+
+    def _refuse_contradictions(self, model: Any) -> None:
+        for name, differs in [
+            ("n_steps", model.n_steps not in (1, self.n_steps)),
+            ("gamma", self.n_steps > 1 and self.gamma != model.gamma),
+        ]:
+            if differs:
+                raise ValueError(
+                    f"the buffer has {name}={getattr(self, name)}, and the model {name}="
+                    f"{getattr(model, name)}: leave it out of replay_buffer_kwargs, or set "
+                    f"model.replay_buffer.{name}"
+                )
+        if self.n_steps > 1 and isinstance(self, HerReplayBuffer):
+            raise ValueError(
+                f"hindsight draws single steps, and the model has n_steps={self.n_steps}"
+            )
+
+    def _check_new_actions(self) -> None:
+        """Those of the rows that came through `buffer`, and not from the model or `preload`."""
+        if (head := self._head()) > self._scaled_until and needs_scaling(self.action_space):
+            with self._buffer.paused():
+                ids = np.arange(max(self._scaled_until, self._buffer.stats()["evicted"]), head)
+                refuse_unscaled(self._buffer.take(ids, ["action"]).action, self.action_space)
+        self._scaled_until = head
 
     def _adopt(self, other: _Buffer) -> None:
         if self._by_priority and getattr(other, "alpha", 0) is None:
             raise ValueError(f"that buffer has alpha=None, and this one {self._buffer.alpha}")
         super()._adopt(other)
-        self._last_reset = None
-        if self._holds_narrow_actions():
-            self._warn_once(f"the buffer's actions all lie in {self.action_space}; {_SCALING}")
+        self._last_reset, self._scaled_until = None, 0
 
-    def _holds_narrow_actions(self) -> bool:
-        """Whether they keep to bounds that are narrower than ±1, as scaled ones would not."""
-        space = self.action_space
-        if not isinstance(space, spaces.Box) or len(self._buffer) < _TELLING_ROWS:
-            return False
-        with self._buffer.paused():
-            ids = self._buffer.ids()
-            actions = self._buffer.get(ids[:: len(ids) // _TELLING_ROWS]).action.reshape(
-                -1, *space.shape
-            )
-        is_narrow = (space.low > -1).any() or (space.high < 1).any()
-        return bool(is_narrow and ((space.low <= actions) & (actions <= space.high)).all())
+    def preload(self, source: _Buffer, *, actions: Literal["env", "scaled"] = "env") -> None:
+        """Add every step of another buffer, such as a dataset of demonstrations.
+
+        Episodes and flags are kept, and of the extras and observed keys those that this buffer
+        has. Images are transposed if the model transposes them.
+
+        Parameters
+        ----------
+        source : replaymem.ReplayBuffer
+        actions : "env" or "scaled"
+            What the source holds. An environment's continuous actions are scaled to ±1, as SAC
+            and TD3 store them.
+
+        Raises
+        ------
+        ValueError
+            If the steps do not fit its fields or its capacity. The buffer is unchanged.
+        """
+        if actions not in ("env", "scaled"):
+            raise ValueError(f"actions must be 'env' or 'scaled', got {actions!r}")
+        if isinstance(source, _Buffer):  # it refuses this read if its steps form no episodes
+            with source.paused():
+                source.get(source.ids()[:1], self.n_steps)
+        is_checked = self._scaled_until == self._head() or not len(self._buffer)
+        copy_episodes(source, self._buffer, self._scaled if actions == "env" else np.asarray)
+        if is_checked:
+            self._scaled_until = self._head()
+
+    def _scaled(self, actions: NDArray[Any]) -> NDArray[Any]:
+        return scaled(actions, self.action_space)
 
     @property
     def dones(self) -> _Dones:
@@ -176,7 +217,10 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         if model is not None and model._last_episode_starts is not self._last_reset:
             self._end_episodes()
             self._last_reset = model._last_episode_starts
+        action = self._executed(action, infos, np.asarray if model is None else self._scaled)
         self._add((obs, next_obs, action, reward, done), timed_out, extras)
+        if model is not None:
+            self._scaled_until += self.n_envs
 
     def _extras_of(self, infos: Any) -> Any:
         if not self._shapes["extras"]:
@@ -190,30 +234,31 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw a batch of tensors, normalized by `env` if that is a `VecNormalize`."""
+        model = self._follow_model()
         with self._buffer.paused():
-            if not self._by_priority:
+            # Priorities that came in a loaded buffer would bias a loss that has no weights.
+            if not self._by_priority or _ignores_priorities(model):
                 return self._samples_of(self._draw_ids(batch_size), env)
             ids, weight = self._buffer.sample_ids(batch_size, beta=self.beta)
             return self._samples_of(ids, env, weight)
 
     def _get_samples(self, batch_inds: NDArray[Any], env: Any = None) -> Any:
+        self._follow_model()
         with self._buffer.paused():
             return self._samples_of(self._ids_at(batch_inds), env)
 
     def _samples_of(self, ids: NDArray[Any], env: Any, weight: Any = None) -> Any:
         """Writes must be paused."""
-        model = self._follow_model()
         batch, discounts = self._buffer.get(ids, self.n_steps), None
         batch.weight = batch.weight if weight is None else weight
         if self.n_steps == 1:
             rewards = self._normalize_reward(batch.reward[:, None], env)
         else:
-            rows, inside = self._buffer.walk(ids[:, None], np.arange(self.n_steps))
+            offsets = np.arange(self.n_steps)
+            rows, _ = self._buffer.walk(ids[:, None], offsets)
+            inside = offsets < batch.steps[:, None]  # a terminal step may end a sum in mid-episode
             rewards = self._buffer.take(rows, ["reward"]).reward
             rewards, discounts = self._sum(rewards, inside, env)
-        is_continuous = model is not None and isinstance(self.action_space, spaces.Box)
-        if is_continuous and abs(batch.action).max(initial=0) > 1.001:
-            self._warn_once(f"the buffer holds actions beyond ±1; {_SCALING}")
         return self._as_samples(batch, rewards, discounts, env)
 
     def _as_samples(self, batch: Transitions, rewards: Any, discounts: Any, env: Any) -> Any:
@@ -237,6 +282,9 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         return terms.sum(axis=1, keepdims=True), powers[inside.sum(axis=1, keepdims=True)]
 
 
+save_atomically(ReplayBuffer)
+
+
 class _Dones:
     """Takes the write with which a second `learn()` ends the last episode, and sets no flag.
 
@@ -255,8 +303,12 @@ class _Dones:
         raise TypeError("dones cannot be read: read the rows through .buffer")
 
 
+def _ignores_priorities(model: Any) -> bool:
+    return type(model).__module__.startswith(_WITHOUT_PRIORITIES)
+
+
 def _calling_model() -> Any:
-    frame = sys._getframe(2)
+    frame = sys._getframe(1)
     for _ in range(_CALLERS):
         if frame.f_back is None:
             break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -52,13 +53,14 @@ class PrioritizedDQN(DQN):
             self.replay_buffer_class = ReplayBuffer
         if not issubclass(self.replay_buffer_class, ReplayBuffer):
             raise TypeError("replay_buffer_class must be replaymem's ReplayBuffer, or a subclass")
-        given, steps = self.replay_buffer_kwargs, self.n_steps
-        self.replay_buffer_kwargs = {"alpha": self.alpha, "n_steps": steps} | given
-        self.n_steps = 1  # or Stable-Baselines3 warns that it is ignored
+        given = self.replay_buffer_kwargs
+        self.replay_buffer_kwargs = {"alpha": self.alpha} | given
         try:
-            super()._setup_model()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")  # it is not
+                super()._setup_model()
         finally:
-            self.replay_buffer_kwargs, self.n_steps = given, steps
+            self.replay_buffer_kwargs = given
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take steps on the weighted Huber loss, and give the rows their errors as priorities."""
