@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from replaymem import datasets
+from replaymem import Field, ReplayBuffer, datasets
 
 from ..support.environments import Corridor, Wanderer
 
@@ -105,23 +105,64 @@ def test_a_step_of_each_of_many_environments_joins_its_own(ours, torch, extra):
     sample = buffer.sample(99)
     steps, env = 3 - sample["index"] // 1100, sample["index"] % 1100
     assert sample["next", "reward"].ravel().tolist() == (steps * env).tolist()
-    with pytest.warns(UserWarning, match="pass it to add"):
-        buffer.extend(step)
+    with pytest.raises(ValueError, match="pass it to add"):
+        buffer.extend(step.clone().set("observation", zeros + 1))
+    with pytest.raises(ValueError, match="needs num_envs=1100"):
+        ours(9, n_step=3, num_envs=9).add(step)
     with pytest.raises(ValueError, match="one reward a step"):
         buffer.add(step.set(("next", "agents", "reward"), zeros))
 
 
-def test_later_batches_may_bring_more_and_transforms_may_hold_back(rl, ours, torch, batches):
+def test_an_entry_that_cannot_be_kept_is_refused(rl, ours, torch, batches):
     buffer = ours(99)
     buffer.extend(batches[0].exclude("collector"))
-    with pytest.warns(UserWarning, match="'loc' is left out"):
-        buffer.extend(batches[1].set("loc", torch.ones(3, 4)))
-    with pytest.warns(UserWarning, match="single steps"):
-        ours(99).extend(batches[1].set("recurrent_state", torch.ones(3, 4)))
+    for key, value in [("loc", torch.ones(3, 4)), ("mission", "go")]:
+        batches[1][key] = value
+        with pytest.raises(ValueError, match=rf"ExcludeTransform\('{key}', inverse=True\)"):
+            buffer.extend(batches[1])
+        buffer.append_transform(rl.envs.ExcludeTransform(key, inverse=True))
+    buffer.extend(batches[1])
     assert len(buffer) == 24
-    assert not len(
-        ours(9, transform=rl.envs.transforms.MultiStepTransform(9, 1)).extend(batches[2])
+
+
+def test_a_transform_may_hold_steps_back(rl, ours, batches):
+    transform = rl.envs.transforms.MultiStepTransform(9, 1)
+    assert not len(ours(9, transform=transform).extend(batches[2]))
+
+
+def test_bfloat16_is_widened(ours, batches):
+    batches[0]["value"] = batches[0]["observation"].bfloat16()
+    (buffer := ours(99)).extend(batches[0])
+    sample = buffer.sample(9)
+    assert (sample["value"] == sample["observation"].bfloat16()).all()
+
+
+def test_steps_that_are_sums_already_are_not_summed_again(rl, ours, batches):
+    summed = rl.data.MultiStep(0.9, 3)(batches[0])
+    with pytest.raises(ValueError, match="sums already"):
+        ours(99, n_step=3).extend(summed)
+    (plain := ours(99)).extend(summed)
+    sample = plain.sample(50)
+    wanted = summed["steps_to_next_obs"].ravel()[sample["index"]].tolist()
+    assert sample["steps_to_next_obs"].tolist() == wanted != [1] * 50
+    with pytest.raises(ValueError, match="sums already"):
+        ours(plain.buffer, n_step=3).sample(1)
+
+
+def test_a_recurrent_network_does_not_run_along_a_sample(rl, ours, torch, extra):
+    gru = rl.modules.GRUModule(input_size=2, hidden_size=3, in_key="observation", out_key="seen")
+    extras = rl.envs.Compose(rl.envs.InitTracker(), gru.make_tensordict_primer())
+    env = rl.envs.TransformedEnv(rl.envs.GymWrapper(Wanderer(reuse=False)), extras)
+    policy = extra("tensordict.nn").TensorDictSequential(
+        gru, rl.modules.RandomPolicy(env.action_spec)
     )
+    with torch.no_grad():
+        steps = env.rollout(30, policy, break_when_any_done=False)
+    (buffer := ours(99, alpha=1)).extend(steps)
+    sample = buffer.sample(50)
+    with rl.modules.set_recurrent_mode(True):  # as in every loss
+        torch.testing.assert_close(gru(sample.clone())["seen"], sample["seen"])
+    buffer.update_tensordict_priority(sample.set("td_error", sample["next", "reward"].abs()))
 
 
 def test_priorities_state_and_emptying(ours, torch, batches):
@@ -213,3 +254,110 @@ def test_the_dqn_trainer_learns_across_a_save_and_a_load(rl, ours, torch, extra,
     assert len(resumed.replay_buffer) == 1000
     assert q(torch.eye(6)[:5])[0].argmax(1).tolist() == [1, 0, 0, 1, 0]
     assert resumed.replay_buffer.sample()["priority_weight"].min() < 0.9
+
+
+def test_a_terminal_step_in_mid_episode_ends_a_sum(ours):
+    number = Field((), "float32")
+    source = ReplayBuffer(9, number, number, extras={"next": {"row": number}})
+    flags, extras = [False, True, False, False], {"next": {"row": range(4)}}
+    source.add_episode(range(5), [0] * 4, [1, 2, 100, 200], flags, extras)
+    sample = ours(source, n_step=3, gamma=0.5).sample(99)
+    keys = ["reward", "terminated", "observation", "row"]
+    found = {int(s["index"]): [s["next", key].item() for key in keys] for s in sample}
+    assert found == {0: [2, 1, 2, 1], 1: [2, 1, 2, 1], 2: [200, 0, 4, 3], 3: [200, 0, 4, 3]}
+
+
+LOSSES = [
+    "CQL", "CrossQ", "DDPG", "DiscreteCQL", "DiscreteIQL", "DiscreteSAC", "DQN", "IQL", "REDQ",
+    "SAC", "TD3", "TD3BC", "TQC",
+]  # fmt: skip
+
+
+@pytest.fixture
+def module(extra, torch):
+    class Constant(torch.nn.Module):
+        def __init__(self, *values):
+            super().__init__()
+            self.values = torch.nn.Parameter(torch.tensor(values))
+
+        def forward(self, obs, *others):
+            return tuple(value + 0 * obs for value in self.values)
+
+    def build(outputs, *inputs):
+        kind = extra("tensordict.nn").TensorDictModule
+        return kind(Constant(*outputs.values()), ["observation", *inputs], list(outputs))
+
+    return build
+
+
+def loss_of(name, rl, module, gamma):
+    kind, actors = getattr(rl.objectives, f"{name}Loss"), rl.modules
+    spec, choice = rl.data.Bounded(-1, 1, (1,)), rl.data.OneHot(2)
+    no_entropy = {"alpha_init": 1e-9, "fixed_alpha": True}
+    value = module({"state_value": [10.0]})
+    if name.startswith("Discrete") or name == "DQN":
+        key = "state_action_value" if name == "DiscreteIQL" else "action_value"
+        q, options = module({key: [10.0, 10.0 * (name == "DiscreteSAC")]}), {"action_space": choice}
+        actor = actors.ProbabilisticActor(
+            module({"logits": [0.0, 0.0]}), ["logits"], distribution_class=actors.OneHotCategorical
+        )
+        parts = {"DiscreteSAC": [actor, q], "DiscreteIQL": [actor, q, value]}.get(name)
+        parts = parts or [actors.QValueActor(q, spec=choice)]
+        options |= no_entropy | {"num_actions": 2} if name == "DiscreteSAC" else {}
+    else:
+        q = module({"state_action_value": [10.0] * (9 if name == "TQC" else 1)}, "action")
+        actor = actors.ProbabilisticActor(
+            module({"loc": [0.0], "scale": [1.0]}),
+            ["loc", "scale"],
+            spec=spec,
+            distribution_class=actors.TanhNormal,
+            return_log_prob=name == "REDQ",
+        )
+        plain = module({"action": [0.0]})
+        parts, options = {
+            "DDPG": ([plain, q], {}),
+            "TD3": ([plain, q], {"action_spec": spec}),
+            "TD3BC": ([plain, q], {"action_spec": spec}),
+            "IQL": ([actor, q, value], {}),
+            "REDQ": ([actor, q], no_entropy | {"min_alpha": 1e-9}),
+        }.get(name, ([actor, q], no_entropy))
+    loss = kind(*parts, **options)
+    loss.make_value_estimator(gamma=gamma)
+    return loss
+
+
+def sample_of(ours, action):
+    """Every reward is 1, so with values of 10 and gamma 0.9 the right target is 10 for any n."""
+    source = ReplayBuffer(99, Field((1,), "float32"), Field(action.shape, action.dtype))
+    source.add_episode(np.zeros((9, 1)), [action] * 8, np.ones(8), terminated=False)
+    return ours(source, n_step=5, gamma=0.9).sample(64)
+
+
+@pytest.mark.filterwarnings("ignore:No target network updater")
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_loss_has_the_right_target_and_refuses_another_gamma(rl, ours, module, name):
+    is_discrete = name.startswith("Discrete") or name == "DQN"
+    sample = sample_of(ours, np.int64([1, 0]) if is_discrete else np.float32([0]))
+    loss, targets = loss_of(name, rl, module, 0.9), []
+    estimate = loss.value_estimator.value_estimate
+    loss.value_estimator.value_estimate = lambda *a, **k: (
+        targets.append(estimate(*a, **k)) or targets[-1]
+    )
+    loss(sample.clone())
+    np.testing.assert_allclose(targets[0].detach(), 10, rtol=1e-5)
+    with pytest.raises(ValueError, match=r"gamma=0\.9, and the loss has gamma=0\.99"):
+        loss_of(name, rl, module, 0.99)(sample)
+
+
+@pytest.mark.filterwarnings("ignore:No target network updater")
+def test_the_distributional_loss_too(rl, ours, torch, extra):
+    class Peaked(torch.nn.Module):
+        def forward(self, obs):
+            return torch.tensor([[-9.0], [9], [-9]]).expand(len(obs), 3, 2)
+
+    support, spec = torch.tensor([0.0, 10, 20]), rl.data.OneHot(2)
+    q = rl.modules.DistributionalQValueActor(Peaked(), support=support, spec=spec)
+    sample, kind = sample_of(ours, np.int64([1, 0])), rl.objectives.DistributionalDQNLoss
+    assert kind(q, gamma=0.9)(sample)["loss"] < 1e-3  # all the target's mass lies on 10
+    with pytest.raises(ValueError, match="give them the same"):
+        kind(q, gamma=0.99)(sample)

@@ -7,7 +7,6 @@ import itertools
 import operator
 import tempfile
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,10 +21,22 @@ from ..._util.nested import map_arrays
 from ..._util.optional import needs
 from ...buffer import ReplayBuffer as _Buffer
 from ...fields import Field
-from .tensordicts import Rows, fitted, put_together, take_apart, warn_of_lost_order
+from .tensordicts import (
+    Rows,
+    apart_in_time,
+    check_for_sums,
+    fitted,
+    put_together,
+    refuse_summed,
+    take_apart,
+)
 
 with needs("This buffer", "torchrl"):
     import torch
+
+    from .discounts import follow_samples
+
+follow_samples()
 
 _LANES = 1024
 
@@ -45,7 +56,8 @@ class ReplayBuffer:
     batch_size : int, optional
         For `sample` without one, and for iterating.
     n_step, gamma, beta
-        As for `replaymem.ReplayBuffer.sample`. Give the loss the same gamma.
+        As for `replaymem.ReplayBuffer.sample`. With `n_step` above 1, a loss that has another
+        gamma refuses the samples.
     eps : float
         What is added to each priority.
     priority_key : key
@@ -127,10 +139,9 @@ class ReplayBuffer:
             data = transform.inv(data) if hasattr(transform, "inv") else data
             if data is None:  # it holds steps back until it has enough
                 return torch.empty(0, dtype=torch.int64)
-        rows, trajectories, priority, has_one_reward = take_apart(data, self.priority_key)
-        if self.n_step > 1 and not has_one_reward:
-            raise ValueError('n_step needs one reward a step, in ("next", "reward"), and no other')
-        warn_of_lost_order(data, self.n_step)
+        rows, trajectories, priority, _ = parts = take_apart(data, self.priority_key)
+        if self.n_step > 1:
+            check_for_sums(data, parts)
         if not np.isfinite(rows.reward.astype(np.float32)).all():
             raise ValueError("a reward is not finite")
         ended = rows.terminated | rows.truncated
@@ -140,9 +151,6 @@ class ReplayBuffer:
             going = len(set(trajectories.tolist()) - set(trajectories[ended].tolist()))
             buffer = self._buffer_for(rows, going)
             _check_values(rows := fitted(rows, buffer.fields), buffer)
-            if going > buffer.num_envs and self.n_step > 1:
-                message = f"{going:,} trajectories pass num_envs, so n-step windows are cut"
-                warnings.warn(message, UserWarning, stacklevel=2)
             is_used = priority is not None and buffer.alpha is not None
             priorities = self._priorities(priority, len(ids)) if is_used else None
             for start, stop in itertools.pairwise([*starts, len(ids)] if len(ids) else []):
@@ -159,8 +167,14 @@ class ReplayBuffer:
     def _buffer_for(self, rows: Rows, trajectories: int) -> _Buffer:
         given = {"obs": rows.obs, "action": rows.action, "extras": rows.extras}
         fields = map_arrays(lambda array: Field(array.shape[1:], array.dtype), given)
+        options: dict[str, Any] = {"num_envs": max(2 * trajectories, _LANES)} | self._options
+        lanes = options["num_envs"] if self.buffer is None else self.buffer.num_envs
+        if self.n_step > 1 and trajectories > lanes:
+            raise ValueError(
+                f"n_step needs num_envs={trajectories} to follow this batch's trajectories, and "
+                f"the buffer has {lanes}"
+            )
         if self.buffer is None:
-            options: dict[str, Any] = {"num_envs": max(2 * trajectories, _LANES)} | self._options
             fields["obs"] = narrowed(fields["obs"], options.pop("store", None))
             options.setdefault("stack_axis", stack_axes(fields["obs"], options.get("frame_stack")))
             self.buffer = _Buffer(self.storage.max_size, **fields, **options)
@@ -185,13 +199,15 @@ class ReplayBuffer:
             raise RuntimeError("cannot sample from an empty buffer")
         with self._writing:
             batch = self.buffer.sample(count, self.n_step, self.gamma, self.beta)
+            if self.n_step > 1:
+                refuse_summed(batch.extras)
             if self.n_step > 1 and "next" in batch.extras:  # those belong to a window's last step
                 last, _ = self.buffer.walk(batch.ids, batch.steps - 1)
                 batch.extras |= self.buffer.take(last, [("extras", "next")]).extras
-        steps = put_together(batch, self.n_step > 1)
+        steps = put_together(batch, self.gamma if self.n_step > 1 else None)
         if self.buffer.alpha is not None:
             steps["priority_weight"] = torch.from_numpy(batch.weight)
-        steps = steps.to(self.storage.device)
+        steps = apart_in_time(steps).to(self.storage.device)
         info = {key: steps[key] for key in ["index", "priority_weight"] if key in steps}
         for transform in self.transforms:
             steps = transform(steps)

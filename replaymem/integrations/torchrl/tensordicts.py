@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._util.nested import leaves
 from ..._util.optional import needs
 from ...batches import Transitions
 
@@ -18,7 +18,12 @@ with needs("This buffer", "torchrl"):
 Key = tuple[str, ...]
 
 _FLAGS = ["done", "terminated", "truncated"]
-_OF_A_SAMPLE = [("index",), ("priority_weight",), ("collector", "mask")]
+STEPS, NEXT_STEPS, GAMMA = (
+    "steps_to_next_obs",
+    ("next", "steps_to_next_obs"),
+    ("next", "n_step_gamma"),
+)
+_OF_A_SAMPLE = [("index",), ("priority_weight",), ("collector", "mask"), NEXT_STEPS, GAMMA]
 _REWARD, _TRAJECTORY = ("next", "reward"), ("collector", "traj_ids")
 
 
@@ -76,32 +81,48 @@ def take_apart(data: Any, priority_key: Any) -> Parts:
     return Parts(rows, trajectories, priority, has_one_reward and not has_others)
 
 
-def warn_of_lost_order(data: Any, n_step: int) -> None:
-    keys = [key if isinstance(key, tuple) else (key,) for key in data.keys(True, True)]
-    if data.ndim > 1 and any("recurrent_state" in key[-1] for key in keys):
-        _warn(
-            "a sample is of single steps, so do not run a recurrent network along it as a sequence"
-        )
-    is_unclear = data.ndim == 1 and len(data) > 1 and data.names != ["time"]
-    if n_step > 1 and is_unclear and _TRAJECTORY not in keys:
-        _warn(
-            "a batch with no trajectory ids is taken for consecutive steps of one environment; if "
-            'it is, name its axis "time", and if it is a step of each of several, pass it to add'
+def check_for_sums(data: Any, parts: Parts) -> None:
+    """Refuse a batch over which n-step sums would be wrong."""
+    rows = parts.rows
+    refuse_summed(rows.extras)
+    if not parts.has_one_reward:
+        raise ValueError('n_step needs one reward a step, in ("next", "reward"), and no other')
+    if data.ndim > 1 or data.names == ["time"] or data.get(_TRAJECTORY, None) is not None:
+        return
+    going = ~(rows.terminated | rows.truncated)[:-1]
+    jumps = np.zeros(len(going), bool)
+    for obs, next_obs in zip(leaves(rows.obs), leaves(rows.next_obs), strict=True):
+        jumps |= (obs[1:] != next_obs[:-1]).any(axis=tuple(range(1, obs.ndim)))
+    if 2 * (jumps & going).sum() > going.sum():
+        raise ValueError(
+            "most steps of this batch do not start where the one before ended: if it is a step of "
+            'each of several environments, pass it to add; if it is of one, name its axis "time"'
         )
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, UserWarning, stacklevel=4)
+def refuse_summed(extras: dict[str, Any]) -> None:
+    if STEPS in extras:
+        raise ValueError(
+            f"steps that have {STEPS!r} are sums already: use either n_step or TorchRL's MultiStep"
+        )
+
+
+def _cannot_keep(key: Key, cause: str) -> ValueError:
+    name = repr(key[0] if len(key) == 1 else key)
+    return ValueError(
+        f"{name} cannot be kept, since {cause}: exclude it from the batch, or give the buffer "
+        f"transform=ExcludeTransform({name}, inverse=True)"
+    )
 
 
 def fitted(rows: Rows, fields: dict[str, Any]) -> Rows:
-    """Without the extras that the buffer has no field for, and with a lone observation bare."""
+    """Without a collector's own entries if they have no field, and with a lone observation bare."""
 
-    def held(extras: dict[str, Any], wanted: Any) -> dict[str, Any]:
-        for key in extras.keys() - wanted.keys() - {"collector", *_FLAGS}:
-            _warn(f"{key!r} is left out, since the buffer was built without it")
+    def held(extras: dict[str, Any], wanted: Any, path: Key = ()) -> dict[str, Any]:
+        if lacking := extras.keys() - wanted.keys() - {"collector", *_FLAGS}:
+            raise _cannot_keep((*path, min(lacking)), "the buffer was built without it")
         return {
-            key: held(part, wanted[key])
+            key: held(part, wanted[key], (*path, key))
             if isinstance(part, dict) and isinstance(wanted[key], dict)
             else part
             for key, part in extras.items()
@@ -116,10 +137,13 @@ def fitted(rows: Rows, fields: dict[str, Any]) -> Rows:
 def _arrays(steps: Any) -> dict[Key, NDArray[Any]]:
     arrays = {}
     for key, value in steps.items(include_nested=True):
+        path = key if isinstance(key, tuple) else (key,)
         if is_non_tensor(value):
-            warnings.warn(f"{key!r} is left out, since it is no tensor", UserWarning, stacklevel=4)
-        elif torch.is_tensor(value):
-            arrays[key if isinstance(key, tuple) else (key,)] = value.numpy(force=True)
+            raise _cannot_keep(path, "it is no tensor")
+        if torch.is_tensor(value):
+            arrays[path] = (value.float() if value.dtype == torch.bfloat16 else value).numpy(
+                force=True
+            )
     return arrays
 
 
@@ -145,8 +169,8 @@ def _nested(arrays: dict[Key, Any]) -> dict[str, Any]:
     return nested
 
 
-def put_together(batch: Transitions, summed: bool) -> Any:
-    """If the rewards are `summed` over several steps, they replace any among the extras."""
+def put_together(batch: Transitions, gamma: float | None) -> Any:
+    """If rewards were summed, with `gamma`, the sums replace any reward among the extras."""
 
     def of(part: Any, name: str = "") -> Any:
         return TensorDict(_as_dicts(part if isinstance(part, dict) else {name: part}), [len(batch)])
@@ -158,11 +182,20 @@ def put_together(batch: Transitions, summed: bool) -> Any:
     steps = of(batch.obs, "observation").update(of({"action": batch.action} if has_action else {}))
     steps["next"] = of(batch.next_obs, "observation").update(of(outcome))
     steps.update(of(batch.extras))
-    if summed:
+    if gamma is not None:
         steps[_REWARD] = torch.from_numpy(outcome["reward"])
-        steps["steps_to_next_obs"] = torch.from_numpy(batch.steps[:, None].astype(np.int64))
+        steps[STEPS] = torch.from_numpy(batch.steps[:, None].astype(np.int64))
+        steps[GAMMA] = torch.full((len(batch), 1), gamma, dtype=torch.float32)
+    if STEPS in steps:
+        steps[NEXT_STEPS] = steps[STEPS]
     steps["index"] = torch.from_numpy(batch.ids)
     return steps
+
+
+def apart_in_time(steps: Any) -> Any:
+    """A loss runs a recurrent network along the last axis, so each step gets one of its own."""
+    names = (key if isinstance(key, str) else key[-1] for key in steps.keys(True, True))
+    return steps.unsqueeze(-1) if any("recurrent_state" in name for name in names) else steps
 
 
 def _as_dicts(nested: Any) -> Any:
