@@ -105,7 +105,27 @@ def test_a_refused_call_changes_no_shard(buffer):
     assert (buffer.stats(), buffer.get(buffer.ids()).reward.tolist()) == before
 
 
-def test_a_lost_shard_comes_back_while_the_other_serves(ray, buffer, tmp_path):
+def test_a_lost_shard_is_an_error_until_it_is_allowed(ray, buffer, tmp_path):
+    buffer.save(tmp_path)
+    saved, ids, other = pairs(buffer), buffer.ids(), pickle.loads(pickle.dumps(buffer))
+    walk(buffer, [200, 201], env=1)
+    kill(ray, buffer, 1)
+    for call in [
+        lambda: buffer.sample(1),
+        lambda: len(buffer),
+        lambda: walk(other, [300, 301], env=1),
+        lambda: buffer.update_priorities(ids, np.ones(9)),
+        lambda: buffer.save(tmp_path),
+    ]:
+        with pytest.raises(RuntimeError, match="shard 1 was lost"):
+            call()
+    buffer.allow_loss = True
+    assert pairs(pickle.loads(pickle.dumps(buffer))) == saved
+    assert other.stats()["restarts"] == 1
+
+
+def test_an_allowed_loss_comes_back_while_the_other_serves(ray, buffer, tmp_path):
+    buffer.allow_loss = True
     buffer.save(tmp_path / "saved")
     saved, old_ids = pairs(buffer), buffer.ids()
     walk(buffer, [7, 8])
@@ -126,6 +146,9 @@ def test_a_shard_that_is_slow_to_return_is_not_asked(ray, buffer, tmp_path):
     manifest.unlink()
     os.mkfifo(manifest)  # the restart waits here
     kill(ray, buffer, 1)
+    with pytest.raises(RuntimeError, match="shard 1 was lost"):  # and it does not wait for ever
+        buffer.sample(1)
+    buffer.allow_loss = True
     buffer.sample(1)
     send, asked = buffer._cluster._send, set()
     buffer._cluster._send = lambda *call: (asked.update(call[1]), send(*call))[1]
@@ -136,6 +159,7 @@ def test_a_shard_that_is_slow_to_return_is_not_asked(ray, buffer, tmp_path):
 
 
 def test_a_shard_takes_no_other_buffers_rows(ray, buffer, tmp_path):
+    buffer.allow_loss = True
     buffer.save(tmp_path)
     with ShardedBuffer.load(tmp_path) as other:
         walk(other, [500, 501], env=1)
@@ -146,6 +170,7 @@ def test_a_shard_takes_no_other_buffers_rows(ray, buffer, tmp_path):
 
 
 def test_a_retried_add_is_stored_once_even_across_a_restart(ray, buffer, tmp_path, monkeypatch):
+    buffer.allow_loss = True
     sent, call = [], buffer._cluster.call
     with monkeypatch.context() as patch:
         patch.setattr(buffer._cluster, "call", lambda *both: sent.append(both) or call(*both))
@@ -281,7 +306,7 @@ def test_hindsight_and_mixtures_take_a_sharded_buffer():
     with sharded:
         for source in [sharded, Mixture([plain, sharded])]:
             options = {"strategy": "final", "share": 1, "goal": "goal", "achieved": "at"}
-            batch = hindsight(source, 99, lambda at, goal: goal - at, **options)
+            batch = hindsight(source, 99, lambda at, goal: goal - at, terminated_fn=None, **options)
             assert (batch.reward == plain.locate(batch.action).after).all()
         assert source.update(batch.ids, reward=-batch.action) == 99
         assert (source.take(batch.ids).reward == -batch.action).all()
@@ -301,7 +326,8 @@ def test_a_priority_that_comes_with_a_row_reaches_every_shard(buffer):
 
 def test_options_change_on_loading_and_outlast_a_restart(ray, buffer, tmp_path):
     buffer.save(tmp_path / "saved")
-    with ShardedBuffer.load(tmp_path / "saved", capacity=4, alpha=None, num_envs=4) as loaded:
+    options = {"capacity": 4, "alpha": None, "num_envs": 4, "allow_loss": True}
+    with ShardedBuffer.load(tmp_path / "saved", **options) as loaded:
         walk(loaded, [7, 8], env=3)
         kill(ray, loaded, 0)
         assert pairs(loaded) == [(4, 5), (5, 6), (102, 103), (7, 8)]
@@ -309,3 +335,27 @@ def test_options_change_on_loading_and_outlast_a_restart(ray, buffer, tmp_path):
         assert loaded.update([8], reward=[1]) == 0  # an id of the shard's earlier life
     with pytest.raises(ValueError, match="limit= is for one machine"):
         ShardedBuffer(9, *SCALARS, limit=RateLimit(1))
+
+
+def test_steps_that_would_fill_only_some_shards_are_refused():
+    with ShardedBuffer(40, *SCALARS) as buffer:
+        buffer.add_episode([0, 1], [0], [0])
+        with pytest.raises(ValueError, match="num_envs=1 would fill only part of 2 shards"):
+            walk(buffer, [5, 6])
+        assert pairs(buffer) == [(0, 1)]
+
+
+def test_a_terminal_step_may_lie_in_mid_episode(buffer):
+    buffer.clear()
+    flags = [False, True, False]
+    buffer.add_episode(range(4), [0] * 3, [1] * 3, terminated=flags)
+    buffer.extend(range(3), [0] * 3, [1] * 3, range(1, 4), flags, env=1, goes_on=flags)
+    assert buffer.take(buffer.ids()).terminated.tolist() == flags * 2
+    assert buffer.locate(buffer.ids()).step.tolist() == [0, 1, 2] * 2
+
+
+def test_a_vector_step_may_be_of_bfloat16(buffer, extra):
+    torch = extra("torch")
+    obs = torch.tensor([50, 60], dtype=torch.bfloat16)
+    buffer.add_vector(obs, [0, 0], obs, obs + 1, [0, 0], [0, 0], priority=obs)
+    assert {(50, 51), (60, 61)} < set(pairs(buffer))

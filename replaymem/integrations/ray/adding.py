@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import secrets
 import threading
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..._buffer.joined import Joined
 from ..._os.forks import at_fork
-from ..._util.coerce import to_count, to_indexes
+from ..._util.coerce import to_count, to_indexes, to_numbers
 from ..._util.nested import map_arrays
 from ...buffer import ReplayBuffer
 from .cluster import Cluster
@@ -43,10 +42,10 @@ class ShardedAdding(Joined):
     def _add(self, method: str, calls: Mapping[int, tuple[Any, Any]]) -> dict[int, Added]:
         """Each call has its positional arguments, and then its keywords."""
         if method != "add_episode" and self._checker.num_envs < self._count:
-            message = (
-                f"num_envs={self._checker.num_envs} leaves some of the {self._count} shards empty"
+            raise ValueError(
+                f"each environment writes to one shard, so num_envs={self._checker.num_envs} would "
+                f"fill only part of {self._count} shards: use fewer shards, or add_episode"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
         _writer.serial += 1
         stamp = _writer.name, _writer.serial, method
         added = self._cluster.call("add", {shard: (*stamp, *call) for shard, call in calls.items()})
@@ -97,11 +96,12 @@ class ShardedAdding(Joined):
         named = np.arange(self._checker.num_envs) if envs is None else to_indexes("envs", envs)
         (local_envs, shards), fields = np.divmod(named, self._count), self.fields
         shapes = fields["obs"], fields["action"], None, fields["obs"], None, None, None
+        priority = None if priority is None else to_numbers("priority", priority)
         calls = {}
         for shard in np.unique(shards).tolist():
             own = shards == shard
             arguments = map_arrays(
-                lambda _, rows, own=own: np.asarray(rows)[own],
+                lambda _, rows, own=own: to_numbers("a step", rows)[own],
                 (*shapes, fields["extras"]),
                 (*step, local_envs, extras),
             )
@@ -121,12 +121,13 @@ class ShardedAdding(Joined):
         env: int = 0,
         extras: Any = None,
         priority: Any = None,
+        goes_on: Any = None,
     ) -> NDArray[np.int64]:
         """As `ReplayBuffer.extend`."""
         self._checker.end_episode(to_count("env", env))
         local_env, shard = divmod(operator.index(env), self._count)
         steps = obs, action, reward, next_obs, terminated, truncated
-        options = {"env": local_env, "extras": extras, "priority": priority}
+        options = {"env": local_env, "extras": extras, "priority": priority, "goes_on": goes_on}
         first = self._add("extend", {shard: (steps, options)})[shard].first_id
         return first + self._count * np.arange(len(reward), dtype=np.int64)
 

@@ -17,9 +17,10 @@ from . import checkpoints, shard
 
 with needs("ShardedBuffer", "ray"):
     import ray
-    from ray.exceptions import RayActorError, RayTaskError
+    from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 
 _ACTOR_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+_RETRIES = 3  # outlasts a hiccup of the network, but not a shard that has nowhere to restart
 
 
 def portion(total: int, shards: int, number: int) -> int:
@@ -31,6 +32,8 @@ def shard_seeds(seed: np.random.SeedSequence, shards: int) -> list[int]:
 
 
 class Cluster:
+    allows_loss = False
+
     def __init__(
         self,
         options: spec.Spec,
@@ -42,7 +45,7 @@ class Cluster:
         if not ray.is_initialized():  # a remote call would start one, with Ray's own defaults
             raise RuntimeError("call ray.init before building a ShardedBuffer")
         self.name, self.count = secrets.token_hex(16), count
-        self._methods: dict[tuple[int, str, int], Any] = {}
+        self._methods: dict[tuple[int, int], Any] = {}
         self._probes: dict[int, Any] = {}  # a call that waits for each shard that is down
         if checkpoint is not None:
             self.restore_from(checkpoint)
@@ -64,33 +67,38 @@ class Cluster:
         files = checkpoints.read_manifest(folder)["files"]
         shard.remember(f"{self.name}/checkpoint", json.dumps([str(folder), files]))
 
-    def _send(self, method: str, calls: Calls, retries: int) -> dict[int, Any]:
+    def _send(
+        self, method: str, calls: Calls, retries: int, anyway: bool = False
+    ) -> dict[int, Any]:
         if not self._actors:
             raise ValueError("the buffer is closed")
         return {
-            number: self._method(number, method, retries).remote(*arguments)
-            for number, arguments in calls.items()
+            number: self._answer(number, retries).remote(anyway or self.allows_loss, method, *call)
+            for number, call in calls.items()
         }
 
-    def _method(self, number: int, method: str, retries: int) -> Any:
+    def _answer(self, number: int, retries: int) -> Any:
         """Kept, since setting its options takes as long as sending a call."""
-        if (key := (number, method, retries)) not in self._methods:
-            plain = getattr(self._actors[number], method)
+        if (key := (number, retries)) not in self._methods:
+            plain = self._actors[number].answer
             self._methods[key] = plain.options(max_task_retries=retries) if retries else plain
         return self._methods[key]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_methods": {}, "_probes": {}}
 
-    def call(self, method: str, calls: Calls) -> dict[int, Any]:
-        """Each shard's reply. It waits for one that is restarting."""
-        try:
-            replies = {n: _reply(sent) for n, sent in self._send(method, calls, -1).items()}
-        except RayActorError as error:
-            raise ValueError(
-                "the buffer is closed, or the process that built it has ended"
-            ) from error
-        for number in replies:
+    def call(self, method: str, calls: Calls, anyway: bool = False) -> dict[int, Any]:
+        """Each shard's reply. One that was lost gives it only if that is allowed, or `anyway`."""
+        replies, retries = {}, -1 if self.allows_loss else _RETRIES
+        for number, sent in self._send(method, calls, retries, anyway).items():
+            try:
+                replies[number] = _reply(sent)
+            except ActorUnavailableError as error:
+                raise shard.lost(number) from error
+            except RayActorError as error:
+                raise ValueError(
+                    "the buffer is closed, or the process that built it has ended"
+                ) from error
             self._probes.pop(number, None)
         return replies
 
@@ -98,7 +106,9 @@ class Cluster:
         return list(self.call(method, dict.fromkeys(range(self.count), arguments)).values())
 
     def call_living(self, method: str, calls: Calls) -> dict[int, Any]:
-        """The replies of the shards that are up."""
+        """The replies of the shards that are up, if a loss is allowed, and otherwise of all."""
+        if not self.allows_loss:
+            return self.call(method, calls)
         for number, probe in list(self._probes.items()):
             if ray.wait([probe], timeout=0)[0]:
                 self._probes.pop(number, None)

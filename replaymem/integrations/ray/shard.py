@@ -45,6 +45,13 @@ def forget(prefix: str) -> None:
     internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace="replaymem")
 
 
+def lost(number: int) -> RuntimeError:
+    return RuntimeError(
+        f"shard {number} was lost, with all its changes since the last save: load a checkpoint, or "
+        "set allow_loss=True to go on without them"
+    )
+
+
 Ceiling = tuple[float, float]  # the priority that new rows get, and its mass
 
 
@@ -97,6 +104,12 @@ class Shard(Member):
         self._extended = saved.get("extended", {})
         if resuming:
             self._life = saved["life"]
+
+    def answer(self, allows_loss: bool, method: str, *arguments: Any) -> Any:
+        """Every call comes through here, so that none is answered from what a loss has left."""
+        if self._restarts and not allows_loss:
+            raise lost(self._number)
+        return getattr(self, method)(*arguments)
 
     def _refuse(self, ids: Ids, bad: NDArray[np.bool_], fate: str) -> None:
         if bad.any():

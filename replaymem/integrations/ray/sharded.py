@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..._buffer import epochs, spec
 from ..._buffer.joined import Calls, Need, merge
 from ..._util.apportion import apportion
-from ..._util.coerce import to_count, to_real, to_seed
+from ..._util.coerce import to_count, to_flag, to_real, to_seed
 from ..._util.errors import NothingToDrawError
 from ..._util.interrupts import holding
 from ...batches import Transitions
@@ -30,14 +30,17 @@ _MAX_SHARDS = 1024
 class ShardedBuffer(ShardedAdding):
     """A `ReplayBuffer` spread over Ray actors. Pass it to tasks and actors as any argument.
 
-    Environment `e` writes to shard ``e % shards``, and episodes go to each in turn. A shard that
-    is lost comes back from the last `save`, or empty; sampling goes on from the others meanwhile,
-    and its priorities are not updated. Draws have the distribution and weights of one buffer.
+    Environment `e` writes to shard ``e % shards``, and episodes go to each in turn. Draws have
+    the distribution and weights of one buffer. Once a shard is lost, calls that need it raise
+    `RuntimeError`.
 
     Parameters
     ----------
     shards : int
         Each holds an equal part of `capacity`.
+    allow_loss : bool
+        Go on when a shard is lost. It comes back from the last `save`, or empty. Meanwhile the
+        others are sampled, and its priorities are not updated.
     actor_options : dict, optional
         Ray's options for the actors, such as ``{"memory": 8e9}``.
     **options
@@ -51,6 +54,7 @@ class ShardedBuffer(ShardedAdding):
         action: Fields,
         *,
         shards: int = 2,
+        allow_loss: bool = False,
         actor_options: Mapping[str, Any] | None = None,
         seed: int | None = None,
         **options: Any,
@@ -60,11 +64,13 @@ class ShardedBuffer(ShardedAdding):
                 f"{local[0]}= is for one machine, and a ShardedBuffer does not take it"
             )
         shards = to_count("shards", shards, 1, _MAX_SHARDS)
+        allow_loss = to_flag("allow_loss", allow_loss)
         self._spec = ReplayBuffer(1, obs, action, **options)._spec
         self._spec["capacity"] = to_count("capacity", capacity, shards)
         sequence = to_seed(seed)
         self._prepare(np.random.default_rng(sequence.spawn(1)[0]))
         self._cluster = Cluster(self._spec, shards, sequence, actor_options)
+        self.allow_loss = allow_loss
 
     def _prepare(self, stream: np.random.Generator) -> None:
         arguments = spec.arguments(self._spec | {"capacity": 1, "compress": False})
@@ -97,6 +103,15 @@ class ShardedBuffer(ShardedAdding):
     def shards(self) -> int:
         """How many shards it has."""
         return self._cluster.count
+
+    @property
+    def allow_loss(self) -> bool:
+        """Whether it goes on when a shard is lost. Set it here, and later copies have it too."""
+        return self._cluster.allows_loss
+
+    @allow_loss.setter
+    def allow_loss(self, allowed: bool) -> None:
+        self._cluster.allows_loss = to_flag("allow_loss", allowed)
 
     @property
     def num_envs(self) -> int:
@@ -212,14 +227,15 @@ class ShardedBuffer(ShardedAdding):
 
     def stats(self) -> dict[str, Any]:
         """As `ReplayBuffer.stats`, over all shards, and with how many `restarts` they have had."""
-        parts = self._cluster.call_all("stats")
+        calls = dict.fromkeys(range(self.shards), ())
+        parts = list(self._cluster.call("stats", calls, anyway=True).values())
         return {
             key: (max if key == "max_priority" else sum)(part[key] for part in parts)
             for key in parts[0]
         }
 
     def __len__(self) -> int:
-        return int(self.stats()["size"])
+        return sum(part["size"] for part in self._cluster.call_all("stats"))
 
     @property
     def nbytes(self) -> int:
@@ -253,6 +269,7 @@ class ShardedBuffer(ShardedAdding):
         cls,
         path: str | os.PathLike[str],
         *,
+        allow_loss: bool = False,
         actor_options: Mapping[str, Any] | None = None,
         capacity: int | None = None,
         alpha: float | None = spec.KEEP,
@@ -261,6 +278,7 @@ class ShardedBuffer(ShardedAdding):
     ) -> ShardedBuffer:
         """Start new shards from what `save` wrote. Options change as in `ReplayBuffer.load`."""
         changes = spec.check_changes(alpha=alpha, num_envs=num_envs, compress=compress)
+        allow_loss = to_flag("allow_loss", allow_loss)
         folder, buffer = Path(path).absolute(), cls.__new__(cls)
         manifest = checkpoints.read_manifest(folder)
         if capacity is not None:
@@ -274,6 +292,7 @@ class ShardedBuffer(ShardedAdding):
             raise ValueError(f"the manifest in {folder} is damaged: {error!r}") from error
         shards, seed = len(manifest["files"]), np.random.SeedSequence()
         buffer._cluster = Cluster(buffer._spec, shards, seed, actor_options, folder)
+        buffer.allow_loss = allow_loss
         return buffer
 
     def close(self) -> None:
