@@ -6,7 +6,7 @@ RUNS ?= 20000
 # Further requirements for a new environment, such as a CPU build of PyTorch.
 PINS ?=
 # The commit of each release that was the first to write some format.
-RELEASES := 1991538
+RELEASES := 1991538 768ca1a
 SOURCES := setup.py $(shell find replaymem -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 CORE := .venvs/build/core
 CORE_TESTS := tests/memory tests/stats/test_running_stats.py \

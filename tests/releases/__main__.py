@@ -1,7 +1,8 @@
 """python -m tests.releases TREE...: compares the working tree with releases that are built there.
 
 Each release writes every kind of file. It and the working tree then read their own copies, and go
-on using what they read. All that the release finds, the working tree must find too.
+on using what they read. All that the release finds, the working tree must find too, unless the
+changelog lists the call as changed. Nothing can excuse a change to what was stored.
 """
 
 import json
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import ray_sandbox
 
-from .compare import differences, interface_breaks
+from .compare import differences, interface_breaks, unlisted
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -41,7 +42,10 @@ def faults(release):
             used.rename(Path(folder, f"used {len(readings)}"))
     interfaces = [run(tree, "interface.py") for tree in [release, ROOT]]
     print(f"{release.name}: {len(readings[0])} stored things, {len(interfaces[0])} public names")
-    return [*differences(*readings), *interface_breaks(*interfaces)]
+    breaks = [*differences(*readings), *interface_breaks(*interfaces)]
+    logs = [tree / "CHANGELOG.md" for tree in [ROOT, release]]
+    texts = [log.read_text(encoding="utf-8") for log in logs if log.exists()]
+    return [f"{release.name}: {message}" for message in unlisted(breaks, *texts)]
 
 
 if __name__ == "__main__":

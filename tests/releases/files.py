@@ -1,6 +1,6 @@
 """python files.py REPORT write|read FOLDER: stores one of everything, or reads it and uses it.
 
-Every release runs this, so it calls only what the first one had.
+Every release runs this, so what the first one lacked is under `HAS_EPISODES`.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from replaymem import Field, prefs, training
 from replaymem.cli import main
 from replaymem.compat.shared_running_stats import NumpySharedRunningStats
 
+HAS_EPISODES = hasattr(rm, "Mixture")
 NESTED = {"image": Field((4, 20, 20), "uint8"), "rest": (Field(3, "float32", "float16"),)}
 EVERYTHING = {"frame_stack": {"image": 4}, "alpha": 0.6, "compress": True, "num_envs": 3}
 EVERYTHING["extras"] = {"cost": Field(2, "float64")}
@@ -36,6 +37,9 @@ BUFFERS = {
     # Its rows, its tree and its frames each reach past a huge page.
     "large": (600_000, Field((2, 6000), "uint8"), {"frame_stack": 2, "alpha": 0.5}, 900),
 }
+if HAS_EPISODES:
+    LIMITED = EVERYTHING | {"summed": ["cost"], "limit": rm.RateLimit(2, slack=1e6)}
+    BUFFERS["limited"] = (100, NESTED, LIMITED, 60)
 
 
 def each_field(function, fields):
@@ -83,6 +87,10 @@ def use_buffer(buffer):
         if len(buffer):
             seen[stage] += [buffer.sample(40, 3), buffer.sample_sequences(9, 4)]
             seen[stage] += [buffer.sample_sequences(9, 30, pad=True)]
+        if len(buffer) and HAS_EPISODES:  # nothing random, so that every release draws alike
+            ids = buffer.ids()
+            walks = [buffer.walk(ids, -5, across=across) for across in [False, True]]
+            seen[f"episodes {stage}"] = [buffer.locate(ids), buffer.take(ids), walks]
         steps = max(stats["added"] // buffer.num_envs, 1)
         play(buffer, range(steps, steps + 25))
     return seen
@@ -138,8 +146,12 @@ def use_study(loaded):
     seen = [loaded.votes(), [(loaded.clip(id), loaded.frames(id)) for id in loaded.clip_ids()]]
     seen += [loaded.import_votes(loaded.path.with_suffix(".csv"))]
     loaded.add_vote("c6", "c5", "left", "Zoë")
-    seen += [loaded.queries(), loaded.votes()._replace(time=None), loaded.aggregate("dawid-skene")]
-    return seen, [(db.prefs, db.segments) for db in loaded.pref_dbs(0.3, "dawid-skene")]
+    databases = [(db.prefs, db.segments) for db in loaded.pref_dbs(0.3, "dawid-skene")]
+    return {
+        "stored": [*seen, loaded.queries(), loaded.votes()._replace(time=None)],
+        "result of aggregate": loaded.aggregate("dawid-skene"),
+        "result of pref_dbs": databases,
+    }
 
 
 def statistics():
@@ -191,6 +203,39 @@ def use_sb3_buffer(loaded):
     return loaded.pos, loaded.full, loaded.sample(20)
 
 
+def cleanrl_buffer():
+    from gymnasium import spaces
+
+    from replaymem.integrations.cleanrl import ReplayBuffer
+
+    built = ReplayBuffer(12, spaces.Box(0, 99, (2,)), spaces.Discrete(2), "cpu", 2)
+    use_sb3_buffer(built)
+    return built
+
+
+def use_torchrl_buffer(loaded):
+    import torch
+    from tensordict import TensorDict
+
+    steps, done = torch.arange(5.0)[:, None], torch.arange(5)[:, None] == 4
+    following = {"observation": steps + 1, "reward": steps, "done": done, "terminated": done}
+    loaded.extend(TensorDict({"observation": steps, "action": -steps, "next": following}, [5]))
+    return loaded.sample().to_dict()
+
+
+def torchrl_buffer():
+    from replaymem.integrations.torchrl import ReplayBuffer
+
+    use_torchrl_buffer(built := ReplayBuffer(8, batch_size=9, alpha=0.5, n_step=2, seed=0))
+    return built
+
+
+def episode_objects():
+    buffer = build("everything")
+    mixture = rm.Mixture([buffer, build("everything")], [1, 3])
+    return [mixture, buffer.sample_windows(2, 2), buffer.locate([99]), rm.RateLimit(2)]
+
+
 def recorder():
     import gymnasium
 
@@ -229,7 +274,13 @@ def plain_objects():
 
 def pickles():
     """For each: how to build it, and how to use it once loaded."""
+    later = {
+        "cleanrl buffer": (cleanrl_buffer, use_sb3_buffer),
+        "torchrl buffer": (torchrl_buffer, use_torchrl_buffer),
+        "episode objects": (episode_objects, lambda loaded: [loaded[0].sample(8), *loaded[1:]]),
+    }
     return {
+        **(later if HAS_EPISODES else {}),
         **{f"{name} buffer": (lambda name=name: build(name), use_buffer) for name in BUFFERS},
         "shared buffer": (lambda: build("everything", shared=True), use_buffer),
         "memory": (memory, use_memory),
@@ -278,15 +329,18 @@ def write(folder):
 
 
 def read(folder):
-    for name in BUFFERS:
+    for name in [name for name in BUFFERS if (folder / f"{name}.npz").exists()]:
         yield f"{name} checkpoint", use_buffer(rm.ReplayBuffer.load(folder / f"{name}.npz"))
-        yield f"{name} report", json.loads(command("inspect", folder / f"{name}.npz", "--json"))
+        report = json.loads(command("inspect", folder / f"{name}.npz", "--json"))
+        summaries = {key: report.pop(key, None) for key in ["returns", "lengths"]}
+        yield f"{name} report", report | {"result of inspect": summaries}
         for turn in ["", " again"]:
             with rm.ReplayBuffer.open(folder / f"{name} directory") as buffer:
                 yield f"{name} directory{turn}", use_buffer(buffer)
     for name, (_, use) in pickles().items():
         np.random.seed(0)
-        yield f"{name} pickle", use(pickle.loads((folder / f"{name}.pickle").read_bytes()))
+        if (path := folder / f"{name}.pickle").exists():
+            yield f"{name} pickle", use(pickle.loads(path.read_bytes()))
     with sharded_kind().load(folder / "sharded") as sharded:
         yield "sharded checkpoint", use_buffer(sharded)
     yield "memory checkpoint", use_buffer(rm.ReplayBuffer.load(folder / "memory.npz"))

@@ -71,7 +71,8 @@ def flags():
         positional = [action for action in parser._actions if not action.option_strings]
         listed = [(a.dest, "POSITIONAL_ONLY", None if a.required else "") for a in positional]
         for action in parser._actions:
-            default = None if action.required else repr(action.default)
+            value = None if action.default is argparse.SUPPRESS else action.default
+            default = None if action.required else repr(value)
             for flag in action.option_strings:
                 listed.append((flag.lstrip("-"), "KEYWORD_ONLY", default))
                 for choice in action.choices or []:

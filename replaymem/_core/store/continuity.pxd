@@ -14,7 +14,7 @@ cdef inline int64_t count_breaks(const Header* header) noexcept nogil:
 
 
 cdef inline int64_t percent_broken(Ring* ring, void* unused) noexcept nogil:
-    """Of the steps that followed an open episode, or 0 if that is too few to tell. Needs the lock."""
+    """Of the steps that followed an open episode, or 0 unless it is most. Needs the lock."""
     cdef int64_t breaks = count_breaks(ring.header)
     cdef int64_t compared = max(ring.header.head - ring.header.uncompared, breaks)
     cdef uint32_t track
