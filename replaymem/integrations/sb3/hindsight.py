@@ -55,7 +55,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
             raise ValueError(f"goal_selection_strategy must be in {_STRATEGIES}, got {strategy!r}")
         if not set(_KEYS) <= set(getattr(observation_space, "spaces", ())):
             raise ValueError(f"hindsight needs a Dict with {_KEYS}, got {observation_space}")
-        if options.get("n_steps", 1) != 1 or options.get("alpha") is not None:
+        if options.get("n_steps") not in (None, 1) or options.get("alpha") is not None:
             raise ValueError("hindsight draws single steps uniformly, with no n_steps or alpha")
         if to_flag("copy_info_dict", copy_info_dict) and not options.get("extras"):
             raise ValueError(
@@ -79,6 +79,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         """Draw a batch whose last rows have new goals, normalized by `env` if one is given."""
         if self.env is None:
             raise ValueError("the buffer has no env to compute rewards with: call set_env")
+        self._follow_model()
         imagined = int(self.her_ratio * to_count("batch_size", batch_size, 1))
         parts = [self.buffer.sample(batch_size - imagined)] if imagined < batch_size else []
         if imagined:

@@ -12,7 +12,7 @@ import math
 from typing import Any
 
 import torch
-from torchrl import objectives  # type: ignore[import-not-found, unused-ignore]
+from torchrl import objectives
 
 from .tensordicts import GAMMA, NEXT_STEPS
 
