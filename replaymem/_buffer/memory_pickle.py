@@ -32,6 +32,7 @@ def capture(memory: MemoryCore) -> dict[str, Any]:
             "steps_added": counters["head"],
             "oldest_step": contents.oldest_step(engine),
             "known_from": counters["known_from"],
+            "relabelled": counters["relabelled"],
             "stats": copy.copy(memory.stats),
             "random_state": engine.random_state,
             "state": contents.frames(engine, 0, engine.layout.obs_columns[0].shape)[
@@ -99,6 +100,8 @@ def _rebuild(state: dict[str, Any]) -> MemoryCore:
     size = min(head, engine.layout.capacity)
     contents.restore_ids(engine, head - size, head, state.get("known_from", 0))
     contents.restore_random_state(engine, state["random_state"])
+    if state.get("relabelled"):
+        contents.note_relabelled(engine)
 
     continues = np.array(state["continues"], bool)
     freed = np.array(state["freed_slots"], np.int64)

@@ -65,7 +65,11 @@ def join(name: str, parts: Sequence[Any]) -> Any:
         return tuple_like(first, (join(f"{name}[{index}]", column) for index, column in columns))
     if first.ndim == 0:
         raise ValueError(f"cannot concatenate {name}, which has no axis")
-    return sys.modules[_library_of(first)].concatenate(list(parts))
+    joined = sys.modules[_library_of(first)].concatenate(list(parts))
+    for part in parts if isinstance(joined, np.ndarray) else ():
+        if getattr(part.dtype, "metadata", None) and part.dtype == joined.dtype:
+            return joined.view(part.dtype)  # NumPy drops the mark of relabelled rewards
+    return joined
 
 
 def lengthen(array: Any, more: int) -> Any:

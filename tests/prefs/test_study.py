@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from replaymem import Segment
+from replaymem import Field, PrefDB, ReplayBuffer, ReplayMemory, Segment, Sequences
 from replaymem.cli import main
 from replaymem.formats import study_file, values
 from replaymem.prefs import Crowd, Study
@@ -152,6 +153,35 @@ def test_a_learnt_reward_is_not_taken_for_the_truth(tmp_path):
     study.simulate(reward="truth")
     study.simulate(reward="reward", name="the model")
     assert study.votes().label.tolist() == [0, 1]
+
+
+def test_clips_that_are_cut_after_relabel_are_known_by_it(tmp_path):
+    buffer = ReplayBuffer(50, Field((), "float32"), Field((), "int64"), seed=0)
+    buffer.add_episode(np.arange(51), np.zeros(50), np.arange(50))
+    study, before = Study(tmp_path / "study"), buffer.sample_sequences(2, 5)
+    study.add_queries([study.add_clips(before)])
+    assert study.simulate() == 1
+    buffer.relabel(lambda rows: -rows.reward)
+    buffer.save(tmp_path / "saved")
+    loaded = ReplayBuffer.load(tmp_path / "saved").sample_sequences(2, 5)
+    assert values.is_relabelled(Sequences.concatenate([before, loaded]).reward)
+    assert main(["clips", str(tmp_path / "saved"), str(tmp_path), "--count=2", "--length=5"]) == 1
+    study.add_queries([study.add_clips(buffer.sample_sequences(2, 5))])
+    with pytest.raises(ValueError, match="pass reward="):
+        study.simulate()
+
+
+def test_so_are_those_cut_after_an_update_or_from_a_memorys_copy(tmp_path):
+    memory = ReplayMemory(9, (), 1)
+    memory.add_episode(0, [(0, 1, 1)] * 3)
+    assert not values.is_relabelled(memory.buffer.sample_sequences(1, 2).reward)
+    memory.buffer.update([0], reward=[5])
+    clips = pickle.loads(pickle.dumps(memory)).buffer.sample_sequences(2, 2)
+    assert values.is_relabelled(clips.reward)
+    (database := PrefDB(1)).append(*clips, 1)
+    for name in ["saved.npz", "saved.pkl.gz"]:
+        database.save(tmp_path / name)
+        assert PrefDB.load(tmp_path / name).prefs == database.prefs
 
 
 def flip(study, column, bit):

@@ -42,6 +42,8 @@ from ...batches import Listing, Sequences, Transitions
 cdef Column WEIGHT = Column("weight", (), np.float32), DISCOUNT = Column("discount", (), np.float32)
 cdef Column IDS = Column("ids", (), np.int64), MASK = Column("mask", (), bool)
 cdef Column STEPS = Column("steps", (), np.int32)
+# A float32 whose mark stays on a clip's rewards, so that no study takes them for the truth.
+cdef object RELABELLED = np.dtype(np.float32, metadata={"relabelled": True})
 
 # The selectors of one draw, each of which draws from the one before it.
 cdef struct Chain:
@@ -270,6 +272,8 @@ cdef object _read_sequences(Engine engine, SequenceRequest* request, Need need):
     cdef int64_t status = read_batch(engine, resolve_sequences, request, gather,
                                      runs.count * runs.length)
     _raise_refusal(engine, status, request.choice.selector)
+    if engine.ring.header.relabelled:
+        reward = reward.view(RELABELLED)
     return Sequences(obs, action, reward, terminated, truncated, mask, weight, ids, extras)
 
 

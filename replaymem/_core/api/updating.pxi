@@ -39,6 +39,7 @@ cdef int64_t _overwrite(Ring* ring, void* pointer) noexcept nogil:
         return 0
     if is_saving(ring) and not note_rewrite(ring, &request.rewrite):
         return wait_for_save(ring)
+    ring.header.relabelled |= request.rewrite.rewards != NULL
     return rewrite_rows(ring, &request.rewrite)
 
 
@@ -49,6 +50,7 @@ cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
                            - max(change.first, ring.header.saving.unread))
     if unread > 0 and not make_room_for_notes(ring, unread, note_bytes(sizeof(float))):
         return wait_for_save(ring)
+    ring.header.relabelled = True
     for id in range(max(change.first, ring.header.tail), min(stop, ring.header.head)):
         note_reward(ring, id)
         row_at(ring, position_of(ring, id)).reward = change.rewards[id - change.first]

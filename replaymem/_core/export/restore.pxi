@@ -59,6 +59,7 @@ def restore_counters(Engine engine not None, counters):
     header.max_mass = to_real("max_mass", counters["max_mass"], LARGEST_MASS)
     header.attachments = to_count("attachments", counters.get("attachments", 0), most=1 << 62)
     header.drawn = to_count("drawn", counters.get("drawn", 0), most=1 << 62)
+    header.relabelled = to_count("relabelled", counters.get("relabelled", 0), most=1)
     header.counted_from = to_count("counted_from", counters.get("counted_from", 0), 0, header.head)
     if tree.has_leaves(&engine.ring.tree):
         refresh_tree(&engine.ring)
@@ -67,6 +68,10 @@ def restore_counters(Engine engine not None, counters):
 def note_cuts(Engine engine not None):
     """Its rows that are terminated in mid-episode are a `ReplayMemory`'s written masks."""
     engine.ring.header.has_cuts = True
+
+
+def note_relabelled(Engine engine not None):
+    engine.ring.header.relabelled = True
 
 
 def restore_random_state(Engine engine not None, state):

@@ -241,6 +241,7 @@ cdef inline void clear_ring(Ring* ring) noexcept nogil:
         _refresh_rows(ring, start, count)
     ring.header.max_priority = ring.header.max_mass = 1
     ring.header.counted_from, ring.header.drawn = ring.header.head, 0
+    ring.header.relabelled = False
     ring.header.uncompared, ring.header.cleared_resets = ring.header.head, ring.header.silent_resets
     for pool in range(ring.pool_count):
         free = ring.pools[pool].free

@@ -19,6 +19,7 @@ class _Counters(TypedDict):
     known_from: int
     counted_from: int
     drawn: int
+    relabelled: int
 
 @final
 class Region: ...

@@ -397,7 +397,7 @@ cdef class Engine:
                 "cleared_resets": header.cleared_resets, "has_cuts": header.has_cuts,
                 "max_priority": header.max_priority, "max_mass": header.max_mass,
                 "known_from": header.known_from, "counted_from": header.counted_from,
-                "drawn": header.drawn}
+                "drawn": header.drawn, "relabelled": header.relabelled}
 
     def usage(self):
         """The live rows, and the slots that each of the layout's pools uses, at one moment."""

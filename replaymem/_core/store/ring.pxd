@@ -61,6 +61,7 @@ cdef struct Header:
     Saving saving
     # Since it was last cleared, the rows less `uncompared` were compared with an open episode.
     int64_t uncompared, cleared_resets  # the second is `silent_resets` as of then
+    int64_t relabelled  # rewards have been overwritten, so they may be learnt ones
 
 cdef struct Span:
     size_t offset, size
