@@ -1,13 +1,13 @@
 # Checks the values that come in, and finds their bytes in the form that is stored.
 
 cimport numpy as cnp
-from libc.float cimport DBL_MIN, FLT_MAX
-from libc.math cimport INFINITY, fabsf, isfinite, pow
+from libc.float cimport FLT_MAX
+from libc.math cimport INFINITY, fabsf, isfinite
 from libc.stdint cimport INT32_MAX, uint32_t
 
 from ..store.engine cimport Engine
 from ..store.ring cimport NewSteps, Priority
-from ..store.tree cimport MAX_MASS
+from ..store.tree cimport MAX_MASS, mass_of
 from ..values.columns cimport Column, stored_bytes
 from ..values.scalars cimport is_false, is_true, read_number
 from ..values.shapes cimport Shape, data
@@ -138,7 +138,7 @@ cdef double _alpha_of(Engine engine) except -1:
 
 cdef inline bint _weigh_priority(Priority* out, double value, double alpha) noexcept:
     """False if it can be no priority."""
-    out.value, out.mass = value, max(pow(value, alpha), DBL_MIN) if value else 0
+    out.value, out.mass = value, mass_of(value, alpha)
     return 0 <= value < INFINITY and out.mass <= MAX_MASS
 
 

@@ -256,6 +256,14 @@ class BufferGoals(BufferWindows):
     ) -> WithGoals: ...
 
 class BufferPriorities(BufferGoals):
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """The priorities of rows as they were set, in the shape of `ids`. Without `alpha`, all 1.
+
+        Raises
+        ------
+        ValueError
+            If an id has been evicted or was never issued.
+        """
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of rows. Of repeated ids the last wins.
 

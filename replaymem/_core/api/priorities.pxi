@@ -1,10 +1,12 @@
-# The method of `ReplayBuffer` that turns new priorities into masses in the sum tree.
+# The methods of `ReplayBuffer` that read priorities, and turn new ones into masses in the sum tree.
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t
 
+from ..read.choose.by_id cimport ById, by_id
 from ..read.gather cimport Gather
+from ..read.plans cimport DETACH_STEPS
 from ..store.engine cimport Engine
 from ..store.journal cimport (
     MASS,
@@ -17,11 +19,22 @@ from ..store.journal cimport (
 )
 from ..store.lock cimport rm_order_stores
 from ..store.prefetch cimport prefetch
-from ..store.ring cimport REFUSED, Priority, Ring, advance, position_of, raise_ceiling
-from ..store.tree cimport refresh_leaves
+from ..store.ring cimport (
+    REFUSED,
+    Priority,
+    Ring,
+    advance,
+    keep_priority,
+    kept_priority,
+    position_of,
+    raise_ceiling,
+    row_at,
+)
+from ..store.tree cimport has_leaves, priority_of, refresh_leaves
 from ..values.shapes cimport data, is_plain
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ..._util.coerce import to_indexes, to_stored
 
@@ -36,6 +49,27 @@ cdef struct Update:
     uint32_t* leaves  # scratch
     bint rehearses
     int64_t refused_id
+
+cdef struct Lookup:
+    ById chosen
+    size_t count
+    double alpha
+    uint32_t* positions  # scratch
+    double* out
+
+
+cdef int64_t _look_up(Ring* ring, void* request) noexcept nogil:
+    cdef Lookup* lookup = <Lookup*>request
+    cdef size_t index
+    cdef uint32_t position
+    cdef int status = lookup.chosen.selector.choose(
+        &lookup.chosen.selector, ring, lookup.positions, NULL, lookup.count)
+    for index in range(lookup.count if has_leaves(&ring.tree) and not status else 0):
+        position = lookup.positions[index]
+        lookup.out[index] = priority_of(
+            ring.tree.levels[0][position], kept_priority(ring, row_at(ring, position)),
+            lookup.alpha, ring.header.max_priority)
+    return status
 
 
 cdef inline void _log_changes(Ring* ring, const uint32_t* leaves, size_t count) noexcept nogil:
@@ -54,10 +88,12 @@ cdef bint _note_masses(Ring* ring, const Update* update) noexcept nogil:
     cdef size_t index, unread = 0
     for index in range(update.count):
         unread += is_unread(ring, update.changes[index].id)
-    if not make_room_for_notes(ring, unread, note_bytes(sizeof(double))):
+    if not make_room_for_notes(ring, 2 * unread, note_bytes(sizeof(double))):
         return False
     for index in range(update.count):
         note_old(ring, update.changes[index].id, MASS, sizeof(double))
+        if ring.priority_offset:
+            note_old(ring, update.changes[index].id, ring.priority_offset, sizeof(double))
     return True
 
 
@@ -75,6 +111,7 @@ cdef int64_t _apply(Ring* ring, void* request) noexcept nogil:
         if id >= tail:
             update.leaves[live] = advance(ring, start, id - tail)
             prefetch(masses + update.leaves[live])
+            prefetch(<char*>row_at(ring, update.leaves[live]) + ring.priority_offset)
             live += 1
     if update.rehearses:
         return 0
@@ -85,6 +122,7 @@ cdef int64_t _apply(Ring* ring, void* request) noexcept nogil:
     for index in range(update.count):
         if update.changes[index].id >= tail:
             masses[update.leaves[live]] = update.changes[index].priority.mass
+            keep_priority(ring, update.leaves[live], update.changes[index].priority.value)
             raise_ceiling(ring.header, update.changes[index].priority)
             live += 1
     ring.header.stale_updates += update.count - live
@@ -128,6 +166,25 @@ cdef int _update_priorities(Engine engine, object ids, object priorities, bint r
 
 @cython.auto_pickle(False)
 cdef class BufferPriorities(BufferGoals):
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """The priorities of rows as they were set, in the shape of `ids`. Without `alpha`, all 1.
+
+        Raises
+        ------
+        ValueError
+            If an id has been evicted or was never issued.
+        """
+        cdef Engine engine = self._open()
+        cdef cnp.ndarray wanted = to_indexes("ids", ids), found = np.ones_like(wanted, np.float64)
+        cdef size_t count = cnp.PyArray_SIZE(wanted)
+        cdef Gather memory = Gather.create(count, 0)
+        cdef Lookup lookup = Lookup(by_id(<const int64_t*>data(wanted)), count, engine.alpha or 0,
+                                    <uint32_t*>memory.scratch(sizeof(uint32_t)),
+                                    <double*>data(found))
+        _raise_refusal(engine, engine.inspect(_look_up, &lookup, count >= DETACH_STEPS),
+                       &lookup.chosen.selector)
+        return found
+
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of rows. Of repeated ids the last wins.
 

@@ -17,11 +17,13 @@ from .ring cimport (
     TRUNCATED,
     Header,
     NewSteps,
+    Priority,
     Ring,
     Row,
     Span,
     advance,
     head_position,
+    keep_priority,
     link_of,
     position_of,
     raise_ceiling,
@@ -81,11 +83,12 @@ cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char*
 
 cdef inline void give_mass(Ring* ring, uint32_t position, const NewSteps* steps,
                            Py_ssize_t index) noexcept nogil:
-    cdef double mass = ring.header.max_mass
+    cdef Priority priority = Priority(ring.header.max_priority, ring.header.max_mass)
     if steps.priorities != NULL:
-        raise_ceiling(ring.header, steps.priorities[index])
-        mass = steps.priorities[index].mass
-    set_mass(&ring.tree, position, mass)
+        priority = steps.priorities[index]
+        raise_ceiling(ring.header, priority)
+    keep_priority(ring, position, priority.value)
+    set_mass(&ring.tree, position, priority.mass)
 
 
 cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize_t index,

@@ -23,6 +23,7 @@ HEADER_BYTES = 4096  # most of it is spare
 
 _PAGE, _HUGE_PAGE = 1 << 16, 1 << 21
 _MAX_SLOTS = 2**31 - 1
+_PRIORITY_BYTES = 8
 _ROWS_A_NODE = 15  # it has 16, and a sixteenth as many nodes lie above
 _NODES_A_TRACK = 16  # those that are partly filled, at both ends of every level
 _SPARE_POOLS = 64  # for what later releases add to a stored buffer
@@ -109,7 +110,10 @@ class Layout:
         self.eager, self.mask_offset = eager, slots_end if masked else 0
         first_column = slots_end + 4 * masked
         self.packing = packing or self._pack(first_column)
-        self._check_packing(first_column)
+        end = self._check_packing(first_column)
+        # A record ends with its priority, unless it was laid out with no room for one.
+        last = self.packing.record_bytes - _PRIORITY_BYTES
+        self.priority_offset = last if prioritized and last >= end else 0
         self.pools = self._list_pools()
         self.placement = placement or self._place()
         self.placement.sections.setdefault("rewrite_log", [0, 0])  # a ring can do without
@@ -130,9 +134,10 @@ class Layout:
             else 0
             for column in self.obs_columns
         ]
-        return Packing(_rounded(end, 4), offsets, chunk_bytes)
+        return Packing(_rounded(end, 4) + _PRIORITY_BYTES * self.prioritized, offsets, chunk_bytes)
 
-    def _check_packing(self, end: int) -> None:
+    def _check_packing(self, end: int) -> int:
+        """Returns where the columns end."""
         record_bytes, offsets, chunk_bytes = self.packing
         for column, offset in zip(self.row_columns, offsets, strict=True):
             end = to_count(f"the offset of {column.name}", offset, end) + column.frame_bytes
@@ -141,6 +146,7 @@ class Layout:
         for column, size in zip(self.obs_columns, chunk_bytes, strict=True):
             most = column.frame_bytes if column.frame_bytes in PACKED_SIZES else 0
             to_count(f"the size of a chunk of {column.name}", size, most=most)
+        return end
 
     def _list_pools(self) -> list[Pool]:
         """In the engine's order: the index's two, each field's frames, any chunks, the journal."""

@@ -101,6 +101,7 @@ cdef Region place_ring(Ring* ring, layout, file):
     ring.index.track_count = layout.track_count
     if layout.prioritized:
         lay_out_tree(&ring.tree, <double*>region.sections[TREE].start, ring.capacity)
+        ring.priority_offset = layout.priority_offset
         ring.mass_log = <uint32_t*>region.sections[MASS_LOG].start
         ring.mass_log_size = layout.mass_log_size
     ring.rewrite_log = <uint32_t*>region.sections[REWRITE_LOG].start

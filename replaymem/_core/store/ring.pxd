@@ -1,10 +1,12 @@
 # The ring of rows. A row is live while tail <= id < head, and lies at id % capacity.
 #
 # Its record is a Row, then the slots of its state and next state for each observation field,
-# then its columns. A row links forward to the next step of its episode, whose state is its next
+# its columns and any priority. A row links forward to the next step of its episode, whose state is its next
 # state; the later row outlives it, so a link never dangles. Needs the lock throughout.
 
+from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.string cimport memcpy
 
 from .bounds cimport bounded
 from .episodes cimport Index, episode_of, track_of
@@ -89,6 +91,7 @@ cdef struct Ring:
     Slots* frames  # by observation field
     Span* columns  # where each lies in a record
     size_t mask_offset  # if not 0, a float32 there stands in for TERMINATED: 0 means set
+    size_t priority_offset  # if not 0, a float64 there is the priority that gave the row's mass
     Index index
     Tree tree
     uint32_t* mass_log  # a circle of the positions whose masses were changed last
@@ -176,6 +179,19 @@ cdef inline Py_ssize_t find_unissued(const Ring* ring, const int64_t* ids,
 
 cdef inline Row* row_at(const Ring* ring, uint32_t position) noexcept nogil:
     return <Row*>(ring.rows + bounded(position, ring.capacity) * ring.stride)
+
+
+cdef inline void keep_priority(Ring* ring, uint32_t position, double value) noexcept nogil:
+    if ring.priority_offset:
+        memcpy(<char*>row_at(ring, position) + ring.priority_offset, &value, sizeof(value))
+
+
+cdef inline double kept_priority(const Ring* ring, const Row* row) noexcept nogil:
+    """NaN if rows have no room for it."""
+    cdef double value = NAN
+    if ring.priority_offset:
+        memcpy(&value, <const char*>row + ring.priority_offset, sizeof(value))
+    return value
 
 
 cdef inline void prefetch_row(const Ring* ring, uint32_t position) noexcept nogil:

@@ -3,6 +3,8 @@
 # Parents are always recomputed from their children, so sums never drift and the tree
 # is a function of its leaves alone. Needs the ring's lock.
 
+from libc.float cimport DBL_MIN
+from libc.math cimport pow
 from libc.stdint cimport uint32_t
 
 cdef extern from * nogil:
@@ -28,6 +30,18 @@ cdef struct Tree:
 # The positions whose leaves may have mass: `count` from `start`, around the ring.
 cdef struct Arc:
     size_t start, count, capacity
+
+
+cdef inline double mass_of(double priority, double alpha) noexcept nogil:
+    return max(pow(priority, alpha), DBL_MIN) if priority else 0
+
+
+cdef inline double priority_of(double mass, double kept, double alpha,
+                               double largest) noexcept nogil:
+    """`kept`, if it gives this mass. A writer may have died between the two, or kept none."""
+    if kept >= 0 and mass_of(kept, alpha) == mass:
+        return kept
+    return min(pow(mass, 1 / alpha), largest) if alpha else mass * largest
 
 
 cdef inline bint has_leaves(const Tree* tree) noexcept nogil:
