@@ -14,15 +14,16 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ._buffer import backing, checkpoint, description, epochs, spaces, spec, travel
+from ._buffer import backing, building, checkpoint, epochs, travel
 from ._buffer.fitting import warn_if_larger_than_ram
 from ._core.api.buffer import BufferCore
 from ._core.store.engine import Engine
+from ._files.identify import open_file
+from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
 from ._util.pickling import CONTENTS, PickledByContents, set_attributes
 from .batches import Transitions
 from .fields import Field
-from .formats.identify import open_file
 from .limit import RateLimit
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
@@ -185,7 +186,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
 
     @property
     def _spec(self) -> spec.Spec:
-        return spec.of_engine(self._engine)
+        return building.spec_of(self._engine)
 
     def _is_stray(self) -> bool:
         return not self.closed and travel.is_stray(self._engine)

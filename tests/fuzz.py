@@ -73,7 +73,7 @@ def dqn_replay(data, path):
 
 def old_pickle(data, path):
     import replaymem
-    from replaymem.formats import srs
+    from replaymem.stats import srs
 
     readers = [
         (gzip.compress(data, 1), lambda: replaymem.PrefDB.load(path)),

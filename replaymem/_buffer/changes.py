@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._core.export import contents
 from .._core.values.picking import pick
-from . import description
+from .._options import description
 
 _PART_BYTES = 32 << 20
 

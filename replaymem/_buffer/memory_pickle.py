@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from .._core.api.memory import MemoryCore
 from .._core.export import contents
+from .._files.versions import MEMORY_PICKLE
 from .._util.coerce import to_count, to_dtype, to_shape
-from ..formats.versions import MEMORY_PICKLE
 
 _OLD_ATTRIBUTES = (
     "buffer_size", "state_shape", "state_buffer_size", "insert", "full", "stats", "state", "action",

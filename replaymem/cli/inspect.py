@@ -11,14 +11,15 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from .._buffer import checkpoint, description, spec
+from .._buffer import checkpoint
+from .._buffer.backing.mapped_file import MappedFile
+from .._files import identify
+from .._files.archive import ArchiveReader
+from .._files.versions import CHECKPOINT
+from .._options import description, spec
 from .._util.interrupts import Descriptor
 from ..buffer import ReplayBuffer
 from ..datasets._sources import MINARI_PREFIX, NOUNS, open_source
-from ..formats import identify
-from ..formats.archive import ArchiveReader
-from ..formats.mapped_file import MappedFile
-from ..formats.versions import CHECKPOINT
 from . import inspect_prefs, sources
 from .crowd import add_trusted_flag
 from .episodes import Episodes, find_episodes, plot_episodes

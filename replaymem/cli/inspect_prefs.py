@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import identify, old_pickle, study_file
-from ..formats.archive import format_of
-from ..formats.versions import PREFERENCES, STATISTICS
+from .._files import identify, old_pickle
+from .._files.archive import format_of
+from .._files.versions import PREFERENCES, STATISTICS
 from ..prefs import PrefDB, Study, pipeline
 from ..prefs.batches import as_label
-from ..prefs.study import contents
+from ..prefs.study import contents, study_file
 from ..stats import RunningStats
 
 

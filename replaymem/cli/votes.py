@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..formats import study_file, vote_table
-from ..formats.spreadsheet import write_table
 from ..prefs import Study, reports
 from ..prefs.aggregation import METHODS
 from ..prefs.names import number_names
-from ..prefs.study import listing
+from ..prefs.study import listing, study_file
+from ..prefs.tables import vote_table
+from ..prefs.tables.spreadsheet import write_table
 
 
 def register(commands: Any) -> None:

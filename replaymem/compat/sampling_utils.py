@@ -16,7 +16,7 @@ import numpy as np
 
 from .._util.coerce import to_count
 from .._util.errors import ContractError
-from ..formats import dqn_replay
+from ..datasets.readers import dqn_replay
 from ..prefs import Crowd, pipeline, sample_dqn_replay_clips
 from ..prefs.clips import Clip, draw_clips
 from ..prefs.pipeline import Folder

@@ -8,8 +8,8 @@ from typing import Any
 from .._util.coerce import to_count
 from ..buffer import ReplayBuffer
 from ..fields import Field
-from ..formats.dqn_replay import TIME_LIMIT, Logs
 from ._filling import Job, progress
+from .readers.dqn_replay import TIME_LIMIT, Logs
 
 
 def read_dqn_replay(

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from .._buffer.spaces import narrowed, stack_axes
+from .._options.spaces import narrowed, stack_axes
 from .._util.coerce import to_count, to_flag, to_real
 from .._util.nested import map_arrays
 from ..buffer import ReplayBuffer
-from ..formats.columns import check_room, nest, why_left_out
 from ._endings import INFER, with_terminals_settled, with_time_limit
 from ._steps import Repairs, blocks, find_ends, flag_blocks, read_as, read_states
 from ._survey import Survey
 from ._table import Table, Tables
+from .readers.columns import check_room, nest, why_left_out
 
 
 @dataclasses.dataclass

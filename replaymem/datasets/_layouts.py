@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .._util.nested import map_arrays
-from ..formats.columns import Column, holds_rows, in_natural_order, nest, open_npz, row_bytes
-from ..formats.hdf5 import HDF5File
 from ._table import Table, flags_from, on_the_last_step, part_of, row_shapes, take
+from .readers.columns import Column, holds_rows, in_natural_order, nest, open_npz, row_bytes
+from .readers.hdf5 import HDF5File
 
 Columns = dict[str, Any]
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from .._util.nested import leaves, map_arrays
 from .._util.pickling import CONTENTS
 from ..buffer import ReplayBuffer
-from ..formats.columns import Column, holds_rows, paths_in
 from ._table import Table, Tables, flags_from
+from .readers.columns import Column, holds_rows, paths_in
 
 _NEEDED = ["observations", "actions", "rewards", "dones", "pos", "full"]
 _MOST_SCALED = 1.001

@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._files import identify
 from .._util.coerce import to_flag
 from ..buffer import ReplayBuffer
-from ..formats import identify, sb3_pickle
-from ..formats.columns import holds_rows, open_npz
-from ..formats.hdf5 import HDF5File, open_hdf5
 from . import _layouts as layouts
 from ._dqn_replay import read_dqn_replay
 from ._filling import Job, fill, fill_from_flat
 from ._sb3 import sb3
+from .readers import sb3_pickle
+from .readers.columns import holds_rows, open_npz
+from .readers.hdf5 import HDF5File, open_hdf5
 
 MINARI_PREFIX = "minari:"
 NOUNS = {

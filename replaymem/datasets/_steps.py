@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.nested import leaves, map_arrays
-from ..formats.columns import row_bytes, widen_exactly
 from ._table import Table
+from .readers.columns import row_bytes, widen_exactly
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_ROWS = 16384

@@ -8,8 +8,8 @@ import numpy as np
 
 from .._util.nested import leaves, map_arrays
 from ..fields import Field
-from ..formats.columns import can_be_kept, within_the_limits
 from ._table import Table, row_shapes
+from .readers.columns import can_be_kept, within_the_limits
 
 _MAX_ROWS = 1_000_000_000
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._util.nested import leaves, map_arrays
-from ..formats.columns import Column, holds_rows, nest
+from .readers.columns import Column, holds_rows, nest
 
 
 @dataclasses.dataclass

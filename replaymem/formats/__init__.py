@@ -1,3 +1,3 @@
-"""Readers and writers of files. They deal in arrays, and know no buffer."""
+"""The reader of cartpole++'s event logs."""
 
 __all__: list[str] = []

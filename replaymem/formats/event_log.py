@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._files.identify import refuse_foreign
 from .._util.optional import needs
-from .identify import refuse_foreign
 
 with needs("reading an event log", "protobuf", "Pillow"):
     import google.protobuf

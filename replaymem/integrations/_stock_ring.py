@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._buffer.spaces import fields_of, narrowed, stack_axes
+from .._options.spaces import fields_of, narrowed, stack_axes
 from .._util.coerce import to_count
 from .._util.nested import map_arrays
 from ..batches import Transitions

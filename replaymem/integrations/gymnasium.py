@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._buffer.spaces import check_shapes, is_envpool
+from .._options.spaces import check_shapes, is_envpool
 from .._util.coerce import to_count
 from .._util.nested import map_arrays
 from .._util.optional import needs

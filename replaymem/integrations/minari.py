@@ -15,16 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from .._buffer import description
-from .._buffer.spaces import check_shapes, fields_of, spaces_of, stack_axes
+from .._options import description
+from .._options.spaces import check_shapes, fields_of, spaces_of, stack_axes
 from .._os.atomic import create_folder_atomically
 from .._util.coerce import to_count
 from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
 from ..batches import Transitions
 from ..buffer import ReplayBuffer
-from ..fields import Field
-from ..formats.columns import (
+from ..datasets.readers.columns import (
     can_be_kept,
     check_room,
     nest,
@@ -33,6 +32,7 @@ from ..formats.columns import (
     widen_exactly,
     within_the_limits,
 )
+from ..fields import Field
 
 with needs("Minari datasets", "minari[hdf5]", "Pillow"):
     import gymnasium

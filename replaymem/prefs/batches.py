@@ -18,8 +18,8 @@ from .._util.batching import Arrays, all_of
 from .._util.coerce import to_numbers
 from .._util.nested import map_arrays
 from .._util.pytrees import pytree
-from ..formats.values import unpack_anything
 from .segments import Segment
+from .values import unpack_anything
 
 if TYPE_CHECKING:
     from ._tensor_batches import TensorPrefBatch  # noqa: F401

@@ -13,10 +13,10 @@ from .._core.arrays import Draws, take
 from .._util.coerce import to_count, to_numbers
 from .._util.nested import map_arrays
 from ..buffer import ReplayBuffer
+from ..datasets.readers.dqn_replay import TIME_LIMIT, LogFile, Logs, choose_suffixes
 from ..fields import Field
-from ..formats.dqn_replay import TIME_LIMIT, LogFile, Logs, choose_suffixes
-from ..formats.values import is_relabelled
 from .database import Seed
+from .values import is_relabelled
 
 Clip = dict[str, Any]
 Suffixes = Iterable[int | str] | None

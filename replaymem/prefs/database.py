@@ -17,11 +17,11 @@ from .._core.arrays import Draws
 from .._util.coerce import to_count
 from .._util.interrupts import holding, run_together
 from .._util.pickling import set_attributes
-from ..formats.values import content_key, pack_anything
 from . import changes, database_files
 from .batches import PrefBatch, stack_preferences
 from .comparisons import to_soft_labels
 from .segments import CONTENT_KEYS, CompressedDict
+from .values import content_key, pack_anything
 
 Seed = int | np.random.Generator | None
 

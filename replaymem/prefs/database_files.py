@@ -13,11 +13,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from .._files import old_pickle
+from .._files.archive import ArchiveReader, ArchiveWriter
+from .._files.identify import ForeignFileError, open_file
+from .._files.versions import PREFERENCES
 from .._os.atomic import replace_atomically
-from ..formats import old_pickle, values
-from ..formats.archive import ArchiveReader, ArchiveWriter
-from ..formats.identify import ForeignFileError, open_file
-from ..formats.versions import PREFERENCES
+from . import values
 from .segments import OLD_CLASSES, OLD_NAMES, OldCompressedDict, OldPrefDB, read_old
 
 

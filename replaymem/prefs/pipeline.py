@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import Draws
+from .._files import old_pickle
 from .._os.atomic import replace_atomically
 from .._util.coerce import to_count
-from ..formats import old_pickle
 from .clips import Clip
 from .crowd import Crowd
 from .database import Seed

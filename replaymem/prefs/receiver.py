@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from .._util.interrupts import holding
-from ..formats.values import content_key, pair_key
 from . import changes
 from .database import PrefDB
+from .values import content_key, pair_key
 
 _logger = logging.getLogger("replaymem.prefs")
 _POLL_SECONDS = 0.05  # how soon the receiver sees `stop_recv`

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
+from .._files import old_pickle
 from .._util.pickling import set_attributes
-from ..formats import old_pickle
-from ..formats.values import content_key, pack_anything, unpack_anything
+from .values import content_key, pack_anything, unpack_anything
 
 CONTENT_KEYS = "_content_keys"
 """An attribute that unpickling leaves for a `PrefDB`: for each old key, its segment's new one."""

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..formats import old_pickle
+from .._files import old_pickle
 from .server import address_of, library, patience, reaching
 
 _log = logging.getLogger("replaymem.stats")

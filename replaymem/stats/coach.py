@@ -15,8 +15,7 @@ from .._core.moments import Moments
 from .._util.coerce import to_real, to_reals, to_shape
 from .._util.interrupts import holding
 from .._util.pickling import set_attributes
-from ..formats import srs
-from . import process
+from . import process, srs
 from .arithmetic import Bounds, standardize, summarize, to_bounds
 from .channel import BURST_BYTES, SharedRunningStats
 

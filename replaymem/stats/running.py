@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.moments import Moments
+from .._files.archive import ArchiveReader, ArchiveWriter
+from .._files.versions import STATISTICS
 from .._os.atomic import replace_atomically
 from .._util.coerce import to_real, to_reals, to_shape
 from .._util.interrupts import holding, run_together
 from .._util.pickling import PickledByContents
-from ..formats.archive import ArchiveReader, ArchiveWriter
-from ..formats.versions import STATISTICS
 from . import exchange, process
 from .arithmetic import Bounds, standardize, summarize, to_bounds
 

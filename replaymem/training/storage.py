@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from .._core.arrays import Draws
 from .._core.returns import discounted_returns
+from .._files import old_pickle
 from .._os.atomic import replace_atomically
 from .._util import batching
 from .._util.coerce import to_count, to_finite, to_numbers, to_reals
 from .._util.nested import map_arrays
-from ..formats import old_pickle
 from .callbacks import Callback
 
 _log = logging.getLogger("replaymem.training")

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from replaymem import Field, ReplayBuffer
+from replaymem._files.archive import ArchiveWriter
+from replaymem._files.versions import CHECKPOINT
 from replaymem._os import atomic
 from replaymem.cli import main
-from replaymem.formats.archive import ArchiveWriter
-from replaymem.formats.versions import CHECKPOINT
 
 from ..support.helpers import pairs, run_python, scalar_buffer, walk
 

@@ -9,7 +9,7 @@ import pytest
 
 from replaymem import Field, ReplayBuffer
 from replaymem._buffer.checkpoint import stalls
-from replaymem.formats.archive import ArchiveWriter
+from replaymem._files.archive import ArchiveWriter
 
 from ..support.redis_server import wait_until
 from ..support.saves import contents, save_held_at, started

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from replaymem import datasets
 from replaymem.datasets import _steps
-from replaymem.formats.columns import Column
+from replaymem.datasets.readers.columns import Column
 
 from ..support.helpers import run_python
 from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5

@@ -11,7 +11,7 @@ import pytest
 
 from replaymem import RateLimit, datasets
 from replaymem.cli import main
-from replaymem.formats.hdf5 import open_hdf5
+from replaymem.datasets.readers.hdf5 import open_hdf5
 
 from . import layouts
 from .layouts import WRITERS, flat, play, write_hdf5, write_npz, write_sb3

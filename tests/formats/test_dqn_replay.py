@@ -149,7 +149,7 @@ def test_clips_hold_no_padding_and_no_leftovers(toy):
 
 def test_rows_are_found_across_chunks(toy, monkeypatch):
     expected = sample_dqn_replay_clips(toy, 30, 3, seed=0)
-    monkeypatch.setattr("replaymem.formats.dqn_replay._CHUNK_BYTES", 9)
+    monkeypatch.setattr("replaymem.datasets.readers.dqn_replay._CHUNK_BYTES", 9)
     np.testing.assert_equal(sample_dqn_replay_clips(toy, 30, 3, seed=0), expected)
     assert steps(load_dqn_replay(toy))[0] == list(range(1, 34))
 

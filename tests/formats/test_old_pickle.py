@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 import pytest
 
-from replaymem.formats import old_pickle
+from replaymem._files import old_pickle
 
 from ..prefs.test_pref_db import exactly
 

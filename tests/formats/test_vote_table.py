@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replaymem.cli import main
-from replaymem.formats.spreadsheet import guarded, unguarded
+from replaymem.prefs.tables.spreadsheet import guarded, unguarded
 
 from ..support.studies import make_study
 

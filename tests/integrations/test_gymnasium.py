@@ -9,7 +9,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from replaymem import Field, ReplayBuffer
-from replaymem._buffer import description
+from replaymem._options import description
 from replaymem._util.nested import map_arrays
 from replaymem.integrations.gymnasium import Record
 

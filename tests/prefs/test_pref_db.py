@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from replaymem import Field, ReplayBuffer
 from replaymem.compat.pref_db import CompressedDict, PrefDB, Segment
-from replaymem.formats.values import content_key, pair_key
+from replaymem.prefs.values import content_key, pair_key
 
 from ..support.helpers import assert_frequencies, assert_identical, run_python
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 from replaymem import Field, PrefDB, ReplayBuffer, ReplayMemory, Segment, Sequences
 from replaymem.cli import main
-from replaymem.formats import study_file, values
-from replaymem.prefs import Crowd, Study
+from replaymem.prefs import Crowd, Study, values
+from replaymem.prefs.study import study_file
 
 from ..support.helpers import assert_identical
 from ..support.studies import clip, frames, make_study

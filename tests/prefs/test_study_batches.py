@@ -20,11 +20,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from replaymem.formats import study_file
 from replaymem.prefs import Crowd, Study, draw_pairs
 from replaymem.prefs.labelling import leases
 from replaymem.prefs.labelling.desk import Desk
-from replaymem.prefs.study import listing, turns
+from replaymem.prefs.study import listing, study_file, turns
 
 from ..support.helpers import run_python
 from ..support.machines import only_if

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from ..._core.store.engine import Engine
+from ..._options import spec
 from ..._util.coerce import to_flag
 from ..._util.interrupts import Descriptor
-from .. import spec
+from .. import building
 from ..fitting import check_rows_fit_in_ram
 from . import directory, mapping, shared_memory
 
@@ -29,9 +30,9 @@ def create(
 ) -> Iterator[Engine]:
     """A new engine. A directory gets its buffer only once the block ends without an error."""
     check_place(shared, folder)
-    layout = spec.lay_out(options)
+    layout = building.lay_out(options)
     if not shared and folder is None:
-        yield spec.build(options, layout, seed)
+        yield building.build(options, layout, seed)
         return
     _require_linux("shared=True" if folder is None else "directory=")
     if folder is None:

@@ -23,8 +23,8 @@ from ..._os import locks
 from ..._os.atomic import replace_atomically, sync_path
 from ..._os.locks import locked
 from ..._util.interrupts import Descriptor
-from ...formats.mapped_file import MappedFile
 from . import format_1
+from .mapped_file import MappedFile
 from .shared_memory import pid_namespace
 
 _RING, _UNFINISHED, _STAGED, _IN_USE = "ring", "ring.unfinished", "ring.staged", "in-use"

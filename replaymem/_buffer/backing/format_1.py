@@ -20,11 +20,12 @@ from numpy.typing import NDArray
 from ..._core.export import contents
 from ..._core.store.engine import Engine
 from ..._core.store.layout import Layout, Packing
+from ..._options import spec
 from ..._os.atomic import sync_path
 from ..._util.interrupts import Descriptor
-from ...formats.mapped_file import MappedFile
-from .. import spec
+from .. import building
 from . import mapping
+from .mapped_file import MappedFile
 
 _HEADER = struct.Struct("=136x5q2d")  # after two locks and the number of pauses
 _COUNTERS = (
@@ -38,7 +39,7 @@ _PIECE_BYTES = 1 << 26
 def migrate(old: MappedFile, path: Path, unfinished: Path) -> None:
     """No process may have it open. Wherever this stops, `path` holds one whole buffer."""
     options, seed = spec.from_manifest(old.manifest)
-    layout = spec.lay_out(options, _packing(spec.lay_out(options)))
+    layout = building.lay_out(options, _packing(building.lay_out(options)))
     ring = _OldRing(old, layout)
     unfinished.unlink(missing_ok=True)
     _check_room(path, layout.placement.first_extent + ring.used_bytes)

@@ -6,8 +6,9 @@ import numpy as np
 
 from ..._core.store.engine import Engine
 from ..._core.store.layout import Layout, Packing, Placement
-from ...formats.mapped_file import MappedFile
-from .. import spec
+from ..._options import spec
+from .. import building
+from .mapped_file import MappedFile
 
 
 def start(
@@ -17,7 +18,7 @@ def start(
     state = {"entropy": seed.entropy, "spawn_key": list(seed.spawn_key)}
     manifest = options | layout.describe() | {"random_state": state, "token": token}
     file.write_preface(manifest, layout.placement.first_extent)
-    return spec.build(options, layout, seed, file)
+    return building.build(options, layout, seed, file)
 
 
 def adopt(file: MappedFile) -> Engine:
@@ -30,7 +31,7 @@ def adopt(file: MappedFile) -> Engine:
             )
         options, seed = spec.from_manifest(file.manifest)
         stored = Packing(**file.manifest["packing"]), Placement(**file.manifest["placement"])
-        layout = spec.lay_out(options, *stored)
+        layout = building.lay_out(options, *stored)
         if file.size() < (least := file.offset + layout.placement.first_extent):
             raise ValueError(f"it should be at least {least:,} bytes long")
-        return spec.build(options, layout, seed, file)
+        return building.build(options, layout, seed, file)

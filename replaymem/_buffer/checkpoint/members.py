@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from ..._core.export import contents
 from ..._core.store.engine import Engine
 from ..._core.store.layout import PACKED_SIZES
-from ...formats.archive import ArchiveReader
-from .. import description
+from ..._files.archive import ArchiveReader
+from ..._options import description
 
 CHUNK_BYTES = 1 << 19  # stays in cache from being gathered to being written
 FLAGS = {"terminated": contents.ROW_TERMINATED, "truncated": contents.ROW_TRUNCATED}

@@ -14,9 +14,10 @@ from ..._core.export import contents
 from ..._core.export.contents import LinkedRows
 from ..._core.store.engine import Engine
 from ..._core.store.layout import OLDEST_AGE
-from ...formats.archive import ArchiveReader
-from ...formats.versions import CHECKPOINT
-from .. import backing, description, spec
+from ..._files.archive import ArchiveReader
+from ..._files.versions import CHECKPOINT
+from ..._options import description, spec
+from .. import backing
 from . import refitting
 from .members import (
     EPISODES,

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from ..._core.export import contents
 from ..._core.store.engine import Engine
 from ..._core.store.layout import OLDEST_AGE
+from ..._files.archive import ArchiveReader
+from ..._options import spec
 from ..._util.coerce import to_real
-from ...formats.archive import ArchiveReader
-from .. import spec
+from .. import building
 from .members import FrameListing, frames_a_chunk, live
 
 
@@ -27,7 +28,7 @@ def fit_options(saved: spec.Spec, changes: spec.Spec) -> spec.Spec:
     options = spec.changed(saved, changes)
     if changes:
         try:
-            spec.lay_out(options)
+            building.lay_out(options)
         except ValueError as error:
             raise UnfitError(error) from None
     return options

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..._core.export.contents import Snapshot
 from ..._core.store.engine import Engine
+from ..._files.archive import ArchiveWriter, Form
+from ..._files.versions import CHECKPOINT
+from ..._options import description
 from ..._os.atomic import replace_atomically
-from ...formats.archive import ArchiveWriter, Form
-from ...formats.versions import CHECKPOINT
-from .. import description, spec
+from .. import building
 from .members import EPISODES, FLAGS, columns
 from .stalls import blocks_of
 
@@ -44,7 +45,7 @@ def _write(
     with blocks_of(snapshot, forms) as blocks:
         writer.add_together(forms, ((report(), block)[1] for block in blocks))
     state = {"counters": snapshot.counters, "random_state": snapshot.random_state}
-    writer.finish(spec.of_engine(engine) | state)
+    writer.finish(building.spec_of(engine) | state)
 
 
 def _forms(engine: Engine, snapshot: Snapshot) -> dict[str, Form]:

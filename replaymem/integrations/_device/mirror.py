@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._buffer import description
 from ..._buffer.changes import Follower, Patch, Store
+from ..._options import description
 from ...buffer import ReplayBuffer
 from .parcels import send_copies, torch_dtype
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._buffer import spec
 from ..._buffer.joined import Calls
+from ..._options import spec
 from ..._util.optional import needs
 from . import checkpoints, shard
 

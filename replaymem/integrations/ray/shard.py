@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._buffer import spec
 from ..._buffer.members import Ids, Member
 from ..._buffer.parts import Part
+from ..._options import spec
 from ..._util.errors import NothingToDrawError
 from ..._util.nested import map_arrays
 from ..._util.optional import needs

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..._buffer import epochs, spec
+from ..._buffer import epochs
 from ..._buffer.joined import Calls, Need, merge
+from ..._options import spec
 from ..._util.apportion import apportion
 from ..._util.coerce import to_count, to_flag, to_real, to_seed
 from ..._util.errors import NothingToDrawError

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._buffer.spaces import narrowed, stack_axes
+from ..._options.spaces import narrowed, stack_axes
 from ..._util.coerce import to_count, to_real, to_stored
 from ..._util.nested import map_arrays
 from ..._util.optional import needs

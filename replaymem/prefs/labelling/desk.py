@@ -10,9 +10,8 @@ from typing import Any
 
 import xxhash
 
-from ...formats import study_file
-from ...formats.vote_ids import id_key
-from ..study import Study, contents, records, turns
+from ..study import Study, contents, records, study_file, turns
+from ..tables.vote_ids import id_key
 from .leases import Leases
 from .offers import Openings, describe_pair
 

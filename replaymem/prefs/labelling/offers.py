@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...formats.study_schema import CHECK, NO_FRAMES, SHUFFLED
 from ..study import records
+from ..study.study_schema import CHECK, NO_FRAMES, SHUFFLED
 
 _SPANS = 256  # of the shuffled queries; each worker goes through them in an order of their own
 _SPAN_WIDTH = 2**31 // _SPANS

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...formats.vote_ids import id_key
+from ..tables.vote_ids import id_key
 from . import records, turns
 from .records import Pair
 

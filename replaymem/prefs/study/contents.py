@@ -6,9 +6,9 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
-from ...formats import study_file, values
+from .. import values
 from ..segments import Segment
-from . import listing, pictures, records
+from . import listing, pictures, records, study_file
 from .adding import ClipRows
 
 

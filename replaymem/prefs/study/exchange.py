@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 
 from ..._os.atomic import create_folder_atomically
 from ..._util.coerce import to_real
-from ...formats import study_file
-from ...formats.spreadsheet import write_table
-from ...formats.vote_ids import id_key, number_clash, numbers_in
-from ...formats.vote_table import VoteTable
 from ..reports import ANONYMOUS
-from . import adding, contents, pictures, records, turns
+from ..tables.spreadsheet import write_table
+from ..tables.vote_ids import id_key, number_clash, numbers_in
+from ..tables.vote_table import VoteTable
+from . import adding, contents, pictures, records, study_file, turns
 
 
 def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) -> int:

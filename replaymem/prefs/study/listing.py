@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats import study_file
-from ...formats.vote_table import LABELS
 from ..reports import CastVotes
-from . import records
+from ..tables.vote_table import LABELS
+from . import records, study_file
 
 _PART_ROWS = 20_000
 _VOTE_COLUMNS = {

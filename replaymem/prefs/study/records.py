@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats.study_schema import ANSWERS, IS_CHECK, NO_FRAMES, add_workers
-from ...formats.vote_ids import debris_in, id_key, tidy
-from ...formats.vote_table import LABELS, MAX_CELL
+from ..tables.vote_ids import debris_in, id_key, tidy
+from ..tables.vote_table import LABELS, MAX_CELL
+from .study_schema import ANSWERS, IS_CHECK, NO_FRAMES, add_workers
 
 Pair = tuple[int, int]
 

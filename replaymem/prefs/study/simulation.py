@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ..._core.arrays import Draws
 from ..._util.coerce import to_finite
-from ...formats.values import is_relabelled
-from ...formats.vote_ids import tidy
 from ..crowd import Crowd
 from ..database import Seed
+from ..tables.vote_ids import tidy
 from ..teachers import teach
+from ..values import is_relabelled
 from . import adding, contents, listing, records
 
 

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..._util.coerce import to_count, to_real
-from ...formats import study_file, values, vote_table
+from .. import values
 from ..aggregation import Consensus
 from ..crowd import Crowd
 from ..database import PrefDB, Seed
 from ..names import name_array
-from . import adding, contents, exchange, listing, records, simulation, turns
+from ..tables import vote_table
+from . import adding, contents, exchange, listing, records, simulation, study_file, turns
 from .records import Queries, StudyVotes
 
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from ..._os.locks import locked_by_name
 from ..._util.interrupts import Cleanup
-from ...formats import study_file
-from ...formats.study_schema import RECOUNT
+from . import study_file
+from .study_schema import RECOUNT
 
 _Item = TypeVar("_Item")
 Step = Callable[[sqlite3.Connection, int], Any]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sqlite3
 
-from .vote_ids import id_key
+from ..tables.vote_ids import id_key
 
 __all__: list[str] = []
 

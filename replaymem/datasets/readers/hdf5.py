@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.optional import needs
+from ..._util.optional import needs
 from .columns import BEST_RATIO, MAX_ARRAYS, Column, check_size
 
 __all__: list[str] = []

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._util.optional import needs
+from ..._util.optional import needs
 
 __all__: list[str] = []
 

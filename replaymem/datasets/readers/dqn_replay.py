@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import gzip_ng, zlib_ng
 
-from .identify import foreign, of_head
+from ..._files.identify import foreign, of_head
 
 __all__: list[str] = []
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.moments import Moments
+from .._files import old_pickle
 from .._os.atomic import replace_atomically
 from .._util.coerce import to_finite
-from . import old_pickle
 
 __all__: list[str] = []
 

@@ -13,10 +13,10 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from .._os.forks import no_fork
-from .._util.interrupts import Cleanup
+from ..._files.identify import SQLITE_MAGIC, ForeignFileError, refuse_foreign
+from ..._os.forks import no_fork
+from ..._util.interrupts import Cleanup
 from . import study_schema
-from .identify import SQLITE_MAGIC, ForeignFileError, refuse_foreign
 
 __all__: list[str] = []
 

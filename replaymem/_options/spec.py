@@ -1,4 +1,4 @@
-"""A buffer's options as checked plain data, and the engine that they describe.
+"""A buffer's options as checked plain data.
 
 Checkpoints and mapped files hold a spec in their manifests.
 """
@@ -12,16 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from .._core.store.engine import Engine
-from .._core.store.layout import MAX_CAPACITY, Layout, Packing, Placement
 from .._util.coerce import to_count, to_flag, to_real
 from ..limit import RateLimit
 from . import description
 
 Spec = dict[str, Any]
 
+MAX_CAPACITY = 1_000_000_000  # the engine's links have 30 bits
 _MAX_ENVS = 1 << 20
-_ROOTS = ("obs", "action", "extras")
 
 
 class _Keep:
@@ -132,38 +130,3 @@ def from_manifest(manifest: dict[str, Any]) -> tuple[Spec, np.random.SeedSequenc
     seed = np.random.SeedSequence(state["entropy"], spawn_key=state["spawn_key"])
     past_envs = to_count("past_envs", manifest.get("past_envs", 0), most=_MAX_ENVS)
     return draw_up(**arguments(manifest)) | {"past_envs": past_envs}, seed
-
-
-def of_engine(engine: Engine) -> Spec:
-    return {
-        "capacity": engine.layout.capacity,
-        "num_envs": max(engine.layout.env_count, 1),
-        "alpha": engine.alpha,
-        "compress": engine.layout.compress,
-        "limit": engine.limit,
-        "fields": engine.description,
-        "summed": list(engine.layout.summed),
-        "past_envs": engine.layout.past_envs,
-    }
-
-
-def lay_out(
-    spec: Spec, packing: Packing | None = None, placement: Placement | None = None
-) -> Layout:
-    return Layout(
-        spec["capacity"],
-        *(description.build_schema(root, spec["fields"][root]) for root in _ROOTS),
-        env_count=spec["num_envs"],
-        past_envs=spec["past_envs"],
-        summed=spec["summed"],
-        prioritized=spec["alpha"] is not None,
-        compress=spec["compress"],
-        packing=packing,
-        placement=placement,
-    )
-
-
-def build(spec: Spec, layout: Layout, seed: np.random.SeedSequence, file: Any = None) -> Engine:
-    engine = Engine(layout, seed, spec["alpha"], file, spec["limit"])
-    engine.description = spec["fields"]
-    return engine

@@ -1,4 +1,4 @@
-"""Turns nested fields into a description of plain data, and that into the engine's schemas.
+"""Turns nested fields into a description of plain data, and back.
 
 A description is what a checkpoint's manifest holds: ``{"dict": {...}}``, ``{"tuple": [...]}``
 or a leaf with the keys shape, dtype, store, frame_stack and stack_axis. A named tuple's also has
@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._core.values.columns import Column, Schema
 from .._util import named_tuples
 from .._util.coerce import brief, to_count
 from ..fields import Field
@@ -133,17 +132,6 @@ def leaves(name: str, description: Description) -> Iterator[tuple[str, Descripti
     else:
         for key, child in _children(description).items():
             yield from leaves(f"{name}[{key!r}]", child)
-
-
-def build_schema(name: str, description: Description) -> Schema:
-    if "shape" in description:
-        field, depth, axis = unpack(description)
-        return Schema(name, Column(name, field.shape, field.dtype, field.store, depth, axis == -1))
-    parts = {
-        key: build_schema(f"{name}[{key!r}]", child)
-        for key, child in _children(description).items()
-    }
-    return Schema(name, _nest(description, parts))
 
 
 def frame_shape(leaf: Description) -> tuple[int, ...]:

@@ -16,10 +16,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._os import limits
-from .._util.coerce import to_numbers
-from .._util.nested import leaves
-from .identify import listed
+from ..._files.identify import listed
+from ..._os import limits
+from ..._util.coerce import to_numbers
+from ..._util.nested import leaves
 
 __all__: list[str] = []
 

@@ -10,8 +10,8 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from .._util.pickling import CONTENTS
-from . import old_pickle
+from ..._files import old_pickle
+from ..._util.pickling import CONTENTS
 from .columns import Column, in_stream
 
 __all__: list[str] = []

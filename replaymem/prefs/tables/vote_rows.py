@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .identify import of_head
+from ..._files.identify import of_head
 from .vote_columns import Cells, Columns, LineError, Places, clean, word
 from .workbook import read_sheet
 

@@ -1,0 +1,1 @@
+"""What every reader and writer of files may use. It deals in arrays, and knows no buffer."""
