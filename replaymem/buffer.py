@@ -206,6 +206,9 @@ class ReplayBuffer(PickledByContents, BufferCore):
         """
         return self._engine.paused()
 
+    def _is_empty(self) -> bool:
+        return self._engine.is_empty
+
     def _wait_to_draw(self, deadline: float) -> float | None:
         return self._engine.wait_to_draw(deadline)
 

@@ -145,7 +145,7 @@ class Mixture(Joined):
         """The shares of the members that have rows. If none has, a rate limit waits for some."""
         members = list(zip(self._shares[1], self._buffers, strict=True))
         deadline: float | None = 0 if waits else None
-        while not any(weights := [share if share and len(of) else 0 for share, of in members]):
+        while not any(weights := [share and share * (not of._is_empty()) for share, of in members]):
             if deadline is None:
                 raise NothingToDrawError("cannot sample: every member that has a share is empty")
             deadline = self._wait_once(deadline)

@@ -56,6 +56,9 @@ class Joined(abc.ABC):
     def _prioritize(self, calls: Calls, rehearses: bool) -> None:
         """Call the members' `update_priorities`."""
 
+    def _is_empty(self) -> bool:
+        return not self
+
     def _uncount(self, ids: Ids) -> None:  # noqa: B027
         """As `ReplayBuffer._uncount`, if its members can have rate limits."""
 

@@ -239,6 +239,9 @@ class ArchiveReader:
             raise ValueError("its manifest's checksum does not match")
         return json.loads(text)
 
+    def has(self, name: str) -> bool:
+        return f"{name}.npy" in self._members
+
     def require(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> zipfile.ZipInfo:
         """An array's entry, once it is known to have room for this dtype and shape."""
         member = self._members.get(f"{name}.npy")

@@ -80,8 +80,20 @@ def test_episodes_that_were_ended_on_purpose_do_not_count():
 
 
 def test_a_checkpoint_keeps_the_verdict_and_clearing_forgets_it():
-    buffer = pickle.loads(pickle.dumps(play(empty(capacity=9), 500, length=5)))
+    buffer = pickle.loads(pickle.dumps(play(empty(capacity=50), 500, length=5)))
     assert is_refused(buffer)
     buffer.clear()
     assert not is_refused(play(buffer, 5))
     assert not is_refused(pickle.loads(pickle.dumps(buffer)))
+
+
+@pytest.mark.parametrize("capacity", [20, 1000])
+def test_only_the_live_rows_count(capacity):
+    buffer, smooth = play(empty(capacity), 20_000, lambda _: False), np.zeros(capacity)
+    assert is_refused(play(buffer, max(capacity, 100)))
+    assert not is_refused(play(play(buffer, 20_000), capacity // 5, lambda _: False))
+    assert is_refused(play(buffer, capacity))
+    buffer._engine.rebuild()
+    assert is_refused(buffer)
+    buffer.add_episode((np.zeros(capacity + 1),), smooth, smooth)
+    assert not is_refused(buffer)

@@ -182,8 +182,12 @@ def test_a_pause_is_whole_again_after_a_wait_that_timed_out(shared):
     assert len(buffer) == 1
 
 
-@pytest.mark.parametrize("read", [len, ReplayBuffer.ids, lambda buffer: buffer.get([0])])
-def test_a_pause_that_has_been_read_in_is_never_lifted(shared, read):
+@pytest.mark.parametrize(
+    "read",
+    [len, ReplayBuffer.ids, lambda buffer: buffer.get([0]), lambda buffer: buffer.save("saved")],
+)
+def test_a_pause_that_has_been_read_in_is_never_lifted(shared, read, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     buffer = scalar_buffer(limit=RateLimit(1), shared=shared)
     walk(buffer, [0, 1])
     buffer.sample(5)
@@ -191,6 +195,22 @@ def test_a_pause_that_has_been_read_in_is_never_lifted(shared, read):
         read(buffer)
         with pytest.raises(RuntimeError, match="in a pause, draw before any other read"):
             buffer.sample(5)
+
+
+def test_nor_is_one_beside_a_pause_that_would_hold_the_writer_up():
+    buffer, other = scalar_buffer(limit=RateLimit(1)), scalar_buffer()
+    with other.paused(), buffer.paused(), pytest.raises(RuntimeError, match="no other buffer"):
+        buffer.sample(1)
+
+
+def test_a_mixture_waits_its_turn_in_a_members_pause():
+    buffer = scalar_buffer(limit=RateLimit(1, timeout=60))
+    walk(buffer, [0, 1])
+    buffer.sample(1)
+    with buffer.paused():
+        threading.Timer(0.1, walk, [buffer, [1, 2]]).start()
+        assert len(Mixture([buffer]).sample(1)) == 1
+        assert len(buffer) == 2
 
 
 def test_ctrl_c_ends_a_wait_and_a_waiting_prefetch_lets_python_exit():

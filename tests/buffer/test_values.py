@@ -1,6 +1,7 @@
 """Values in the containers and dtypes that other libraries give."""
 
 import collections
+import pickle
 import sys
 
 import numpy as np
@@ -47,6 +48,14 @@ def test_its_names_outlive_its_class(tmp_path):
     """
     assert run_python(source, tmp_path / "saved") == "[2.] False\n"
     assert type(ReplayBuffer.load(tmp_path / "saved").sample(1).obs["arm"]) is State
+
+
+def test_batches_pickle_though_its_class_cannot():
+    local = collections.namedtuple("Local", ["speed"])
+    buffer = ReplayBuffer(9, local(NUMBER), NUMBER)
+    buffer.add(local(1), 0, 0, local(2), False)
+    obs = pickle.loads(pickle.dumps(buffer.sample(1))).obs
+    assert (isinstance(obs, local), obs.speed) == (True, 1)
 
 
 def test_one_with_other_names_is_refused():

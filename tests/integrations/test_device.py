@@ -14,6 +14,7 @@ from replaymem import Field, Mixture, RateLimit, ReplayBuffer, ReplayMemory
 from ..buffer.episode_rules import NAMES, choices, described, paths_in
 from ..buffer.test_soak import BufferMachine, windows
 from ..support.helpers import numbered_episode, scalar_buffer, walk
+from ..support.saves import started
 
 MODES = pytest.mark.parametrize("resident", [False, True], ids=["staged", "resident"])
 
@@ -214,6 +215,16 @@ def test_a_rate_limit_is_awaited_with_no_pause_held(sampler_of, resident):
         assert len(sampler.sample(1)) == 1
         assert buffer.stats()["added"] == 105
     adder.join()
+
+
+def test_one_thread_may_draw_in_a_pause_while_another_waits_to(sampler_of):
+    walk(buffer := scalar_buffer(), [0, 1])
+    sampler = sampler_of(buffer)
+    with buffer.paused():
+        other = started(sampler.sample, 1)
+        assert len(sampler.sample(1)) == 1
+    other.join(60)
+    assert not other.is_alive()
 
 
 def test_a_mirror_may_be_used_from_several_streams(torch, extra):

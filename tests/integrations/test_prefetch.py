@@ -117,7 +117,9 @@ def test_a_worker_does_not_go_on_drawing_from_a_stale_copy(extra, start):
 def test_collecting_and_then_iterating_needs_new_workers(extra, persistent):
     walk(buffer := scalar_buffer(1, alpha=1), [0, 1])
     loader = loader_of(extra, buffer, "fork", 3, persistent_workers=persistent)
-    assert [batch.obs.max() for batch in [*loader, *loader]] == [0] * 6
+    for _ in range(2):
+        assert [batch.obs.max() for batch in loader] == [0] * 3
+        buffer.end_episode()
     walk(buffer, [1, 2])
     with pytest.raises(RuntimeError, match="shared=True") if persistent else nullcontext():
         assert [batch.obs.min() for batch in loader] == [1] * 3

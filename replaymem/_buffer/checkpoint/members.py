@@ -17,7 +17,12 @@ from ..._options import description
 
 CHUNK_BYTES = 1 << 19  # stays in cache from being gathered to being written
 FLAGS = {"terminated": contents.ROW_TERMINATED, "truncated": contents.ROW_TRUNCATED}
-EPISODES = {"episode_first": np.int64, "episode_step": np.int64, "episode_track": np.uint32}
+EPISODES: dict[str, Any] = {
+    "episode_first": np.int64,
+    "episode_step": np.int64,
+    "episode_track": np.uint32,
+}
+EPISODES["episode_break"] = np.bool_
 
 
 def columns(engine: Engine) -> dict[str, NDArray[Any]]:

@@ -122,7 +122,12 @@ def _fill(engine: Engine, reader: ArchiveReader) -> None:
         contents.restore_unknown_episodes(linked)
     else:
         shape = ((chains or linked).episode_count,)
-        episodes = [reader.array(*kept, shape) for kept in EPISODES.items()]
+        episodes = [
+            reader.array(name, dtype, shape)
+            if name != "episode_break" or reader.has(name)
+            else np.zeros(shape, dtype)
+            for name, dtype in EPISODES.items()
+        ]
         contents.restore_episodes(
             linked, *(chains.keep(dropped, *episodes) if chains else episodes)
         )

@@ -62,10 +62,11 @@ class Chains:
 
     def keep(self, dropped: int, *episodes: NDArray[Any]) -> list[NDArray[Any]]:
         """The file's arrays of episodes, as they would be without its oldest rows."""
-        first_ids, steps, tracks = episodes
+        first_ids, steps, tracks, breaks = episodes
         oldest = np.sort(np.unique(self._numbers[dropped:], return_index=True)[1]) + dropped
         numbers = self._numbers[oldest]
-        return [first_ids[numbers], steps[numbers] + self._depths[oldest], tracks[numbers]]
+        steps = steps[numbers] + self._depths[oldest]
+        return [first_ids[numbers], steps, tracks[numbers], breaks[numbers]]
 
     def number_frames(self, depth: int, listing: FrameListing) -> tuple[NDArray[Any], NDArray[Any]]:
         """In the file's order of frames: each row's two states, and the frame before each frame.

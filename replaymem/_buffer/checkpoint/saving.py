@@ -42,6 +42,7 @@ class _Saver:
     """Its caller touches only bare locks, since Ctrl-C can break an `Event` or a `Thread`."""
 
     def __init__(self, engine: Engine, path: str, future: Future[None] | None) -> None:
+        engine.counters()  # a save is a read, after which the caller's pause must not be lifted
         self._engines = [engine]  # so that a closed buffer is gone by the time that it has ended
         self._path, self._future = path, future
         self._has_begun = self._has_ended = self._is_abandoned = False

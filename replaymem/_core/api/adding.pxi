@@ -348,7 +348,7 @@ cdef class BufferAdding(BufferBase):
             envs.start = to_count("env", env, 0, max(<int64_t>envs.stop - 1, 0))
             envs.stop = min(envs.start + 1, envs.stop)
         if envs.stop:
-            engine.write(_end_episodes, &envs, False)
+            engine.write_unseen(_end_episodes, &envs, False)
 
     def clear(self) -> None:
         """Drop every row, and forget the largest priority. Ids are still never reused."""

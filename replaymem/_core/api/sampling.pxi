@@ -18,7 +18,7 @@ from ..read.expand.runs cimport Runs
 from ..read.expand.sums cimport Sum
 from ..read.gather cimport Gather
 from ..read.plans cimport plan_columns, plan_states, read_batch
-from ..store.continuity cimport MOST_BREAKS, count_breaks, percent_broken
+from ..store.continuity cimport may_be_broken, percent_broken
 from ..store.engine cimport Engine
 from ..store.ring cimport NO_MEMORY, REFUSED
 from ..store.tree cimport has_leaves
@@ -128,7 +128,7 @@ cdef object _no_window(Engine engine, Need need):
 
 
 cdef inline int _need_episodes(Engine engine) except -1:
-    if count_breaks(engine.ring.header) < MOST_BREAKS:
+    if not may_be_broken(&engine.ring):
         return 0
     cdef int64_t percent = engine.peek(percent_broken, NULL)
     if percent:

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t
 
 from ..store.engine cimport Engine
-from ..store.episodes cimport Episode, Index, Place, episode_at, episode_of, step_of
+from ..store.episodes cimport SILENT_RESET, Episode, Index, Place, episode_at, episode_of, step_of
 from ..store.repair cimport reindex
 from ..store.ring cimport Ring, link_of, position_of, row_count
 from ..values.shapes cimport data
@@ -21,17 +21,18 @@ def oldest_step(Engine engine not None):
     return step_of(&ring.index, position_of(ring, ring.header.tail)) if row_count(ring) else 0
 
 
-def restore_episodes(LinkedRows rows not None, first_ids, steps, tracks):
+def restore_episodes(LinkedRows rows not None, first_ids, steps, tracks, breaks=False):
     cdef Py_ssize_t slot, count = rows.episode_count
     cdef cnp.ndarray table = np.stack([first_ids, steps, tracks], axis=1).astype(np.int64)
     most = [rows._ring.header.head, rows._ring.header.head, rows._ring.index.track_count - 1]
     if len(table) != count or not ((table >= 0) & (table <= most)).all():
         raise ValueError("its episodes do not fit its rows")
+    origins = (np.broadcast_to(breaks, count) * SILENT_RESET).tolist()
     _take_episodes(rows)
     cdef const int64_t* values = <const int64_t*>data(table)
     for slot in range(count):
         episode_at(&rows._ring.index, slot)[0] = Episode(
-            values[3 * slot], values[3 * slot + 1], values[3 * slot + 2], 0, 0)
+            values[3 * slot], values[3 * slot + 1], values[3 * slot + 2], 0, 0, origins[slot])
     _place_rows(rows, False)
     _lay_tracks(rows)
 
@@ -76,7 +77,7 @@ cdef void _place_rows(LinkedRows rows, bint starts_episodes) noexcept:
             place.episode, slot = slot, slot + 1
             if starts_episodes:
                 episode_at(index, place.episode)[0] = Episode(
-                    rows._ring.header.tail + age, 0, UINT32_MAX, 0, 0)
+                    rows._ring.header.tail + age, 0, UINT32_MAX, 0, 0, 0)
         episode = episode_at(index, place.episode)
         place.step = <uint32_t>episode.length
         episode.length += 1

@@ -7,7 +7,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
-from ..store.episodes cimport Episode, episode_of, step_of
+from ..store.episodes cimport SILENT_RESET, Episode, episode_of, step_of
 from ..store.limit cimport SAVES
 from ..store.packed cimport age_at, packed_at, size_of
 from ..store.ring cimport Ring, Row, advance, link_of, position_of, row_at, states_of
@@ -30,9 +30,10 @@ cdef struct Block:
     size_t rows, episodes, nbytes
     char* records  # copies
     double* masses
-    int64_t* first_ids  # these three are of the episodes whose oldest rows it has
+    int64_t* first_ids  # these four are of the episodes whose oldest rows it has
     int64_t* steps
     uint32_t* tracks
+    uint8_t* breaks
     int64_t* awaited  # by track, the id that its last listed row links to; kept between blocks
     FrameList* fields
 
@@ -92,6 +93,7 @@ cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
             block.first_ids[block.episodes] = episode.first_id
             block.steps[block.episodes] = step_of(&ring.index, position)
             block.tracks[block.episodes] = episode.track
+            block.breaks[block.episodes] = episode.origin == SILENT_RESET
             block.episodes += 1
         block.rows += 1
         block.nbytes += ring.stride

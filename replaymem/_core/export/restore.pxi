@@ -52,9 +52,6 @@ def restore_counters(Engine engine not None, counters):
     header = engine.ring.header
     header.stale_updates = to_count("stale_updates", counters["stale_updates"], most=1 << 62)
     header.silent_resets = to_count("silent_resets", counters["silent_resets"], most=1 << 62)
-    header.uncompared = to_count("uncompared", counters.get("uncompared", 0), most=1 << 62)
-    header.cleared_resets = to_count("cleared_resets", counters.get("cleared_resets", 0), 0,
-                                     header.silent_resets)
     header.max_priority = to_real("max_priority", counters["max_priority"])
     header.max_mass = to_real("max_mass", counters["max_mass"], LARGEST_MASS)
     header.attachments = to_count("attachments", counters.get("attachments", 0), most=1 << 62)

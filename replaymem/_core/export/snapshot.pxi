@@ -172,6 +172,7 @@ cdef class Snapshot:
         block.first_ids = <int64_t*>self._new("episode_first", rows, np.int64)
         block.steps = <int64_t*>self._new("episode_step", rows, np.int64)
         block.tracks = <uint32_t*>self._new("episode_track", rows, np.uint32)
+        block.breaks = <uint8_t*>self._new("episode_break", rows, bool)
         block.awaited = <int64_t*>self._new("awaited", ring.index.track_count, np.int64)
         self._arrays["awaited"].fill(-1)
         out.rewards = <float*>self._new("reward", rows, np.float32)
@@ -233,7 +234,7 @@ cdef class Snapshot:
         cdef Column column
         counts = dict.fromkeys(["reward", "mass", "next", "terminated", "truncated"], block.rows)
         counts |= dict.fromkeys(["episode_first", "episode_step", "episode_track"], block.episodes)
-        members = {}
+        members, counts["episode_break"] = {}, block.episodes
         for index, column in enumerate(self._engine.row_columns):
             members[f"column_{index}"] = self._arrays["columns"][start:][:block.rows * column.size]
             start += block.rows * column.size

@@ -6,7 +6,15 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
-from .episodes cimport WHOLE_EPISODES, forget_row, index_row, start_episode
+from .episodes cimport (
+    SILENT_RESET,
+    WHOLE_EPISODES,
+    episode_at,
+    episode_of,
+    forget_row,
+    index_row,
+    start_episode,
+)
 from .lock cimport rm_order_stores
 from .region cimport is_metered
 from .ring cimport (
@@ -22,6 +30,7 @@ from .ring cimport (
     Row,
     Span,
     advance,
+    count_episode,
     head_position,
     keep_priority,
     link_of,
@@ -48,6 +57,9 @@ from .states cimport (
 from .tracks cimport Track
 from .tree cimport has_leaves, refresh_range, set_mass
 
+cdef enum:
+    BREAK = NO_ROW - 1  # an episode was open, and the step does not go on from it
+
 
 cdef inline bint _evict(Ring* ring, int fields, uint32_t position) noexcept nogil:
     """Drop the oldest row, and free what no later row needs. True if it ended an episode."""
@@ -69,6 +81,8 @@ cdef inline bint _evict(Ring* ring, int fields, uint32_t position) noexcept nogi
             release_state(slots, states[0], False, oldest_frame(slots, states[1]))
         if ended:
             release_state(slots, states[1], False, NO_SLOT)
+    if ended:
+        count_episode(ring.header, episode_of(&ring.index, position), -1)
     forget_row(&ring.index, position, ended)
     return ended
 
@@ -93,7 +107,7 @@ cdef inline void give_mass(Ring* ring, uint32_t position, const NewSteps* steps,
 
 cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize_t index,
                          uint32_t track, int64_t previous, uint32_t flags) noexcept nogil:
-    """Append one step, after the live row `previous` or as a new episode's first.
+    """Append one step, after the live row `previous`, or after NO_ROW or BREAK as a first step.
 
     Returns whether the row that it evicted, if any, ended an episode.
     """
@@ -107,7 +121,7 @@ cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize
     cdef int field
 
     # Linking first keeps the shared state when `previous` is the row about to be evicted.
-    if previous != NO_ROW:
+    if previous >= 0:
         earlier = rows_between(ring, header.head - previous, position)
         before, episode = row_at(ring, earlier), ring.index.places[earlier].episode
         before.bits |= <uint32_t>(header.head - previous) << LINK_SHIFT
@@ -119,8 +133,9 @@ cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize
             states[field] = store_state(
                 slots, 0, NULL, steps.states[field] + state_offset(slots, index))
     cdef bint evicted_end = row_count(ring) == ring.capacity and _evict(ring, fields, position)
-    if previous == NO_ROW:
-        episode = start_episode(&ring.index, track, header.head)
+    if previous < 0:
+        episode = start_episode(&ring.index, track, header.head, SILENT_RESET * (previous == BREAK))
+        count_episode(header, episode_at(&ring.index, episode), 1)
     index_row(&ring.index, episode, position)
 
     row.bits = flags
@@ -164,9 +179,8 @@ cdef inline void _append_step(Ring* ring, int fields, const NewSteps* steps, Py_
     cdef int64_t previous = track.open - 1
     if previous < ring.header.tail:  # no episode is open, or a stalled environment's is gone
         previous = NO_ROW
-        ring.header.uncompared += 1
     elif not _continues(ring, fields, previous, steps, index):
-        previous = NO_ROW
+        previous = BREAK
         ring.header.silent_resets += 1
     _append(ring, fields, steps, index, env + 1, previous, flags)
     track.open = 0 if flags else ring.header.head
@@ -208,7 +222,6 @@ cdef inline Py_ssize_t append_episode(Ring* ring, int fields, const NewSteps* st
     cdef Py_ssize_t index, evicted_ends = 0, last = steps.count - 1
     cdef uint32_t flags
     cdef bint is_terminal
-    ring.header.uncompared += steps.count
     for index in range(steps.count):
         if not has_room_for_a_step(ring):
             return -1
@@ -244,8 +257,8 @@ cdef inline void clear_ring(Ring* ring) noexcept nogil:
         _refresh_rows(ring, start, count)
     ring.header.max_priority = ring.header.max_mass = 1
     ring.header.counted_from, ring.header.drawn = ring.header.head, 0
-    ring.header.relabelled = False
-    ring.header.uncompared, ring.header.cleared_resets = ring.header.head, ring.header.silent_resets
+    ring.header.relabelled, ring.header.has_cuts = False, ring.mask_offset != 0
+    ring.header.breaks = ring.header.whole_episodes = 0
     for pool in range(ring.pool_count):
         free = ring.pools[pool].free
         free.high_water = free.count = free.filled_bytes = 0

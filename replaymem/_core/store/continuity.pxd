@@ -1,26 +1,33 @@
-# Tells when steps hardly ever go on from the one before, so that the episodes found are not real.
+# Tells when live steps hardly ever go on from the one before, so that their episodes are not real.
 
 from libc.stdint cimport int64_t, uint32_t
 
-from .ring cimport Header, Ring
+from .episodes cimport WHOLE_EPISODES
+from .ring cimport Ring, row_count
+from .slots cimport slots_in_use
+from .tracks cimport Track
 
 cdef enum:
     TRIAL_STEPS = 100  # of one environment, before anything is concluded
     MOST_BREAKS = 90  # in so many
 
 
-cdef inline int64_t count_breaks(const Header* header) noexcept nogil:
-    return header.silent_resets - header.cleared_resets
+cdef inline bint may_be_broken(const Ring* ring) noexcept nogil:
+    """It needs no lock."""
+    return ring.header.silent_resets >= MOST_BREAKS and (
+        ring.header.breaks >= min(<int64_t>MOST_BREAKS, max(ring.capacity // 2, <uint32_t>9)))
 
 
 cdef inline int64_t percent_broken(Ring* ring, void* unused) noexcept nogil:
-    """Of the steps that followed an open episode, or 0 unless it is most. Needs the lock."""
-    cdef int64_t breaks = count_breaks(ring.header)
-    cdef int64_t compared = max(ring.header.head - ring.header.uncompared, breaks)
+    """Of the steps that followed an open episode, or 0 unless it is nearly all. Needs the lock."""
+    cdef const Track* whole = ring.index.tracks + WHOLE_EPISODES
+    cdef int64_t breaks = ring.header.breaks
+    cdef int64_t joins = (<int64_t>row_count(ring) - <uint32_t>(whole.next - whole.oldest)
+                          - slots_in_use(ring.index.episodes) + ring.header.whole_episodes)
     cdef uint32_t track
-    if breaks >= MOST_BREAKS and <double>breaks * TRIAL_STEPS > <double>compared * MOST_BREAKS:
+    if joins >= 0 and breaks * TRIAL_STEPS > (breaks + joins) * MOST_BREAKS:
         for track in range(1, ring.index.track_count):
-            if (ring.index.tracks[track].next >= TRIAL_STEPS
-                    or breaks >= <int64_t>TRIAL_STEPS * ring.env_count):  # a load counts anew
-                return <int64_t>(100.0 * breaks / compared)
+            if (ring.index.tracks[track].next >= TRIAL_STEPS  # which a load counts anew
+                    or ring.header.silent_resets >= <int64_t>TRIAL_STEPS * ring.env_count):
+                return 100 * breaks // (breaks + joins)
     return 0

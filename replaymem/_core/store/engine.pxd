@@ -55,6 +55,7 @@ cdef class Engine:
     cdef int64_t peek(self, Operation operation, void* request) except? PAUSED
     cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED
+    cdef int64_t write_unseen(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t read(self, Operation resolve, void* request, Copier copy, void* plan,
                       bint slow) except? PAUSED
     cdef int64_t _read_in_turn(self, Operation resolve, void* request, Copier copy, void* plan,

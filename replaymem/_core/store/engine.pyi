@@ -11,8 +11,6 @@ class _Counters(TypedDict):
     tail: int
     stale_updates: int
     silent_resets: int
-    uncompared: int
-    cleared_resets: int
     has_cuts: int
     max_priority: float
     max_mass: float
@@ -62,6 +60,8 @@ class Engine:
     def saving(self) -> AbstractContextManager[None]: ...
     @property
     def is_saving(self) -> bool: ...
+    @property
+    def is_empty(self) -> bool: ...
     def counters(self) -> _Counters: ...
     def usage(self) -> tuple[int, dict[str, int]]: ...
 

@@ -87,6 +87,10 @@ cdef int64_t _count_slots(Ring* ring, void* counts) noexcept nogil:
     return row_count(ring)
 
 
+cdef int64_t _count_rows(Ring* ring, void* unused) noexcept nogil:
+    return row_count(ring)
+
+
 cdef int64_t _step(Ring* ring, void* counter) noexcept nogil:
     (<int64_t*>counter)[0] += 1
     return (<int64_t*>counter)[0]
@@ -269,12 +273,15 @@ cdef class Engine:
 
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED:
         """Run an operation that changes rows, once no pause, rate limit or save holds it back."""
-        cdef int64_t result = self._locked(operation, request, True, slow)
-        if result < 0:
-            result = self._write_later(operation, request, slow, result)
+        cdef int64_t result = self.write_unseen(operation, request, slow)
         if self._writes != NULL and result >= 0:
             self._writes[0] += 1
         return result
+
+    cdef int64_t write_unseen(self, Operation operation, void* request, bint slow) except? PAUSED:
+        """As `write`, for what changes no batch, and so makes no copy stale."""
+        cdef int64_t result = self._locked(operation, request, True, slow)
+        return result if result >= 0 else self._write_later(operation, request, slow, result)
 
     cdef int64_t _write_later(self, Operation operation, void* request, bint slow,
                               int64_t result) except? PAUSED:
@@ -384,6 +391,11 @@ cdef class Engine:
         """Whether this thread is in such a block."""
         return is_held_here(self, SAVE_GATE)
 
+    @property
+    def is_empty(self):
+        """Unlike a count of its rows, this is no read that a pause must keep true."""
+        return self.peek(_count_rows, NULL) == 0
+
     def counters(self):
         """The header's values, as of one moment."""
         cdef Header header
@@ -393,8 +405,7 @@ cdef class Engine:
 
     cdef dict describe_counters(self, const Header* header):
         return {"head": header.head, "tail": header.tail, "stale_updates": header.stale_updates,
-                "silent_resets": header.silent_resets, "uncompared": header.uncompared,
-                "cleared_resets": header.cleared_resets, "has_cuts": header.has_cuts,
+                "silent_resets": header.silent_resets, "has_cuts": header.has_cuts,
                 "max_priority": header.max_priority, "max_mass": header.max_mass,
                 "known_from": header.known_from, "counted_from": header.counted_from,
                 "drawn": header.drawn, "relabelled": header.relabelled}

@@ -12,6 +12,7 @@ from .tracks cimport Track, pop_row, push_row
 
 cdef enum:
     WHOLE_EPISODES = 0  # the track of `add_episode`; that of environment e is e + 1
+    SILENT_RESET = 0x5E7B9A31  # an `origin`; older files have stray bytes in its place
 
 cdef struct Place:
     uint32_t episode  # a slot
@@ -23,6 +24,7 @@ cdef struct Episode:
     uint32_t track
     uint32_t base  # a step's ordinal on the track is this much more
     uint32_t live  # how many of its rows are
+    uint32_t origin
 
 cdef struct Index:
     Place* places  # by ring position
@@ -57,9 +59,10 @@ cdef inline int64_t step_of(const Index* index, uint32_t position) noexcept nogi
     return episode_of(index, position).length - 1 - steps_after(index, position)
 
 
-cdef inline uint32_t start_episode(Index* index, uint32_t track, int64_t first_id) noexcept nogil:
+cdef inline uint32_t start_episode(Index* index, uint32_t track, int64_t first_id,
+                                   uint32_t origin) noexcept nogil:
     cdef uint32_t slot = take_slot(index.episodes)
-    episode_at(index, slot)[0] = Episode(first_id, 0, track, index.tracks[track].next, 0)
+    episode_at(index, slot)[0] = Episode(first_id, 0, track, index.tracks[track].next, 0, origin)
     return slot
 
 

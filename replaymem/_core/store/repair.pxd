@@ -14,6 +14,7 @@ from .ring cimport (
     Ring,
     Row,
     advance,
+    count_episode,
     link_of,
     position_of,
     row_at,
@@ -133,6 +134,7 @@ cdef inline bint _reindex_row(Ring* ring, uint32_t position, int64_t id) noexcep
     cdef Track* track = index.tracks + episode.track
     if episode.live == 0:
         episode.base = track.next - place.step
+        count_episode(ring.header, episode, 1)
     if <uint32_t>(episode.base + place.step) != track.next or not push_row(
             index.nodes, track, position):
         return False
@@ -164,6 +166,7 @@ cdef inline bint reindex(Ring* ring) noexcept nogil:
     cdef Index* index = &ring.index
     cdef uint32_t age, number, tail = position_of(ring, ring.header.tail)
     cdef Track* track
+    ring.header.breaks = ring.header.whole_episodes = 0
     index.nodes.free.high_water = index.nodes.free.count = 0
     for number in range(index.track_count):
         track = index.tracks + number

@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from .bounds cimport bounded
-from .episodes cimport Index, episode_of, track_of
+from .episodes cimport SILENT_RESET, WHOLE_EPISODES, Episode, Index, episode_of, track_of
 from .lock cimport Lock
 from .prefetch cimport drops_prefetches, prefetch, touch
 from .region cimport Backing
@@ -61,8 +61,7 @@ cdef struct Header:
     int64_t counted_from, drawn  # for a rate limit: the first id that counts, and the rows drawn
     uint32_t[4] sleepers  # whether any call waits: an add, a draw, or any write for a save
     Saving saving
-    # Since it was last cleared, the rows less `uncompared` were compared with an open episode.
-    int64_t uncompared, cleared_resets  # the second is `silent_resets` as of then
+    int64_t breaks, whole_episodes  # live episodes that a silent reset began, and `add_episode`'s
     int64_t relabelled  # rewards have been overwritten, so they may be learnt ones
 
 cdef struct Span:
@@ -160,6 +159,11 @@ cdef inline bint is_open(const Ring* ring, uint32_t position) noexcept nogil:
     cdef int64_t last = track_of(index, episode_of(index, position)).open - 1
     return last >= ring.header.tail and (
         index.places[position_of(ring, last)].episode == index.places[position].episode)
+
+
+cdef inline void count_episode(Header* header, const Episode* episode, int change) noexcept nogil:
+    header.breaks += change * (episode.origin == SILENT_RESET)
+    header.whole_episodes += change * (episode.track == WHOLE_EPISODES)
 
 
 cdef inline void raise_ceiling(Header* header, Priority priority) noexcept nogil:

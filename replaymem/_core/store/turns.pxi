@@ -46,6 +46,7 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
     """Sleep once. `deadline` is 0 the first time, and then what the last call returned.
 
     A pause in which nothing has been read may as well begin later, so it is lifted meanwhile.
+    A pause of another buffer would stay, and could hold up the very writer that is awaited.
     """
     cdef Hold pause = pause_of_this_thread(engine)
     cdef double left, now = monotonic()
@@ -56,9 +57,9 @@ cdef double wait_for_turn(Engine engine, int side, double deadline) except -1:
         raise ValueError("the buffer is closed")
     if now >= deadline:
         raise TimeoutError(f"{_standing(engine, side)}; gave up after {engine.limit['timeout']} s")
-    if pause is not None and pause.use != UNUSED:
+    if pause is not None and (pause.use != UNUSED or len(holds_of_this_thread()) > 1):
         raise WouldWaitError(f"{_standing(engine, side)}, and this thread has paused the adds; "
-                             "in a pause, draw before any other read")
+                             "in a pause, draw before any other read, and pause no other buffer")
     left = min(deadline - now, LONGEST_SLEEP)
     cdef size_t depth = 0 if pause is None else lift_pause(engine, pause)
     with nogil:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from ..._util.coerce import to_count
 from ..._util.errors import WouldWaitError
-from ..._util.interrupts import holding
 from ..._util.nested import leaves, tuple_like
 from ...batches import Listing, Steps, Transitions
 from ...buffer import ReplayBuffer
@@ -27,7 +25,7 @@ _MOST_ROWS = 2**31 - 1
 class Resident:
     def __init__(self, buffer: ReplayBuffer, device: Any) -> None:
         self._buffer, self._device, self._fields = buffer, device, buffer.fields
-        self.mirror, self._using = Mirror(buffer, device), threading.Lock()
+        self.mirror = Mirror(buffer, device)
         self._nest = {name: nester(nested) for name, nested in self._fields.items()}
         self._is_limited = buffer.limit is not None
         self._parcel = functools.lru_cache(32)(self._plan)
@@ -35,13 +33,16 @@ class Resident:
             self.mirror.catch_up()
 
     def _in_step(self, count: int, draw: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `draw` while the mirror is what the buffer is. A rate limit is awaited outside."""
+        """Call `draw` while the mirror is what the buffer is. A rate limit is awaited outside.
+
+        Pauses take turns, so no other thread is using the mirror.
+        """
         deadline: Any = 0.0
         while True:
             while self._is_limited and count and (kept := self._buffer._wait_to_draw(deadline)):
                 deadline = kept
             try:
-                with holding(self._using), self._buffer.paused():
+                with self._buffer.paused():
                     self.mirror.move_to_current_stream()
                     self.mirror.catch_up()
                     return draw(count, *arguments)
