@@ -22,10 +22,10 @@ from pathlib import Path
 from ..._os import locks
 from ..._os.atomic import replace_atomically, sync_path
 from ..._os.locks import locked
+from ..._os.processes import boot_id, pid_namespace
 from ..._util.interrupts import Descriptor
 from . import format_1
 from .mapped_file import MappedFile
-from .shared_memory import pid_namespace
 
 _RING, _UNFINISHED, _STAGED, _IN_USE = "ring", "ring.unfinished", "ring.staged", "in-use"
 _closing = threading.local()
@@ -79,7 +79,7 @@ def reopen(folder: Path, force: bool) -> Iterator[MappedFile]:
     with locked(folder):
         file = MappedFile(Descriptor(os.open, folder / _RING, os.O_RDWR), folder / _RING)
         file.in_use, marker = _is_in_use(folder), folder / _IN_USE
-        if marker.exists() and _marked(marker)[0] != _boot() and (file.in_use or not force):
+        if marker.exists() and _marked(marker)[0] != boot_id() and (file.in_use or not force):
             raise ValueError(
                 f"{folder} is open on another machine, or was when this one went down, so some of "
                 "its rows may be torn; load a checkpoint, or take that risk with force=True"
@@ -103,10 +103,6 @@ def _up_to_date(file: MappedFile, ring: Path) -> MappedFile:
     return MappedFile(Descriptor(os.open, ring, os.O_RDWR), ring)
 
 
-def _boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
 def _marked(marker: Path) -> tuple[str, str]:
     boot, _, namespace = marker.read_text(errors="replace").partition(" ")
     return boot, namespace
@@ -124,7 +120,7 @@ def _is_in_use(folder: Path) -> bool:
 def _arrive(folder: Path, file: MappedFile) -> None:
     if not file.in_use:
         with replace_atomically(folder / _IN_USE) as marker:
-            marker.write(f"{_boot()} {pid_namespace()}".encode())
+            marker.write(f"{boot_id()} {pid_namespace()}".encode())
             with contextlib.suppress(OSError):  # so that whoever may open the ring may lock this
                 os.fchmod(marker.fileno(), stat.S_IMODE(os.fstat(file.descriptor).st_mode))
     weakref.finalize(file, _on_release, folder, locks.share(folder / _IN_USE))

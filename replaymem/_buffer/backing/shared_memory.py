@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._core.store.engine import create_memory_file
+from ..._os import processes
 from ..._util.interrupts import Descriptor
 from .mapped_file import MappedFile
 
@@ -23,12 +24,6 @@ _LINK = re.compile(r"/memfd:replaymem-([0-9a-f]{32})")
 def create() -> Iterator[MappedFile]:
     name = f"replaymem-{secrets.token_hex(16)}".encode()
     yield MappedFile(Descriptor(create_memory_file, name), None)
-
-
-def pid_namespace(process: str = "self") -> str | None:
-    with contextlib.suppress(OSError):
-        return str(Path(f"/proc/{process}/ns/pid").readlink())
-    return None
 
 
 def received(descriptor: Descriptor) -> MappedFile:
@@ -48,12 +43,8 @@ def _token_at(link: Path) -> str | None:
     return None
 
 
-def _own_link(descriptor: int) -> Path:
-    return Path(f"/proc/self/fd/{descriptor}")
-
-
 def handle_of(file: MappedFile) -> str:
-    token = _token_at(_own_link(file.descriptor))
+    token = _token_at(processes.link_to(file.descriptor))
     return f"replaymem:memory:{os.getpid()}:{file.descriptor}:{token}"
 
 
@@ -63,19 +54,19 @@ def find(handle: str) -> MappedFile:
     if parts is None:
         raise ValueError(f"{handle[:80]!r} is not a handle of a buffer")
     process, descriptor, token = parts.groups()
-    given, obstacle = Path(f"/proc/{process}/fd/{descriptor}"), None
-    for link in itertools.chain([given], _open_files()):
+    given, obstacle = processes.link_to(descriptor, process), None
+    for link in itertools.chain([given], processes.links_of_this_user()):
         try:
             if _token_in(link.readlink()) != token:
                 continue
-            if pid_namespace(link.parts[2]) != pid_namespace():
+            if not processes.is_in_our_namespace(link):
                 continue
             file = received(Descriptor(os.open, link, os.O_RDWR))
         except OSError as error:
             if link is given and error.errno not in (errno.ENOENT, errno.ESRCH):
                 obstacle = error
             continue
-        if _token_at(_own_link(file.descriptor)) == token:  # it may have just been closed
+        if _token_at(processes.link_to(file.descriptor)) == token:  # it may have just been closed
             return file
     if obstacle is not None:
         cause = f"{obstacle.strerror}: cannot reach the shared buffer of process {process}"
@@ -85,10 +76,3 @@ def find(handle: str) -> MappedFile:
     raise FileNotFoundError(
         "the shared buffer is gone: no process of this user in this PID namespace has it open"
     )
-
-
-def _open_files() -> Iterator[Path]:
-    for process in Path("/proc").iterdir():
-        with contextlib.suppress(OSError):
-            if process.name.isdigit() and process.stat().st_uid == os.geteuid():
-                yield from (process / "fd").iterdir()
