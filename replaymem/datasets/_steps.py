@@ -16,6 +16,7 @@ from .readers.columns import row_bytes, widen_exactly
 _BLOCK_BYTES = 4 << 20
 _BLOCK_ROWS = 16384
 _ROUNDING = 1e-6  # of a row's largest value: some ulps of float32
+_MOST_RESETS = 3  # with no flag and no step that goes on between them; more are hardly resets
 
 
 @dataclasses.dataclass
@@ -28,6 +29,9 @@ class Repairs:
     repeated_terminated: int = 0
     repeated_truncated: int = 0
     unflagged_ends: int = 0
+    silent_resets: int = 0
+    breaks_running: Any = 0
+    """For each environment, its changes of state with no flag since a step last went on."""
     joined: int = 0
     near_misses: int = 0
     widest_miss: float = 0
@@ -44,6 +48,8 @@ class Repairs:
                 self.repeated_terminated
             ),
             "changes of state that had no flag, and became truncations": self.unflagged_ends,
+            "changes of state that had no flag, came too thick to be resets, and are left as "
+            "silent_resets": self.silent_resets,
             "next observations that were set to the following row's": self.joined,
         }
         return self.choices + [f"{text}: {count:,}" for text, count in found.items() if count]
@@ -121,7 +127,10 @@ def read_states(
     if table.next_obs is not None:
         repairs.unknown_ends += int((~ends.kept).sum())
         next_obs = read_as(fields, table.next_obs, rows)
-        return obs, _linked(next_obs, following, ends, tolerance, repairs)
+        was_open = ~ends.ended
+        next_obs = _linked(next_obs, following, ends, tolerance, repairs)
+        _truncate_breaks(ends, was_open & ends.ended & ~ends.terminated, table.envs, repairs)
+        return obs, next_obs
     repeated = ends.lost & ends.kept
     repairs.repeated_terminated += int((repeated & ends.terminated).sum())
     repairs.repeated_truncated += int((repeated & ~ends.terminated).sum())
@@ -151,10 +160,8 @@ def _linked(
         repairs.widest_miss = float(near_misses.max(initial=repairs.widest_miss))
     else:
         joins = (gap <= tolerance) & (tolerance > 0)
-    cuts = rows[~joins]
-    ends.ended[cuts], ends.truncated[cuts] = True, ~ends.terminated[cuts]
+    ends.ended[rows[~joins]] = True
     repairs.joined += int(joins.sum())
-    repairs.unflagged_ends += int(ends.truncated[cuts].sum())
 
     def join(given: NDArray[Any], then: NDArray[Any]) -> NDArray[Any]:
         joined = given.copy()
@@ -162,6 +169,17 @@ def _linked(
         return joined
 
     return map_arrays(join, next_obs, following) if joins.any() else next_obs
+
+
+def _truncate_breaks(ends: Ends, breaks: NDArray[np.bool_], envs: int, repairs: Repairs) -> None:
+    """Noise breaks every step. Those get no flag, so that the buffer knows it has no episodes."""
+    total = repairs.breaks_running + breaks.reshape(-1, envs).cumsum(axis=0)
+    running = total - np.maximum.accumulate(total * ~ends.ended.reshape(-1, envs))
+    resets = breaks & (running.ravel() <= _MOST_RESETS)
+    ends.truncated[resets] = True
+    repairs.breaks_running = running[-1]
+    repairs.unflagged_ends += int(resets.sum())
+    repairs.silent_resets += int((breaks & ~resets).sum())
 
 
 def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -56,6 +56,31 @@ def test_bfloat16_is_widened(extra):
     assert datasets.from_arrays(obs, [0]).take([0]).next_obs.tolist() == [1.5]
 
 
+@pytest.mark.parametrize("block", [1, 7, 1000])
+@pytest.mark.parametrize("length", [2, 50, 500])
+def test_steps_that_never_link_are_not_taken_for_episodes(block, length, tmp_path, caplog):
+    o = np.arange(500.0)
+    arrays = {"observations": o + 0.01, "actions": o, "rewards": o, "terminals": o < 0}
+    arrays |= {"timeouts": o % length == length - 1, "next_observations": o + 1}
+    np.savez(tmp_path / "noisy.npz", **arrays)
+    with mock.patch.object(_steps, "_BLOCK_ROWS", block):
+        buffers = datasets.from_arrays(*arrays.values()), datasets.load(tmp_path / "noisy.npz")
+    for buffer in buffers:
+        assert buffer.take(buffer.ids()).next_obs.tolist() == (o + 1).tolist()
+        assert len(buffer.sample(4).ids) == 4
+        with pytest.raises(ValueError, match="this read needs episodes"):
+            buffer.sample(4, n_step=3)
+    assert f"left as silent_resets: {497 - 500 // length}" in caplog.text
+
+
+def test_a_few_short_episodes_with_no_flags_are_truncated():
+    last_rows = np.cumsum([5, 1, 1, 4] * 50) - 1
+    o = np.arange(last_rows[-1] + 1.0)
+    buffer = datasets.from_arrays(o, o, next_obs=np.where(np.isin(o, last_rows), -1, o + 1))
+    assert np.flatnonzero(buffer.take(buffer.ids()).truncated).tolist() == last_rows.tolist()
+    assert buffer.stats()["silent_resets"] == 0
+
+
 def test_states_that_hold_nan_still_link():
     obs = np.array([[np.nan, 0], [np.nan, 1], [np.nan, 2]])
     buffer = datasets.from_arrays(obs[:-1], [0, 0], next_obs=obs[1:])
