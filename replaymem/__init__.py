@@ -10,6 +10,7 @@ from .limit import RateLimit
 from .memory import ReplayMemory
 from .mixture import Mixture
 from .prefs import PrefBuffer, PrefDB, Segment
+from .protocol import Replay
 from .stats import RunningStats
 from .threads import set_threads
 
@@ -21,6 +22,7 @@ __all__ = [
     "PrefBuffer",
     "PrefDB",
     "RateLimit",
+    "Replay",
     "ReplayBuffer",
     "ReplayMemory",
     "RunningStats",

@@ -208,6 +208,19 @@ def to_indexes(name: str, value: Any) -> NDArray[np.int64]:
     return to_stored(name, array, array.shape, np.dtype(np.int64))
 
 
+def to_id_list(ids: Any) -> NDArray[np.int64]:
+    if (listed := to_indexes("ids", ids)).ndim != 1:
+        raise ValueError(f"ids has shape {listed.shape}, expected (count,)")
+    return listed
+
+
+def to_rewards(name: str, value: Any, count: int) -> NDArray[np.float32]:
+    rewards = to_stored(name, value, (count,), np.dtype(np.float32))
+    if not (finite := np.isfinite(rewards)).all():
+        raise ValueError(f"{name} must be finite, got {rewards[~finite][0]}")
+    return rewards
+
+
 def to_walks(ids: Any, offsets: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The two as fresh int64 arrays of one shape."""
     starts, moves = to_indexes("ids", ids), to_indexes("offsets", offsets)

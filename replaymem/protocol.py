@@ -1,0 +1,251 @@
+"""`Replay`: what every buffer answers, and so all that mixtures, hindsight and loaders ask."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._util.coerce import to_count, to_flag, to_id_list, to_real
+from ._util.nested import map_arrays
+from .batches import Locations, Sequences, Steps, Transitions
+
+Ids = NDArray[np.int64]
+
+
+class Replay(Protocol):
+    """What every buffer answers. Each member means what it does in `ReplayBuffer`.
+
+    A subclass writes `fields`, `ids`, `sample_ids`, `locate`, `walk`, `take`, `update` and `seed`,
+    and the rest follows from those. If it has a method `paused`, each draw runs in one pause.
+
+    Attributes
+    ----------
+    fields : dict
+        The fields of its transitions, under the keys obs, action and extras.
+    alpha : float or None
+        The exponent of its priorities. The default is None, which says that it has none.
+    summed : tuple of str
+        The extras that n-step windows sum. The default is none.
+    """
+
+    if TYPE_CHECKING:  # read-only, so that a property will do as well as an attribute
+
+        @property
+        def fields(self) -> dict[str, Any]: ...
+        @property
+        def alpha(self) -> float | None: ...
+        @property
+        def summed(self) -> tuple[str, ...]: ...
+    else:
+        fields: dict[str, Any]
+        alpha, summed = None, ()
+
+    @abstractmethod
+    def ids(self) -> NDArray[np.int64]:
+        """The ids of the live rows. They are not negative, and are never reused."""
+
+    @abstractmethod
+    def sample_ids(
+        self,
+        count: int,
+        *,
+        after: int = 0,
+        across: bool = False,
+        newest: int | None = None,
+        beta: float = 0.4,
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Draw rows that `after` live steps follow, and give their ids and importance weights."""
+
+    @abstractmethod
+    def locate(self, ids: ArrayLike) -> Locations:
+        """Say which environment and episode each row is of, and how far along it lies."""
+
+    @abstractmethod
+    def walk(
+        self, ids: ArrayLike, offsets: ArrayLike, *, across: bool = False
+    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """The rows that lie `offsets` steps on, or else the nearest, and which were reached."""
+
+    @abstractmethod
+    def take(
+        self, ids: ArrayLike, fields: Iterable[Any] | None = None, *, mask: ArrayLike | None = None
+    ) -> Steps:
+        """The steps with the given ids, as they were stored, in arrays of their own."""
+
+    @abstractmethod
+    def update(
+        self,
+        ids: ArrayLike,
+        *,
+        reward: ArrayLike | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Overwrite the rewards of rows, and any of their extras. Returns how many were live."""
+
+    @abstractmethod
+    def seed(self, seed: int | None) -> None:
+        """Restart its random stream."""
+
+    def __len__(self) -> int:
+        return len(self.ids())
+
+    def stats(self) -> dict[str, Any]:
+        """Counts of what it holds and has done, of which one is its `size`."""
+        return {"size": len(self)}
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """The priorities of rows as they were set. Without `alpha`, all 1."""
+        return np.ones(self.locate(ids).step.shape)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Set the priorities of rows. Without `alpha`, it refuses."""
+        raise ValueError(f"a {type(self).__name__} has no priorities")
+
+    def get(self, ids: ArrayLike, n_step: int = 1, gamma: float = 0.99) -> Transitions:
+        """The transitions with the given ids, as `sample` would give them, with weight 1."""
+        starts, gamma = to_id_list(ids), to_real("gamma", gamma, 1)
+        reach = min(to_count("n_step", n_step, 1), max(len(self), 1))
+        rows, valid = self.walk(starts[:, None], np.arange(reach))
+        sums = [("extras", name) for name in self.summed]
+        window = self.take(rows, ["reward", "terminated", *sums])
+        ended_before = window.terminated.cumsum(1) > window.terminated
+        steps = (valid & ~ended_before).sum(1, dtype=np.int32)
+        ends, powers = (np.arange(len(starts)), steps - 1), np.cumprod([1, *[gamma] * reach])
+
+        def total(values: NDArray[Any]) -> Any:
+            terms = values * powers[:-1].reshape(-1, *[1] * (values.ndim - 2))
+            return terms.cumsum(1)[ends].astype(values.dtype)
+
+        first = self.take(starts, ["obs", "action", "extras"])
+        last = self.take(rows[ends], ["next_obs", "terminated", "truncated"])
+        return Transitions(
+            obs=first.obs,
+            action=first.action,
+            reward=total(window.reward),
+            next_obs=last.next_obs,
+            terminated=last.terminated,
+            truncated=last.truncated,
+            discount=np.where(last.terminated, 0, powers[steps]).astype(np.float32),
+            weight=first.weight,
+            ids=starts,
+            extras=first.extras | (map_arrays(total, window.extras) if sums else {}),
+            steps=steps,
+        )
+
+    def sample(
+        self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
+    ) -> Transitions:
+        """Draw transitions, from the rows of `sample_ids`."""
+        n_step, gamma = to_count("n_step", n_step, 1), to_real("gamma", gamma, 1)
+        with pause(self):
+            ids, weight = self.sample_ids(to_count("batch_size", batch_size), beta=beta)
+            batch = self.get(ids, n_step, gamma)
+        batch.weight = weight
+        return batch
+
+    def sample_windows(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        before: int = 0,
+        across: bool = False,
+        pad: bool = False,
+        fields: Iterable[Any] | None = None,
+        beta: float = 0.4,
+    ) -> Steps:
+        """Draw rows, and copy the `length` steps that start at each, and `before` earlier ones."""
+        count, length = to_count("batch_size", batch_size), to_count("length", length, 1)
+        offsets = np.arange(-to_count("before", before), length)
+        after = 0 if to_flag("pad", pad) else length - 1
+        with pause(self):
+            ids, weight = self.sample_ids(count, after=after, across=across, beta=beta)
+            rows, valid = self.walk(ids[:, None], offsets, across=across)
+            steps = self.take(rows, fields, mask=valid)
+        steps.weight = weight
+        return steps
+
+    def sample_sequences(
+        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
+    ) -> Sequences:
+        """Draw runs of `length` consecutive steps, none of which crosses an episode's end."""
+        steps = self.sample_windows(batch_size, length, pad=bool(pad), beta=beta)
+        padding, starts = ~steps.mask, steps.ids[:, 0].copy()
+        columns = steps.action, steps.reward, steps.terminated, steps.truncated
+        map_arrays(lambda a: a.__setitem__(padding, 0), (steps.next_obs, columns, steps.extras))
+        obs = map_arrays(lambda a, b: np.concatenate([a[:, :1], b], 1), steps.obs, steps.next_obs)
+        return Sequences(obs, *columns, steps.mask, steps.weight, starts, steps.extras)
+
+
+class Hooks:
+    """All that is ever asked of a buffer beyond `Replay`. Ask through `hooks`.
+
+    These defaults are the answers of a buffer that has none of its own.
+    """
+
+    def _rehearse(
+        self, ids: Ids, reward: Any = None, extras: Any = None, priorities: Any = None
+    ) -> None:
+        """Refuse what `update` or `update_priorities` would, so that several change or none."""
+
+    def _sample_goals(self, batch_size: int, **options: Any) -> Any:
+        """What `hindsight` starts from, if it has a faster way to draw that. Otherwise None."""
+
+    def _wait_to_draw(self, deadline: float) -> float | None:
+        """Sleep once if a rate limit holds draws back, and otherwise return None.
+
+        `deadline` is 0 the first time, and then what the last call returned.
+        """
+
+    def _uncount(self, ids: Ids) -> None:
+        """Take a draw that failed after all off the rate limit's count."""
+
+    def _is_stray(self) -> bool:
+        """Whether it is a private copy of a buffer that is still in use."""
+        return False
+
+    def _count_writes(self, make_tally: Callable[[], NDArray[Any]]) -> list[NDArray[Any]]:
+        """Arrays in which this process counts from now on the writes that a copy would miss."""
+        return []
+
+    def _mass(self, after: int, across: bool, newest: int | None) -> float:
+        """For a shard: that of all the rows that `sample_ids` would draw among."""
+        return 0.0
+
+    def _swap_stream(self, stream: Any) -> Any:
+        """For a shard: go on from this seed or state, and return the old state as plain data."""
+
+
+_NO_HOOKS = Hooks()
+_MEMBERS = ["fields", *(name for name in vars(Replay) if not name.startswith("_")), "__len__"]
+
+
+def hooks(buffer: object) -> Hooks:
+    return buffer if isinstance(buffer, Hooks) else _NO_HOOKS
+
+
+def check_replay(name: str, buffer: object) -> None:
+    """It need not be a subclass."""
+    if isinstance(buffer, Hooks):  # one of ours
+        return
+    if lacking := [member for member in _MEMBERS if not hasattr(buffer, member)]:
+        raise TypeError(
+            f"{name} must be a ReplayBuffer or another Replay, got {type(buffer).__name__}, "
+            f"which has no {lacking[0]}"
+        )
+
+
+def pause(buffer: object) -> contextlib.AbstractContextManager[None]:
+    """Holds its writers back, if it can."""
+    return getattr(buffer, "paused", contextlib.nullcontext)()
+
+
+def importance_weights(masses: NDArray[np.float64], beta: float) -> NDArray[np.float32]:
+    """Those of a batch whose rows were drawn in proportion to `masses`, over the largest."""
+    weights: NDArray[np.float64] = (masses.min(initial=np.inf) / masses) ** beta
+    return weights.astype(np.float32)
