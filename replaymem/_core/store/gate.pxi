@@ -16,6 +16,8 @@ from .ring cimport Ring
 import os
 import threading
 
+from ..._os.processes import link_to
+
 cdef enum:
     PAUSE_GATE, SAVE_GATE
 
@@ -80,7 +82,7 @@ cdef class Hold:
             if engine.file is None:
                 self.depth = self._gate.acquire(waits)
             else:  # opened anew, since every copy of a descriptor shares its locks
-                self._descriptor = os.open(f"/proc/self/fd/{engine.file.descriptor}", os.O_RDWR)
+                self._descriptor = os.open(link_to(engine.file.descriptor), os.O_RDWR)
                 self.depth = _lock_file(self._descriptor, which, waits)
         finally:
             if self.depth:
