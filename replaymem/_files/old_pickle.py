@@ -46,7 +46,7 @@ _SYMPTOMS = (
 )  # fmt: skip
 
 
-class Record:
+class StandIn:
     """Stands in for an instance of an old class: just its attributes."""
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import integrations
-from ..datasets._loading import check_choices
-from ..datasets._sources import MINARI_PREFIX, NOUNS, open_source
+from ..datasets.loading import check_choices
+from ..datasets.minari import open_dataset
+from ..datasets.sources import MINARI_PREFIX, NOUNS, open_source
 from . import sources
 
 
@@ -39,7 +40,7 @@ def _run(options: argparse.Namespace) -> None:
     if target.startswith(MINARI_PREFIX):
         minari, name = integrations.minari, target.removeprefix(MINARI_PREFIX)
         is_minari = found.format == "minari"
-        like = minari.open_dataset(source.removeprefix(MINARI_PREFIX)) if is_minari else None
+        like = open_dataset(source.removeprefix(MINARI_PREFIX)) if is_minari else None
         dataset = minari.export_dataset(buffer, name, env=like, root=options.root)
         target = dataset.storage.data_path.parent
     else:

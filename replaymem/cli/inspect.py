@@ -6,24 +6,24 @@ import argparse
 import json
 import os
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._buffer import checkpoint
-from .._buffer.backing.mapped_file import MappedFile
 from .._files import identify
 from .._files.archive import ArchiveReader
+from .._files.mapped_file import MappedFile
 from .._files.versions import CHECKPOINT
 from .._options import description, spec
 from .._util.interrupts import Descriptor
 from ..buffer import ReplayBuffer
-from ..datasets._sources import MINARI_PREFIX, NOUNS, open_source
+from ..datasets.sources import MINARI_PREFIX, NOUNS, open_source
+from ..datasets.tally import Tally
 from . import inspect_prefs, sources
 from .crowd import add_trusted_flag
 from .episodes import Episodes, find_episodes, plot_episodes
-from .tally import Tally
 
 
 def register(commands: Any) -> None:
@@ -82,17 +82,19 @@ def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], E
         if found.format == "sb3":
             given.setdefault("actions", "scaled")  # nothing that is reported depends on it
         job = sources.job_for(options.file, options)
-        job.build = Tally
-        tally = cast(Tally, found.read(job, None, **given))
-    episodes = tally.episodes()
+        job.tally = tally = Tally()
+        buffer = found.read(job, None, **given)
+    returns, lengths, *flags = np.array(tally.episodes).reshape(-1, 4).T
+    has_start = np.ones(len(returns), bool)
+    episodes = Episodes(returns, lengths.astype(int), flags[0] != 0, flags[1] != 0, has_start)
     report = {
         "file": options.file,
         "kind": "dataset",
         "format": found.format,
         "integrity": "ok",
         "rows": int(episodes.lengths.sum()),
-        "num_envs": tally.num_envs,
-        "fields": _leaves(tally._spec["fields"]),
+        "num_envs": buffer.num_envs,
+        "fields": _leaves(buffer._spec["fields"]),
         **_summary(episodes),
         "notes": job.repairs.sentences(),
     }

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..datasets._filling import Job
-from ..datasets._sources import MINARI_PREFIX, NOUNS, ONLY_FOR
+from ..datasets.filling import Job
+from ..datasets.sources import MINARI_PREFIX, NOUNS, ONLY_FOR
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

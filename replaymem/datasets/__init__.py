@@ -1,5 +1,5 @@
 """Fills a buffer from the files that other projects write, or from arrays."""
 
-from ._loading import from_arrays, load
+from .loading import from_arrays, load
 
 __all__ = ["from_arrays", "load"]

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from .._options import description
-from .._options.spaces import check_shapes, fields_of, spaces_of, stack_axes
+from .._options.spaces import check_shapes, spaces_of
 from .._os.atomic import create_folder_atomically
-from .._util.coerce import to_count
 from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
 from ..batches import Transitions
 from ..buffer import ReplayBuffer
-from ..datasets.readers.columns import (
-    can_be_kept,
-    check_room,
-    nest,
-    paths_in,
-    why_left_out,
-    widen_exactly,
-    within_the_limits,
-)
+from ..datasets.filling import Job
+from ..datasets.minari import STACKS, open_dataset, read_minari
 from ..fields import Field
 
 with needs("Minari datasets", "minari[hdf5]", "Pillow"):
@@ -45,8 +32,6 @@ with needs("Minari datasets", "minari[hdf5]", "Pillow"):
 
 __all__ = ["export_dataset", "import_dataset"]
 
-_STACKS = "replaymem_frame_stacks"
-_SYMPTOMS = AssertionError, AttributeError, LookupError, OSError, TypeError, ValueError
 _CREDITS = {
     "algorithm_name", "author", "author_email", "code_permalink", "description", "eval_env_spec",
     "num_episodes_average_score", "ref_max_score", "ref_min_score", "requirements",
@@ -75,241 +60,11 @@ def import_dataset(
         Passed on to `ReplayBuffer`: `frame_stack` and `alpha`, say.
     """
     messages: list[str] = []
-    buffer = fill(ReplayBuffer, dataset, capacity, infos, messages.append, options)
+    dataset = open_dataset(dataset)
+    buffer = read_minari(dataset, Job(dataset.id, messages.append), capacity, infos, **options)
     for message in messages:
         warnings.warn(message, UserWarning, stacklevel=2)
     return buffer
-
-
-class UnstorableError(TypeError):
-    pass
-
-
-def fill(
-    build: Callable[..., ReplayBuffer],
-    dataset: Any,
-    capacity: int | None,
-    infos: bool,
-    warn: Callable[[str], None],
-    options: dict[str, Any],
-) -> ReplayBuffer:
-    dataset = open_dataset(dataset)
-    total = int(dataset.total_steps)
-    for name in ["observation_space", "action_space"]:
-        _check_space(name, getattr(dataset, name))
-    left_out: set[str] = set()
-    fields: dict[str, Any] = {}
-    for episode, arrays in _read(dataset, infos, "Reading", left_out):
-        if not fields:
-            fields = _first_fields(arrays)
-            options = _with_stacks(fields, dataset.storage.metadata, options)
-            if build is ReplayBuffer:  # any other keeps no rows
-                rows = total if capacity is None else min(total, to_count("capacity", capacity, 1))
-                check_room(dataset.id, rows, fields["obs"], fields["action"], options)
-        with _naming(dataset, episode):
-            fields = _widened(fields, arrays, left_out)
-    if not fields:
-        raise ValueError(f"{dataset.id} holds no step")
-    if left_out:
-        warn(f"{dataset.id}: {why_left_out(left_out)}")
-    if fields["reward"].dtype != np.float32:
-        fields["extras"]["exact_reward"] = fields["reward"]
-    parts = total if capacity is None else capacity, fields["obs"], fields["action"]
-    buffer = build(*parts, extras=nest(fields["extras"].items()), **options)
-    for episode, arrays in _read(dataset, infos, "Importing", left_out):
-        with _naming(dataset, episode):
-            _add(buffer, episode, arrays, fields)
-    if (read := buffer.stats()["added"]) != total:
-        raise ValueError(f"{dataset.id} gave {read:,} steps, and declares {total:,}")
-    return buffer
-
-
-def _check_space(name: str, space: Any, is_part: bool = False) -> None:
-    """Text is left out where it is a part, and refused where there is nothing else."""
-    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
-        parts = space.spaces.items() if isinstance(space.spaces, dict) else enumerate(space.spaces)
-        for key, part in parts:
-            _check_space(f"{name}[{key!r}]", part, True)
-    elif not (is_part and space.dtype is not None and space.dtype.kind == "U"):
-        try:
-            fields_of(name, space)
-        except TypeError as error:
-            raise UnstorableError(str(error)) from None
-
-
-def _read(
-    dataset: Any, infos: bool, task: str, left_out: set[str]
-) -> Iterator[tuple[Any, dict[str, Any]]]:
-    episodes = tqdm(_episodes(dataset), task, dataset.total_episodes, unit="episode", disable=None)
-    for episode in filter(len, episodes):
-        with _naming(dataset, episode):
-            arrays = _arrays(episode, infos, left_out)
-        yield episode, arrays
-
-
-@contextlib.contextmanager
-def _naming(dataset: Any, episode: Any) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"episode {episode.id} of {dataset.id}: {error}") from error
-
-
-def _first_fields(arrays: dict[str, Any]) -> dict[str, Any]:
-    extras = arrays["extras"]
-    fitting = within_the_limits(extras, len(leaves(arrays["action"])) + 1)  # and the exact reward
-    kept = {path: array for path, array in extras.items() if path in fitting}
-    fields: dict[str, Any] = _fields(arrays | {"extras": kept})
-    return fields
-
-
-def _widened(fields: dict[str, Any], arrays: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
-    """To hold this episode too. A reward that is 0 throughout one is written as integers."""
-    own = _fields(arrays)
-    for name in ["obs", "action"]:
-        given, first = (map_arrays(lambda field: field.shape, each[name]) for each in [own, fields])
-        if given != first:
-            raise ValueError(f"it has {name} of shape {given}, and the first had {first}")
-    common = {
-        path: field
-        for path, field in fields["extras"].items()
-        if path in own["extras"] and own["extras"][path].shape == field.shape
-    }
-    left_out |= (fields["extras"].keys() | own["extras"].keys()) - common.keys()
-    widened: dict[str, Any] = map_arrays(
-        lambda one, other: Field(one.shape, np.result_type(one.dtype, other.dtype)),
-        fields | {"extras": common},
-        own,
-    )
-    return widened
-
-
-def open_dataset(dataset: Any) -> Any:
-    if not isinstance(dataset, minari.MinariDataset):
-        with _reading(folder := folder_of(dataset)):
-            dataset = minari.MinariDataset(folder)
-    return dataset if "jpeg_encoding" in dataset.storage.metadata else _raw_if_it_is(dataset)
-
-
-def _raw_if_it_is(dataset: Any) -> Any:
-    """Minari takes images for JPEG unless it is told otherwise, but its old releases wrote raw."""
-    spaces = dataset.observation_space, dataset.action_space
-    storage = type(dataset.storage)(dataset.storage.data_path, *spaces, jpeg_encoding=False)
-    raw = minari.MinariDataset(storage, dataset.episode_indices)
-    with contextlib.suppress(*_SYMPTOMS):
-        first = next(iter(raw), None)
-        if first and all(map(_has_shapes, spaces, [first.observations, first.actions])):
-            return raw
-    return dataset
-
-
-def _has_shapes(space: Any, rows: Any) -> bool:
-    if isinstance(rows, dict | tuple):
-        keys = rows if isinstance(rows, dict) else range(len(rows))
-        return all(_has_shapes(space[key], rows[key]) for key in keys)
-    return len(space.shape or ()) < 2 or np.shape(rows)[1:] == space.shape
-
-
-def folder_of(dataset: Any) -> Path:
-    for folder in [Path(dataset), Path(dataset) / "data"]:
-        if (folder / "metadata.json").is_file():
-            return folder
-    try:
-        by_id: Path = get_dataset_path(str(dataset))  # which creates Minari's folder
-    except OSError as error:
-        raise FileNotFoundError(
-            f"there is no Minari dataset at {dataset}, and Minari's own folder is unusable: {error}"
-        ) from None
-    if not (by_id / "data/metadata.json").is_file():
-        raise FileNotFoundError(f"there is no Minari dataset at {dataset} or {by_id}")
-    return by_id / "data"
-
-
-def declares_spaces(folder: Path) -> bool:
-    with _reading(folder):
-        declared = json.loads((folder / "metadata.json").read_bytes())
-        return bool(declared.get("observation_space") and declared.get("action_space"))
-
-
-def _episodes(dataset: Any) -> Iterator[Any]:
-    with _reading(dataset.storage.data_path):
-        yield from dataset.iterate_episodes()
-
-
-@contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except _SYMPTOMS as error:
-        raise ValueError(f"Minari cannot read the dataset at {folder}: {error!r}") from error
-
-
-def _arrays(episode: Any, infos: bool, left_out: set[str]) -> dict[str, Any]:
-    return {
-        "obs": _numbers("observations", episode.observations, left_out),
-        "action": _numbers("actions", episode.actions, left_out),
-        "reward": episode.rewards.reshape(len(episode)),
-        "extras": _extras(episode.infos or {} if infos else {}, len(episode), left_out),
-    }
-
-
-def _extras(infos: dict[str, Any], steps: int, left_out: set[str]) -> dict[str, Any]:
-    """By their paths. An info with a row for each observation gives two."""
-    given = dict(paths_in(infos))
-    numbers = {p: a for p, a in given.items() if isinstance(a, np.ndarray) and can_be_kept(a)}
-    by_obs = {path: array for path, array in numbers.items() if len(array) == steps + 1}
-    taken = {"exact_reward", *(["info", "next_info"] if by_obs else [])}
-    extras = {
-        path: array
-        for path, array in numbers.items()
-        if len(array) == steps and path.partition("/")[0] not in taken
-    }
-    left_out |= {f"infos/{path}" for path in given.keys() - by_obs.keys() - extras.keys()}
-    extras |= {f"info/{path}": array[:-1] for path, array in by_obs.items()}
-    return extras | {f"next_info/{path}": array[1:] for path, array in by_obs.items()}
-
-
-def _numbers(name: str, nested: Any, left_out: set[str]) -> Any:
-    """Without the parts that are text, whose names are added to `left_out`."""
-    if not isinstance(nested, dict | tuple):
-        return np.asarray(nested)
-    kept = {}
-    for key, part in nested.items() if isinstance(nested, dict) else enumerate(nested):
-        if isinstance(part, dict | tuple) or np.asarray(part).dtype.kind in "biufc":
-            kept[key] = _numbers(f"{name}/{key}", part, left_out)
-        else:
-            left_out.add(f"{name}/{key}")
-    return kept if isinstance(nested, dict) else tuple(kept.values())
-
-
-def _fields(arrays: Any) -> Any:
-    return map_arrays(lambda array: Field(array.shape[1:], array.dtype), arrays)
-
-
-def _with_stacks(
-    fields: dict[str, Any], metadata: dict[str, Any], options: dict[str, Any]
-) -> dict[str, Any]:
-    options = dict(options)
-    if "frame_stack" not in options and _STACKS in metadata:
-        _, options["frame_stack"], options["stack_axis"] = description.unpack(metadata[_STACKS])
-    options.setdefault("stack_axis", stack_axes(fields["obs"], options.get("frame_stack")))
-    return options
-
-
-def _add(buffer: ReplayBuffer, episode: Any, arrays: dict[str, Any], fields: Any) -> None:
-    arrays["extras"]["exact_reward"] = arrays["reward"]
-    arrays = map_arrays(lambda field, array: widen_exactly(array, field.dtype), fields, arrays)
-    terminated, truncated = (
-        np.reshape(part, len(episode)) for part in [episode.terminations, episode.truncations]
-    )
-    obs, next_obs = (
-        map_arrays(operator.itemgetter(rows), arrays["obs"]) for rows in [np.s_[:-1], np.s_[1:]]
-    )
-    goes_on = np.logical_and(terminated, np.logical_not(truncated))
-    goes_on[-1] = False
-    steps = obs, arrays["action"], arrays["reward"], next_obs, terminated, truncated
-    buffer.extend(*steps, extras=nest(arrays["extras"].items()), goes_on=goes_on)
-    buffer.end_episode()
 
 
 def export_dataset(
@@ -347,7 +102,7 @@ def export_dataset(
     for key in {"author", "author_email"} & metadata.keys():
         metadata[key] = {metadata[key]} if isinstance(metadata[key], str) else set(metadata[key])
     metadata |= {"dataset_id": dataset_id, "minari_version": minari.__version__}
-    metadata[_STACKS] = buffer._spec["fields"]["obs"]
+    metadata[STACKS] = buffer._spec["fields"]["obs"]
     spec = getattr(env, "spec", None)
     if isinstance(env, minari.MinariDataset):
         inherited = env.storage.metadata
@@ -429,7 +184,8 @@ def _are_joinable(info: Any, next_info: Any) -> bool:
     """Whether each step's `info` is the `next_info` of the one before, so that none is lost."""
     if not (isinstance(info, dict) and isinstance(next_info, dict)):
         return False
-    return _fields(info) == _fields(next_info) and all(
+    forms = map_arrays(lambda array: Field(array.shape[1:], array.dtype), (info, next_info))
+    return forms[0] == forms[1] and all(
         leaves(map_arrays(lambda a, b: a[1:].tobytes() == b[:-1].tobytes(), info, next_info))
     )
 

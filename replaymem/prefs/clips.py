@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from .._core.arrays import Draws, take
 from .._util.coerce import to_count, to_numbers
 from .._util.nested import map_arrays
 from ..buffer import ReplayBuffer
-from ..datasets.readers.dqn_replay import TIME_LIMIT, LogFile, Logs, choose_suffixes
-from ..fields import Field
+from ..datasets.dqn_replay import read_dqn_replay
+from ..datasets.filling import Job
+from ..datasets.readers.dqn_replay import TIME_LIMIT, LogFile, choose_suffixes
 from .database import Seed
 from .values import is_relabelled
 
@@ -158,18 +161,7 @@ def load_dqn_replay(
     **options
         Passed on to `ReplayBuffer`: `alpha` and `seed`, say.
     """
-    from tqdm import tqdm
-
-    depth = to_count("frame_stack", frame_stack, 1)
-    limit = None if time_limit is None else to_count("time_limit", time_limit, 1)
-    logs = Logs(folder, suffixes, limit)
-    buffer = ReplayBuffer(
-        max(logs.rows, 1) if capacity is None else capacity,
-        Field((depth,) * (depth > 1) + logs.frames.shape[1:], logs.frames.dtype),
-        Field(logs.actions.shape[1:], logs.actions.dtype),
-        frame_stack=depth,
-        **options,
+    job = Job(os.fspath(folder), warnings.warn)
+    return read_dqn_replay(
+        Path(folder), job, capacity, suffixes, time_limit, frame_stack=frame_stack, **options
     )
-    for step in tqdm(logs.transitions(depth), "Loading", logs.rows, unit="step", disable=None):
-        buffer.add(*step)
-    return buffer

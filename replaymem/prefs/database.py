@@ -17,7 +17,7 @@ from .._core.arrays import Draws
 from .._util.coerce import to_count
 from .._util.interrupts import holding, run_together
 from .._util.pickling import set_attributes
-from . import changes, database_files
+from . import database_files, database_lock
 from .batches import PrefBatch, stack_preferences
 from .comparisons import to_soft_labels
 from .segments import CONTENT_KEYS, CompressedDict
@@ -91,14 +91,14 @@ class PrefDB:
         self, prefs: list[tuple[int, int, Any]], blobs: dict[int, bytes], maxlen: float
     ) -> None:
         keys = [key for pref in prefs for key in pref[:2]]
-        with holding(changes.lock):
+        with holding(database_lock.lock):
             try:
                 self._apply((self.prefs.extend, prefs), keys, 1, blobs)
                 self._trim(maxlen)
             except KeyboardInterrupt:
                 self._trim(maxlen)
                 raise
-        changes.announce()
+        database_lock.announce()
 
     def _trim(self, maxlen: float) -> None:
         while len(self.prefs) > maxlen:
@@ -129,7 +129,7 @@ class PrefDB:
 
     def del_pref(self, n: int) -> None:
         """Drop the preference at index `n`, and any segment that is no longer used."""
-        with holding(changes.lock):
+        with holding(database_lock.lock):
             if not -len(self.prefs) <= operator.index(n) < len(self.prefs):
                 raise IndexError(
                     f"there is no preference {n}: the database holds {len(self.prefs)}"
@@ -141,7 +141,7 @@ class PrefDB:
 
     def copy(self) -> PrefDB:
         """An independent snapshot. It is quick, since the compressed segments are shared."""
-        with holding(changes.lock):
+        with holding(database_lock.lock):
             clone = copy.copy(self)
             clone.segments = CompressedDict()
             clone.segments.store, clone.seg_refs = self.segments.store.copy(), self.seg_refs.copy()
@@ -160,7 +160,7 @@ class PrefDB:
         Without a `seed` (an integer or a NumPy generator) it follows `np.random.seed`.
         """
         batch_size = to_count("batch_size", batch_size, 1)
-        with holding(changes.lock):
+        with holding(database_lock.lock):
             if not self.prefs:
                 raise ValueError("cannot sample from an empty PrefDB")
             prefs = [self.prefs[n] for n in Draws(seed).below(len(self.prefs), batch_size).tolist()]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._util.interrupts import holding
-from . import changes
+from . import database_lock
 from .database import PrefDB
 from .values import content_key, pair_key
 
@@ -177,7 +177,7 @@ class PrefBuffer:
         with tqdm(total=min_len, desc="Waiting for preferences", unit="pref") as progress:
             while True:
                 left = deadline - time.monotonic()
-                changes.wait_for(lambda: state() == (min_len, True), min(left, 1))
+                database_lock.wait_for(lambda: state() == (min_len, True), min(left, 1))
                 held, validated = state()
                 progress.update(held - progress.n)
                 if held == min_len and validated:

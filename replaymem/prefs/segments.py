@@ -71,11 +71,11 @@ class CompressedDict(MutableMapping[Any, Any]):
         vars(self).update({"store": store, CONTENT_KEYS: keys})
 
 
-class OldPrefDB(old_pickle.Record):
+class OldPrefDB(old_pickle.StandIn):
     pass
 
 
-class OldCompressedDict(old_pickle.Record):
+class OldCompressedDict(old_pickle.StandIn):
     pass
 
 

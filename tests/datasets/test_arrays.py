@@ -7,8 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from replaymem import datasets
-from replaymem.datasets import _steps
-from replaymem.datasets.readers.columns import Column
+from replaymem.datasets import steps as stepping
+from replaymem.datasets.readers.columns import LazyArray
 
 from ..support.helpers import run_python
 from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5
@@ -25,7 +25,7 @@ def test_any_episodes_in_any_blocks_give_what_the_plain_loop_gives(forms, finals
     assume(steps := expected(episodes, finals, last))
     arrays = flat(episodes, finals)
     arrays["timeouts"][-1] = False  # the end of the data is an end
-    with mock.patch.object(_steps, "_BLOCK_ROWS", block):
+    with mock.patch.object(stepping, "_BLOCK_ROWS", block):
         buffer = datasets.from_arrays(*arrays.values(), last=last, after_terminal="reset")
     assert (loaded(buffer), buffer.capacity) == (steps, len(steps))
     assert buffer.stats()["silent_resets"] == 0
@@ -37,7 +37,7 @@ def test_a_column_slices_as_an_array_does(grain, slices):
         assert start % grain == 0
         return np.arange(start, stop)
 
-    column = Column([20], np.dtype(int), read, grain)
+    column = LazyArray([20], np.dtype(int), read, grain)
     for rows in (slice(each.start, each.stop) for each in slices):
         assert column[rows].tolist() == list(range(20))[rows]
 
@@ -63,7 +63,7 @@ def test_steps_that_never_link_are_not_taken_for_episodes(block, length, tmp_pat
     arrays = {"observations": o + 0.01, "actions": o, "rewards": o, "terminals": o < 0}
     arrays |= {"timeouts": o % length == length - 1, "next_observations": o + 1}
     np.savez(tmp_path / "noisy.npz", **arrays)
-    with mock.patch.object(_steps, "_BLOCK_ROWS", block):
+    with mock.patch.object(stepping, "_BLOCK_ROWS", block):
         buffers = datasets.from_arrays(*arrays.values()), datasets.load(tmp_path / "noisy.npz")
     for buffer in buffers:
         assert buffer.take(buffer.ids()).next_obs.tolist() == (o + 1).tolist()
@@ -149,7 +149,7 @@ def test_integers_that_no_common_dtype_holds_are_refused():
 )
 def test_what_cannot_fit_is_refused_before_it_is_read(options, size, tmp_path, monkeypatch):
     def unread(*shape):
-        return Column((10**9, *shape), np.dtype("f4"), lambda *rows: pytest.fail("it was read"))
+        return LazyArray((10**9, *shape), np.dtype("f4"), lambda *rows: pytest.fail("it was read"))
 
     monkeypatch.chdir(tmp_path)
     with pytest.raises(MemoryError, match=rf"needs at least {size[:-1]}\d\.\d GB"):
@@ -160,7 +160,7 @@ def test_what_cannot_fit_is_refused_before_it_is_read(options, size, tmp_path, m
 def test_memory_beyond_the_buffer_is_flat(layout, tmp_path):
     script = """
         import sys, tracemalloc, h5py, tqdm, replaymem
-        replaymem.datasets._steps._BLOCK_BYTES = 1 << 17
+        replaymem.datasets.steps._BLOCK_BYTES = 1 << 17
         for path in sys.argv[1:]:
             tracemalloc.start()
             replaymem.datasets.load(path, 1)

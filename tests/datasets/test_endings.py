@@ -7,7 +7,7 @@ import pytest
 
 from replaymem import datasets
 from replaymem.cli import main
-from replaymem.datasets import _steps
+from replaymem.datasets import steps as stepping
 
 from ..support.helpers import ids_by_episode
 from . import layouts
@@ -24,7 +24,7 @@ MAZE = {
 
 @pytest.fixture(autouse=True, params=[3, 1000], ids=["tiny blocks", "one block"])
 def _blocks(request, monkeypatch):
-    monkeypatch.setattr(_steps, "_BLOCK_ROWS", request.param)
+    monkeypatch.setattr(stepping, "_BLOCK_ROWS", request.param)
 
 
 @pytest.fixture

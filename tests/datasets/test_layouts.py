@@ -6,7 +6,7 @@ import pytest
 
 from replaymem import RateLimit, ReplayBuffer, datasets
 from replaymem.cli import main
-from replaymem.datasets import _steps
+from replaymem.datasets import steps as stepping
 from replaymem.prefs import load_dqn_replay
 
 from ..support.helpers import assert_identical, ids_by_episode, run_python, scalar_buffer, walk
@@ -16,7 +16,7 @@ from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5, write_np
 
 @pytest.fixture(autouse=True, params=[2, 1000], ids=["tiny blocks", "one block"])
 def _blocks(request, monkeypatch):
-    monkeypatch.setattr(_steps, "_BLOCK_ROWS", request.param)
+    monkeypatch.setattr(stepping, "_BLOCK_ROWS", request.param)
 
 
 @pytest.fixture

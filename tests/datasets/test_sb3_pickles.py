@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from replaymem import Field, datasets
 from replaymem.cli import main
-from replaymem.datasets import _steps
+from replaymem.datasets import steps as stepping
 
 from ..support.helpers import assert_identical
 from .layouts import expected, flat, loaded, play, write_sb3
@@ -27,7 +27,7 @@ def sb3(extra):
 @pytest.mark.parametrize("size", [4, 11, 20])
 @pytest.mark.parametrize("lean", [False, True])
 def test_each_environments_steps_come_back_in_order(sb3, lean, size, block, tmp_path, monkeypatch):
-    monkeypatch.setattr(_steps, "_BLOCK_ROWS", block)
+    monkeypatch.setattr(stepping, "_BLOCK_ROWS", block)
     ends = [[1, 1, 1, 1, 0], [1, 1, 0]] if lean else [[1, 0, 0, 1, 0], [0, 1, 1]]
     played = [play([3, 1, 4, 1, 2], ends[0], WIDTH), play([5, 5, 1], ends[1], WIDTH)]
     box = spaces.Box(0, 1, (WIDTH,))

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..._core.store.engine import Engine
+from ..._files.places import check_place as check_place
 from ..._options import spec
-from ..._util.coerce import to_flag
 from ..._util.interrupts import Descriptor
 from .. import building
 from ..fitting import check_rows_fit_in_ram
@@ -39,12 +39,6 @@ def create(
         check_rows_fit_in_ram(layout)
     with shared_memory.create() if folder is None else directory.create(Path(folder)) as file:
         yield mapping.start(file, options, layout, seed, secrets.token_hex(16))
-
-
-def check_place(shared: Any, folder: Any) -> None:
-    to_flag("shared", shared)
-    if not isinstance(folder, str | os.PathLike | None) or folder == "":
-        raise TypeError(f"directory must be the path of a folder, got {folder!r}")
 
 
 def reopen(folder: Folder, force: bool = False) -> Engine:

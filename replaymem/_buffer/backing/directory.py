@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import shutil
 import stat
 import threading
 import time
@@ -19,15 +18,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ..._files.mapped_file import MappedFile
+from ..._files.places import RING, refuse_a_second
 from ..._os import locks
 from ..._os.atomic import replace_atomically, sync_path
 from ..._os.locks import locked
 from ..._os.processes import boot_id, pid_namespace
 from ..._util.interrupts import Descriptor
 from . import format_1
-from .mapped_file import MappedFile
 
-_RING, _UNFINISHED, _STAGED, _IN_USE = "ring", "ring.unfinished", "ring.staged", "in-use"
+_UNFINISHED, _IN_USE = "ring.unfinished", "in-use"
 _closing = threading.local()
 
 
@@ -36,48 +36,26 @@ def create(folder: Path) -> Iterator[MappedFile]:
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        _refuse_a_second(folder)
+        refuse_a_second(folder)
         unfinished = folder / _UNFINISHED
         unfinished.unlink(missing_ok=True)
         try:
             flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-            file = MappedFile(Descriptor(os.open, unfinished, flags, 0o666), folder / _RING)
+            file = MappedFile(Descriptor(os.open, unfinished, flags, 0o666), folder / RING)
             yield file
             _arrive(folder, file)
-            unfinished.rename(folder / _RING)
+            unfinished.rename(folder / RING)
         finally:
             unfinished.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A directory to fill and close, whose buffer becomes `folder`'s if the block has no error."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
-        _refuse_a_second(folder)
-        aside = folder / _STAGED
-        shutil.rmtree(aside, ignore_errors=True)  # what a killed process left
-        try:
-            yield aside
-            (aside / _RING).rename(folder / _RING)
-            sync_path(folder)
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
-
-
-def _refuse_a_second(folder: Path) -> None:
-    if (folder / _RING).exists():
-        advice = "It already holds a buffer; ReplayBuffer.open resumes that"
-        raise FileExistsError(errno.EEXIST, advice, str(folder))
-
-
-@contextlib.contextmanager
 def reopen(folder: Path, force: bool) -> Iterator[MappedFile]:
     folder = folder.resolve()
-    if not (folder / _RING).is_file():
+    if not (folder / RING).is_file():
         raise FileNotFoundError(errno.ENOENT, "It holds no buffer", str(folder))
     with locked(folder):
-        file = MappedFile(Descriptor(os.open, folder / _RING, os.O_RDWR), folder / _RING)
+        file = MappedFile(Descriptor(os.open, folder / RING, os.O_RDWR), folder / RING)
         file.in_use, marker = _is_in_use(folder), folder / _IN_USE
         if marker.exists() and _marked(marker)[0] != boot_id() and (file.in_use or not force):
             raise ValueError(
@@ -89,7 +67,7 @@ def reopen(folder: Path, force: bool) -> Iterator[MappedFile]:
                 f"{folder} is open in another container; locks name their holders by process id, "
                 "so those who share a buffer must share a PID namespace"
             )
-        yield (file := _up_to_date(file, folder / _RING))
+        yield (file := _up_to_date(file, folder / RING))
         _arrive(folder, file)
 
 
@@ -155,7 +133,7 @@ def _leave(folder: Path, presence: Descriptor) -> None:
         try:
             with locked(folder, wait=False):
                 if not _is_in_use(folder):
-                    sync_path(folder / _RING)
+                    sync_path(folder / RING)
                     (folder / _IN_USE).unlink()
                     sync_path(folder)
             return

@@ -20,12 +20,12 @@ from numpy.typing import NDArray
 from ..._core.export import contents
 from ..._core.store.engine import Engine
 from ..._core.store.layout import Layout, Packing
+from ..._files.mapped_file import MappedFile
 from ..._options import spec
 from ..._os.atomic import sync_path
 from ..._util.interrupts import Descriptor
 from .. import building
 from . import mapping
-from .mapped_file import MappedFile
 
 _HEADER = struct.Struct("=136x5q2d")  # after two locks and the number of pauses
 _COUNTERS = (

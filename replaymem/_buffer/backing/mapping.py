@@ -6,9 +6,9 @@ import numpy as np
 
 from ..._core.store.engine import Engine
 from ..._core.store.layout import Layout, Packing, Placement
+from ..._files.mapped_file import MappedFile
 from ..._options import spec
 from .. import building
-from .mapped_file import MappedFile
 
 
 def start(

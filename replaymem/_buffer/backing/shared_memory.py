@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._core.store.engine import create_memory_file
+from ..._files.mapped_file import MappedFile
 from ..._os import processes
 from ..._util.interrupts import Descriptor
-from .mapped_file import MappedFile
 
 _HANDLE = re.compile(r"replaymem:memory:([0-9]+):([0-9]+):([0-9a-f]{32})")
 _LINK = re.compile(r"/memfd:replaymem-([0-9a-f]{32})")

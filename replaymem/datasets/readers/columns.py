@@ -37,7 +37,7 @@ _SYMPTOMS = (
 )  # fmt: skip
 
 
-class Column:
+class LazyArray:
     """An array that can only be sliced. It keeps its last block, which the next may overlap.
 
     `read(start, stop)` gives those rows. It is asked for whole multiples of `grain` rows.
@@ -170,7 +170,7 @@ def _stored_bytes(fields: Any, depth: Any) -> int:
     return int(fields.store.itemsize * math.prod(fields.shape)) // frames
 
 
-def check_size(path: Path, columns: Iterable[Column]) -> None:
+def check_size(path: Path, columns: Iterable[LazyArray]) -> None:
     """Refuse arrays that the file is too small to hold, before any is read."""
     claimed = sum(len(column) * row_bytes(column) for column in columns if holds_rows(column))
     if claimed > BEST_RATIO * (size := path.stat().st_size) + _SPARE_BYTES:
@@ -188,7 +188,7 @@ def _naming_faults(name: object) -> Iterator[None]:
 
 def in_stream(
     name: str, file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: Any, by_column: bool
-) -> Column:
+) -> LazyArray:
     """The array whose bytes begin at `offset`. One that is stored by column is read whole."""
     size = dtype.itemsize * math.prod(shape[1:])
 
@@ -203,11 +203,11 @@ def in_stream(
 
     # With a grain of 2 or more, skipping row 0 needs no seek, which turns a zip's checksum off.
     grain = shape[0] if by_column and shape else _READ_AHEAD_BYTES // max(size, 1)
-    return Column(shape, dtype, read, max(grain, 2))
+    return LazyArray(shape, dtype, read, max(grain, 2))
 
 
 @contextlib.contextmanager
-def open_npz(path: Path) -> Iterator[dict[str, Column]]:
+def open_npz(path: Path) -> Iterator[dict[str, LazyArray]]:
     """Its arrays by name. Those of objects are listed, and never unpickled."""
     with contextlib.ExitStack() as opened:
         file = opened.enter_context(path.open("rb"))
@@ -227,7 +227,7 @@ def open_npz(path: Path) -> Iterator[dict[str, Column]]:
         yield columns
 
 
-def _of_npy(name: str, file: IO[bytes], size: int) -> Column:
+def _of_npy(name: str, file: IO[bytes], size: int) -> LazyArray:
     npy = np.lib.format
     is_first = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0

@@ -46,7 +46,7 @@ _SYMPTOMS = (
 )  # fmt: skip
 
 
-class _Column:
+class _GzippedArray:
     """One gzipped `.npy` file, read a chunk of rows at a time."""
 
     def __init__(self, path: Path) -> None:
@@ -113,8 +113,8 @@ class _Column:
         return values.reshape(*rows.shape, *self.shape[1:])
 
 
-def _stored(folder: Path, name: str, suffix: object) -> _Column:
-    return _Column(folder / f"$store$_{name}_ckpt.{suffix}.gz")
+def _stored(folder: Path, name: str, suffix: object) -> _GzippedArray:
+    return _GzippedArray(folder / f"$store$_{name}_ckpt.{suffix}.gz")
 
 
 def read_whole(folder: str | os.PathLike[str], suffix: object) -> dict[str, NDArray[Any]]:
@@ -124,7 +124,7 @@ def read_whole(folder: str | os.PathLike[str], suffix: object) -> dict[str, NDAr
 
 
 def _add_count(folder: Path, suffix: int) -> int:
-    return int(_Column(folder / f"add_count_ckpt.{suffix}.gz").whole().flat[0])
+    return int(_GzippedArray(folder / f"add_count_ckpt.{suffix}.gz").whole().flat[0])
 
 
 class Step(NamedTuple):
@@ -193,7 +193,7 @@ class LogFile:
         )
 
     def _shares_with_previous(self, rows: NDArray[Any], frames: bool = False) -> bool:
-        def previous(name: str) -> _Column:
+        def previous(name: str) -> _GzippedArray:
             return _stored(self._folder, name, self._suffix - 1)
 
         if previous("observation").shape != self.observations.shape:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.optional import needs
-from .columns import BEST_RATIO, MAX_ARRAYS, Column, check_size
+from .columns import BEST_RATIO, MAX_ARRAYS, LazyArray, check_size
 
 __all__: list[str] = []
 
@@ -41,12 +41,12 @@ class HDF5File:
     def texts(self, name: str) -> list[str]:
         return list(self._ask("texts", name))
 
-    def columns(self, group: str) -> dict[str, Column]:
+    def columns(self, group: str) -> dict[str, LazyArray]:
         """Every array at any depth below a group, by its path from there."""
         columns = {}
         for name, shape, code, grain in self._ask("arrays", group, MAX_ARRAYS):
             read = functools.partial(self._rows, f"{group}/{name}", shape[1:], code)
-            columns[name] = Column(shape, np.dtype(code), read, grain)
+            columns[name] = LazyArray(shape, np.dtype(code), read, grain)
         check_size(self.path, columns.values())
         return columns
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._files import old_pickle
 from ..._util.pickling import CONTENTS
-from .columns import Column, in_stream
+from .columns import LazyArray, in_stream
 
 __all__: list[str] = []
 
@@ -57,7 +57,7 @@ class _Unpickler(old_pickle.CheckingUnpickler):
             raise EOFError
         self._file.seek(sum(span))
 
-    def _column(self, span: _Span, dtype: Any, shape: Any, by_column: bool) -> Column:
+    def _column(self, span: _Span, dtype: Any, shape: Any, by_column: bool) -> LazyArray:
         are_lengths = all(type(length) is int and length > 0 for length in shape)
         if not are_lengths or math.prod(shape) * self._finished(dtype).itemsize != span.size:
             raise ValueError("an array's data does not match its shape")

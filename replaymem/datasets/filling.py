@@ -13,11 +13,12 @@ from .._options.spaces import narrowed, stack_axes
 from .._util.coerce import to_count, to_flag, to_real
 from .._util.nested import map_arrays
 from ..buffer import ReplayBuffer
-from ._endings import INFER, with_terminals_settled, with_time_limit
-from ._steps import Repairs, blocks, find_ends, flag_blocks, read_as, read_states
-from ._survey import Survey
-from ._table import Table, Tables
+from .endings import INFER, with_terminals_settled, with_time_limit
 from .readers.columns import check_room, nest, why_left_out
+from .steps import Repairs, blocks, find_ends, flag_blocks, read_as, read_states
+from .survey import Survey
+from .table import Table, Tables
+from .tally import Tally
 
 
 @dataclasses.dataclass
@@ -26,12 +27,17 @@ class Job:
 
     name: str
     warn: Callable[[str], None]
-    build: Callable[..., ReplayBuffer] = ReplayBuffer
     last: str = "drop"
     repairs: Repairs = dataclasses.field(default_factory=Repairs)
+    tally: Tally | None = None
+    """With one, the buffer has room only for a step of each environment, to check their values."""
+
+    def build(self, capacity: int, *fields: Any, **options: Any) -> ReplayBuffer:
+        room = capacity if self.tally is None else options.get("num_envs", 1)
+        return ReplayBuffer(room, *fields, **options)
 
     def check_room(self, rows: int, obs: Any, others: Any, options: dict[str, Any]) -> None:
-        if self.build is ReplayBuffer:  # any other keeps no rows
+        if self.tally is None:
             check_room(self.name, rows, obs, others, options)
 
 
@@ -100,6 +106,8 @@ def fill(
                 except ValueError as error:
                     where = f"rows {rows.start:,} to {rows.stop - 1:,} of {table.name}"
                     raise ValueError(f"{where}: {error}") from error
+            if table.keeps_flags:
+                buffer.end_episode()
     if job.repairs.near_misses:
         raise ValueError(
             f"{job.name}: {job.repairs.near_misses:,} next observations differ from the following "
@@ -145,6 +153,10 @@ def _add(
     elif ends.kept.any():
         *parts, extras = steps if ends.kept.all() else _at(steps, ends.kept)
         buffer.extend(*parts, extras=extras, goes_on=(ends.terminated & ~ends.ended)[ends.kept])
+    if job.tally is not None and ends.kept.any():
+        envs = np.r_[rows] % table.envs
+        *parts, ended = _at((envs, reward, ends.terminated, ends.truncated, ends.ended), ends.kept)
+        job.tally.add_rows(*parts, ends=ended)
     return int(ends.kept.sum())
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.nested import leaves, map_arrays
-from ._table import Table
 from .readers.columns import row_bytes, widen_exactly
+from .table import Table
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_ROWS = 16384
@@ -89,7 +89,7 @@ def find_ends(table: Table, rows: slice, last: str) -> Ends:
         read_flags(table, name, ahead) for name in ["terminated", "truncated", "goes_on"]
     )
     is_last = np.r_[ahead] >= table.rows - envs
-    truncated |= is_last & ~terminated
+    truncated |= is_last & ~terminated & (not table.keeps_flags)
     ended = (terminated & ~goes_on) | truncated | is_last
     lost = ended & ~(is_last & table.has_final_obs) & (table.next_obs is None)
     dropped = lost & (table.has_dummy_ends | (~terminated & (last == "drop")))

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from .._buffer.backing import check_place, directory
+from .._files.places import check_place, staged
 from .._util.coerce import to_count, to_numbers, to_seed
 from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
-from ._filling import Job, fill_from_flat
-from ._sources import NOUNS, ONLY_FOR, open_source
-from ._table import Table
+from .filling import Job, fill_from_flat
+from .sources import NOUNS, ONLY_FOR, open_source
+from .table import Table
 
 
 def load(
@@ -178,7 +178,7 @@ def _run(
     if folder is None:
         buffer = read(job, capacity, **options)
     else:
-        with directory.staged(Path(folder)) as aside:
+        with staged(Path(folder)) as aside:
             read(job, capacity, **(options | {"directory": aside})).close()
         buffer = ReplayBuffer.open(folder)
     if seed is not None:

@@ -13,13 +13,13 @@ from typing import Any
 from .._files import identify
 from .._util.coerce import to_flag
 from ..buffer import ReplayBuffer
-from . import _layouts as layouts
-from ._dqn_replay import read_dqn_replay
-from ._filling import Job, fill, fill_from_flat
-from ._sb3 import sb3
+from . import layouts, minari
+from .dqn_replay import read_dqn_replay
+from .filling import Job, fill, fill_from_flat
 from .readers import sb3_pickle
 from .readers.columns import holds_rows, open_npz
 from .readers.hdf5 import HDF5File, open_hdf5
+from .sb3 import sb3
 
 MINARI_PREFIX = "minari:"
 NOUNS = {
@@ -79,7 +79,7 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
     """One for each format that the source may be in. A format that is asked for gets a try."""
     path, bound = Path(source), functools.partial
     if source.startswith(MINARI_PREFIX) or format == "minari":
-        return {"minari": bound(_read_minari, source.removeprefix(MINARI_PREFIX))}
+        return {"minari": bound(minari.read_untrusted, source.removeprefix(MINARI_PREFIX))}
     if not path.is_dir() and not path.is_file():
         path.stat()
         raise ValueError(f"{path} is not a regular file, and a dataset is read more than once")
@@ -101,7 +101,7 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
         "dqn-replay": bound(read_dqn_replay, path),
         "episodes": bound(_read_episodes, path),
         "event-log": _from_tables(layouts.event_log, path),
-        "minari": bound(_read_minari, path),
+        "minari": bound(minari.read_untrusted, path),
     }
     if tag in simple:
         return {tag: simple[tag]}
@@ -227,20 +227,3 @@ def _read_checkpoint(path: Path, job: Job, capacity: int | None, **options: Any)
     options.pop("seed", None)  # `load` sees to it
     options["limit"] = None  # nobody adds to data, so its draws would wait for ever
     return ReplayBuffer.load(path, capacity=capacity, **options)
-
-
-def _read_minari(
-    dataset: Any, job: Job, capacity: int | None, infos: bool = True, **options: Any
-) -> ReplayBuffer:
-    from ..integrations import minari
-
-    folder = minari.folder_of(dataset)
-    if not minari.declares_spaces(folder):
-        raise ValueError(
-            f"{job.name} does not declare its spaces, so Minari would run the code of the "
-            "environment that it names; if you trust it, use integrations.minari.import_dataset"
-        )
-    try:
-        return minari.fill(job.build, folder, capacity, infos, job.warn, options)
-    except minari.UnstorableError as error:
-        raise ValueError(str(error)) from error

@@ -8,7 +8,7 @@ from typing import Any
 from .._util.coerce import to_count
 from ..buffer import ReplayBuffer
 from ..fields import Field
-from ._filling import Job, progress
+from .filling import Job, progress
 from .readers.dqn_replay import TIME_LIMIT, Logs
 
 
@@ -25,11 +25,15 @@ def read_dqn_replay(
     logs, repeats = Logs(folder, suffixes, limit), job.last == "repeat"
     obs = Field((depth,) * (depth > 1) + logs.frames.shape[1:], logs.frames.dtype)
     action = Field(logs.actions.shape[1:], logs.actions.dtype)
-    job.check_room(min(logs.rows, capacity or logs.rows), obs, action, options)
-    buffer = job.build(capacity or max(logs.rows, 1), obs, action, **options)
+    capacity = max(logs.rows, 1) if capacity is None else to_count("capacity", capacity, 1)
+    job.check_room(min(logs.rows, capacity), obs, action, options)
+    buffer = job.build(capacity, obs, action, **options)
     with progress("Loading", logs.rows) as bar:
         for step in logs.transitions(depth, repeats):
             buffer.add(*step)
+            if job.tally is not None:
+                _, _, reward, _, *flags = step
+                job.tally.add(0, reward, 1, *flags, ends=any(flags))
             bar.update()
     if logs.timed_out:
         job.repairs.choices.append(

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from .._util.nested import leaves, map_arrays
 from .._util.pickling import CONTENTS
 from ..buffer import ReplayBuffer
-from ._table import Table, Tables, flags_from
-from .readers.columns import Column, holds_rows, paths_in
+from .readers.columns import LazyArray, holds_rows, paths_in
+from .table import Table, Tables, flags_from
 
 _NEEDED = ["observations", "actions", "rewards", "dones", "pos", "full"]
 _MOST_SCALED = 1.001
@@ -45,7 +45,7 @@ def sb3(name: str, attributes: dict[str, Any], actions: str | None) -> Tables:
 def _bounds_to_scale_to(name: str, space: Any) -> Any:
     """A box's low and high, unless scaling would change nothing or could not have been done."""
     found: list[Any] = [getattr(space, key, None) for key in ["low", "high"]]
-    if not all(isinstance(bound, Column | np.ndarray) for bound in found):
+    if not all(isinstance(bound, LazyArray | np.ndarray) for bound in found):
         return None
     low, high = (np.ravel(b if isinstance(b, np.ndarray) else b[:]) for b in found)
     if low.shape != high.shape or {low.dtype.kind, high.dtype.kind} - set("biuf"):
@@ -54,9 +54,9 @@ def _bounds_to_scale_to(name: str, space: Any) -> Any:
     return None if is_unit or not np.isfinite([low, high]).all() else (low, high)
 
 
-def _unscaled(name: str, scaled: Any, bounds: Any) -> Column:
+def _unscaled(name: str, scaled: Any, bounds: Any) -> LazyArray:
     low, high = bounds
-    if not isinstance(scaled, Column) or np.prod(scaled.shape[1:]) != low.size:
+    if not isinstance(scaled, LazyArray) or np.prod(scaled.shape[1:]) != low.size:
         raise ValueError(f"{name} is damaged: its actions do not fit its action space")
 
     def read(start: int, stop: int) -> Any:
@@ -66,7 +66,7 @@ def _unscaled(name: str, scaled: Any, bounds: Any) -> Column:
         # In the order of its `unscale_action`, so that the result is the same to the bit.
         return (low + 0.5 * (rows.reshape(len(rows), -1) + 1.0) * (high - low)).reshape(rows.shape)
 
-    return Column(scaled.shape, scaled.dtype, read)
+    return LazyArray(scaled.shape, scaled.dtype, read)
 
 
 def _of_stock(name: str, attributes: dict[str, Any]) -> Table:
@@ -83,8 +83,8 @@ def _of_stock(name: str, attributes: dict[str, Any]) -> Table:
     is_lean = attributes.get("next_observations") is None
     first, count = (position + is_lean, size - is_lean) if is_full else (0, position)
 
-    def unrolled(key: str, array: Any, turns: int) -> Column:
-        is_array = isinstance(array, Column | np.ndarray) and holds_rows(array)
+    def unrolled(key: str, array: Any, turns: int) -> LazyArray:
+        is_array = isinstance(array, LazyArray | np.ndarray) and holds_rows(array)
         if not is_array or array.shape[:2] != shape:
             raise ValueError(f"{name} is damaged: its {key} are not numbers that lead with {shape}")
         return _unrolled(array, first, turns)
@@ -143,15 +143,15 @@ def _columns(buffer: ReplayBuffer, ids: NDArray[np.int64], part: str) -> Any:
     def taken(start: int, stop: int) -> Any:
         return getattr(buffer.take(ids[start:stop], [part]), part)
 
-    def column(empty: NDArray[Any]) -> Column:
+    def column(empty: NDArray[Any]) -> LazyArray:
         number, shape = next(numbers), (len(ids), *empty.shape[1:])
-        return Column(shape, empty.dtype, lambda start, stop: leaves(taken(start, stop))[number])
+        return LazyArray(shape, empty.dtype, lambda start, stop: leaves(taken(start, stop))[number])
 
     numbers = itertools.count()
     return map_arrays(column, taken(0, 0))
 
 
-def _unrolled(ring: Any, first: int, turns: int) -> Column:
+def _unrolled(ring: Any, first: int, turns: int) -> LazyArray:
     """So many turns from `first` on and round the end, with a row for each environment in each."""
     size, envs, *shape = ring.shape
 
@@ -163,4 +163,4 @@ def _unrolled(ring: Any, first: int, turns: int) -> Column:
         )
         return np.reshape(rows, (stop - start, *shape))
 
-    return Column([turns * envs, *shape], ring.dtype, read, envs)
+    return LazyArray([turns * envs, *shape], ring.dtype, read, envs)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .._util.nested import map_arrays
-from ._table import Table, flags_from, on_the_last_step, part_of, row_shapes, take
-from .readers.columns import Column, holds_rows, in_natural_order, nest, open_npz, row_bytes
+from .readers.columns import LazyArray, holds_rows, in_natural_order, nest, open_npz, row_bytes
 from .readers.hdf5 import HDF5File
+from .table import Table, flags_from, on_the_last_step, part_of, row_shapes, take
 
 Columns = dict[str, Any]
 
@@ -174,11 +174,13 @@ def _shifted(table: Table) -> Table:
     return Table(table.name, table.obs, action, reward, terminated, truncated, extras=extras)
 
 
-def _preceded(rest: Any, first: Any) -> Column:
+def _preceded(rest: Any, first: Any) -> LazyArray:
     def read(start: int, stop: int) -> Any:
         return np.concatenate([first[start:1], rest[max(start - 1, 0) : stop - 1]])
 
-    return Column([len(rest) + 1, *rest.shape[1:]], np.result_type(rest.dtype, first.dtype), read)
+    return LazyArray(
+        [len(rest) + 1, *rest.shape[1:]], np.result_type(rest.dtype, first.dtype), read
+    )
 
 
 def episode_files(folder: Path) -> list[Path]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from .._util.nested import leaves, map_arrays
 from ..fields import Field
-from ._table import Table, row_shapes
 from .readers.columns import can_be_kept, within_the_limits
+from .table import Table, row_shapes
 
 _MAX_ROWS = 1_000_000_000
 
@@ -42,7 +42,7 @@ class Survey:
         if self.obs is None:
             fitting = within_the_limits(extras, len(leaves(table.action)))
             first = table.obs, table.action, {p: a for p, a in extras.items() if p in fitting}
-            self.obs, self.action, self.extras = _fields(first)
+            self.obs, self.action, self.extras = fields_for(first)
         self.obs = _widened(self.obs, table.obs, f"{table.name} has observations")
         if table.next_obs is not None:
             self.obs = _widened(self.obs, table.next_obs, "")
@@ -55,7 +55,7 @@ class Survey:
         self._wanted |= offered.keys() - table.needless
 
 
-def _fields(nested: Any) -> Any:
+def fields_for(nested: Any) -> Any:
     return map_arrays(lambda array: Field(array.shape[1:], array.dtype.newbyteorder("=")), nested)
 
 

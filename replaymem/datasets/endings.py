@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._steps import Repairs, blocks, find_ends, flag_blocks, read_flags, read_states
-from ._table import Table, Tables, flags_from
+from .steps import Repairs, blocks, find_ends, flag_blocks, read_flags, read_states
+from .table import Table, Tables, flags_from
 
 INFER: Any = object()  # the default of `time_limit`, for which None says that there was none
 _FEWEST_TIES = 3

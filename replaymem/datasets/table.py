@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._util.nested import leaves, map_arrays
-from .readers.columns import Column, holds_rows, nest
+from .readers.columns import LazyArray, holds_rows, nest
 
 
 @dataclasses.dataclass
@@ -36,6 +36,8 @@ class Table:
     """Whether a truncated row is no step, and is there only for its observation."""
     goes_on: Any = None
     """Flags for the steps that do not end their episode by being terminated."""
+    keeps_flags: bool = False
+    """Whether a last step that has no flag stays so, and is not truncated."""
     marks_ends_alike: bool = False
     """Whether a step that met a time limit may be marked as terminated."""
     may_hide_resets: bool = False
@@ -114,15 +116,15 @@ def part_of(nested: Any, first: int, stop: int | None = None) -> Any:
             return array
         count = len(range(array.shape[0])[first:stop])
         shape = (count, *array.shape[1:])
-        return Column(shape, array.dtype, lambda start, end: array[first + start : first + end])
+        return LazyArray(shape, array.dtype, lambda start, end: array[first + start : first + end])
 
     return map_arrays(part, nested)
 
 
-def flags_from(count: int, function: Callable[[Any], Any]) -> Column:
+def flags_from(count: int, function: Callable[[Any], Any]) -> LazyArray:
     """Flags that are worked out from a slice of rows."""
-    return Column([count], np.dtype(bool), lambda start, stop: function(slice(start, stop)))
+    return LazyArray([count], np.dtype(bool), lambda start, stop: function(slice(start, stop)))
 
 
-def on_the_last_step(count: int, flag: Any) -> Column:
+def on_the_last_step(count: int, flag: Any) -> LazyArray:
     return flags_from(count, lambda rows: (np.r_[rows] == count - 1) & bool(flag))

@@ -13,9 +13,9 @@ from typing import Any
 
 import xxhash
 
-from ..._files.versions import DIRECTORY
-from ..._os import limits
-from ..._util.interrupts import Descriptor
+from .._os import limits
+from .._util.interrupts import Descriptor
+from .versions import DIRECTORY
 
 __all__: list[str] = []
 
