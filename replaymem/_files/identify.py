@@ -20,6 +20,7 @@ SQLITE_MAGIC = b"SQLite format 3\0"
 
 UNPACK_IT = "unpack it first"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_AFTER_USER_BLOCKS = 512, 1024, 2048
 _HEAD_BYTES = 4096
 _MOST_NAMES = 6
 
@@ -70,16 +71,8 @@ _BY_START = {
     b"replaymem ring\n": Kind("a buffer's live file", "pass its folder to ReplayBuffer.open"),
     b"PAR1\x15": Kind("a Parquet table"),
     b"ARROW1\0": Kind("an Arrow table"),
-    b"MATLAB 5.0 MAT-file": Kind("a MATLAB file"),
-    b"MATLAB 7.3 MAT-file": Kind("a MATLAB file"),
-    b"\xd0\xcf\x11\xe0": Kind("an old Office document"),
-    b"\x89PNG": Kind("a PNG image"),
-    b"\xff\xd8\xff": Kind("a JPEG image"),
-    b"GIF89a": Kind("a GIF image"),
-    b"%PDF-": Kind("a PDF document"),
     b"\xfd7zXZ\0": Kind("an xz archive", UNPACK_IT),
     b"\x28\xb5\x2f\xfd": Kind("a zstd archive", UNPACK_IT),
-    b"7z\xbc\xaf": Kind("a 7-Zip archive", UNPACK_IT),
 }
 _PICKLES = {
     b"replaymem.integrations.sb3": _SB3_BUFFER,
@@ -147,9 +140,7 @@ def of_head(head: bytes) -> Kind | None:
     for start, kind in _BY_START.items():
         if head.startswith(start):
             return kind
-    if any(
-        head.startswith(_HDF5_MAGIC, start) for start in (512, 1024, 2048)
-    ):  # after a user block
+    if any(head.startswith(_HDF5_MAGIC, start) for start in _AFTER_USER_BLOCKS):
         return _BY_START[_HDF5_MAGIC]
     # A length, its checksum, and the tags of an example's features and of the first of them.
     if re.match(rb"(?s).{4}\0{4}.{4}\n[\x80-\xff]{0,4}[\x00-\x7f]\n", head):
