@@ -120,11 +120,14 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
     [
         ("", "no header"),
         (text([["a", "b", "", "w"]]), "pass --choice =skip"),
-        (json.dumps(OBJECTS, indent=1)[:-2], "line 32: the JSON array is cut short"),
-        (json.dumps([OBJECTS[0], 3], indent=1), "line 8: a JSON array of votes needs one whole"),
+        (
+            json.dumps(OBJECTS, indent=1)[:-2],
+            "cut short or damaged: Expecting ',' delimiter: line 37",
+        ),
+        (json.dumps([OBJECTS[0], 3], indent=1), "object 2: JSON needs one whole object"),
         (json.dumps({"votes": OBJECTS}), "it is one JSON object"),
-        (json.dumps(HEADER), "line 1: a JSON array of votes needs one whole object"),
-        (json.dumps(ROWS), "line 1: a JSON array of votes needs one whole object"),
+        (json.dumps(HEADER), "object 1: JSON needs one whole object"),
+        (json.dumps(ROWS), "object 1: JSON needs one whole object"),
         (json.dumps({"votes": OBJECTS}, indent=1), "it is one JSON object"),
         *(
             (text([ROWS[0], row]), f"line 3: {column} is {cell!r}, which")
@@ -163,6 +166,7 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
         (text([["1", "2", "1", "w"], ["1", "2", "2", "v"]]), "could be a clip's id or a code"),
         (text(header=["A", "B", "answer", "WorkerId"]), "line 1: there is no column 'left'"),
         ('left": "a"}\n{"left": "a"}', "line 1: JSON Lines needs one whole object"),
+        ('{left: a}\n{"left": "a"}', "line 1: JSON Lines needs one whole object"),
         (b"PK\x03\x04", "save it as CSV"),
         ('{"left": 1, "right": 2, "choice": 2, "worker": null}', "line 1: worker is empty"),
         ('{"left": [], "right": 2, "choice": 2, "worker": 1}', "line 1: left must be text"),
@@ -254,7 +258,7 @@ def test_with_no_workers_every_vote_counts_alike(run):
     assert run(text(header=[*HEADER[:3], "Annotator"]), "--column=worker=")[1] == out
     assert "no column 'worker'" in run(text(), "--column=worker=", "--workers")[2]
     assert (
-        "line 1: there is no column 'worker'"
+        "object 1: there is no column 'worker'"
         in run(json.dumps([dict(list(OBJECTS[0].items())[:3]), OBJECTS[1]]))[2]
     )
 

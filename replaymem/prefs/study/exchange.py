@@ -65,12 +65,12 @@ def _clip_pairs(path: Path, table: VoteTable, name: str) -> list[records.Pair]:
     ids = list({*table.left, *table.right})
     numbers = dict(zip(ids, turns.read_each(path, records.find_clip, ids), strict=True))
     pairs = []
-    for left, right, line in zip(table.left, table.right, table.line, strict=True):
+    for left, right, origin in zip(table.left, table.right, table.origin, strict=True):
         for clip in (left, right):
             if numbers[clip] is None:
-                raise ValueError(f"{name}, line {line}: the study has no clip {clip!r}")
+                raise ValueError(f"{name}, {origin}: the study has no clip {clip!r}")
         if numbers[left] == numbers[right]:
-            raise ValueError(f"{name}, line {line}: {left} cannot be compared with itself")
+            raise ValueError(f"{name}, {origin}: {left} cannot be compared with itself")
         pairs.append((numbers[left], numbers[right]))
     return pairs
 
@@ -95,7 +95,7 @@ def _anonymous_rest(
         start = row if name in earlier else start
     rest = {
         column: getattr(table, column)[start:]
-        for column in ["left", "right", "label", "line", "context"]
+        for column in ["left", "right", "label", "origin", "context"]
     }
     return table._replace(**rest, worker=[name] * (len(pairs) - start)), pairs[start:]
 
@@ -109,11 +109,11 @@ def _contexts(
     ordered = [(min(pair), max(pair)) for pair in pairs]
     distinct = list(dict.fromkeys(ordered))
     contexts = dict(zip(distinct, turns.read_each(path, _context_of, distinct), strict=True))
-    for pair, context, line in zip(ordered, table.context, table.line, strict=True):
+    for pair, context, origin in zip(ordered, table.context, table.origin, strict=True):
         contexts[pair] = earlier = contexts[pair] or context
         if earlier != context and id_key(earlier) != id_key(context):
             raise ValueError(
-                f"{name}, line {line}: this pair has the contexts {earlier!r} and {context!r}, but "
+                f"{name}, {origin}: this pair has the contexts {earlier!r} and {context!r}, but "
                 "a study has one question; use one for each, or pool them with --column context="
             )
     return contexts
@@ -134,8 +134,8 @@ def _checked_workers(table: VoteTable, name: str) -> list[str]:
         try:
             records.worker_name(worker)
         except ValueError as error:
-            line = table.line[table.worker.index(worker)]
-            raise ValueError(f"{name}, line {line}: {error}") from None
+            origin = table.origin[table.worker.index(worker)]
+            raise ValueError(f"{name}, {origin}: {error}") from None
     return workers
 
 
@@ -152,10 +152,8 @@ def _refuse_respelled_numbers(path: Path, table: VoteTable, name: str, workers: 
     for other in earlier:
         for worker in map(numbered.get, numbers_in(id_key(other))):
             if worker is not None and worker not in earlier:
-                line = table.line[table.worker.index(worker)]
-                raise ValueError(
-                    f"{name}, line {line}: {number_clash(worker, other, 'in the study')}"
-                )
+                origin = table.origin[table.worker.index(worker)]
+                raise ValueError(f"{name}, {origin}: {number_clash(worker, other, 'in the study')}")
 
 
 def _votes_on(db: sqlite3.Connection, query: int) -> list[Any]:

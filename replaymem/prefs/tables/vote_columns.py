@@ -44,9 +44,9 @@ Places = list[list[int]]
 """For each of the `Cells`, the columns that it lies in."""
 
 
-class LineError(ValueError):
-    def __init__(self, line: int, problem: object) -> None:
-        super().__init__(f"line {line}: {problem}")
+class RowError(ValueError):
+    def __init__(self, origin: str, problem: object) -> None:
+        super().__init__(f"{origin}: {problem}")
 
 
 class Cells(NamedTuple):
@@ -92,10 +92,6 @@ class Columns:
             free = {column: name for column, name in usual.items() if name not in taken}
             self._layouts.append((form, free | self._given))
 
-    def count_in(self, header: Sequence[str]) -> int:
-        names = self._layout(header)[1].values()
-        return len({*header} & {part for name in names for part in _parts(name, header)})
-
     def fit(self, header: Sequence[str]) -> bool:
         needed, names = self._layout(header)
         return all(_is_in(names.get(column), header) for column in needed)
@@ -112,32 +108,32 @@ class Columns:
         form, names = max(self._layouts, key=merit)
         return (*form, *(column for column in _OPTIONAL if column in self._given)), names
 
-    def places(self, line: int, header: list[str]) -> Places:
+    def places(self, origin: str, header: list[str]) -> Places:
         if header != self._last[0]:  # each object of a JSON file has a header, mostly the same
-            self._last = header, self._find_places(line, header)
+            self._last = header, self._find_places(origin, header)
         return self._last[1]
 
-    def _find_places(self, line: int, header: list[str]) -> Places:
+    def _find_places(self, origin: str, header: list[str]) -> Places:
         (needed, names), found = self._layout(header), {}
-        self._refuse_qualifiers(line, header, needed, names)
+        self._refuse_qualifiers(origin, header, needed, names)
         for column in [*needed, *_OPTIONAL]:
             parts = _parts(names.get(column) or "\0", header)
             if twice := [name for name in parts if header.count(name) > 1]:
-                raise LineError(line, f"there are two columns named {twice[0]!r}")
+                raise RowError(origin, f"there are two columns named {twice[0]!r}")
             if column == "choice" and len(parts) > 1:
-                raise LineError(line, f"the choice must be one column, and not {names[column]!r}")
+                raise RowError(origin, f"the choice must be one column, and not {names[column]!r}")
             if not (missing := [name for name in parts if name not in header]):
                 found[column] = list(map(header.index, parts))
             elif column in needed:
-                raise LineError(
-                    line,
+                raise RowError(
+                    origin,
                     f"there is no column {missing[0] if column in names else column!r} among "
                     f"{reprlib.repr(header)}; if it has another name, map it with "
                     f"--column {column}=NAME, or columns= in Python",
                 )
             elif parts == ["worker"] and (other := next(filter(_LIKE_WORKER.search, header), "")):
-                raise LineError(
-                    line,
+                raise RowError(
+                    origin,
                     f"there is no column 'worker', but {other!r} may name the workers; map one "
                     "with --column worker=NAME, or none with --column worker= (columns= in Python)",
                 )
@@ -149,7 +145,7 @@ class Columns:
         return [found.get(column, []) for column in [*needed[:2], "choice", *_OPTIONAL]]
 
     def _refuse_qualifiers(
-        self, line: int, header: list[str], needed: tuple[str, ...], names: dict[str, str]
+        self, origin: str, header: list[str], needed: tuple[str, ...], names: dict[str, str]
     ) -> None:
         """Beside a winner, a column of ties or counts may change what the row means."""
         used = [*self._given.values(), *(names.get(column, "") for column in needed)]
@@ -157,16 +153,16 @@ class Columns:
         if not (unread := sorted(_QUALIFIERS & {*header} - read)):
             return
         if needed[:2] == _BY_WINNER:
-            raise LineError(
-                line,
+            raise RowError(
+                origin,
                 f"each row of winner and loser is one win, but there is also a column {unread[0]!r}"
                 "; if it says nothing of the votes remove it, or else give a row to each vote, "
                 "with left, right and choice (--column choice=winner)",
             )
         unread = [name for name in unread if name not in ("left", "right")]
         if unread and names.get("choice") == "winner" and "choice" not in self._given:
-            raise LineError(
-                line,
+            raise RowError(
+                origin,
                 f"each row is one vote for its winner, but there is also a column {unread[0]!r}; "
                 "if it says nothing of the votes, pass --column choice=winner (columns= in Python)",
             )

@@ -9,12 +9,12 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..._files.identify import of_head
-from .vote_columns import Cells, Columns, LineError, Places, clean, word
+from .vote_columns import Cells, Columns, Places, RowError, clean, word
 from .workbook import read_sheet
 
 __all__: list[str] = []
@@ -22,46 +22,48 @@ __all__: list[str] = []
 MAX_BYTES = 1 << 30
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-# Below any lines of title.
-_JSON_ARRAY = re.compile(r'(?:[^][{}\n]*\n){0,100}?[ \t]*\[\s*(?=\{\s*"|\[|"|\]\s*\Z)')
-_JSON_DOCUMENT = re.compile(r'\s*\{([ \t]*[\r\n]\s*"|\s*"[^"]*"\s*:\s*\[\s*\{)')
-_JSON_SEPARATOR = re.compile(r"\s*(,\s*|\]\s*\Z)")
+_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\[\s*["\d]|[{"\]]|$))')
+_NO_TITLE = re.compile(r'"\s*:|[{}]')  # a damaged first object must not pass for one
 _JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
 # What Western text in UTF-8 has beyond ASCII. Windows-1252 seldom spells these by accident.
 _WESTERN_UTF_8 = re.compile(rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
 
-Rows = Iterator[tuple[int, Cells]]
+Rows = Iterator[tuple[str, Cells]]
 IsVote = Callable[[Cells], bool]
+_Header = tuple[int, str, list[str]]
+"""A line's number, a delimiter, and the words that it splits the line into."""
 
 
 def read_rows(path: Path, columns: Columns, is_vote: IsVote) -> Rows:
-    """Each row's line and cells. Nothing that `is_vote` is passed over."""
-    text = _read_text(path, columns)
-    stream = io.StringIO(text, newline="")
+    """Each row's origin, such as "line 7", and its cells. Nothing that `is_vote` is passed over."""
+    stream = io.StringIO(_read_text(path, columns), newline="")
     opening = list(itertools.islice(stream, _HEADER_LINES))
-    index, delimiter, header = _find_header(opening, columns)
-    if not columns.fit(header):
-        if bracket := _JSON_ARRAY.match(text):
-            return _alike(_json_array_rows(text, bracket.end(), columns))
-        if _JSON_DOCUMENT.match(text):
-            raise ValueError(
-                "it is one JSON object; votes must be an array of objects, or one a line"
-            )
-    first_object = next((n for n, line in enumerate(opening) if _JSON_START.match(line)), None)
-    if first_object is not None and not columns.fit(header):
-        return _alike(_json_rows(itertools.chain(opening, stream), first_object, columns))
-    table = _Delimited(delimiter, header, columns.places(index + 1, header), is_vote)
-    for above, line in enumerate(opening[:index], 1):
+    lines = itertools.chain(opening, stream)
+    found = next((found for found in _headers(opening) if columns.fit(found[2])), None)
+    if found is None and any(map(_JSON_START.match, opening)):
+        return _json_rows(_json_values(list(lines), columns), columns)
+    if found is None:  # the fullest line shows best what is missing
+        found = max(_headers(opening), key=lambda found: sum(map(bool, found[2])), default=None)
+    if found is None:
+        raise ValueError("it has no header with the columns left, right, choice and worker")
+    number, delimiter, header = found
+    table = _Delimited(delimiter, header, columns.places(f"line {number}", header), is_vote)
+    for above, line in enumerate(opening[: number - 1], 1):
         if table.holds_vote(line):
-            raise LineError(above, "a vote stands above the header")
-    return table.rows(itertools.chain(opening[index + 1 :], stream), index + 1)
+            raise RowError(f"line {above}", "a vote stands above the header")
+    return table.rows(itertools.islice(lines, number, None), number)
+
+
+def _headers(lines: Iterable[str]) -> Iterator[_Header]:
+    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
+        if any(words := [word(cell) for cell in _split(line, delimiter)]):
+            yield number, delimiter, words
 
 
 def _read_text(path: Path, columns: Columns) -> str:
     def has_header(lines: Iterator[str]) -> bool:
         opening = itertools.islice(lines, _HEADER_LINES)
-        return any(columns.fit(list(map(word, _split(line, ",")))) for line in opening)
+        return any(columns.fit(words) for _, _, words in _headers(opening))
 
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -92,63 +94,63 @@ def _decode(data: bytes) -> str:
         except UnicodeDecodeError as error:
             start = error.start
     line = data.count(b"\n", 0, start) + 1
-    raise LineError(line, "its encoding is unknown or mixed; save the file as UTF-8")
+    raise RowError(f"line {line}", "its encoding is unknown or mixed; save the file as UTF-8")
 
 
-def _json_rows(lines: Iterator[str], title_lines: int, columns: Columns) -> Rows:
-    for number, line in enumerate(lines, 1):
-        is_title = number <= title_lines and not re.search(r'"\s*:|[{}]', line)
-        if is_title or not (line := line.strip().lstrip("\ufeff")):
-            continue
+def _json_values(lines: list[str], columns: Columns) -> Iterator[tuple[str, Any]]:
+    """Those of an array or of JSON Lines, below any title. An object is a tuple of its pairs."""
+    start = next(
+        n for n, line in enumerate(lines) if _JSON_START.match(line) or _NO_TITLE.search(line)
+    )
+    try:
+        whole = _JSON.decode("\n" * start + "".join(lines[start:]))
+    except (RecursionError, json.JSONDecodeError) as error:
+        if lines[start].lstrip().startswith("["):
+            raise ValueError(f"the JSON array is cut short or damaged: {error}") from None
+        whole = None
+    if isinstance(whole, list):
+        yield from ((f"object {number}", value) for number, value in enumerate(whole, 1))
+        return
+    if isinstance(whole, tuple) and not columns.fit([word(key) for key, _ in whole]):
+        raise ValueError(
+            "it is one JSON object, and no vote; votes must be an array of objects, or one a line"
+        )
+    for number, line in enumerate(lines[start:], start + 1):
         try:
-            pairs = _JSON.decode(line)
-        except (RecursionError, ValueError):
-            pairs = None
-        if not isinstance(pairs, tuple):
-            raise LineError(number, "JSON Lines needs one whole object on each line")
-        yield number, _json_cells(number, pairs, columns)
+            if text := line.strip().lstrip("\ufeff"):
+                yield f"line {number}", _JSON.decode(text)
+        except (RecursionError, json.JSONDecodeError):
+            raise RowError(
+                f"line {number}", "JSON Lines needs one whole object on each line"
+            ) from None
 
 
-def _json_array_rows(text: str, start: int, columns: Columns) -> Rows:
-    """An object at a time, so that each has its line."""
-    line, is_last = text.count("\n", 0, start) + 1, text.startswith("]", start)
-    while not is_last:
-        try:
-            pairs, end = _JSON.raw_decode(text, start)
-        except (RecursionError, ValueError):
-            pairs = None
+def _json_rows(values: Iterator[tuple[str, Any]], columns: Columns) -> Rows:
+    """Each object has keys of its own, and a key that some lack is no missing column."""
+    first: tuple[str, Cells] | None = None
+    for origin, pairs in values:
         if not isinstance(pairs, tuple):
-            raise LineError(line, "a JSON array of votes needs one whole object for each")
-        yield line, _json_cells(line, pairs, columns)
-        if (separator := _JSON_SEPARATOR.match(text, end)) is None:
-            raise LineError(line, "the JSON array is cut short, or has more after its end")
-        line += text.count("\n", start, separator.end())
-        start, is_last = separator.end(), separator[1].startswith("]")
+            raise RowError(origin, "JSON needs one whole object for each vote")
+        cells = _json_cells(origin, pairs, columns)
+        first = first or (origin, cells)
+        for name, own, other in zip(Cells._fields, cells, first[1], strict=True):
+            if (own is None) != (other is None):
+                lacking, having = (origin, first[0]) if own is None else (first[0], origin)
+                raise RowError(lacking, f"there is no column {name!r}, and {having} has one")
+        yield origin, cells
 
 
 _key_word = functools.lru_cache(1000)(word)
 
 
-def _json_cells(line: int, pairs: tuple[tuple[str, Any], ...], columns: Columns) -> Cells:
+def _json_cells(origin: str, pairs: tuple[tuple[str, Any], ...], columns: Columns) -> Cells:
     def text(place: int) -> str:
         key, cell = pairs[place]
         if isinstance(cell, tuple | list):
-            raise LineError(line, f"{_key_word(key)} must be text or a number")
+            raise RowError(origin, f"{_key_word(key)} must be text or a number")
         return "" if cell is None or cell != cell else str(cell)
 
-    return Cells.at(columns.places(line, [_key_word(key) for key, _ in pairs]), text)
-
-
-def _alike(rows: Rows) -> Rows:
-    """Each object has keys of its own, and a key that some lack is no missing column."""
-    first: tuple[int, Cells] | None = None
-    for line, cells in rows:
-        first = first or (line, cells)
-        for name, own, other in zip(Cells._fields, cells, first[1], strict=True):
-            if (own is None) != (other is None):
-                lacking, having = (line, first[0]) if own is None else (first[0], line)
-                raise LineError(lacking, f"there is no column {name!r}, and line {having} has one")
-        yield line, cells
+    return Cells.at(columns.places(origin, [_key_word(key) for key, _ in pairs]), text)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -156,24 +158,6 @@ def _split(line: str, delimiter: str) -> list[str]:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
-
-
-def _find_header(lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The first line that names the most columns: its index, its delimiter and its cells."""
-
-    def merit(header: list[str]) -> tuple[int, bool]:
-        named = columns.count_in(header)
-        return named if named > 1 else 0, sum(map(bool, header)) >= 4  # a vote may say "left"
-
-    candidates = [
-        (index, delimiter, header)
-        for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS)
-        if any(header := [word(cell) for cell in _split(line, delimiter)])
-        or _JSON_START.match(line)
-    ]
-    if not candidates:
-        raise ValueError("it has no header with the columns left, right, choice and worker")
-    return max(candidates, key=lambda found: merit(found[2]))
 
 
 class _Delimited:
@@ -195,19 +179,20 @@ class _Delimited:
         line, width = header_line + 1, self._width
         try:
             for row in reader:
+                origin = f"line {line}"
                 # A comment may span lines, but a stray quote would swallow the votes below it.
                 if header_line + reader.line_num > line and any(
                     self.holds_vote(part) for cell in row for part in cell.splitlines()[1:]
                 ):
-                    raise LineError(line, "a quote is left open, and takes in the rows below")
+                    raise RowError(origin, "a quote is left open, and takes in the rows below")
                 if len(row) > width and any(map(clean, row[width:])):
-                    raise LineError(line, f"it has {len(row)} cells, and the header {width}")
+                    raise RowError(origin, f"it has {len(row)} cells, and the header {width}")
                 cells = self._cells(row)
                 if any(map(_is_filled, row)) and not self._is_header(cells):
-                    yield line, cells
+                    yield origin, cells
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
-            raise LineError(line, f"{error}; is a quote left open?") from None
+            raise RowError(f"line {line}", f"{error}; is a quote left open?") from None
 
     def _is_header(self, cells: Cells) -> bool:
         """Files that were joined repeat theirs."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from .vote_columns import BETWEEN_PARTS, Cells, Columns, LineError, clean, word
+from .vote_columns import BETWEEN_PARTS, Cells, Columns, RowError, clean, word
 from .vote_ids import debris_in, id_key, number_clash, numbers_in, plain_number
 from .vote_rows import Rows, read_rows
 from .workbook import DATE
@@ -35,13 +35,14 @@ class VoteTable(NamedTuple):
     right: list[str]
     label: list[float]
     worker: list[str]
-    line: list[int]
+    origin: list[str]
+    """Such as "line 7", or "object 7" in a JSON array."""
     merged: list[list[str]]
     """Spellings that were taken for one id, such as Ann and ann, or 7 and 7.0."""
     context: list[str]
     """Empty where there is none."""
-    skipped: list[int]
-    """The lines that compare a clip with itself, and so are no votes."""
+    skipped: list[str]
+    """The origins of the rows that compare a clip with itself, and so are no votes."""
 
     @property
     def is_anonymous(self) -> bool:
@@ -50,7 +51,7 @@ class VoteTable(NamedTuple):
 
     def skipped_note(self) -> str:
         rows = "1 row" if len(self.skipped) == 1 else f"{len(self.skipped):,} rows"
-        return f"skipped {rows} with one clip on both sides, the first on line {self.skipped[0]}"
+        return f"skipped {rows} with one clip on both sides, the first on {self.skipped[0]}"
 
 
 def read_votes(
@@ -59,7 +60,7 @@ def read_votes(
     choices: Mapping[Any, str] | None = None,
     case_sensitive: bool = False,
 ) -> VoteTable:
-    """Read a whole table, or raise a `ValueError` that gives the first bad line.
+    """Read a whole table, or raise a `ValueError` that gives the first bad row.
 
     `columns` maps any of the `COLUMNS` to the file's name for it, or to several joined by "+".
     `choices` maps the file's values to left, right, tie, skip, or "id" for the winner's id.
@@ -69,7 +70,7 @@ def read_votes(
         rows = read_rows(Path(path), names, functools.partial(_is_vote, names, meanings))
         return _table(rows, names, meanings, case_sensitive)
     except ValueError as error:
-        raise ValueError(f"{path}{',' if type(error) is LineError else ':'} {error}") from None
+        raise ValueError(f"{path}{',' if type(error) is RowError else ':'} {error}") from None
 
 
 def _meanings(choices: Mapping[Any, str]) -> dict[str, str]:
@@ -97,7 +98,7 @@ class _Spellings(dict[str, str]):
         self._case_sensitive = case_sensitive
         self._checked: set[str] = set()
         self._joined: dict[str, str] = {}
-        self._numbers: dict[Any, tuple[str, int]] = {}
+        self._numbers: dict[Any, tuple[str, str]] = {}
 
     def __missing__(self, cell: str) -> str:
         parts = [id_key(self._text(part), self._case_sensitive) for part in _split(cell)]
@@ -112,36 +113,36 @@ class _Spellings(dict[str, str]):
             return self._text(cell)
         return "/".join(self[p] if self[p].isdigit() else self._text(p) for p in _split(cell))
 
-    def check(self, line: int, column: str, cell: str) -> None:
+    def check(self, origin: str, column: str, cell: str) -> None:
         """Refuse a cell that is no id, or that a spreadsheet may have made out of another."""
         if cell in self._checked:
             return
         self._checked.add(cell)
         for place, part in enumerate(parts := _split(cell)):
             self._check_part(
-                line, column if len(parts) == 1 else f"a part of {column}", part, place
+                origin, column if len(parts) == 1 else f"a part of {column}", part, place
             )
         if len(parts) > 1:
             shown = self._shown(cell)
             if self._joined.setdefault(self[shown], self[cell]) != self[cell]:
-                raise LineError(line, f"two different ids would both be {shown!r}")
+                raise RowError(origin, f"two different ids would both be {shown!r}")
 
-    def _check_part(self, line: int, column: str, cell: str, place: int) -> None:
+    def _check_part(self, origin: str, column: str, cell: str, place: int) -> None:
         if not self[cell]:
-            raise LineError(line, f"{column} is empty")
+            raise RowError(origin, f"{column} is empty")
         if len(cell) > MAX_CELL:
-            raise LineError(line, f"{column} passes the limit of {MAX_CELL:,} characters")
+            raise RowError(origin, f"{column} passes the limit of {MAX_CELL:,} characters")
         if cell == DATE:
-            raise LineError(
-                line,
+            raise RowError(
+                origin,
                 f"{column} is a date, which Excel may have made of an id; format it as text",
             )
         if fault := debris_in(text := self._text(cell), self._case_sensitive):
-            raise LineError(line, f"{column} is {text!r}, which {fault}")
+            raise RowError(origin, f"{column} is {text!r}, which {fault}")
         for number in [] if self._case_sensitive else numbers_in(self[cell]):
-            other, its_line = self._numbers.setdefault((place, number), (cell, line))
+            other, its_origin = self._numbers.setdefault((place, number), (cell, origin))
             if self[other] != self[cell]:
-                raise LineError(line, number_clash(text, clean(other), f"on line {its_line}"))
+                raise RowError(origin, number_clash(text, clean(other), f"on {its_origin}"))
 
     def respelled(self, cells: list[str], merged: list[list[str]]) -> list[str]:
         """The cells, each in the commonest spelling of its id."""
@@ -182,44 +183,44 @@ def _table(
 ) -> VoteTable:
     table, ids = VoteTable([], [], [], [], [], [], [], []), _Spellings(case_sensitive)
     workers, contexts = _Spellings(case_sensitive), _Spellings(case_sensitive)
-    winners: dict[str, int] = {}
+    winners: dict[str, str] = {}
     said, choice = functools.cache(lambda cell: plain_number(word(cell))), None
     mapped = functools.cache(functools.partial(_meaning, columns, meanings))
-    for line, (left, right, choice, worker, context) in rows:
-        ids.check(line, "winner" if choice is None else "left", left)
-        ids.check(line, "loser" if choice is None else "right", right)
+    for origin, (left, right, choice, worker, context) in rows:
+        ids.check(origin, "winner" if choice is None else "left", left)
+        ids.check(origin, "loser" if choice is None else "right", right)
         if choice is not None and not (ids[choice] or "" in meanings):
-            raise LineError(line, f"choice is empty; {_EMPTY_CHOICE}")
+            raise RowError(origin, f"choice is empty; {_EMPTY_CHOICE}")
         if len(choice or "") > MAX_CELL:
-            raise LineError(line, f"choice passes the limit of {MAX_CELL:,} characters")
+            raise RowError(origin, f"choice passes the limit of {MAX_CELL:,} characters")
         if worker is not None:
-            workers.check(line, "worker", worker)
+            workers.check(origin, "worker", worker)
         if choice is None and (odd := {ids[left], ids[right]} & _NO_CLIPS):
-            raise LineError(
-                line, f"{min(odd)!r} stands as a winner or a loser, and is hardly a clip"
+            raise RowError(
+                origin, f"{min(odd)!r} stands as a winner or a loser, and is hardly a clip"
             )
         if ids[left] == ids[right]:
-            table.skipped.append(line)
+            table.skipped.append(origin)
             continue
         meaning = "left"
         if choice is not None:
             by_id, value = _side_named(ids[choice], ids[left], ids[right]), said(choice)
-            meaning = mapped(value, by_id is not None) or _unmapped(line, value, by_id, winners)
+            meaning = mapped(value, by_id is not None) or _unmapped(origin, value, by_id, winners)
             if meaning == _WINNER and by_id is None:
-                raise LineError(line, _unknown(choice.strip()))
+                raise RowError(origin, _unknown(choice.strip()))
             meaning = str(by_id) if meaning == _WINNER else meaning
         table.label.append(LABELS[meaning])
         table.left.append(left)
         table.right.append(right)
         table.worker.append(worker or "")
         table.context.append(context or "")
-        table.line.append(line)
-    if table.skipped and not table.line:
-        raise LineError(table.skipped[0], "every row has the same clip on both sides")
+        table.origin.append(origin)
+    if table.skipped and not table.origin:
+        raise RowError(table.skipped[0], "every row has the same clip on both sides")
     coded = any(value in _CODES and meaning != _WINNER for value, meaning in meanings.items())
-    for winner, line in winners.items():
+    for winner, origin in winners.items():
         if winners.keys() <= _CODES or (coded and winner in _CODES):
-            raise LineError(line, _ambiguous(winner, "a code"))
+            raise RowError(origin, _ambiguous(winner, "a code"))
     _refuse_missing_contexts(table, contexts)
     if not case_sensitive:
         _refuse_near_contexts(table, contexts)
@@ -239,7 +240,7 @@ def _refuse_missing_contexts(table: VoteTable, contexts: _Spellings) -> None:
     distinct = dict.fromkeys(table.context)
     for cell in distinct if any(contexts[cell] for cell in distinct) else []:
         if any(not contexts[p] or debris_in(clean(p), literal=True) for p in _split(cell)):
-            contexts.check(table.line[table.context.index(cell)], "context", cell)
+            contexts.check(table.origin[table.context.index(cell)], "context", cell)
 
 
 def _refuse_near_contexts(table: VoteTable, contexts: _Spellings) -> None:
@@ -248,8 +249,8 @@ def _refuse_near_contexts(table: VoteTable, contexts: _Spellings) -> None:
     for cell in dict.fromkeys(table.context):
         other = seen.setdefault(unicodedata.normalize("NFKC", contexts[cell]).rstrip(" .?!"), cell)
         if contexts[other] != contexts[cell]:
-            raise LineError(
-                table.line[table.context.index(cell)],
+            raise RowError(
+                table.origin[table.context.index(cell)],
                 f"the context {cell!r} may be {other!r}; spell them alike, or if they are two "
                 "questions pass --case-sensitive, or case_sensitive=True in Python",
             )
@@ -266,12 +267,12 @@ def _alternate_sides(table: VoteTable, workers: _Spellings) -> None:
             table.left[row], table.right[row], table.label[row] = loser, winner, 0.0
 
 
-def _unmapped(line: int, choice: str, by_id: str | None, winners: dict[str, int]) -> str:
+def _unmapped(origin: str, choice: str, by_id: str | None, winners: dict[str, str]) -> str:
     if choice not in LABELS:
-        winners.setdefault(choice, line)
+        winners.setdefault(choice, origin)
         return _WINNER
     if by_id not in (None, choice):
-        raise LineError(line, _ambiguous(choice, "that word"))
+        raise RowError(origin, _ambiguous(choice, "that word"))
     return choice
 
 
