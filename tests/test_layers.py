@@ -70,7 +70,7 @@ def layer(module):
 
 def test_imports_run_one_way():
     assert ("buffer", "_buffer.checkpoint") in edges()
-    assert ("_core.api.sampling_included", "_core.read.choose.uniform") in edges()
+    assert ("_core.api.reading", "_core.read.choose.uniform") in edges()
     assert [(a, b) for a, b in edges() if layer(a) < layer(b)] == []
     graphlib.TopologicalSorter(imports()).prepare()  # raises on a cycle
 

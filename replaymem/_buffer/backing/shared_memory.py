@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._core.store.engine import create_memory_file
+from ..._core.store.placing import create_memory_file
 from ..._files.mapped_file import MappedFile
 from ..._os import processes
 from ..._util.interrupts import Descriptor

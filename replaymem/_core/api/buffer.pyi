@@ -9,7 +9,7 @@ from ...batches import Locations, Sequences, Steps, Transitions, WithGoals
 from ..store.engine import Engine
 
 @disjoint_base
-class BufferBase:
+class BufferCore:
     @property
     def closed(self) -> bool:
         """Whether `close` has been called."""
@@ -19,8 +19,6 @@ class BufferBase:
     def _attach(self, engine: Engine) -> None: ...
     def _detach(self) -> None: ...
     def __len__(self) -> int: ...
-
-class BufferAdding(BufferBase):
     def add(
         self,
         obs: Any,
@@ -115,8 +113,6 @@ class BufferAdding(BufferBase):
         """
     def clear(self) -> None:
         """Drop every row, and forget the largest priority. Ids are still never reused."""
-
-class BufferSampling(BufferAdding):
     def sample(
         self,
         batch_size: int,
@@ -159,8 +155,6 @@ class BufferSampling(BufferAdding):
         -------
         Sequences
         """
-
-class BufferWindows(BufferSampling):
     def take(
         self, ids: ArrayLike, fields: Iterable[Any] | None = None, *, mask: ArrayLike | None = None
     ) -> Steps:
@@ -242,8 +236,6 @@ class BufferWindows(BufferSampling):
         out : Steps, optional
             An earlier batch of the same shape and fields, whose arrays are filled and returned.
         """
-
-class BufferGoals(BufferWindows):
     def _sample_goals(
         self,
         batch_size: int,
@@ -254,8 +246,6 @@ class BufferGoals(BufferWindows):
         gamma: float,
         beta: float,
     ) -> WithGoals: ...
-
-class BufferPriorities(BufferGoals):
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
         """The priorities of rows as they were set, in the shape of `ids`. Without `alpha`, all 1.
 
@@ -271,8 +261,6 @@ class BufferPriorities(BufferGoals):
         A priority that is negative or not finite refuses the whole call.
         """
     def _rehearse_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None: ...
-
-class BufferUpdating(BufferPriorities):
     def update(
         self,
         ids: ArrayLike,
@@ -294,8 +282,6 @@ class BufferUpdating(BufferPriorities):
     def _update(self, ids: ArrayLike, reward: Any, extras: Any, rehearses: bool) -> int: ...
     def _check_rewards(self, rewards: ArrayLike, count: int) -> NDArray[np.float32]: ...
     def _set_rewards(self, first_id: int, rewards: NDArray[np.float32]) -> None: ...
-
-class BufferCore(BufferUpdating):
     def locate(self, ids: ArrayLike) -> Locations:
         """Say which environment and episode each row is of, and how far along it lies.
 

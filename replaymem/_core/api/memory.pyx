@@ -20,15 +20,18 @@ from ..store.ring cimport (
     NewSteps,
     Ring,
     Row,
+    head_position,
+    mask_of,
     position_of,
     row_at,
     rows_between,
     states_of,
 )
-from ..store.room cimport make_room_for_run
+from ..store.room cimport commit_slots, make_room_for_run
 from ..store.slots cimport slot_at
 from ..values.columns cimport DETACH_BYTES, FRESH, MAX_VALUE_AXES, Column, Schema, read_shape
 from ..values.shapes cimport MAX_AXES, Shape, data, is_plain, set_length
+from .staging cimport stage_episode
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -43,8 +46,6 @@ from ...batches import Batch
 from ..store.layout import Layout
 
 cnp.import_array()
-
-include "staging.pxi"
 
 cdef int MAX_BATCH_AXES = MAX_AXES - MAX_VALUE_AXES
 cdef Column REWARD = Column("reward", (1,), np.float32)
@@ -66,6 +67,14 @@ cdef inline int64_t _size(const Ring* ring) noexcept nogil:
     return min(ring.header.head, ring.capacity)
 
 
+cdef inline void _write_masks(Ring* ring, uint32_t count) noexcept nogil:
+    """Of the newest rows, which are one episode's. Users may then overwrite them."""
+    cdef uint32_t age, position = head_position(ring)
+    for age in range(count):
+        position = (position if position else ring.capacity) - 1
+        mask_of(ring, row_at(ring, position))[0] = age != 0
+
+
 cdef int64_t _add(Ring* ring, void* steps) noexcept nogil:
     cdef int64_t wait = hindrance(ring, (<NewSteps*>steps).count)
     if wait:
@@ -73,7 +82,9 @@ cdef int64_t _add(Ring* ring, void* steps) noexcept nogil:
     chain_states(ring, <NewSteps*>steps)
     if not make_room_for_run(ring, <NewSteps*>steps, 1, NULL):
         return NO_MEMORY
-    return append_episode(ring, 1, <NewSteps*>steps, NULL)
+    cdef int64_t evicted_ends = append_episode(ring, 1, <NewSteps*>steps, NULL)
+    _write_masks(ring, min((<NewSteps*>steps).count, <Py_ssize_t>ring.capacity))
+    return evicted_ends
 
 
 cdef int64_t _resolve(Ring* ring, void* request) noexcept nogil:
@@ -92,7 +103,7 @@ cdef int64_t _resolve(Ring* ring, void* request) noexcept nogil:
         prefetch_span(slot_at(ring.frames, selection.states[index]), warmed)
         prefetch_span(slot_at(ring.frames, selection.next_states[index]), warmed)
         selection.rewards[index] = row.reward
-        selection.masks[index] = (<const float*>(<const char*>row + ring.mask_offset))[0]
+        selection.masks[index] = mask_of(ring, row)[0]
         oldest = min(oldest, rows_between(ring, tail, selection.positions[index]))
     return ring.header.tail + oldest
 
@@ -123,8 +134,13 @@ cdef class MemoryCore:
         obs = Schema("obs", Column("state", state_shape, dtype))
         action = Schema("action", Column("action", (action_dim,), np.float32))
         layout = Layout(capacity, obs, action, Schema("extras", {}), masked=True, eager=eager)
-        self._held = Engine(layout, seed)
-        self._stats, self._buffer = Counter(), None
+        cdef Engine engine = Engine(layout, seed)
+        cdef Ring* ring = &engine.ring
+        # What sets its ring apart from a buffer's: writable masks, and the old order of slots.
+        ring.mask_offset, ring.header.has_cuts, ring.frames.eager = layout.mask_offset, True, eager
+        if not commit_slots(ring, ring.frames, eager):
+            raise engine.region.shortage("there is no room for the buffer's states")
+        self._held, self._stats, self._buffer = engine, Counter(), None
 
     cdef inline Engine _ready(self):
         if self._held is None:
@@ -173,14 +189,14 @@ cdef class MemoryCore:
             If the episode is empty or a value does not fit. The memory is unchanged.
         """
         cdef Engine engine = self._ready()
-        cdef StagedEpisode episode = stage_episode(
+        cdef cnp.ndarray states, actions, rewards
+        states, actions, rewards = stage_episode(
             <Column>engine.obs_columns[0], <Column>engine.row_columns[0], REWARD, initial_state,
             action_reward_state_sequence)
         cdef NewSteps steps
-        steps.count, steps.priorities = episode.steps, NULL
-        steps.states[0] = data(episode.states)
-        steps.columns[0] = data(episode.actions)
-        steps.rewards = <const float*>data(episode.rewards)
+        steps.count, steps.priorities = cnp.PyArray_DIM(rewards, 0), NULL
+        steps.states[0], steps.columns[0] = data(states), data(actions)
+        steps.rewards = <const float*>data(rewards)
         cdef int64_t evicted_ends = engine.write(
             _add, &steps, steps.count * engine.step_bytes >= DETACH_BYTES)
         self._count(">add_episode", 1)

@@ -3,30 +3,20 @@
 from libc.stdint cimport uint32_t
 
 from ..store.prefetch cimport CACHED_SAMPLES, drops_prefetches, prefetch, touch
-from ..store.ring cimport Ring, Row, row_at, states_of
+from ..store.ring cimport Ring, row_at, states_of
 from ..store.slots cimport Slots
 from ..store.states cimport trace_state
-from .gather cimport PADDING
 
 ctypedef uint32_t* Indexes  # slots; each observation field has such a list
 
 cdef enum:
     STATE, NEXT_STATE
+    EVERY_STATE  # of a window: its first row's state, and then each row's next state
 
 cdef enum:
     TOUCHED_BYTES = 4096
     TWO_LINES = 68  # a frame of floats that is no longer lies in the lines of its two ends
     WARMED_BYTES = 128  # of each frame; the gather prefetches longer ones as it goes
-
-
-cdef inline void _trace(const Ring* ring, const Row* row, int which, const Indexes* frames,
-                        size_t entry) noexcept nogil:
-    """List the frames of a row's state or next state."""
-    cdef const Slots* slots
-    cdef int field
-    for field in range(ring.obs_count):
-        slots = ring.frames + field
-        trace_state(slots, states_of(row, field)[which], frames[field] + entry * slots.depth)
 
 
 cdef inline void _warm_frame(const char* frame, size_t last) noexcept nogil:
@@ -66,15 +56,6 @@ cdef inline void _warm(const Ring* ring, const Indexes* frames, const Indexes* n
                           count * ring.frames[field].depth)
 
 
-cdef inline void _pad(const Ring* ring, const Indexes* frames, size_t entry) noexcept nogil:
-    cdef size_t frame, depth
-    cdef int field
-    for field in range(ring.obs_count):
-        depth = ring.frames[field].depth
-        for frame in range(depth):
-            frames[field][entry * depth + frame] = PADDING
-
-
 cdef inline void list_ends(const Ring* shared, const uint32_t* firsts, const uint32_t* lasts,
                            const Indexes* frames, const Indexes* next_frames,
                            size_t count, bint warms) noexcept nogil:
@@ -96,36 +77,25 @@ cdef inline void list_ends(const Ring* shared, const uint32_t* firsts, const uin
         _warm(shared, frames, next_frames, count)
 
 
-cdef inline void list_runs(const Ring* ring, const uint32_t* positions, const Indexes* frames,
-                           size_t count, size_t length) noexcept nogil:
-    """For each run of `length` rows, its first state and then every next state."""
-    cdef size_t run, entry
-    cdef const Row* row
-    for run in range(count):
-        _trace(ring, row_at(ring, positions[run * length]), STATE, frames, run * (length + 1))
-        for entry in range(run * length, (run + 1) * length):
-            if positions[entry] == PADDING:
-                _pad(ring, frames, entry + run + 1)
-            else:
-                row = row_at(ring, positions[entry])
-                _trace(ring, row, NEXT_STATE, frames, entry + run + 1)
-                prefetch(ring.frames.contents
-                         + states_of(row, 0)[NEXT_STATE] * ring.frames.slot_bytes)
-
-
 cdef inline void list_states(const Ring* shared, const uint32_t* positions, int which,
-                             const Indexes* frames, size_t count) noexcept nogil:
-    """Each row's STATE or NEXT_STATE, for the fields whose lists are not NULL."""
+                             const Indexes* frames, size_t count, size_t length) noexcept nogil:
+    """Of `count` windows of `length` rows, for the fields whose lists are not NULL."""
     cdef Ring ring = shared[0]
     cdef Slots slots
     cdef uint32_t* out
     cdef uint32_t state
-    cdef size_t index, last
+    cdef size_t window, index, last
     cdef int field
     for field in range(ring.obs_count):
         slots, out = ring.frames[field], frames[field]
         last = min(max(slots.slot_bytes, <size_t>1), <size_t>WARMED_BYTES) - 1
-        for index in range(count if out != NULL else 0):
-            state = states_of(row_at(&ring, positions[index]), field)[which]
-            trace_state(&slots, state, out + index * slots.depth)
-            _warm_frame(slots.contents + state * slots.slot_bytes, last)
+        for window in range(count if out != NULL else 0):
+            if which == EVERY_STATE:
+                state = states_of(row_at(&ring, positions[window * length]), field)[STATE]
+                trace_state(&slots, state, out)
+                out += slots.depth
+            for index in range(window * length, (window + 1) * length):
+                state = states_of(row_at(&ring, positions[index]), field)[which != STATE]
+                trace_state(&slots, state, out)
+                out += slots.depth
+                _warm_frame(slots.contents + state * slots.slot_bytes, last)

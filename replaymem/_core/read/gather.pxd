@@ -6,9 +6,6 @@ from ..store.slots cimport Slots
 from ..values.format cimport Format
 
 
-cdef extern from "<stdint.h>":
-    const uint32_t PADDING "UINT32_MAX"  # an index that gathers zeros
-
 cdef struct Copy:
     Format format
     const char* source

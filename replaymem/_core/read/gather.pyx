@@ -3,12 +3,11 @@
 cimport cython
 from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memset
 
 from ..store.packed cimport packed_at, warm_chunks
 from ..store.prefetch cimport CACHED_SAMPLES, prefetch_span
 from ..store.region cimport request_pages
-from ..store.slots cimport Slots
+from ..store.slots cimport NO_SLOT, Slots
 from ..values.format cimport Format
 from .unpack cimport (
     Unpacker,
@@ -60,10 +59,7 @@ cdef inline void _copy_short(const Copy* copy, size_t start, size_t stop,
     cdef size_t frame, size = copy.format.size, stride = copy.stride
     cdef char* out = copy.out + start * size
     for frame in range(start, stop):
-        if index[frame] == PADDING:
-            memset(out, 0, size)
-        else:
-            copy_words(out, base + index[frame] * stride, size, word)
+        copy_words(out, base + index[frame] * stride, size, word)
         out += size
 
 
@@ -75,12 +71,9 @@ cdef void _copy_cold(const Copy* copy, size_t start, size_t stop, size_t end) no
     cdef size_t ahead = AHEAD_BYTES // max(size, <size_t>64)
     cdef char* out = copy.out + start * size
     for frame in range(start, stop):
-        if frame + ahead < end and index[frame + ahead] != PADDING:
+        if frame + ahead < end:
             prefetch_span(base + index[frame + ahead] * stride, size)
-        if index[frame] == PADDING:
-            memset(out, 0, size)
-        else:
-            copy_words(out, base + index[frame] * stride, size, 32)
+        copy_words(out, base + index[frame] * stride, size, 32)
         out += size
 
 
@@ -93,11 +86,8 @@ cdef inline void _copy_long(const Copy* copy, size_t start, size_t stop,
     cdef char* out
     for frame in range(start, stop):
         out = copy.out + frame * format.wide_size
-        if copy.index[frame] == PADDING:
-            memset(out, 0, format.wide_size)
-            continue
         source = upcoming = copy.source + copy.index[frame] * copy.stride
-        if frame + ahead < end and copy.index[frame + ahead] != PADDING:
+        if frame + ahead < end:
             upcoming = copy.source + copy.index[frame + ahead] * copy.stride
         if format.widen != NULL:
             prefetch_span(upcoming, min(format.size, <size_t>AHEAD_BYTES))
@@ -116,16 +106,11 @@ cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop,
         out = copy.out + frame * format.wide_size
         # Joined at the far end of its output, a stack can be widened in place.
         narrow = out + format.depth * (format.wide_size - format.size)
-        if copy.index[frame] == PADDING:
-            memset(out, 0, format.depth * format.wide_size)
-        else:
-            ahead = frame + format.depth
-            if ahead >= end or copy.index[ahead] == PADDING:
-                ahead = frame
-            rm_interleave(narrow, copy.source, copy.index + frame, copy.index + ahead, format.depth,
-                          format.unit, format.size // format.unit)
-            if format.widen != NULL:
-                format.widen(out, narrow, format.depth * format.items)
+        ahead = frame + format.depth if frame + format.depth < end else frame
+        rm_interleave(narrow, copy.source, copy.index + frame, copy.index + ahead, format.depth,
+                      format.unit, format.size // format.unit)
+        if format.widen != NULL:
+            format.widen(out, narrow, format.depth * format.items)
         frame += format.depth
 
 
@@ -152,8 +137,7 @@ cdef void _copy_frames(const Copy* copy, size_t start, size_t stop, size_t end) 
 cdef inline void _warm_sample(const Copy* copy, size_t sample) noexcept nogil:
     cdef size_t frame
     for frame in range(sample * copy.frames, (sample + 1) * copy.frames):
-        if copy.index[frame] != PADDING:
-            warm_chunks(copy.packed, packed_at(copy.packed, copy.index[frame])[0])
+        warm_chunks(copy.packed, packed_at(copy.packed, copy.index[frame])[0])
 
 
 cdef inline void _copy_packed_state(const Copy* copy, size_t state,
@@ -163,12 +147,11 @@ cdef inline void _copy_packed_state(const Copy* copy, size_t state,
     cdef Copy staged = copy[0]
     staged.index += state * depth
     staged.out += state * depth * copy.format.wide_size
-    if staged.index[0] != PADDING:
-        if copy.format.widen == NULL and copy.format.unit == 0 and copy.format.size % 8 == 0:
-            unpack_state(unpacker, staged.index, staged.out)
-            return
-        unpack_state(unpacker, staged.index, free_stage(unpacker))
-        staged.source, staged.index = unpacker.last_frames, unpacker.in_order
+    if copy.format.widen == NULL and copy.format.unit == 0 and copy.format.size % 8 == 0:
+        unpack_state(unpacker, staged.index, staged.out)
+        return
+    unpack_state(unpacker, staged.index, free_stage(unpacker))
+    staged.source, staged.index = unpacker.last_frames, unpacker.in_order
     _copy_frames(&staged, 0, depth, depth)
 
 
@@ -193,11 +176,9 @@ cdef void _request_frames(const Copy* copy, size_t count) noexcept nogil:
     cdef const uint32_t* index = copy.index
     cdef size_t frame, run = 0
     for frame in range(count):
-        if index[frame] == PADDING:
-            continue
         run += 1
         if copy.packed != NULL:
-            request_chunks(copy.packed, index[frame], index[frame - 1] if frame else PADDING)
+            request_chunks(copy.packed, index[frame], index[frame - 1] if frame else NO_SLOT)
         elif frame + 1 == count or index[frame + 1] != index[frame] + 1:
             request_pages(copy.source + (index[frame] + 1 - run) * copy.stride,
                           (run - 1) * copy.stride + copy.format.size)

@@ -8,7 +8,7 @@ from ..store.ring cimport Ring, Row, is_terminated, is_truncated, row_at
 
 
 cdef struct Scalars:
-    float* reward  # these three may be NULL
+    float* reward  # any of these may be NULL
     uint8_t* terminated
     uint8_t* truncated
     uint8_t* first
@@ -20,7 +20,8 @@ cdef inline void copy_scalars(const Ring* shared, const uint32_t* positions, Sca
     cdef const Row* row
     cdef size_t entry
     for entry in range(count):
-        prefetch(ring.index.places + positions[entry])
+        if out.first != NULL:
+            prefetch(ring.index.places + positions[entry])
         row = row_at(&ring, positions[entry])
         if out.reward != NULL:
             out.reward[entry] = row.reward
@@ -28,6 +29,6 @@ cdef inline void copy_scalars(const Ring* shared, const uint32_t* positions, Sca
             out.terminated[entry] = is_terminated(&ring, row)
         if out.truncated != NULL:
             out.truncated[entry] = is_truncated(row)
-    for entry in range(count):
+    for entry in range(count if out.first != NULL else 0):
         out.first[entry] = (ring.index.places[positions[entry]].step == 0
                             and step_of(&ring.index, positions[entry]) == 0)

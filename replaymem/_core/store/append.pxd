@@ -140,8 +140,6 @@ cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize
 
     row.bits = flags
     row.reward = steps.rewards[index]
-    if ring.mask_offset:
-        (<float*>(<char*>row + ring.mask_offset))[0] = 0 if flags & TERMINATED else 1
     for field in range(fields):
         slots = ring.frames + field
         states_of(row, field)[0] = states[field]
@@ -257,7 +255,7 @@ cdef inline void clear_ring(Ring* ring) noexcept nogil:
         _refresh_rows(ring, start, count)
     ring.header.max_priority = ring.header.max_mass = 1
     ring.header.counted_from, ring.header.drawn = ring.header.head, 0
-    ring.header.relabelled, ring.header.has_cuts = False, ring.mask_offset != 0
+    ring.header.relabelled = ring.header.has_cuts = False
     ring.header.breaks = ring.header.whole_episodes = 0
     for pool in range(ring.pool_count):
         free = ring.pools[pool].free

@@ -1,30 +1,15 @@
 cimport cython
-cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from ..values.columns cimport Schema
-from .region cimport Backing, Section
+from .gates cimport Gates, Hold
+from .placing cimport Region
 from .ring cimport PAUSED, Header, Operation, Ring
 from .starts cimport KEPT_STARTS, Starts
 from .stream cimport Stream
 
 # Fills a batch from the ring, and needs no lock. It may first ask the disk for all its pages.
 ctypedef void (*Copier)(void* plan, bint requests_pages) noexcept nogil
-
-
-@cython.final
-cdef class Region:
-    cdef Backing backing
-    cdef Section* sections
-    cdef size_t _section_count
-    cdef object _file, _path  # None for private memory; shared memory has only a file
-    cdef char* _mapping  # where its addresses start, and how many there are
-    cdef size_t _size
-
-    cdef bint _find_addresses(self, size_t size) except -1
-    cdef object shortage(self, str outcome)
-    cdef cnp.ndarray view(self, char* start, tuple shape, size_t stride, cnp.dtype dtype,
-                          bint writable)
 
 
 @cython.final
@@ -45,7 +30,7 @@ cdef class Engine:
     cdef public bint repairs  # only tests turn this off
     cdef object _seed  # the SeedSequence that the streams of children branch from
     cdef size_t _forks  # how many children there have been
-    cdef tuple _gates  # what a pause holds, and what a save does
+    cdef Gates _gates
     cdef int64_t _growths  # the header's, when this process last caught up with it
     cdef int _cold_reads  # how many more batches ask the disk ahead
     cdef readonly object tally  # see `count_writes_in`
@@ -66,6 +51,9 @@ cdef class Engine:
                                     bint slow) except? PAUSED
     cdef int64_t _write_later(self, Operation operation, void* request, bint slow,
                               int64_t result) except? PAUSED
+    cdef double _wait_for_turn(self, int side, double deadline) except -1
+    cdef str _standing(self, int side)
+    cdef int _announce_pause(self, Hold pause) except -1
     cdef int64_t _read(self, Operation resolve, void* request, Copier copy, void* plan,
                        bint slow) except? PAUSED
     cdef int64_t _locked(self, Operation operation, void* request, bint writes,

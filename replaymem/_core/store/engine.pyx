@@ -3,24 +3,48 @@
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from ..values.columns cimport Column
 from .append cimport clear_ring
-from .limit cimport ADDS, DRAWS
+from .gates cimport (
+    DRAWN,
+    PAUSE_GATE,
+    READ,
+    SAVE_GATE,
+    UNUSED,
+    Gates,
+    Hold,
+    forget_holds,
+    holds_of_this_thread,
+)
+from .limit cimport (
+    ADDS,
+    DRAWS,
+    LONGEST_SLEEP,
+    Turn,
+    draw_must_wait,
+    resolve_in_turn,
+    rm_sleep_on,
+    rm_wake_all,
+    uncount_draws,
+)
 from .lock cimport (
     RM_BUSY,
     RM_INHERITED,
     Lock,
     rm_detached_begin,
     rm_detached_end,
+    rm_guard_forks,
     rm_lock_init,
     rm_lock_release,
     rm_lock_repaired,
     rm_lock_try,
     rm_lock_wait,
 )
+from .placing cimport check_pools, commit_pools, free_ring, open_fixed_sections, place_ring
 from .region cimport disk_reads
 from .repair cimport rebuild
 from .ring cimport (
@@ -40,17 +64,21 @@ from .slots cimport slots_in_use
 from .starts cimport free_starts
 from .stream cimport Stream, next_bits
 
+import threading
 import weakref
+from time import monotonic
 
 import numpy as np
 
+from ..._os.forks import at_fork
+from ..._util import waiting
+from ..._util.errors import WouldWaitError
+
 cnp.import_array()
 
-include "region.pxi"
-include "placing.pxi"
-include "gate.pxi"
-include "turns.pxi"
-include "forks.pxi"
+# Weak references. A WeakSet would forget them in Python, and swallow a Ctrl-C that came meanwhile.
+cdef set engines = set()
+cdef object forking = threading.local()  # two threads may fork at once
 
 cdef enum:
     COLD_READS = 64  # batches that are requested ahead, after one that met the disk
@@ -91,6 +119,12 @@ cdef int64_t _count_rows(Ring* ring, void* unused) noexcept nogil:
     return row_count(ring)
 
 
+cdef int64_t _count_pauses(Ring* ring, void* depth) noexcept nogil:
+    """Only the gate's holder has any, so those that a dead process left are forgotten."""
+    ring.header.pauses = (<size_t*>depth)[0]
+    return 0
+
+
 cdef int64_t _step(Ring* ring, void* counter) noexcept nogil:
     (<int64_t*>counter)[0] += 1
     return (<int64_t*>counter)[0]
@@ -119,7 +153,7 @@ cdef class Engine:
             self.ring.limit = Limit(limit["samples_per_add"], limit["slack"], limit["min_size"])
         self.step_bytes = self.ring.stride + sum([column.size for column in self.obs_columns])
         self._seed, self.stream.words = seed, seed.generate_state(4, np.uint64).tolist()
-        self._growths, self._gates = -1, new_gates(file)
+        self._growths, self._gates = -1, Gates.create(&self.ring, file)
         is_new, is_alone = file is None or file.is_new, file is None or not file.in_use
         open_fixed_sections(self.region, is_alone)
         if is_alone:
@@ -136,17 +170,18 @@ cdef class Engine:
         """Make this process's calls that wait for their turn raise, now and from now on."""
         self.closed = True
         if self.limit is not None:
-            wake_everyone(self.ring.header)
+            rm_wake_all(self.ring.header.sleepers + ADDS)
+            rm_wake_all(self.ring.header.sleepers + DRAWS)
 
     def wait_to_draw(self, double deadline):
-        """As `wait_for_turn`, if the rate limit makes a draw wait. Otherwise None."""
-        cdef Hold pause = pause_of_this_thread(self)
-        if (pause is None or pause.use != DRAWN) and self.peek(_draw_must_wait, NULL):
-            return wait_for_turn(self, DRAWS, deadline)
+        """As `_wait_for_turn`, if the rate limit makes a draw wait. Otherwise None."""
+        cdef Hold pause = self._gates.pause()
+        if (pause is None or pause.use != DRAWN) and self.peek(draw_must_wait, NULL):
+            return self._wait_for_turn(DRAWS, deadline)
 
     def uncount(self, int64_t count):
         """Tell the rate limit that rows which were drawn never reached the caller."""
-        self.inspect(_uncount, &count, False)
+        self.inspect(uncount_draws, &count, False)
 
     def count_writes_in(self, cnp.ndarray tally not None):
         """Add 1 to an int64 array at each of this process's writes. Copies may share its memory."""
@@ -164,7 +199,6 @@ cdef class Engine:
         rm_lock_init(&header.lock, self.file is not None)
         if is_new:
             header.max_priority = header.max_mass = 1
-            header.has_cuts = self.ring.mask_offset != 0
         else:
             self.rebuild()
 
@@ -203,7 +237,7 @@ cdef class Engine:
         self._writes, self.tally = NULL, None
         if self.file is None:
             self.ring.header.pauses = self.ring.header.saving.stop = 0
-            self.original, self._gates = True, new_gates(None)
+            self.original, self._gates = True, Gates.create(&self.ring, None)
         self.branch(ordinal)
 
     cdef inline int _entered(self, int outcome) noexcept nogil:
@@ -264,7 +298,7 @@ cdef class Engine:
     cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED:
         """Run an operation that changes no row. A `slow` one releases the GIL."""
         if self.limit is not None:
-            note_use_of_pause(self, READ)
+            self._gates.note_use_of_pause(READ)
         return self._locked(operation, request, False, slow)
 
     cdef int64_t peek(self, Operation operation, void* request) except? PAUSED:
@@ -291,9 +325,9 @@ cdef class Engine:
                 result = self._write_after_pause(operation, request, slow)
                 continue
             if result == ADD_WAITS:
-                deadline = wait_for_turn(self, ADDS, deadline)
+                deadline = self._wait_for_turn(ADDS, deadline)
             else:
-                wait_for_saver(self)
+                self._gates.wait_for_saver()
             result = self._locked(operation, request, True, slow)
         if result == NO_MEMORY:
             raise self.region.shortage("nothing was added")
@@ -301,9 +335,9 @@ cdef class Engine:
 
     cdef int64_t _write_after_pause(self, Operation operation, void* request,
                                     bint slow) except? PAUSED:
-        if is_held_here(self, PAUSE_GATE):
+        if self._gates.held(PAUSE_GATE) is not None:
             raise RuntimeError("cannot change a buffer from the thread that has paused it")
-        cdef Hold hold = take_gate(self, PAUSE_GATE, True)
+        cdef Hold hold = self._gates.take(PAUSE_GATE, True)
         try:
             return self._locked(operation, request, False, slow)
         finally:
@@ -318,15 +352,15 @@ cdef class Engine:
 
     cdef int64_t _read_in_turn(self, Operation resolve, void* request, Copier copy, void* plan,
                                bint slow) except? PAUSED:
-        cdef Hold pause = pause_of_this_thread(self)
+        cdef Hold pause = self._gates.pause()
         cdef Turn turn = Turn(resolve, request, pause is not None and pause.use == DRAWN, False)
         cdef double deadline = 0
-        cdef int64_t result = self._read(_resolve_in_turn, &turn, copy, plan, slow)
+        cdef int64_t result = self._read(resolve_in_turn, &turn, copy, plan, slow)
         while result == DRAW_WAITS:
-            deadline = wait_for_turn(self, DRAWS, deadline)
-            result = self._read(_resolve_in_turn, &turn, copy, plan, slow)
+            deadline = self._wait_for_turn(DRAWS, deadline)
+            result = self._read(resolve_in_turn, &turn, copy, plan, slow)
         if result >= 0:
-            note_use_of_pause(self, DRAWN if turn.has_drawn else READ)
+            self._gates.note_use_of_pause(DRAWN if turn.has_drawn else READ)
         return result
 
     cdef int64_t _read(self, Operation resolve, void* request, Copier copy, void* plan,
@@ -378,6 +412,54 @@ cdef class Engine:
         copy(plan, cold != 0)
         self._cold_reads = COLD_READS if disk_reads() != before else max(cold - 1, 0)
 
+    cdef double _wait_for_turn(self, int side, double deadline) except -1:
+        """Sleep once. `deadline` is 0 the first time, and then what the last call returned.
+
+        A pause in which nothing has been read may as well begin later, so it is lifted meanwhile.
+        A pause of another buffer would stay, and could hold up the very writer that is awaited.
+        """
+        cdef Hold pause = self._gates.pause()
+        cdef double left, now = monotonic()
+        if deadline == 0:
+            timeout = self.limit["timeout"]
+            deadline = INFINITY if timeout is None else now + timeout
+        if self.closed:
+            raise ValueError("the buffer is closed")
+        if now >= deadline:
+            raise TimeoutError(f"{self._standing(side)}; gave up after {self.limit['timeout']} s")
+        if pause is not None and (pause.use != UNUSED or len(holds_of_this_thread()) > 1):
+            raise WouldWaitError(f"{self._standing(side)}, and this thread has paused the adds; in "
+                                 "a pause, draw before any other read, and pause no other buffer")
+        left = min(deadline - now, LONGEST_SLEEP)
+        cdef size_t depth = 0 if pause is None else self._gates.lift_pause(pause)
+        with nogil:
+            rm_sleep_on(self.ring.header.sleepers + side, left)
+        if depth:
+            self._gates.acquire(pause, PAUSE_GATE, True)
+            pause.depth = depth
+            try:
+                self._announce_pause(pause)
+            except BaseException:
+                self._gates.lift_pause(pause)
+                raise
+        PyErr_CheckSignals()
+        waiting.while_waiting.get()()
+        if self.closed:
+            raise ValueError("the buffer is closed")
+        return deadline
+
+    cdef str _standing(self, int side):
+        counters, limit = self.counters(), self.limit
+        wait = "an add wait for draws" if side == ADDS else "a draw wait for adds"
+        return (f"the rate limit makes {wait}: "
+                f"{counters['head'] - counters['counted_from']:,} rows were added and "
+                f"{counters['drawn']:,} drawn, with samples_per_add={limit['samples_per_add']:g} "
+                f"and min_size={limit['min_size']:,}")
+
+    cdef int _announce_pause(self, Hold pause) except -1:
+        """Under the lock, so that a write that had begun is over."""
+        return self.peek(_count_pauses, &pause.depth)
+
     def paused(self):
         """For a `with` block that holds others' writes back, to read the ring at leisure."""
         return Holding(self, PAUSE_GATE)
@@ -389,7 +471,7 @@ cdef class Engine:
     @property
     def is_saving(self):
         """Whether this thread is in such a block."""
-        return is_held_here(self, SAVE_GATE)
+        return self._gates.held(SAVE_GATE) is not None
 
     @property
     def is_empty(self):
@@ -427,3 +509,59 @@ cdef class Engine:
     cdef dict describe_stream(self, Stream* stream):
         return {"entropy": self._seed.entropy, "spawn_key": list(self._seed.spawn_key),
                 "forks": self._forks, "words": list(stream.words)}
+
+
+@cython.final
+@cython.internal
+@cython.no_gc  # or the collector could take it apart before it lets go
+@cython.auto_pickle(False)
+cdef class Holding:
+    """Holds a gate during a `with` block.
+
+    It also lets go when it is dropped, since Python 3.14 may raise `KeyboardInterrupt` after
+    `__enter__` and then never call `__exit__`.
+    """
+
+    cdef Engine _engine
+    cdef int _which
+    cdef list _holds  # one for each block that is under way
+
+    def __cinit__(self, Engine engine not None, int which):
+        self._engine, self._which, self._holds = engine, which, []
+
+    def __enter__(self):
+        cdef Hold hold = self._engine._gates.take(self._which, True)
+        try:
+            if self._which == PAUSE_GATE:
+                self._engine._announce_pause(hold)
+        except BaseException:
+            hold.release()
+            raise
+        self._holds.append(hold)
+
+    def __exit__(self, *exception):
+        if self._holds:
+            self._engine._gates.let_go(self._holds.pop())
+
+    def __dealloc__(self):
+        while self._holds:
+            self._engine._gates.let_go(self._holds.pop())
+
+
+def _before_fork():
+    """Number the child, so that it draws from a stream of its own."""
+    forking.ordinals = {}
+    for reference in list(engines):
+        if (engine := reference()) is not None:
+            forking.ordinals[reference] = engine.count_child()
+
+
+def _in_child():
+    forget_holds()
+    for reference in list(engines):
+        if (engine := reference()) is not None:
+            engine._become_child(forking.ordinals.get(reference, 0))
+
+
+rm_guard_forks()
+at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,8 +1,8 @@
 # The ring of rows. A row is live while tail <= id < head, and lies at id % capacity.
 #
 # Its record is a Row, then the slots of its state and next state for each observation field,
-# its columns and any priority. A row links forward to the next step of its episode, whose state is its next
-# state; the later row outlives it, so a link never dangles. Needs the lock throughout.
+# its columns and any priority. A row links forward to the next step of its episode, whose state is
+# its next state; the later row outlives it, so a link never dangles. Needs the lock throughout.
 
 from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint8_t, uint32_t
@@ -54,7 +54,7 @@ cdef struct Header:
     int64_t growths  # changes whenever a pool may have grown, or the ring needs a repair
     int64_t needs_repair  # a holder of the lock died
     int64_t known_from  # rows below this id came from format 1, which kept no environments
-    int64_t has_cuts  # a row that is terminated in mid-episode is a written mask: see `run_link`
+    int64_t has_cuts  # a row that is terminated in mid-episode is a written mask: see cuts.pxd
     int64_t rewrites  # how many times a row's columns may have been overwritten
     Undo undo
     int64_t mass_changes  # how many entries the log of masses has ever had
@@ -222,10 +222,13 @@ cdef inline uint32_t link_of(const Row* row) noexcept nogil:
     return row.bits >> LINK_SHIFT
 
 
+cdef inline float* mask_of(const Ring* ring, const Row* row) noexcept nogil:
+    """Only the rows of a `ReplayMemory` have one."""
+    return <float*>(<char*>row + ring.mask_offset)
+
+
 cdef inline uint8_t is_terminated(const Ring* ring, const Row* row) noexcept nogil:
-    if ring.mask_offset:
-        return (<const float*>(<const char*>row + ring.mask_offset))[0] == 0
-    return row.bits & TERMINATED
+    return mask_of(ring, row)[0] == 0 if ring.mask_offset else row.bits & TERMINATED
 
 
 cdef inline uint8_t is_truncated(const Row* row) noexcept nogil:
@@ -235,8 +238,3 @@ cdef inline uint8_t is_truncated(const Row* row) noexcept nogil:
 cdef inline uint32_t window_link(const Ring* ring, const Row* row) noexcept nogil:
     """The link that an n-step sum follows. A row may be terminated in mid-episode."""
     return 0 if is_terminated(ring, row) else link_of(row)
-
-
-cdef inline uint32_t run_link(const Ring* ring, const Row* row) noexcept nogil:
-    """The link that a sequence follows. Only a written mask cuts one short of its episode."""
-    return window_link(ring, row) if ring.header.has_cuts else link_of(row)

@@ -9,9 +9,8 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.stdlib cimport calloc, free
 
-from .episodes cimport episode_of
 from .reach cimport Reach, position_at, reach_of
-from .ring cimport Ring, advance, is_terminated, position_of, row_at, row_count
+from .ring cimport Ring, advance, position_of, row_count
 from .tree cimport FAN, Tree, has_leaves, lay_out_tree, refresh_range, set_mass
 
 cdef enum:
@@ -57,7 +56,7 @@ cdef inline void _sum_rows(const Ring* ring, Starts* starts, size_t start,
     refresh_range(&starts.sums, start // FAN, (stop + FAN - 1) // FAN)
 
 
-cdef inline void _sum_afresh(const Ring* ring, Starts* starts) noexcept nogil:
+cdef inline void sum_afresh(const Ring* ring, Starts* starts) noexcept nogil:
     cdef size_t start = position_of(ring, ring.header.tail), stop = start + row_count(ring)
     _sum_rows(ring, starts, start, min(stop, <size_t>ring.capacity))
     if stop > ring.capacity:
@@ -87,7 +86,7 @@ cdef inline void _catch_up(const Ring* ring, Starts* starts) noexcept nogil:
             or (ring.header.head - first + changes) * CHANGE_COST > row_count(ring)):
         for age in range(row_count(ring)):
             _mark(ring, starts, advance(ring, tail, age))
-        _sum_afresh(ring, starts)
+        sum_afresh(ring, starts)
     else:
         _follow_adds(ring, starts, first)
         for entry in range(starts.mass_changes, ring.header.mass_changes):
@@ -129,25 +128,6 @@ cdef inline Starts* find_starts(const Ring* ring, Starts* kept, uint32_t after,
     starts.last_use = uses + 1
     _catch_up(ring, starts)
     return starts
-
-
-cdef inline bint drop_cut_windows(const Ring* ring, Starts* starts) noexcept nogil:
-    """For one use, leave out those that pass a written mask, of which nobody is told. O(rows)."""
-    cdef uint32_t* to_cut = <uint32_t*>calloc(ring.index.track_count, sizeof(uint32_t))
-    if to_cut == NULL:
-        return False
-    cdef uint32_t age, position, tail = position_of(ring, ring.header.tail)
-    cdef uint32_t* steps  # before the track's next terminated row, counting that; 0 if none
-    for age in reversed(range(row_count(ring))):
-        position = advance(ring, tail, age)
-        steps = to_cut + episode_of(&ring.index, position).track
-        steps[0] = 1 if is_terminated(ring, row_at(ring, position)) else steps[0] + (steps[0] != 0)
-        if 0 < steps[0] <= starts.after:
-            starts.bits[position // FAN] &= ~(1 << position % FAN)
-    free(to_cut)
-    _sum_afresh(ring, starts)
-    starts.head = -1
-    return True
 
 
 cdef inline void free_starts(Starts* kept) noexcept nogil:

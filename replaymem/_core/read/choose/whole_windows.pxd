@@ -6,10 +6,11 @@
 
 from libc.stdint cimport uint32_t
 
+from ...store.cuts cimport drop_cut_windows, is_cut_within
 from ...store.prefetch cimport prefetch
 from ...store.reach cimport reach_of
-from ...store.ring cimport NO_MEMORY, Ring, advance, row_at, row_count, window_link
-from ...store.starts cimport Starts, drop_cut_windows, find_starts
+from ...store.ring cimport NO_MEMORY, Ring, row_count
+from ...store.starts cimport Starts, find_starts
 from ...store.stream cimport Stream
 from .selector cimport NO_WINDOW, Selector
 from .stretch cimport Stretch, cover_newest, draw_from
@@ -35,15 +36,8 @@ cdef struct WholeWindows:
 
 
 cdef inline bint _starts_window(const Ring* ring, uint32_t position, Need need) noexcept nogil:
-    cdef uint32_t link
-    if reach_of(ring, position, need.across).after < need.after:
-        return False
-    for _ in range(need.after if need.stops_at_cuts and ring.header.has_cuts else 0):
-        link = window_link(ring, row_at(ring, position))
-        if link == 0:
-            return False
-        position = advance(ring, position, link)
-    return True
+    return (reach_of(ring, position, need.across).after >= need.after
+            and not (need.stops_at_cuts and is_cut_within(ring, position, need.after)))
 
 
 cdef inline size_t _keep_whole(WholeWindows* windows, const Ring* ring, uint32_t* out,

@@ -14,8 +14,14 @@ from ...store.ring cimport (
     touch_rows,
     window_link,
 )
-from .outcomes cimport Outcomes
 
+
+# What a window comes to. It is written by the walk, which has each row at hand.
+cdef struct Outcomes:
+    float* reward
+    float* discount
+    uint8_t* terminated
+    uint8_t* truncated
 
 cdef struct NStep:
     size_t count, n_step
@@ -23,18 +29,17 @@ cdef struct NStep:
     uint32_t* first  # the anchors
     uint32_t* last  # written: the position of each window's last row
     Outcomes out
-    float* discount
     int32_t* steps
     uint32_t* active  # scratch: the windows still being walked, where each has got to, and its sum
     uint32_t* reached
     double* sums
 
 
-cdef inline void _finish(const Ring* ring, const Outcomes* out, float* discount, size_t index,
-                         const Row* last, double reward, double scale) noexcept nogil:
+cdef inline void _finish(const Ring* ring, const Outcomes* out, size_t index, const Row* last,
+                         double reward, double scale) noexcept nogil:
     cdef uint8_t terminated = is_terminated(ring, last)
     out.terminated[index], out.truncated[index] = terminated, is_truncated(last)
-    out.reward[index], discount[index] = <float>reward, 0 if terminated else <float>scale
+    out.reward[index], out.discount[index] = <float>reward, 0 if terminated else <float>scale
 
 
 cdef inline void _walk_together(const Ring* ring, NStep* windows) noexcept nogil:
@@ -63,8 +68,7 @@ cdef inline void _walk_together(const Ring* ring, NStep* windows) noexcept nogil
                 windows.sums[still_going] = reward
                 still_going += 1
             else:
-                _finish(ring, &windows.out, windows.discount, index, row, reward,
-                        scale * windows.gamma)
+                _finish(ring, &windows.out, index, row, reward, scale * windows.gamma)
                 windows.last[index], windows.steps[index] = position, step
         going = still_going
         touch_rows(ring, windows.reached, going)
@@ -87,7 +91,6 @@ cdef inline void _walk_each(const Ring* shared, const NStep* windows,
     """Walk one window after another, for rows that are already on their way."""
     cdef Ring ring = shared[0]
     cdef Outcomes out = windows.out
-    cdef float* discount = windows.discount
     cdef const uint32_t* firsts = windows.first
     cdef uint32_t* lasts = windows.last
     cdef int32_t* steps = windows.steps
@@ -106,7 +109,7 @@ cdef inline void _walk_each(const Ring* shared, const NStep* windows,
             scale *= gamma
             step += 1
         lasts[index], steps[index] = position, step
-        _finish(&ring, &out, discount, index, row, reward, scale)
+        _finish(&ring, &out, index, row, reward, scale)
 
 
 cdef inline void expand_n_step(const Ring* ring, NStep* windows) noexcept nogil:

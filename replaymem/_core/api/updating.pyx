@@ -1,10 +1,8 @@
-# The methods of `ReplayBuffer` that read priorities, and turn new ones into masses in the sum tree.
+"""Overwrites the priorities, rewards and extras of a `ReplayBuffer`'s live rows."""
 
-cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t
 
-from ..read.choose.by_id cimport ById, by_id
 from ..read.gather cimport Gather
 from ..read.plans cimport DETACH_STEPS
 from ..store.engine cimport Engine
@@ -15,29 +13,33 @@ from ..store.journal cimport (
     make_room_for_notes,
     note_bytes,
     note_old,
+    note_reward,
     wait_for_save,
 )
 from ..store.lock cimport rm_order_stores
 from ..store.prefetch cimport prefetch
+from ..store.rewrite cimport Rewrite, note_rewrite, rewrite_rows
 from ..store.ring cimport (
     REFUSED,
     Priority,
     Ring,
     advance,
+    find_unissued,
     keep_priority,
-    kept_priority,
     position_of,
     raise_ceiling,
     row_at,
 )
-from ..store.tree cimport has_leaves, priority_of, refresh_leaves
-from ..values.shapes cimport data, is_plain
+from ..store.tree cimport refresh_leaves
+from ..values.columns cimport DETACH_BYTES, read_shape
+from ..values.shapes cimport Shape, data, is_plain, set_length
+from .accepting cimport accept_rewards, alpha_of, bad_priority, bytes_of, copied, weigh_priority
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from ..._util.coerce import to_indexes, to_stored
 
+cnp.import_array()
 
 cdef struct Change:
     int64_t id
@@ -50,26 +52,14 @@ cdef struct Update:
     bint rehearses
     int64_t refused_id
 
-cdef struct Lookup:
-    ById chosen
-    size_t count
-    double alpha
-    uint32_t* positions  # scratch
-    double* out
+cdef struct Overwrite:
+    Py_ssize_t unissued  # the index of an id that was refused
+    bint rehearses
+    Rewrite rewrite
 
-
-cdef int64_t _look_up(Ring* ring, void* request) noexcept nogil:
-    cdef Lookup* lookup = <Lookup*>request
-    cdef size_t index
-    cdef uint32_t position
-    cdef int status = lookup.chosen.selector.choose(
-        &lookup.chosen.selector, ring, lookup.positions, NULL, lookup.count)
-    for index in range(lookup.count if has_leaves(&ring.tree) and not status else 0):
-        position = lookup.positions[index]
-        lookup.out[index] = priority_of(
-            ring.tree.levels[0][position], kept_priority(ring, row_at(ring, position)),
-            lookup.alpha, ring.header.max_priority)
-    return status
+cdef struct Relabelling:
+    int64_t first, count
+    const float* rewards
 
 
 cdef inline void _log_changes(Ring* ring, const uint32_t* leaves, size_t count) noexcept nogil:
@@ -135,15 +125,15 @@ cdef object _never_issued(Engine engine, int64_t id):
                       f"the next id is {engine.counters()['head']}")
 
 
-cdef int _update_priorities(Engine engine, object ids, object priorities, bint rehearses) except -1:
-    cdef double priority, alpha = _alpha_of(engine)
+cdef int update_priorities(Engine engine, ids, priorities, bint rehearses) except -1:
+    cdef double priority, alpha = alpha_of(engine)
     if not (is_plain(ids) and cnp.PyArray_TYPE(<cnp.ndarray>ids) == cnp.NPY_INT64):
         ids = to_indexes("ids", ids)
     if not (is_plain(priorities)
             and cnp.PyArray_SAMESHAPE(<cnp.ndarray>priorities, <cnp.ndarray>ids)
             and cnp.PyArray_TYPE(<cnp.ndarray>priorities) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)):
         ids = ids.copy()  # converting can run any code
-        priorities = to_stored("priorities", priorities, ids.shape, FLOAT64)
+        priorities = to_stored("priorities", priorities, ids.shape, np.dtype(np.float64))
 
     cdef Update update
     update.count, update.rehearses = cnp.PyArray_SIZE(<cnp.ndarray>ids), rehearses
@@ -157,42 +147,79 @@ cdef int _update_priorities(Engine engine, object ids, object priorities, bint r
     for index in range(update.count):
         priority = (<const float*>values)[index] if single else (<const double*>values)[index]
         changes[index].id = id_values[index]
-        if not _weigh_priority(&changes[index].priority, priority, alpha):
-            raise _bad_priority("priorities", priority, f" for id {id_values[index]}")
+        if not weigh_priority(&changes[index].priority, priority, alpha):
+            raise bad_priority("priorities", priority, f" for id {id_values[index]}")
     if engine.write(_apply, &update, update.count > 4096) == REFUSED:
         raise _never_issued(engine, update.refused_id)
     return 0
 
 
-@cython.auto_pickle(False)
-cdef class BufferPriorities(BufferGoals):
-    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        """The priorities of rows as they were set, in the shape of `ids`. Without `alpha`, all 1.
+cdef int64_t _overwrite(Ring* ring, void* pointer) noexcept nogil:
+    cdef Overwrite* request = <Overwrite*>pointer
+    request.unissued = find_unissued(ring, request.rewrite.ids, request.rewrite.count)
+    if request.unissued >= 0:
+        return REFUSED
+    if request.rehearses:
+        return 0
+    if is_saving(ring) and not note_rewrite(ring, &request.rewrite):
+        return wait_for_save(ring)
+    ring.header.relabelled |= request.rewrite.rewards != NULL
+    return rewrite_rows(ring, &request.rewrite)
 
-        Raises
-        ------
-        ValueError
-            If an id has been evicted or was never issued.
-        """
-        cdef Engine engine = self._open()
-        cdef cnp.ndarray wanted = to_indexes("ids", ids), found = np.ones_like(wanted, np.float64)
-        cdef size_t count = cnp.PyArray_SIZE(wanted)
-        cdef Gather memory = Gather.create(count, 0)
-        cdef Lookup lookup = Lookup(by_id(<const int64_t*>data(wanted)), count, engine.alpha or 0,
-                                    <uint32_t*>memory.scratch(sizeof(uint32_t)),
-                                    <double*>data(found))
-        _raise_refusal(engine, engine.inspect(_look_up, &lookup, count >= DETACH_STEPS),
-                       &lookup.chosen.selector)
-        return found
 
-    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities of rows. Of repeated ids the last wins.
+cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
+    cdef const Relabelling* change = <Relabelling*>request
+    cdef int64_t id, stop = change.first + change.count
+    cdef int64_t unread = (min(stop, ring.header.saving.stop)
+                           - max(change.first, ring.header.saving.unread))
+    if unread > 0 and not make_room_for_notes(ring, unread, note_bytes(sizeof(float))):
+        return wait_for_save(ring)
+    ring.header.relabelled = True
+    for id in range(max(change.first, ring.header.tail), min(stop, ring.header.head)):
+        note_reward(ring, id)
+        row_at(ring, position_of(ring, id)).reward = change.rewards[id - change.first]
+    return 0
 
-        An id that has been evicted is ignored, and counted in ``stats()["stale_updates"]``.
-        A priority that is negative or not finite refuses the whole call.
-        """
-        _update_priorities(self._open(), ids, priorities, False)
 
-    def _rehearse_priorities(self, ids, priorities):
-        """Refuse what `update_priorities` would, and change nothing."""
-        _update_priorities(self._open(), ids, priorities, True)
+cdef object update(Engine engine, ids, reward, extras, bint rehearses):
+    cdef cnp.ndarray rewards, wanted = to_indexes("ids", ids)
+    cdef Shape rows
+    read_shape(&rows, (<object>wanted).shape)
+    cdef Overwrite request
+    cdef Rewrite* rewrite = &request.rewrite
+    request.rehearses, rewrite.rewards, rewrite.column_count = rehearses, NULL, 0
+    rewrite.count, rewrite.ids = cnp.PyArray_SIZE(wanted), <const int64_t*>data(wanted)
+    if reward is not None:
+        rewards = copied(accept_rewards(reward, &rows))
+        rewrite.rewards = <const float*>data(rewards)
+    cdef list leaves = []
+    if extras is not None:
+        engine.extras.accept_some(extras, &rows, leaves)
+    cdef size_t size = 0
+    cdef Py_ssize_t index
+    for index, leaf in enumerate(leaves, engine.ring.column_count - len(leaves)):
+        if leaf is not None:
+            rewrite.columns[rewrite.column_count] = engine.ring.columns[index]
+            rewrite.values[rewrite.column_count] = bytes_of(
+                leaf, engine.row_columns[index], rewrite.count)
+            rewrite.column_count += 1
+            size += rewrite.count * engine.ring.columns[index].size
+    cdef int64_t written = engine.write(
+        _overwrite, &request,
+        size >= DETACH_BYTES or rewrite.count >= DETACH_STEPS or engine.ring.backing.on_disk)
+    if written == REFUSED:
+        raise _never_issued(engine, rewrite.ids[request.unissued])
+    return written
+
+
+cdef object check_rewards(rewards, Py_ssize_t count):
+    cdef Shape rows
+    set_length(&rows, count)
+    return accept_rewards(rewards, &rows)
+
+
+cdef int set_rewards(Engine engine, int64_t first_id, rewards) except -1:
+    cdef cnp.ndarray checked = check_rewards(rewards, len(rewards))
+    cdef Relabelling change = Relabelling(first_id, len(checked), <const float*>data(checked))
+    engine.write(_relabel, &change, True)
+    return 0

@@ -1,20 +1,47 @@
-# Gives a ring the addresses of its parts, as a `Layout` plans them, and commits their memory.
+"""Gives a ring the addresses of its parts, as a `Layout` plans them, and commits their memory."""
 
+cimport cython
+cimport numpy as cnp
+from cpython.exc cimport PyErr_SetFromErrno
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ..values.columns cimport Column
 from .codec cimport OLDEST_AGE, encoding_bytes, padded
 from .episodes cimport Episode, Place
 from .packed cimport Packed
-from .region cimport GROWING, Section, commit, map_section, survey, whole_pages
+from .region cimport (
+    GROWING,
+    HUGE_PAGE,
+    PAGE,
+    Section,
+    commit,
+    map_section,
+    rm_region_map,
+    survey,
+    whole_pages,
+)
 from .ring cimport MAX_FIELDS, Header, Ring, Row, Span
 from .room cimport commit_slots
 from .slots cimport FreeList, Slots
 from .tracks cimport NODE_ENTRIES, Track
 from .tree cimport lay_out_tree
 
+from ..._os import address_space, limits
 from . import layout as _layout
+
+cnp.import_array()
+
+
+cdef extern from "region.h" nogil:
+    int rm_create_memory_file(const char* name)
+    char* rm_region_reserve(size_t size)
+    void rm_region_release(char* base, size_t size)
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(PyTypeObject*, cnp.dtype, int, cnp.npy_intp*, cnp.npy_intp*,
+                                void*, int, PyObject*)
 
 cdef enum:  # the region's sections; each pool then has two, its links and its contents
     HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, MASS_LOG, REWRITE_LOG, UNDO, FIRST_POOL
@@ -28,6 +55,95 @@ assert _layout.SIZES == {
     "FreeList": sizeof(FreeList), "Track": sizeof(Track),
     "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
     "Row": sizeof(Row), "Packed": sizeof(Packed)}
+
+
+def create_memory_file(bytes name not None):
+    """The descriptor of a new file that lies in memory, and in no file system."""
+    cdef int descriptor = rm_create_memory_file(name)
+    if descriptor < 0:
+        PyErr_SetFromErrno(OSError)
+    return descriptor
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Region:
+    """Address space for sections, given as `(size, offset, number)`, none of it committed.
+
+    It is private and zero-filled, or else it maps `file`, a `MappedFile`. It stays mapped while any
+    view of it is alive.
+    """
+
+    def __cinit__(self, list sections not None, file=None):
+        self._path = None if file is None else file.path
+        self.backing.file = -1 if file is None else file.descriptor
+        self.backing.on_disk, self._file = self._path is not None, file
+        self.sections = <Section*>PyMem_Calloc(len(sections), sizeof(Section))
+        if self.sections == NULL:
+            raise MemoryError()
+        starts, size = [], 0
+        for limit, _, _ in sections:
+            unit = HUGE_PAGE if limit >= 2 * HUGE_PAGE else PAGE
+            starts.append((size + unit - 1) // unit * unit)
+            size = starts[-1] + (limit + unit - 1) // unit * unit
+        if size >= 1 << 62 or not self._find_addresses(size + 2 * HUGE_PAGE):
+            raise MemoryError(f"cannot reserve {size:,} bytes of address space for the buffer"
+                              f"{limits.naming_ulimits('-v')}")
+        cdef char* base = self._mapping + (HUGE_PAGE - <size_t>self._mapping % HUGE_PAGE)
+        for index, (limit, offset, number) in enumerate(sections):
+            self.sections[index] = Section(base + <size_t>starts[index], whole_pages(limit), 0,
+                                           offset, number)
+        self._section_count = len(sections)
+
+    cdef bint _find_addresses(self, size_t size) except -1:
+        """Reserve them. Where that would count against a limit, only mark both their ends."""
+        cdef char* first = <char*><size_t>address_space.unreserved_range(size)
+        self._size, self.backing.reserved = size, first == NULL
+        if self.backing.reserved:
+            self._mapping = rm_region_reserve(size)
+        elif not rm_region_map(first, PAGE, -1, 0, False):
+            if rm_region_map(first + size - PAGE, PAGE, -1, 0, False):
+                rm_region_release(first, PAGE)
+            else:
+                self._mapping = first
+        return self._mapping != NULL
+
+    def __dealloc__(self):
+        cdef size_t index
+        if self._mapping != NULL and self.backing.reserved:
+            rm_region_release(self._mapping, self._size)
+        elif self._mapping != NULL:  # what lies between the pieces may be another's
+            rm_region_release(self._mapping, PAGE)
+            rm_region_release(self._mapping + self._size - PAGE, PAGE)
+            for index in range(self._section_count):
+                if self.sections[index].mapped:
+                    rm_region_release(self.sections[index].start, self.sections[index].mapped)
+        PyMem_Free(self.sections)
+
+    cdef object shortage(self, str outcome):
+        """The exception for a commit that failed."""
+        return limits.shortage(self.backing.error, self._path, outcome)
+
+    cdef cnp.ndarray view(self, char* start, tuple shape, size_t stride, cnp.dtype dtype,
+                          bint writable):
+        """An array of contiguous items that lie `stride` bytes apart.
+
+        The region exports no buffer, so NumPy cannot make a read-only view writable.
+        """
+        cdef cnp.npy_intp[32] dims, strides
+        cdef cnp.npy_intp step = dtype.itemsize
+        cdef int axis, ndim = len(shape)
+        for axis in reversed(range(ndim)):
+            dims[axis] = shape[axis]
+            strides[axis] = step
+            step *= dims[axis]
+        strides[0] = stride
+        Py_INCREF(dtype)
+        cdef cnp.ndarray array = PyArray_NewFromDescr(
+            <PyTypeObject*>cnp.ndarray, dtype, ndim, dims, strides, start,
+            cnp.NPY_ARRAY_WRITEABLE if writable else 0, NULL)
+        cnp.set_array_base(array, self)
+        return array
 
 
 cdef Region _region_for(layout, file):
@@ -67,7 +183,6 @@ cdef int _place_frames(Ring* ring, layout) except -1:
     cdef Column column
     for column, chunk_bytes in zip(layout.obs_columns, layout.packing.chunk_bytes):
         slots.frame_bytes, slots.depth = column.format.size, column.format.depth
-        slots.eager = layout.eager
         if chunk_bytes:
             slots.scratch = <char*>PyMem_Malloc(
                 padded(slots.frame_bytes) + encoding_bytes(slots.frame_bytes))
@@ -91,7 +206,7 @@ cdef Region place_ring(Ring* ring, layout, file):
     ring.frames, ring.pool_count = ring.pools + 2, len(layout.pools)
     ring.obs_count, ring.column_count = len(layout.obs_columns), len(layout.row_columns)
     ring.capacity, ring.env_count = layout.capacity, layout.env_count
-    ring.stride, ring.mask_offset = layout.packing.record_bytes, layout.mask_offset
+    ring.stride = layout.packing.record_bytes
     for index, column in enumerate(layout.row_columns):
         ring.columns[index] = Span(layout.packing.column_offsets[index], column.size)
     ring.backing = &region.backing
@@ -152,7 +267,7 @@ cdef int commit_pools(Ring* ring, Region region) except -1:
     cdef int pool
     for pool in range(ring.pool_count):
         slots = ring.pools + pool
-        if not commit_slots(ring, slots, max(slots.free.committed, slots.eager)):
+        if not commit_slots(ring, slots, slots.free.committed):
             raise region.shortage("there is no room for the buffer's states")
     return 0
 

@@ -1,8 +1,8 @@
-# Turns the arguments of `ReplayMemory.add_episode` into arrays in their stored form.
-#
-# The whole episode is staged before the ring is touched, so a bad step changes nothing.
+"""Turns the arguments of `ReplayMemory.add_episode` into arrays in their stored form.
 
-cimport cython
+The whole episode is staged before the ring is touched, so a bad step changes nothing.
+"""
+
 cimport numpy as cnp
 from libc.float cimport FLT_MAX
 from libc.math cimport fabs
@@ -16,6 +16,8 @@ from copy import deepcopy
 
 from ..._util.coerce import to_broadcast
 from ..._util.errors import ContractError
+
+cnp.import_array()
 
 cdef enum:
     INITIAL = -1
@@ -51,42 +53,33 @@ cdef str _label(Column column, Py_ssize_t step):
     return "initial_state" if step == INITIAL else f"step {step}: {column.name}"
 
 
-@cython.final
-@cython.freelist(2)
-@cython.auto_pickle(False)
-cdef class StagedEpisode:
-    """An episode's states, one more than its steps, and its actions and rewards."""
-
-    cdef Py_ssize_t steps
-    cdef cnp.ndarray states, actions, rewards
-
-    cdef int _put(self, Column column, cnp.ndarray staged, Py_ssize_t row, object value,
-                  Py_ssize_t step) except -1:
-        cdef char* out = data(staged) + row * column.size
-        cdef int outcome = NO_KERNEL
-        cdef double number
-        if is_plain(value) and _fills(<cnp.ndarray>value, column):
-            outcome = column.convert(out, <cnp.ndarray>value)
-        elif (column.items == 1 and column.store.type_num == cnp.NPY_FLOAT32
-              and read_number(value, &number) and fabs(number) <= FLT_MAX):
-            (<float*>out)[0] = <float>number
-            return 0
-        if outcome == NO_KERNEL:
-            array = _as_plain(value, column)
-            if array is not None:
-                outcome = column.convert(out, <cnp.ndarray>array)
-        if outcome == NO_KERNEL:
-            outcome = column.convert(
-                out, to_broadcast(_label(column, step), value, column.shape, column.store))
-        if outcome == OVERFLOWED:
-            advice = "; pass a wider dtype= to ReplayMemory, such as dtype='float32'"
-            raise ValueError(f"{_label(column, step)} holds a value too large for {column.store}"
-                             + advice * (staged is self.states))
+cdef int _put(Column column, cnp.ndarray staged, Py_ssize_t row, object value,
+              Py_ssize_t step) except -1:
+    cdef char* out = data(staged) + row * column.size
+    cdef int outcome = NO_KERNEL
+    cdef double number
+    if is_plain(value) and _fills(<cnp.ndarray>value, column):
+        outcome = column.convert(out, <cnp.ndarray>value)
+    elif (column.items == 1 and column.store.type_num == cnp.NPY_FLOAT32
+          and read_number(value, &number) and fabs(number) <= FLT_MAX):
+        (<float*>out)[0] = <float>number
         return 0
+    if outcome == NO_KERNEL:
+        array = _as_plain(value, column)
+        if array is not None:
+            outcome = column.convert(out, <cnp.ndarray>array)
+    if outcome == NO_KERNEL:
+        outcome = column.convert(
+            out, to_broadcast(_label(column, step), value, column.shape, column.store))
+    if outcome == OVERFLOWED:
+        advice = "; pass a wider dtype= to ReplayMemory, such as dtype='float32'"
+        raise ValueError(f"{_label(column, step)} holds a value too large for {column.store}"
+                         + advice * (column.name == "state"))
+    return 0
 
 
-cdef StagedEpisode stage_episode(Column state, Column action, Column reward,
-                                 object initial_state, object sequence):
+cdef tuple stage_episode(Column state, Column action, Column reward, initial_state, sequence):
+    """Returns the states, which are one more than the steps, the actions and the rewards."""
     cdef tuple steps
     if type(sequence) is list or type(sequence) is tuple:
         steps = tuple(sequence)
@@ -100,24 +93,22 @@ cdef StagedEpisode stage_episode(Column state, Column action, Column reward,
     if not steps:
         raise ContractError("an episode needs at least one step")
 
-    cdef StagedEpisode episode = StagedEpisode.__new__(StagedEpisode)
     cdef Shape rows
     cdef Py_ssize_t index
-    episode.steps = len(steps)
-    set_length(&rows, episode.steps)
-    episode.actions = new_array(&rows, &action.dims, action.store)
-    episode.rewards = new_array(&rows, &reward.dims, reward.store)
-    set_length(&rows, episode.steps + 1)
-    episode.states = new_array(&rows, &state.dims, state.store)
+    set_length(&rows, len(steps))
+    actions = new_array(&rows, &action.dims, action.store)
+    rewards = new_array(&rows, &reward.dims, reward.store)
+    set_length(&rows, len(steps) + 1)
+    states = new_array(&rows, &state.dims, state.store)
 
-    episode._put(state, episode.states, 0, initial_state, INITIAL)
-    for index in range(episode.steps):
+    _put(state, states, 0, initial_state, INITIAL)
+    for index in range(len(steps)):
         try:
             step_action, step_reward, step_state = steps[index]
         except (TypeError, ValueError):
             raise ValueError(f"step {index} must be (action, reward, state), "
                              f"got {reprlib.repr(steps[index])}") from None
-        episode._put(action, episode.actions, index, step_action, index)
-        episode._put(reward, episode.rewards, index, step_reward, index)
-        episode._put(state, episode.states, index + 1, step_state, index)
-    return episode
+        _put(action, actions, index, step_action, index)
+        _put(reward, rewards, index, step_reward, index)
+        _put(state, states, index + 1, step_state, index)
+    return states, actions, rewards

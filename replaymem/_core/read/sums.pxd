@@ -3,8 +3,8 @@
 from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport memcpy
 
-from ...store.ring cimport Ring, Row, advance, link_of, row_at
-from ...values.format cimport Kernel
+from ..store.ring cimport Ring, Row, advance, link_of, row_at
+from ..values.format cimport Kernel
 
 
 cdef struct Sum:

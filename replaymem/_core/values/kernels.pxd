@@ -1,4 +1,6 @@
 # Finds the kernel that converts between two dtypes.
+#
+# Only columns.pyx may cimport it: each extension would have its own `rm_use_vector`, set by no one.
 
 cimport numpy as cnp
 
@@ -18,7 +20,7 @@ cdef extern from "casts.h" nogil:
     Kernel rm_find_widening(char, size_t, char, size_t)
 
 
-cdef Kernel narrowing(int source_type, int stored_type) noexcept nogil:
+cdef inline Kernel narrowing(int source_type, int stored_type) noexcept nogil:
     """The kernel from one float type to a narrower one, or NULL."""
     if stored_type == cnp.NPY_FLOAT16 and source_type == cnp.NPY_FLOAT32:
         return rm_f32_to_f16
@@ -29,7 +31,7 @@ cdef Kernel narrowing(int source_type, int stored_type) noexcept nogil:
     return NULL
 
 
-cdef Kernel widening(cnp.dtype stored, cnp.dtype wide) noexcept:
+cdef inline Kernel widening(cnp.dtype stored, cnp.dtype wide) noexcept:
     """The kernel from a type to a wider one that holds all its values, or NULL."""
     if stored.type_num == cnp.NPY_FLOAT16 and wide.type_num == cnp.NPY_FLOAT32:
         return rm_f16_to_f32
@@ -39,20 +41,8 @@ cdef Kernel widening(cnp.dtype stored, cnp.dtype wide) noexcept:
     return rm_find_widening(kind, stored.itemsize, wide.kind, wide.itemsize)
 
 
-cdef bint vector_kernels_chosen() noexcept nogil:
-    return rm_use_vector
-
-
-def can_widen(cnp.dtype stored not None, cnp.dtype wide not None):
-    """Whether values stored as one dtype can be gathered as the other."""
-    return widening(stored, wide) != NULL
-
-
-def use_vector_kernels(bint wanted):
-    """Choose between the vector and the portable kernels; True if vector."""
+cdef inline bint choose_kernels(bint vector) noexcept nogil:
+    """True if the vector ones were wanted, and this processor has them."""
     global rm_use_vector
-    rm_use_vector = wanted and rm_vector_available()
-    return rm_use_vector != 0
-
-
-use_vector_kernels(True)
+    rm_use_vector = vector and rm_vector_available()
+    return rm_use_vector

@@ -1,0 +1,129 @@
+"""Checks the values that come in, and finds their bytes in the form that is stored."""
+
+cimport numpy as cnp
+from libc.float cimport FLT_MAX
+from libc.math cimport INFINITY, fabsf, isfinite
+from libc.stdint cimport uint32_t
+
+from ..store.engine cimport Engine
+from ..store.ring cimport NewSteps, Priority
+from ..values.columns cimport Column
+from ..values.scalars cimport is_false, is_true, read_number
+from ..values.shapes cimport Shape, data
+
+import numpy as np
+
+from ..._util.coerce import brief, to_indexes, to_numbers, to_stored
+
+cnp.import_array()
+
+REWARD = Column("reward", (), np.float32)
+TERMINATED_FLAG, TRUNCATED_FLAG = Column("terminated", (), bool), Column("truncated", (), bool)
+ONE_STEP.ndim = 0
+
+
+cdef int point_at(NewSteps* steps, Engine engine, list leaves, size_t state_rows) except -1:
+    """`leaves` holds the arrays of the states, the columns and any next states, in order."""
+    cdef tuple states = engine.obs_columns, columns = engine.row_columns
+    cdef Py_ssize_t index, first_next = len(states) + len(columns)
+    for index in range(len(states)):
+        steps.states[index] = bytes_of(leaves[index], states[index], state_rows)
+    for index in range(len(columns)):
+        steps.columns[index] = bytes_of(leaves[len(states) + index], columns[index], steps.count)
+    for index in range(len(leaves) - first_next):
+        steps.next_states[index] = bytes_of(leaves[first_next + index], states[index], steps.count)
+    return 0
+
+
+cdef list accept_fields(Engine engine, obs, const Shape* obs_rows, action, extras,
+                        const Shape* rows):
+    cdef list leaves = []
+    engine.obs.accept(obs, obs_rows, leaves)
+    engine.action.accept(action, rows, leaves)
+    engine.extras.accept(extras, rows, leaves)
+    return leaves
+
+
+cdef list accept_steps(Engine engine, NewSteps* steps, const Shape* rows, obs, action, next_obs,
+                       extras):
+    """Point `steps` at the values. Returns their arrays, which must outlive the write."""
+    cdef list leaves = accept_fields(engine, obs, rows, action, extras, rows)
+    try:
+        engine.obs.accept(next_obs, rows, leaves)
+    except ValueError as error:
+        if str(error).startswith("obs"):  # the schema knows its fields by that name
+            raise ValueError(f"next_{error}") from error.__cause__
+        raise
+    point_at(steps, engine, leaves, steps.count)
+    return leaves
+
+
+cdef cnp.ndarray accept_rewards(object value, const Shape* rows):
+    cdef cnp.ndarray rewards = REWARD.accept(value, rows)
+    cdef const float* values = <const float*>data(rewards)
+    cdef Py_ssize_t index
+    cdef int wrong = 0
+    for index in range(cnp.PyArray_SIZE(rewards)):  # with no exit, the loop is vectorised
+        wrong |= not fabsf(values[index]) <= FLT_MAX
+    for index in range(cnp.PyArray_SIZE(rewards) if wrong else 0):
+        if not isfinite(values[index]):
+            place = ", ".join(map(str, np.unravel_index(index, (<object>rewards).shape)))
+            raise ValueError(f"reward must be finite, got {values[index]}"
+                             + (f" at index {place}" if rows.ndim else ""))
+    return rewards
+
+
+cdef cnp.ndarray accept_terminations(terminated, const Shape* rows):
+    """An episode's flags, from one for each step or one for the last. None if just that is set."""
+    if not (is_true(terminated) or is_false(terminated)):
+        terminated = to_numbers("terminated", terminated)
+        if terminated.ndim:
+            return copied(TERMINATED_FLAG.accept(terminated, rows))
+    return None if accept_flag(TERMINATED_FLAG, terminated) else np.zeros(rows.dims[0], bool)
+
+
+cdef cnp.ndarray accept_envs(object envs, uint32_t env_count):
+    if to_numbers("envs", envs).dtype == bool:
+        raise ValueError("envs must be integers, and not a mask: pass np.flatnonzero(mask)")
+    chosen = to_indexes("envs", envs)
+    if chosen.ndim != 1:
+        raise ValueError(f"envs must be a list of indexes, got shape {chosen.shape}")
+    listed = chosen.tolist()
+    if listed and not 0 <= min(listed) <= max(listed) < env_count:
+        raise ValueError(f"envs must be from 0 to {env_count - 1}, got {brief(listed)}")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"envs must name each environment at most once, got {brief(listed)}")
+    return chosen
+
+
+cdef double alpha_of(Engine engine) except -1:
+    if engine.alpha is None:
+        raise ValueError("this buffer has no priorities; build it with alpha=")
+    return engine.alpha
+
+
+cdef object bad_priority(str name, double value, str place):
+    if 0 <= value < INFINITY:
+        return ValueError(f"{name} to the power alpha must be at most 1e+290, got {value}{place}")
+    return ValueError(f"{name} must be finite and not negative, got {value}{place}")
+
+
+cdef object accept_priorities(Engine engine, NewSteps* steps, object priority, const Shape* rows):
+    """Point `steps` at them. One number serves every row. The result must outlive the write."""
+    cdef double number, alpha = alpha_of(engine)
+    cdef cnp.ndarray pairs = np.empty((steps.count, 2))
+    cdef Priority* out = <Priority*>data(pairs)
+    cdef Py_ssize_t index
+    if read_number(priority, &number):
+        for index in range(steps.count):
+            out[index].value = number
+    else:
+        priority = to_numbers("priority", priority)
+        shape = (steps.count,) if rows.ndim and priority.ndim else ()
+        pairs[:, 0] = to_stored("priority", priority, shape, np.dtype(np.float64))
+    for index in range(steps.count):
+        if not weigh_priority(out + index, out[index].value, alpha):
+            raise bad_priority("priority", out[index].value,
+                               f" at index {index}" if rows.ndim else "")
+    steps.priorities = out
+    return pairs

@@ -1,0 +1,302 @@
+"""Adds rows to a `ReplayBuffer`. Each function checks everything before it writes."""
+
+cimport numpy as cnp
+from libc.float cimport FLT_MAX
+from libc.math cimport fabs
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+
+from ..store.append cimport (
+    append_episode,
+    append_step,
+    chain_states,
+    clear_ring,
+    has_room_for_a_step,
+)
+from ..store.engine cimport Engine
+from ..store.journal cimport hindrance, is_saving, wait_for_save
+from ..store.limit cimport ADDS, DRAWS, wake
+from ..store.lockstep cimport append_run
+from ..store.region cimport is_metered
+from ..store.ring cimport NO_MEMORY, REFUSED, TERMINATED, TRUNCATED, NewSteps, Operation, Ring
+from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
+from ..store.tree cimport has_leaves
+from ..store.usual_step cimport append_usual_step, has_plain_states
+from ..values.columns cimport DETACH_BYTES, ONE_VALUE, Column
+from ..values.scalars cimport read_number
+from ..values.shapes cimport Shape, data, set_length
+from .accepting cimport (
+    ONE_STEP,
+    TERMINATED_FLAG,
+    TRUNCATED_FLAG,
+    accept_envs,
+    accept_fields,
+    accept_flag,
+    accept_priorities,
+    accept_rewards,
+    accept_steps,
+    accept_terminations,
+    copied,
+    point_at,
+    point_at_plain,
+)
+
+import numpy as np
+
+from ..._util.coerce import brief, to_count, to_numbers
+
+cnp.import_array()
+
+cdef Column GOES_ON_FLAG = Column("goes_on", (), bool)
+cdef object ZERO = 0
+
+cdef struct Addition:
+    const uint8_t* terminated
+    const uint8_t* truncated
+    const int64_t* envs  # NULL: step i is of environment i
+    const uint8_t* ends  # for `extend`: which steps end their episodes
+    const uint8_t* joins  # for `make_room_for_run`, like the next
+    Py_ssize_t episodes
+    NewSteps steps
+
+cdef struct EnvRange:
+    size_t start, stop
+
+
+cdef inline uint32_t _flags(const Addition* addition, Py_ssize_t index) noexcept nogil:
+    return ((TERMINATED if addition.terminated[index] else 0)
+            | (TRUNCATED if addition.truncated[index] else 0))
+
+
+cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
+    """`_add_steps` for one, without the cost of its loops."""
+    cdef const Addition* addition = <Addition*>request
+    cdef int64_t wait = hindrance(ring, 1)
+    if wait:
+        return wait
+    if not (has_room_for_steps(ring, 1) or make_room_for_steps(ring, 1)):
+        return NO_MEMORY
+    cdef uint32_t env = addition.envs[0], flags = _flags(addition, 0)
+    if not (has_plain_states(ring) and append_usual_step(ring, &addition.steps, env, flags)):
+        append_step(ring, &addition.steps, 0, env, flags)
+    wake(ring, DRAWS)
+    return 0
+
+
+cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
+    cdef const Addition* addition = <Addition*>request
+    cdef Py_ssize_t taken, index = 0
+    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    if wait:
+        return wait
+    if not (has_room_for_steps(ring, addition.steps.count)
+            or make_room_for_steps(ring, addition.steps.count)):
+        return NO_MEMORY
+    cdef bint in_lockstep = addition.envs == NULL and has_plain_states(ring)
+    while index < addition.steps.count:
+        taken = append_run(ring, &addition.steps, addition.terminated, addition.truncated,
+                           index) if in_lockstep else 0
+        if taken == 0:
+            append_step(ring, &addition.steps, index,
+                        index if addition.envs == NULL else addition.envs[index],
+                        _flags(addition, index))
+        index += max(taken, 1)
+    wake(ring, DRAWS)
+    return 0
+
+
+cdef int64_t _extend(Ring* ring, void* request) noexcept nogil:
+    """Returns the first new id."""
+    cdef const Addition* addition = <Addition*>request
+    cdef int64_t first = ring.header.head
+    cdef Py_ssize_t index
+    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    if wait:
+        return wait
+    if not make_room_for_run(ring, &addition.steps, addition.episodes, addition.joins):
+        return NO_MEMORY
+    for index in range(addition.steps.count):
+        if not has_room_for_a_step(ring):
+            return REFUSED
+        append_step(ring, &addition.steps, index, addition.envs[0], _flags(addition, index))
+        if not addition.ends[index]:
+            ring.index.tracks[addition.envs[0] + 1].open = ring.header.head
+    wake(ring, DRAWS)
+    return first
+
+
+cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
+    cdef const Addition* addition = <Addition*>request
+    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    if wait:
+        return wait
+    if not make_room_for_run(ring, &addition.steps, 1, NULL):
+        return NO_MEMORY
+    if append_episode(ring, ring.obs_count, &addition.steps, addition.terminated) < 0:
+        return REFUSED
+    wake(ring, DRAWS)
+    return 0
+
+
+cdef int64_t _end_episodes(Ring* ring, void* request) noexcept nogil:
+    cdef size_t env
+    for env in range((<EnvRange*>request).start, (<EnvRange*>request).stop):
+        ring.index.tracks[env + 1].open = 0
+    return 0
+
+
+cdef int64_t _clear(Ring* ring, void* unused) noexcept nogil:
+    if is_saving(ring):
+        return wait_for_save(ring)
+    clear_ring(ring)
+    wake(ring, ADDS)
+    return 0
+
+
+cdef inline int64_t _write(Engine engine, Operation operation, Addition* addition) except -1:
+    cdef bint slow = (addition.steps.count * engine.step_bytes >= DETACH_BYTES
+                      or engine.ring.backing.on_disk)
+    cdef int64_t result = engine.write(operation, addition, slow)
+    if result == REFUSED:
+        raise RuntimeError("obs changed while it was being added, so only some steps were")
+    return result
+
+
+cdef tuple _accept_outcomes(Addition* addition, const Shape* rows, reward, terminated, truncated):
+    """Point `addition` at copies of them, which must outlive the write."""
+    cdef cnp.ndarray rewards = copied(accept_rewards(reward, rows))
+    cdef cnp.ndarray terminations = copied(TERMINATED_FLAG.accept(terminated, rows))
+    cdef cnp.ndarray truncations = copied(TRUNCATED_FLAG.accept(truncated, rows))
+    addition.steps.rewards = <const float*>data(rewards)
+    addition.terminated = <const uint8_t*>data(terminations)
+    addition.truncated = <const uint8_t*>data(truncations)
+    return rewards, terminations, truncations
+
+
+cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated, env, extras,
+             priority) except -1:
+    cdef double number
+    if not (read_number(reward, &number) and fabs(number) <= FLT_MAX):
+        number = (<float*>data(accept_rewards(reward, &ONE_STEP)))[0]
+    cdef float stored_reward = <float>number
+    cdef uint8_t is_terminated = accept_flag(TERMINATED_FLAG, terminated)
+    cdef uint8_t is_truncated = accept_flag(TRUNCATED_FLAG, truncated)
+    cdef uint32_t env_count = engine.ring.env_count
+    cdef int64_t chosen
+    if env is ZERO:
+        chosen = 0
+    elif type(env) is int and read_number(env, &number) and 0 <= number < env_count:
+        chosen = <int64_t>number
+    else:
+        chosen = to_count("env", env, 0, env_count - 1)
+
+    cdef Addition addition
+    addition.steps.count, addition.steps.rewards, addition.envs = 1, &stored_reward, &chosen
+    addition.terminated, addition.truncated = &is_terminated, &is_truncated
+    addition.steps.priorities = NULL
+    if priority is not None:
+        _priorities = accept_priorities(engine, &addition.steps, priority, &ONE_STEP)
+    if extras is not None or not point_at_plain(engine, &addition.steps, ONE_VALUE, obs, action,
+                                                next_obs):
+        _copies = accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
+    _write(engine, _add_step, &addition)
+    return 0
+
+
+cdef int add_vector(Engine engine, obs, action, reward, next_obs, terminated, truncated, envs,
+                    extras, priority) except -1:
+    cdef Shape rows
+    cdef Addition addition
+    cdef cnp.ndarray chosen
+    if envs is None:
+        addition.envs, addition.steps.count = NULL, engine.ring.env_count
+    else:
+        chosen = accept_envs(envs, engine.ring.env_count)
+        addition.envs, addition.steps.count = <const int64_t*>data(chosen), len(chosen)
+    set_length(&rows, addition.steps.count)
+    try:
+        _outcomes = _accept_outcomes(&addition, &rows, reward, terminated, truncated)
+    except ValueError as error:
+        which = (f"num_envs={addition.steps.count}" if envs is None
+                 else f"envs={brief(chosen.tolist())}")
+        raise ValueError(f"{error} (one entry an environment, with {which})") from None
+    addition.steps.priorities = NULL
+    if priority is not None:
+        _priorities = accept_priorities(engine, &addition.steps, priority, &rows)
+    if extras is not None or not point_at_plain(engine, &addition.steps, addition.steps.count, obs,
+                                                action, next_obs):
+        _copies = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
+    _write(engine, _add_steps, &addition)
+    return 0
+
+
+cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, truncated, env, extras,
+                   priority, goes_on):
+    cdef int64_t chosen = to_count("env", env, 0, engine.ring.env_count - 1)
+    reward = to_numbers("reward", reward)
+    if reward.ndim != 1:
+        raise ValueError(f"reward has shape {reward.shape}, expected (steps,)")
+    cdef Shape rows
+    cdef Addition addition
+    count = addition.steps.count = len(reward)
+    addition.envs, addition.joins, addition.episodes = &chosen, NULL, count
+    set_length(&rows, addition.steps.count)
+    outcomes = _accept_outcomes(&addition, &rows, reward, terminated,
+                                np.zeros(count, bool) if truncated is None else truncated)
+    addition.steps.priorities = NULL
+    if priority is not None:
+        _priorities = accept_priorities(engine, &addition.steps, priority, &rows)
+    cdef cnp.ndarray ends = outcomes[2] | (
+        outcomes[1] if goes_on is None else outcomes[1] & ~GOES_ON_FLAG.accept(goes_on, &rows))
+    cdef cnp.ndarray joins = np.roll(~ends, 1)
+    addition.ends = <const uint8_t*>data(ends)
+    _copies = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
+    if is_metered(engine.ring.backing):
+        find_joins(&engine.ring, &addition.steps, <uint8_t*>data(joins))
+        addition.joins = <const uint8_t*>data(joins)
+        addition.episodes = 1 + np.count_nonzero(~joins[1:])
+    first = _write(engine, _extend, &addition)
+    return np.arange(first, first + count, dtype=np.int64)
+
+
+cdef int add_episode(Engine engine, obs, action, reward, terminated, extras, priority) except -1:
+    reward = to_numbers("reward", reward)
+    if reward.ndim != 1 or len(reward) == 0:
+        raise ValueError(f"reward has shape {reward.shape}, expected (steps,) with at least "
+                         "one step")
+    cdef Shape rows, obs_rows
+    cdef Addition addition
+    addition.steps.count = len(reward)
+    set_length(&rows, addition.steps.count)
+    set_length(&obs_rows, addition.steps.count + 1)
+    cdef cnp.ndarray rewards = copied(accept_rewards(reward, &rows))
+    cdef cnp.ndarray flags = accept_terminations(terminated, &rows)
+    cdef list leaves
+    addition.steps.priorities = NULL
+    if priority is not None:
+        _priorities = accept_priorities(engine, &addition.steps, priority, &rows)
+    try:
+        leaves = accept_fields(engine, obs, &obs_rows, action, extras, &rows)
+    except ValueError as error:
+        raise ValueError(f"{error} (with {len(rewards)} rewards, obs needs "
+                         f"{len(rewards) + 1} rows)") from error.__cause__
+    addition.steps.rewards = <const float*>data(rewards)
+    addition.terminated = NULL if flags is None else <uint8_t*>data(flags)
+    point_at(&addition.steps, engine, leaves, addition.steps.count + 1)
+    chain_states(&engine.ring, &addition.steps)
+    _write(engine, _add_episode, &addition)
+    return 0
+
+
+cdef int end_episode(Engine engine, env) except -1:
+    cdef EnvRange envs = EnvRange(0, engine.ring.env_count)
+    if env is not None:  # a ReplayMemory has no environment, and answers as one
+        envs.start = to_count("env", env, 0, max(<int64_t>envs.stop - 1, 0))
+        envs.stop = min(envs.start + 1, envs.stop)
+    if envs.stop:
+        engine.write_unseen(_end_episodes, &envs, False)
+    return 0
+
+
+cdef int clear(Engine engine) except -1:
+    engine.write(_clear, NULL, has_leaves(&engine.ring.tree))
+    return 0

@@ -1,0 +1,6 @@
+from typing import final
+
+@final
+class Region: ...
+
+def create_memory_file(name: bytes) -> int: ...
