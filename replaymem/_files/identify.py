@@ -14,10 +14,6 @@ import zlib
 from pathlib import Path
 from typing import IO, NamedTuple
 
-__all__: list[str] = []
-
-SQLITE_MAGIC = b"SQLite format 3\0"
-
 UNPACK_IT = "unpack it first"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _AFTER_USER_BLOCKS = 512, 1024, 2048
@@ -45,6 +41,7 @@ MINARI = Kind("a Minari dataset", _CONVERTS, tag="minari")
 DQN_REPLAY = Kind("a folder of DQN Replay logs", _CONVERTS, tag="dqn-replay")
 _SB3_BUFFER = Kind("a pickled replay buffer of Stable-Baselines3", _CONVERTS, tag="sb3")
 _MAY_CONVERT = "if it holds transitions, `replaymem convert` may turn it into a checkpoint"
+SQLITE = Kind("an SQLite database")
 NPY = Kind("a NumPy .npy array")
 BUFFER_DIRECTORY = Kind(
     "a buffer's directory", "ReplayBuffer.open resumes it, and can then save it"
@@ -67,7 +64,7 @@ _BY_START = {
     b"/annex/objects/": Kind("a git-annex pointer", "fetch the file with `git annex get`"),
     _HDF5_MAGIC: Kind("an HDF5 file", _MAY_CONVERT, tag="hdf5"),
     b"\x93NUMPY": NPY,
-    SQLITE_MAGIC: Kind("an SQLite database"),
+    b"SQLite format 3\0": SQLITE,
     b"replaymem ring\n": Kind("a buffer's live file", "pass its folder to ReplayBuffer.open"),
     b"PAR1\x15": Kind("a Parquet table"),
     b"ARROW1\0": Kind("an Arrow table"),

@@ -17,8 +17,6 @@ from .._os import limits
 from .._util.interrupts import Descriptor
 from .versions import DIRECTORY
 
-__all__: list[str] = []
-
 _MAGIC = b"replaymem ring\n" + sys.byteorder[:1].encode()
 _PREFACE = struct.Struct("<16sIIQ")  # the magic, the version, and the manifest's size and checksum
 _MAX_MANIFEST_BYTES = 16 << 20

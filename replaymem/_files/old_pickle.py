@@ -25,8 +25,6 @@ import numpy as np
 
 from . import identify
 
-__all__: list[str] = []
-
 MAX_BYTES = 16 << 30
 MAX_VALUE_BYTES = 1 << 30
 MAX_INSTRUCTIONS = 100_000_000

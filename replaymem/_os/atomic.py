@@ -16,8 +16,6 @@ from typing import Any, BinaryIO, TypeVar
 
 from .._util.interrupts import Descriptor
 
-__all__: list[str] = []
-
 _OPEN_FILES = Path("/proc/self/fd")
 _ON_WINDOWS = sys.platform == "win32"
 _BINARY = getattr(os, "O_BINARY", 0)  # in text mode, Windows cuts a final 0x1A off what it opens

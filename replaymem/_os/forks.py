@@ -9,8 +9,6 @@ from typing import Any
 
 from .._util.interrupts import Cleanup, holding
 
-__all__: list[str] = []
-
 _gate = threading.RLock()  # held through a fork, so that no thread starts another stretch
 _locks: dict[int, Any] = {}  # by thread, so that threads do not wait for each other
 _forking = threading.local()

@@ -11,8 +11,6 @@ from pathlib import Path
 
 from .._util.interrupts import Cleanup, Descriptor, run_together
 
-__all__: list[str] = []
-
 # A WeakSet would forget them in Python, and swallow a Ctrl-C that came meanwhile.
 _held: set[weakref.ref[Descriptor]] = set()
 

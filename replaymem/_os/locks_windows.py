@@ -12,8 +12,6 @@ from pathlib import Path
 from .._util.interrupts import Cleanup, run_together
 from .atomic import patiently
 
-__all__: list[str] = []
-
 _NAP = 0.005
 
 

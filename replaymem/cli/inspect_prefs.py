@@ -24,7 +24,7 @@ def examine(path: Path, trusted: bool) -> dict[str, Any] | None:
         return None
     with path.open("rb") as file:
         magic = file.read(3)
-        if study_file.is_sqlite(path):
+        if known is identify.SQLITE:
             report = _of_study(Study(path, create=False))
         elif magic == b"BZh":
             report = _of_pipeline_file(path, trusted)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._files import identify
 from ..prefs import Study, reports
 from ..prefs.aggregation import METHODS
 from ..prefs.names import number_names
-from ..prefs.study import listing, study_file
+from ..prefs.study import listing
 from ..prefs.tables import vote_table
 from ..prefs.tables.spreadsheet import write_table
 
@@ -101,7 +102,7 @@ class _Votes(NamedTuple):
 
 
 def _aggregate(options: argparse.Namespace) -> None:
-    is_study = study_file.is_sqlite(options.file)
+    is_study = identify.identify(options.file) is identify.SQLITE
     votes = _of_study(Study(options.file, create=False)) if is_study else _of_table(options)
     query, worker = votes.cast.select(~votes.cast.anonymous())[:2]
     if votes.is_anonymous:

@@ -28,7 +28,6 @@ __all__ = [
 _PathLike = str | os.PathLike[str]
 _Given = TypeVar("_Given", bound=_PathLike)
 _DEFAULTS = "config.json.dist"
-_MAX_CONFIG_BYTES = 64 << 20
 _log = logging.getLogger("replaymem.training")
 
 
@@ -56,10 +55,7 @@ def _exists(path: _PathLike) -> bool:
 
 
 def _read_json(path: Path) -> Any:
-    with path.open("rb") as file:
-        data = file.read(_MAX_CONFIG_BYTES + 1)
-    if len(data) > _MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} passes the limit of {_MAX_CONFIG_BYTES:,} bytes")
+    data = path.read_bytes()
     try:
         return json.loads(data)  # from bytes, so that a BOM and UTF-16 are recognised
     except json.JSONDecodeError as error:

@@ -41,7 +41,7 @@ def read_dqn_replay(
             "truncated; time_limit= (or --time-limit) says otherwise"
         )
     if repeats:
-        job.repairs.repeated_truncated += logs.timed_out + logs.cut_off
+        job.repairs.repeated_truncated += logs.truncated
     else:
-        job.repairs.dropped += logs.timed_out + logs.cut_off
+        job.repairs.dropped += logs.truncated
     return buffer

@@ -16,6 +16,7 @@ from .._util.coerce import to_count, to_numbers, to_seed
 from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
 from .filling import Job, fill_from_flat
+from .readers.columns import paths_in
 from .sources import NOUNS, ONLY_FOR, open_source
 from .table import Table
 
@@ -99,7 +100,9 @@ def from_arrays(
     """
     _refuse_lists_of_episodes(obs, action, reward)
     parts = map_arrays(_sliceable, (obs, action, reward, terminated, truncated, next_obs))
-    by_path = dict(_paths(extras or {}))
+    if not isinstance(extras or {}, Mapping):
+        raise TypeError("extras must be a dict of arrays")
+    by_path = {path: _sliceable(() if a is None else a) for path, a in paths_in(extras or {})}
 
     def read(job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
         table = Table(job.name, *parts)
@@ -139,16 +142,6 @@ def _sliceable(array: Any) -> Any:
         return to_numbers("an array", array)
     is_ready = isinstance(getattr(array, "dtype", None), np.dtype) and not hasattr(array, "iloc")
     return array if array is None or is_ready else np.asarray(array)
-
-
-def _paths(extras: Any, prefix: str = "") -> Any:
-    if not (isinstance(extras, Mapping) and all(isinstance(key, str) for key in extras)):
-        raise TypeError("extras must be a dict of arrays, with strings for keys")
-    for key, part in extras.items():
-        if isinstance(part, Mapping):
-            yield from _paths(part, f"{prefix}{key}/")
-        else:
-            yield prefix + key, _sliceable(() if part is None else part)
 
 
 def check_choices(capacity: int | None, last: str) -> None:

@@ -21,8 +21,6 @@ from numpy.typing import NDArray
 
 from .._core.arrays import empty_bytes
 
-__all__: list[str] = []
-
 MAX_BYTES = 4 << 30
 _MAX_NESTING = 64
 _ALIGNMENT = 16

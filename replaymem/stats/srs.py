@@ -14,9 +14,6 @@ from .._files import old_pickle
 from .._os.atomic import replace_atomically
 from .._util.coerce import to_finite
 
-__all__: list[str] = []
-
-
 NAMES = ("_mean", "_std", "_count", "_sum", "_sum_squares")
 
 

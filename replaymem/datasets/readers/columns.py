@@ -21,8 +21,6 @@ from ..._os import limits
 from ..._util.coerce import to_numbers
 from ..._util.nested import leaves
 
-__all__: list[str] = []
-
 MAX_ARRAYS = 4096
 BEST_RATIO = 1100  # a little above deflate's
 _MAX_FIELDS = 256  # of a buffer's actions and extras together
@@ -31,7 +29,7 @@ _EXACT_IN_FLOAT64 = 1 << 53
 _SPARE_BYTES = 16 << 20  # HDF5 stores no zeros that were never written
 _READ_AHEAD_BYTES = 64 << 10
 # NumPy parses a header as Python, and lets the parser's errors through.
-_SYMPTOMS = (
+SYMPTOMS = (
     EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError,
     tokenize.TokenError, zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
@@ -105,6 +103,8 @@ def nest(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def paths_in(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """What `nest` takes."""
     for key, part in nested.items():
+        if not isinstance(key, str):
+            raise TypeError(f"extras must have strings for keys, and have {key!r}")
         if isinstance(part, Mapping):
             yield from paths_in(part, f"{prefix}{key}/")
         else:
@@ -181,7 +181,7 @@ def check_size(path: Path, columns: Iterable[LazyArray]) -> None:
 def _naming_faults(name: object) -> Iterator[None]:
     try:
         yield
-    except _SYMPTOMS as error:
+    except SYMPTOMS as error:
         cause = "it is cut short" if isinstance(error, EOFError) else error
         raise ValueError(f"{name} is damaged: {cause}") from error
 
@@ -227,11 +227,14 @@ def open_npz(path: Path) -> Iterator[dict[str, LazyArray]]:
         yield columns
 
 
-def _of_npy(name: str, file: IO[bytes], size: int) -> LazyArray:
+def read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     npy = np.lib.format
     is_first = npy.read_magic(file) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-    shape, by_column, dtype = read_header(file)
+    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
+
+
+def _of_npy(name: str, file: IO[bytes], size: int) -> LazyArray:
+    shape, by_column, dtype = read_npy_header(file)
     needed = file.tell() + math.prod(shape) * dtype.itemsize
     if not dtype.hasobject and (needed != size or min(shape, default=0) < 0):
         raise ValueError(f"its shape {shape} needs {needed:,} bytes, and it has {size:,}")

@@ -10,7 +10,6 @@ import itertools
 import math
 import os
 import re
-import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +19,7 @@ from numpy.typing import NDArray
 from zlib_ng import gzip_ng, zlib_ng
 
 from ..._files.identify import foreign, of_head
-
-__all__: list[str] = []
+from .columns import BEST_RATIO, SYMPTOMS, read_npy_header
 
 PADDING_ROWS = 3  # all zeros, before every episode
 TIME_LIMIT = 27_000  # Dopamine's, which it logs as a terminal
@@ -36,14 +34,6 @@ def list_suffixes(folder: str | os.PathLike[str]) -> list[int]:
     """The numbers of the log files in a folder, in order."""
     matches = (_OBSERVATIONS.fullmatch(path.name) for path in Path(folder).iterdir())
     return sorted(int(match[1]) for match in matches if match and int(match[1]) <= _MAX_SUFFIX)
-
-
-_BEST_RATIO = 1032  # of gzip
-# NumPy parses a header as Python, and lets the parser's errors through.
-_SYMPTOMS = (
-    EOFError, OSError, RecursionError, SyntaxError, TypeError, ValueError, tokenize.TokenError,
-    zlib_ng.error,
-)  # fmt: skip
 
 
 class _GzippedArray:
@@ -61,21 +51,19 @@ class _GzippedArray:
                 file = gzip_ng.GzipFile(fileobj=raw)
                 self._read_header(file)
                 yield file
-            except _SYMPTOMS as error:
+            except (*SYMPTOMS, zlib_ng.error) as error:
                 raw.seek(0)
                 if (kind := of_head(raw.read(512))) and kind.is_certain:
                     raise foreign(self.path, kind, "a gzipped .npy array") from None
                 raise ValueError(f"{self.path} is damaged: {error}") from error
 
     def _read_header(self, file: Any) -> None:
-        if np.lib.format.read_magic(file) != (1, 0):
-            raise ValueError("it is not version 1 of the .npy format")
-        self.shape, fortran, self.dtype = np.lib.format.read_array_header_1_0(file)
+        self.shape, fortran, self.dtype = read_npy_header(file)
         self.rows = self.shape[0] if self.shape else 1
         self.row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
         if self.dtype.kind not in "biuf" or (fortran and len(self.shape) > 1):
             raise ValueError("it does not hold rows of numbers")
-        if self.rows * self.row_bytes > _BEST_RATIO * self.path.stat().st_size:
+        if self.rows * self.row_bytes > BEST_RATIO * self.path.stat().st_size:
             raise ValueError(f"it is too small for its shape {self.shape}")
         if not (0 < self.rows <= _MAX_ROWS and 0 < self.row_bytes <= _MAX_ROW_BYTES):
             raise ValueError(
@@ -132,9 +120,6 @@ class Step(NamedTuple):
     action: NDArray[Any]
     reward: float
     terminal: bool
-
-
-_NO_STEP: Any = None, False
 
 
 class LogFile:
@@ -264,16 +249,13 @@ class Logs:
     ----------
     rows : int
         How many steps they hold.
-    timed_out, cut_off : int
-        How many of those met the time limit, and how many end a file that no other follows. Both
-        are truncated, and lack their final frame.
+    truncated, timed_out : int
+        How many of those are truncated, and lack their final frame; and how many of these met the
+        time limit. The others end a file that no other follows.
     """
 
     def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        suffixes: Iterable[Any] | None,
-        time_limit: int | None = TIME_LIMIT,
+        self, folder: str | os.PathLike[str], suffixes: Iterable[Any] | None, time_limit: int | None
     ) -> None:
         chosen = sorted(choose_suffixes(folder, suffixes))
         self._runs: list[list[LogFile]] = []
@@ -285,9 +267,12 @@ class Logs:
         self.frames, self.actions = self._runs[0][0].observations, self._runs[0][0].action
         terminals = [np.concatenate([log.terminal[log.rows] for log in run]) for run in self._runs]
         self.rows = sum(map(len, terminals))
-        self.cut_off = sum(len(flags) > 0 and not flags[-1] for flags in terminals)
-        self._at_limit = self._steps_at(time_limit, terminals)
-        self.timed_out = sum(map(len, self._at_limit))
+        self._cuts = self._steps_at(time_limit, terminals)
+        self.timed_out = sum(map(len, self._cuts))
+        for cuts, flags in zip(self._cuts, terminals, strict=True):
+            if len(flags) and not flags[-1]:
+                cuts.add(len(flags) - 1)
+        self.truncated = sum(map(len, self._cuts))
 
     def _steps_at(self, limit: int | None, terminals: list[NDArray[Any]]) -> list[set[int]]:
         """For each run of files, the steps that end an episode of that length."""
@@ -299,44 +284,26 @@ class Logs:
         # Where the limit was ever met, it may also have ended an episode whose start is missing.
         return [a | b for a, b in zip(found, unknown, strict=True)] if any(found) else found
 
-    def transitions(self, depth: int, repeats: bool = False) -> Iterator[tuple[Any, ...]]:
+    def transitions(self, depth: int, repeats: bool) -> Iterator[tuple[Any, ...]]:
         """The arguments of `add`, with stacks of `depth` frames that are padded with zeros.
 
         A terminal frame is zeros. A truncated step is dropped, and the one before it is truncated
         instead, unless it `repeats` its own observation.
         """
         blank = np.zeros((depth,) * (depth > 1) + self.frames.shape[1:], self.frames.dtype)
-        for run, at_limit in zip(self._runs, self._at_limit, strict=True):
+        for run, cuts in zip(self._runs, self._cuts, strict=True):
+            steps: Any = itertools.chain(*map(LogFile.steps, run), [None])
             obs = None
-            for step, following, is_cut, next_is_cut in _with_cuts(run, at_limit):
+            for number, (step, following) in enumerate(itertools.pairwise(steps)):
                 obs = _shifted(blank, step.frame) if obs is None else obs
-                if not is_cut:
+                if number not in cuts:
                     frame = np.zeros_like(step.frame) if step.terminal else following.frame
-                    next_obs, ends = _shifted(obs, frame), next_is_cut and not repeats
-                    yield (
-                        obs,
-                        step.action,
-                        step.reward,
-                        next_obs,
-                        step.terminal,
-                        ends and not step.terminal,
-                    )
+                    next_obs = _shifted(obs, frame)
+                    truncated = number + 1 in cuts and not (repeats or step.terminal)
+                    yield obs, step.action, step.reward, next_obs, step.terminal, truncated
                 elif repeats:
                     yield obs, step.action, step.reward, obs, False, True
-                obs = None if is_cut or step.terminal else next_obs
-
-
-def _with_cuts(run: list[LogFile], at_limit: set[int]) -> Iterator[tuple[Step, Any, bool, bool]]:
-    """Each step and the next, and whether each of the two is truncated."""
-    count = sum(len(log.rows) for log in run)
-    steps = (
-        (step, number in at_limit or (number == count - 1 and not step.terminal))
-        for number, step in enumerate(itertools.chain.from_iterable(map(LogFile.steps, run)))
-    )
-    for (step, is_cut), (following, next_is_cut) in itertools.pairwise(
-        itertools.chain(steps, [_NO_STEP])
-    ):
-        yield step, following, is_cut, next_is_cut
+                obs = None if number in cuts or step.terminal else next_obs
 
 
 def _shifted(stack: NDArray[Any], frame: NDArray[Any]) -> NDArray[Any]:

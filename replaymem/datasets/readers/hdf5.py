@@ -18,8 +18,6 @@ from numpy.typing import NDArray
 from ..._util.optional import needs
 from .columns import BEST_RATIO, MAX_ARRAYS, LazyArray, check_size
 
-__all__: list[str] = []
-
 _CHILD = Path(__file__).with_name("hdf5_child.py")
 
 

@@ -10,8 +10,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-__all__: list[str] = []
-
 _PATIENCE = 10  # seconds of the processor's time, so that a slow disk or a busy machine is no hang
 _MAX_NESTING = 16
 _MAX_NAMES = 10_000_000

@@ -14,8 +14,6 @@ from ..._files import old_pickle
 from ..._util.pickling import CONTENTS
 from .columns import LazyArray, in_stream
 
-__all__: list[str] = []
-
 _INERT_MODULES = (
     "stable_baselines3.", "gymnasium.spaces.", "gym.spaces.", "gym.utils.seeding.", "numpy.random.",
     "replaymem.",

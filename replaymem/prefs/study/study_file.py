@@ -13,25 +13,16 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from ..._files.identify import SQLITE_MAGIC, ForeignFileError, refuse_foreign
+from ..._files.identify import ForeignFileError, refuse_foreign
 from ..._os.forks import no_fork
 from ..._util.interrupts import Cleanup
 from . import study_schema
-
-__all__: list[str] = []
 
 _Result = TypeVar("_Result")
 
 _PATIENCE_SECONDS = 60
 # SQLite's own waits are kept short, since neither Ctrl-C nor a fork can get in during one.
 _BEGIN_SECONDS, _COMMIT_SECONDS = 0.1, 0.5
-
-
-def is_sqlite(path: Path) -> bool:
-    if not path.is_file():  # reading a pipe would use it up
-        return False
-    with path.open("rb") as file:
-        return file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
 
 
 def prepare(path: Path, create: bool) -> None:

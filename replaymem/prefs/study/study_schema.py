@@ -10,8 +10,6 @@ import sqlite3
 
 from ..tables.vote_ids import id_key
 
-__all__: list[str] = []
-
 APPLICATION_ID = int.from_bytes(b"RMst", "big")
 VERSION = 2
 

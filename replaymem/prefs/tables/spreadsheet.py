@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-__all__: list[str] = []
-
 _FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
 # A spreadsheet may split at these, whatever the file's own delimiter and quotes are.
 _INNER_FORMULA = re.compile(r"""(?<=[;\t\r\n])(?='*[ "]*[=+\-@])""")

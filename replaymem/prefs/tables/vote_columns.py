@@ -10,8 +10,6 @@ from typing import NamedTuple
 from .spreadsheet import unguarded
 from .vote_ids import id_key, tidy
 
-__all__: list[str] = []
-
 _BY_CHOICE, _BY_WINNER = ("left", "right", "choice"), ("winner", "loser")
 _OPTIONAL = ("worker", "context")
 _ARENA = {"left": "model_a", "right": "model_b", "choice": "winner"}

@@ -6,8 +6,6 @@ import decimal
 import re
 import unicodedata
 
-__all__: list[str] = []
-
 _LITERALLY = "pass --case-sensitive, or case_sensitive=True in Python"
 _INVISIBLE = dict.fromkeys(
     [

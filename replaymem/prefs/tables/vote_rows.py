@@ -17,8 +17,6 @@ from ..._files.identify import of_head
 from .vote_columns import Cells, Columns, Places, RowError, clean, word
 from .workbook import read_sheet
 
-__all__: list[str] = []
-
 MAX_BYTES = 1 << 30
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"

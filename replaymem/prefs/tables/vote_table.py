@@ -18,8 +18,6 @@ from .vote_ids import debris_in, id_key, number_clash, numbers_in, plain_number
 from .vote_rows import Rows, read_rows
 from .workbook import DATE
 
-__all__: list[str] = []
-
 LABELS = {"left": 1.0, "right": 0.0, "tie": 0.5, "skip": math.nan}
 MAX_CELL = 1000
 _WINNER = "id"

@@ -13,8 +13,6 @@ from typing import Any
 
 from ..._util.optional import needs
 
-__all__: list[str] = []
-
 _MAX_ROWS = 1 << 20  # Excel's own
 _MAX_RATIO = 200
 DATE = "#DATE!"
