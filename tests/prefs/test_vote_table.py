@@ -160,7 +160,12 @@ def test_ids_that_differ_in_case_are_merged_aloud_or_kept(run):
         (text([["a" * 2000, "b", "left", "w"]]), "limit of 1,000 characters"),
         (text(header=[*HEADER, "Choice"]), "line 1: there are two columns named 'choice'"),
         ("a,b,left,w\n" + text(), "line 1: a vote stands above the header"),
-        (text().encode() + b"a,b,left,\xe9\n", "line 8: its encoding is unknown or mixed"),
+        (text().encode() + b"a,b,left,\xe9\n", "line 2: worker is 'ZoÃ«', so its encoding is unk"),
+        (text().encode("utf-8-sig") + b"a,b,left,\xe9\n", "its encoding is unknown or mixed"),
+        (text().encode() + b"a,b,left,\x81\n", "line 8: its encoding is unknown or mixed"),
+        (text([[*"ab", "tie", "Ива"]]).encode() + b"a,b,tie,\xe9\n", "its encoding is unknown or"),
+        (text().encode().decode("cp1252"), "line 2: worker is 'ZoÃ«'"),
+        (text([[*ROWS[1], "schÃ¶n?"]], [*HEADER, "context"]), "line 2: context is 'schÃ¶n?'"),
         ("a,b,a,w\n" + text(), "line 1: a vote stands above the header"),
         (text([["a", "b", "a", "w", '"hm'], *ROWS], [*HEADER, "note"]), "line 2: a quote is left"),
         (text([["1", "2", "1", "w"], ["1", "2", "2", "v"]]), "could be a clip's id or a code"),
@@ -195,6 +200,13 @@ def test_what_a_spreadsheet_respells_is_the_same_id(run, clean, other):
 def test_ids_that_only_resemble_debris_are_kept(run):
     rows = [["#12", "007", "left", "Nan"], ["7", "None", "left", "NA"]]
     assert run(text(rows), "--case-sensitive")[1].count("\n") == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("name", ["Ñandú €5", "JOSÉ”", "groß“", "É"])
+def test_a_lone_accent_far_down_is_read_rightly(run, encoding, name):
+    table = text([ROWS[1]] * 13_000 + [["a", "b", "left", f"Zoë {name}"]])
+    assert f"\nZoë {name}," in run(table.encode(encoding), "--workers", "--method=majority")[1]
 
 
 def test_a_lone_tie_is_a_tie(run):

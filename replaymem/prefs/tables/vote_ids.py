@@ -6,6 +6,7 @@ import decimal
 import re
 import unicodedata
 
+BAD_ENCODING = "its encoding is unknown or mixed; save the file as UTF-8"
 _LITERALLY = "pass --case-sensitive, or case_sensitive=True in Python"
 _INVISIBLE = dict.fromkeys(
     [
@@ -66,6 +67,16 @@ def debris_in(text: str, literal: bool) -> str | None:
     if not literal and _ROUNDED.fullmatch(text):
         return f"may be a long number that a spreadsheet rounded; if it is an id, {_LITERALLY}"
     return None
+
+
+def is_garbled(cell: str) -> bool:
+    """Whether it is UTF-8 that was read as Windows-1252, as a spreadsheet makes ZoÃ« of Zoë."""
+    if cell.isascii() or "É" in cell or "ß" in cell:  # before a quote, those are UTF-8 by chance
+        return False
+    try:
+        return bool(cell.encode("cp1252").decode())
+    except UnicodeError:
+        return False
 
 
 def number_clash(text: str, other: str, where: str) -> str:

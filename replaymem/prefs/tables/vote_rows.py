@@ -13,8 +13,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from ..._files.identify import of_head
 from .vote_columns import Cells, Columns, Places, RowError, clean, word
+from .vote_ids import BAD_ENCODING, is_garbled
 from .workbook import read_sheet
 
 MAX_BYTES = 1 << 30
@@ -23,8 +26,7 @@ _DELIMITERS = ",;\t|"
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\[\s*["\d]|[{"\]]|$))')
 _NO_TITLE = re.compile(r'"\s*:|[{}]')  # a damaged first object must not pass for one
 _JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
-# What Western text in UTF-8 has beyond ASCII. Windows-1252 seldom spells these by accident.
-_WESTERN_UTF_8 = re.compile(rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 Rows = Iterator[tuple[str, Cells]]
 IsVote = Callable[[Cells], bool]
@@ -40,6 +42,8 @@ def read_rows(path: Path, columns: Columns, is_vote: IsVote) -> Rows:
     found = next((found for found in _headers(opening) if columns.fit(found[2])), None)
     if found is None and any(map(_JSON_START.match, opening)):
         return _json_rows(_json_values(list(lines), columns), columns)
+    if found is None and any(map(is_garbled, opening)):
+        raise ValueError(BAD_ENCODING)
     if found is None:  # the fullest line shows best what is missing
         found = max(_headers(opening), key=lambda found: sum(map(bool, found[2])), default=None)
     if found is None:
@@ -78,21 +82,12 @@ def _decode(data: bytes) -> str:
         raise ValueError("it is an archive, or a workbook other than .xlsx; save it as CSV")
     if (kind := of_head(data[:4096])) is not None and kind.is_certain:
         raise ValueError(f"it is {kind.noun}; {kind.advice or 'save the votes as CSV'}")
-    encoding = json.detect_encoding(data)  # tells the Unicode encodings apart, marked or not
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
     try:
-        return data.decode(encoding)
+        return data.decode(found["encoding"] or "utf-8")
     except UnicodeDecodeError as error:
-        start = error.start
-    # UTF-8 with some damage would be garbled as Windows-1252.
-    valid = len(data.decode(errors="ignore").encode())
-    damaged = valid - len(data.decode("ascii", "ignore")) > 8 * (len(data) - valid)
-    if encoding == "utf-8" and not (damaged or _WESTERN_UTF_8.search(data)):
-        try:
-            return data.decode("cp1252")
-        except UnicodeDecodeError as error:
-            start = error.start
-    line = data.count(b"\n", 0, start) + 1
-    raise RowError(f"line {line}", "its encoding is unknown or mixed; save the file as UTF-8")
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RowError(f"line {line}", BAD_ENCODING) from None
 
 
 def _json_values(lines: list[str], columns: Columns) -> Iterator[tuple[str, Any]]:

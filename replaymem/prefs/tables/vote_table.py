@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 import xxhash
 
 from .vote_columns import BETWEEN_PARTS, Cells, Columns, RowError, clean, word
-from .vote_ids import debris_in, id_key, number_clash, numbers_in, plain_number
+from .vote_ids import (
+    BAD_ENCODING,
+    debris_in,
+    id_key,
+    is_garbled,
+    number_clash,
+    numbers_in,
+    plain_number,
+)
 from .vote_rows import Rows, read_rows
 from .workbook import DATE
 
@@ -135,6 +143,8 @@ class _Spellings(dict[str, str]):
                 origin,
                 f"{column} is a date, which Excel may have made of an id; format it as text",
             )
+        if is_garbled(cell):
+            raise RowError(origin, f"{column} is {cell!r}, so {BAD_ENCODING}")
         if fault := debris_in(text := self._text(cell), self._case_sensitive):
             raise RowError(origin, f"{column} is {text!r}, which {fault}")
         for number in [] if self._case_sensitive else numbers_in(self[cell]):
@@ -237,7 +247,7 @@ def _refuse_missing_contexts(table: VoteTable, contexts: _Spellings) -> None:
     """Merged cells, say, leave all but their first row empty."""
     distinct = dict.fromkeys(table.context)
     for cell in distinct if any(contexts[cell] for cell in distinct) else []:
-        if any(not contexts[p] or debris_in(clean(p), literal=True) for p in _split(cell)):
+        if any(not contexts[p] or is_garbled(p) or debris_in(clean(p), True) for p in _split(cell)):
             contexts.check(table.origin[table.context.index(cell)], "context", cell)
 
 
