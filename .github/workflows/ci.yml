@@ -5,6 +5,9 @@ on:
     branches: [main]
     tags: ["v*"]
   pull_request:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -22,6 +25,8 @@ jobs:
       - name: Allow the namespaces that the Ray and full-disk tests use
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
+      - if: github.event_name != 'pull_request' && (github.event_name != 'push' || github.ref_type == 'tag')
+        run: .ci/run-long
 
   versions:
     strategy:
