@@ -4,11 +4,11 @@ from . import datasets, integrations
 from ._core.returns import discounted_returns
 from .batches import Batch, Locations, Sequences, Steps, Transitions
 from .buffer import ReplayBuffer
+from .compose.hindsight import hindsight
+from .compose.mixture import Mixture
 from .fields import Field
-from .goals import hindsight
 from .limit import RateLimit
 from .memory import ReplayMemory
-from .mixture import Mixture
 from .prefs import PrefBuffer, PrefDB, Segment
 from .protocol import Replay
 from .stats import RunningStats

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._util import batching
+from ._util import batching, tensors
 from ._util.batching import Arrays
-from ._util.nested import map_arrays, unnamed
+from ._util.nested import leaves, map_arrays, unnamed
 from ._util.pickling import set_attributes
 from ._util.pytrees import pytree
 
@@ -134,14 +134,6 @@ class Listing(Transitions):
     """
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Anchors(Arrays[Any]):
-    """What `sample_ids` gives, on its way from one of several buffers."""
-
-    ids: NDArray[np.int64]
-    weight: NDArray[np.float32]
-
-
 @pytree
 @dataclasses.dataclass(slots=True, eq=False)
 class Steps(Arrays["TensorSteps"]):
@@ -187,6 +179,27 @@ class Steps(Arrays["TensorSteps"]):
 
     def __len__(self) -> int:
         return len(self.mask)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One window without its padding, as a segment for a `PrefDB`, just as `Sequences` give."""
+        if self.mask.ndim != 2:
+            raise TypeError(f"only windows are clips, and these steps have shape {self.mask.shape}")
+        index = operator.index(index)
+        kept = self.mask[index]
+        if self.first[index][kept][1:].any():
+            raise ValueError(f"window {index} is no clip, since it runs across a reset")
+        parts = leaves((self.obs, self.action, self.reward, self.next_obs))
+        shapes = [map_arrays(np.shape, states) for states in [self.obs, self.next_obs]]
+        if any(part is None for part in parts) or shapes[0] != shapes[1]:
+            raise ValueError("a clip needs action, reward, and the same parts of obs and next_obs")
+
+        def states(obs: Any, next_obs: Any) -> Any:
+            return tensors.join("obs", [obs[index][kept][:1], next_obs[index][kept]])
+
+        return _clip(self, map_arrays(states, self.obs, self.next_obs), (index, kept))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
 
 
 @pytree
@@ -234,13 +247,18 @@ class Sequences(Arrays["TensorSequences"]):
         """
         index = operator.index(index)
         steps = int(self.mask[index].sum())
-        clip = {"obs": map_arrays(lambda array: array[index, : steps + 1], self.obs)}
-        for name in ["action", "reward", "extras"] if self.extras else ["action", "reward"]:
-            clip[name] = map_arrays(lambda array: array[index, :steps], getattr(self, name))
-        return {name: unnamed(part) for name, part in clip.items()}  # files name no class
+        obs = map_arrays(lambda array: array[index, : steps + 1], self.obs)
+        return _clip(self, obs, (index, slice(steps)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
+
+
+def _clip(batch: Steps | Sequences, obs: Any, steps: Any) -> dict[str, Any]:
+    clip = {"obs": obs}
+    for name in ["action", "reward", "extras"] if batch.extras else ["action", "reward"]:
+        clip[name] = map_arrays(operator.itemgetter(steps), getattr(batch, name))
+    return {name: unnamed(part) for name, part in clip.items()}  # files name no class
 
 
 @pytree

@@ -14,26 +14,26 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ._buffer import backing, building, checkpoint, epochs, travel
+from ._buffer import backing, building, checkpoint, travel
 from ._buffer.fitting import warn_if_larger_than_ram
 from ._core.api.buffer import BufferCore
+from ._core.export import contents
 from ._core.store.engine import Engine
 from ._files.identify import open_file
 from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
 from ._util.pickling import CONTENTS, PickledByContents, set_attributes
 from .batches import Transitions
+from .compose import epochs
 from .fields import Field
 from .limit import RateLimit
+from .protocol import Hooks, Ids, Replay
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
-_RELABEL_BYTES = 32 << 20
-_RELABEL_ROWS = 4096  # modest, since a model is usually run on each chunk
 
-
-class ReplayBuffer(PickledByContents, BufferCore):
+class ReplayBuffer(PickledByContents, BufferCore, Hooks):
     """A ring of transitions that stores every state once, and returns each exactly as added.
 
     All its options combine, and any thread may call any method.
@@ -188,9 +188,6 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def _spec(self) -> spec.Spec:
         return building.spec_of(self._engine)
 
-    def _is_stray(self) -> bool:
-        return not self.closed and travel.is_stray(self._engine)
-
     def seed(self, seed: int | None) -> None:
         """Restart this process's random stream, as if the buffer had been built with `seed`."""
         self._engine.start_stream(to_seed(seed))
@@ -206,23 +203,9 @@ class ReplayBuffer(PickledByContents, BufferCore):
         """
         return self._engine.paused()
 
-    def _is_empty(self) -> bool:
-        return self._engine.is_empty
-
-    def _wait_to_draw(self, deadline: float) -> float | None:
-        return self._engine.wait_to_draw(deadline)
-
-    def _count_writes(self, make_tally: Callable[[], NDArray[np.int64]]) -> NDArray[np.int64]:
-        """The array in which this process counts its writes from now on."""
-        engine = self._engine
-        if engine.tally is None:
-            engine.count_writes_in(make_tally())
-        tally: NDArray[np.int64] = engine.tally
-        return tally
-
-    def _uncount(self, ids: NDArray[np.int64]) -> None:
-        """Take a draw that failed after all off the rate limit's count."""
-        self._engine.uncount(len(ids))
+    def __bool__(self) -> bool:
+        """Unlike `len`, this is no read that a pause must keep true."""
+        return not self._engine.is_empty
 
     def ids(self) -> NDArray[np.int64]:
         """The ids of the live transitions, oldest first. Ids count from 0 and are never reused."""
@@ -273,7 +256,7 @@ class ReplayBuffer(PickledByContents, BufferCore):
         engine = self._engine
         counters = engine.counters()
         first, stop = counters["tail"], counters["head"]
-        chunk = self._rows_a_chunk()
+        chunk = epochs.rows_a_chunk(self.fields)
         rewards = np.zeros(stop - first, np.float32)
         for start in range(first, stop, chunk):
             with engine.paused():  # so that no row goes between choosing and reading it
@@ -282,11 +265,6 @@ class ReplayBuffer(PickledByContents, BufferCore):
             if len(ids):
                 rewards[ids - first] = self._check_rewards(fn(batch), len(ids))
         self._set_rewards(first, rewards)
-
-    def _rows_a_chunk(self) -> int:
-        layout = self._engine.layout
-        row_bytes = layout.bytes_for(1, [2 * column.depth for column in layout.obs_columns])
-        return min(max(_RELABEL_BYTES // row_bytes, 1), _RELABEL_ROWS)
 
     @overload
     def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
@@ -368,6 +346,46 @@ class ReplayBuffer(PickledByContents, BufferCore):
     def attach(cls: type[_Self], handle: str) -> _Self:
         """Join a shared buffer, with a random stream of one's own."""
         return cls.__new__(cls)._hold(backing.attach(handle))
+
+    # What `Hooks` declares, and explains.
+
+    def _rehearse(self, ids: Ids, **values: Any) -> None:
+        if "priorities" in values:
+            self._rehearse_priorities(ids, values["priorities"])
+        else:
+            self._update(ids, values.get("reward"), values.get("extras"), True)
+
+    def _sample_goals(self, batch_size: int, **options: Any) -> Any:
+        has_own_rule = type(self).sample is Replay.sample  # type: ignore[comparison-overlap]
+        return None if has_own_rule else super()._sample_goals(batch_size, **options)
+
+    def _wait_to_draw(self, deadline: float) -> float | None:
+        return self._engine.wait_to_draw(deadline)
+
+    def _uncount(self, ids: Ids) -> None:
+        self._engine.uncount(len(ids))
+
+    def _is_stray(self) -> bool:
+        return not self.closed and travel.is_stray(self._engine)
+
+    def _count_writes(self, make_tally: Callable[[], NDArray[Any]]) -> Any:
+        if self.closed or self.shared:
+            return None
+        if self._engine.tally is None:
+            self._engine.count_writes_in(make_tally())
+        return self._engine.tally
+
+    def _mass(self, after: int, across: bool, newest: int | None) -> float:
+        rows = self.capacity if newest is None else min(newest, self.capacity)
+        return contents.drawable_mass(self._engine, after, across, rows)
+
+    def _swap_stream(self, stream: Any) -> Any:
+        old = self._engine.random_state
+        if isinstance(stream, int):
+            self.seed(stream)
+        else:
+            contents.restore_random_state(self._engine, stream)
+        return old
 
     def _capture(self) -> bytes:
         file = io.BytesIO()

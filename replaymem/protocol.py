@@ -121,6 +121,7 @@ class Replay(Protocol):
             terms = values * powers[:-1].reshape(-1, *[1] * (values.ndim - 2))
             return terms.cumsum(1)[ends].astype(values.dtype)
 
+        totals = {name: map_arrays(total, window.extras[name]) for name in self.summed}
         first = self.take(starts, ["obs", "action", "extras"])
         last = self.take(rows[ends], ["next_obs", "terminated", "truncated"])
         return Transitions(
@@ -133,7 +134,7 @@ class Replay(Protocol):
             discount=np.where(last.terminated, 0, powers[steps]).astype(np.float32),
             weight=first.weight,
             ids=starts,
-            extras=first.extras | (map_arrays(total, window.extras) if sums else {}),
+            extras=first.extras | totals,
             steps=steps,
         )
 
@@ -188,9 +189,9 @@ class Hooks:
     These defaults are the answers of a buffer that has none of its own.
     """
 
-    def _rehearse(
-        self, ids: Ids, reward: Any = None, extras: Any = None, priorities: Any = None
-    ) -> None:
+    __slots__ = ()
+
+    def _rehearse(self, ids: Ids, **values: Any) -> None:
         """Refuse what `update` or `update_priorities` would, so that several change or none."""
 
     def _sample_goals(self, batch_size: int, **options: Any) -> Any:
@@ -209,9 +210,8 @@ class Hooks:
         """Whether it is a private copy of a buffer that is still in use."""
         return False
 
-    def _count_writes(self, make_tally: Callable[[], NDArray[Any]]) -> list[NDArray[Any]]:
-        """Arrays in which this process counts from now on the writes that a copy would miss."""
-        return []
+    def _count_writes(self, make_tally: Callable[[], NDArray[Any]]) -> NDArray[Any] | None:
+        """The array in which it counts its writes from now on, if a copy would miss them."""
 
     def _mass(self, after: int, across: bool, newest: int | None) -> float:
         """For a shard: that of all the rows that `sample_ids` would draw among."""
@@ -229,11 +229,10 @@ def hooks(buffer: object) -> Hooks:
     return buffer if isinstance(buffer, Hooks) else _NO_HOOKS
 
 
-def check_replay(name: str, buffer: object) -> None:
-    """It need not be a subclass."""
-    if isinstance(buffer, Hooks):  # one of ours
-        return
-    if lacking := [member for member in _MEMBERS if not hasattr(buffer, member)]:
+def check_replay(name: str, buffer: object, *besides: str) -> None:
+    """It need not be a subclass. `besides` names any further members that it must have."""
+    members = besides if isinstance(buffer, Hooks) else (*_MEMBERS, *besides)
+    if lacking := [member for member in members if not hasattr(buffer, member)]:
         raise TypeError(
             f"{name} must be a ReplayBuffer or another Replay, got {type(buffer).__name__}, "
             f"which has no {lacking[0]}"

@@ -7,23 +7,30 @@ import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from .._util.coerce import to_count
+from .._util.coerce import to_count, to_flag
 from .._util.pytrees import load_torch
 from .._util.waiting import while_waiting
-from ..buffer import ReplayBuffer
+from ..protocol import Replay
+
+_OPTIONS = {
+    "sample": {"n_step", "gamma", "beta"},
+    "sample_sequences": {"length", "pad", "beta"},
+    "sample_windows": {"length", "before", "across", "pad", "fields", "beta"},
+}
 
 
 def prefetch(
-    buffer: ReplayBuffer,
+    buffer: Replay,
     batch_size: int,
     *,
     count: int | None = None,
     ahead: int = 2,
     device: Any = None,
+    windows: bool = False,
     **options: Any,
 ) -> Generator[Any, None, None]:
     """Iterate over batches that a thread draws while the caller works on earlier ones.
@@ -39,16 +46,23 @@ def prefetch(
         How many to keep ready. Each reflects the rows and priorities of that many batches ago.
     device : optional
         Give PyTorch tensors on this device.
+    windows : bool
+        Give the `Steps` of `ReplayBuffer.sample_windows`, which then takes the options.
     **options
         Passed to `ReplayBuffer.sample`, or with ``length=`` to `ReplayBuffer.sample_sequences`.
     """
     if "out" in options:
         raise TypeError("out= cannot be prefetched: the next batch would overwrite the one in use")
-    sample: Any = buffer.sample_sequences if "length" in options else buffer.sample
+    method = "sample_sequences" if "length" in options else "sample"
+    if to_flag("windows", windows):
+        method = "sample_windows"
+        to_count("length", options.get("length"), 1)
+    sample, known = getattr(buffer, method), _OPTIONS[method]
     to_count("batch_size", batch_size)
-    known = {"length", "pad", "beta"} if "length" in options else {"n_step", "gamma", "beta"}
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"{unknown[0]} is not one of the options {', '.join(sorted(known))}")
+    if isinstance(options.get("fields"), Iterator):
+        raise TypeError("fields must be a list: an iterator would serve only the first batch")
 
     total = None if count is None else to_count("count", count)
     ahead = to_count("ahead", ahead, 1, 1024)

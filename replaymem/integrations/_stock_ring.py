@@ -16,6 +16,7 @@ from .._util.nested import map_arrays
 from ..batches import Transitions
 from ..buffer import ReplayBuffer
 from ..fields import Field
+from ..protocol import check_replay
 from ._interventions import intervention, intervention_at, may_intervene, replaced
 
 _STOCK_ARRAYS = {"observations", "next_observations", "actions", "rewards", "timeouts"}
@@ -67,8 +68,7 @@ class StockRing:
         self._adopt(other)
 
     def _adopt(self, other: ReplayBuffer) -> None:
-        if not isinstance(other, ReplayBuffer):
-            raise TypeError(f"buffer must be a replaymem.ReplayBuffer, got {type(other).__name__}")
+        check_replay("buffer", other, "paused", "capacity", "num_envs", "add_vector")
         for name, fits, needed in [
             ("capacity", other.capacity // self.n_envs == self.buffer_size, self._buffer.capacity),
             ("num_envs", other.num_envs >= self.n_envs, self.n_envs),

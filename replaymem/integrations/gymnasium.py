@@ -13,6 +13,7 @@ from .._util.coerce import to_count
 from .._util.nested import map_arrays
 from .._util.optional import needs
 from ..buffer import ReplayBuffer
+from ..protocol import hooks
 from ._interventions import intervention, intervention_at, may_intervene, replaced
 
 with needs("Record", "gymnasium"):
@@ -85,7 +86,7 @@ class Record:
 
     def _refuse_a_copy(self) -> None:
         """Asked at every call, since a wrapper can be forked or pickled after it is built."""
-        if isinstance(self.buffer, ReplayBuffer) and self.buffer._is_stray():
+        if hooks(self.buffer)._is_stray():
             raise ValueError(
                 "this is only a private copy of the buffer, so its steps would never reach the "
                 "original: build the buffer with shared=True and pass it as it is, or put Record "

@@ -9,7 +9,9 @@ from typing import Any
 from .._os.forks import at_fork
 from .._util.optional import needs
 from .._util.pytrees import load_torch
-from ..buffer import ReplayBuffer
+from ..compose.mixture import Mixture
+from ..limit import RateLimit
+from ..protocol import Replay, hooks
 from ._preference_loss import preference_loss
 from ._prefetch import prefetch, this_threads
 
@@ -31,7 +33,7 @@ class ReplayDataset(IterableDataset):
 
     It takes the arguments of `prefetch`. A loader's workers split `count` between them, and draw
     from streams of their own. Unless the buffer is shared, each has a copy from when it started,
-    and raises `RuntimeError` if the original changes.
+    and raises `RuntimeError` if a `ReplayBuffer` in the original changes.
     """
 
     # For each private buffer, its count of writes in shared memory, and that when it was copied.
@@ -39,7 +41,7 @@ class ReplayDataset(IterableDataset):
 
     def __init__(
         self,
-        buffer: ReplayBuffer,
+        buffer: Replay,
         batch_size: int,
         *,
         count: int | None = None,
@@ -55,7 +57,7 @@ class ReplayDataset(IterableDataset):
         count, worker = self.count, get_worker_info()
         if worker is None:
             return prefetch(self.buffer, self.batch_size, count=count, **self._options)
-        if any(buffer.limit is not None for buffer in self._private_buffers()):
+        if any(map(_has_private_limit, _parts(self.buffer))):
             raise ValueError(
                 "a worker's copy of a buffer can never keep to its rate limit; build the buffer "
                 "with shared=True, or use num_workers=0"
@@ -83,13 +85,9 @@ class ReplayDataset(IterableDataset):
         self.__dict__.update(state)
         _datasets.add(weakref.ref(self, _datasets.discard))
 
-    def _private_buffers(self) -> list[ReplayBuffer]:
-        members = getattr(self.buffer, "buffers", [self.buffer])
-        return [b for b in members if isinstance(b, ReplayBuffer) and not (b.closed or b.shared)]
-
     def _note_copy(self) -> None:
-        tallies = [buffer._count_writes(_new_tally) for buffer in self._private_buffers()]
-        self._tallies = tuple((tally.base, int(tally[0])) for tally in tallies)
+        tallies = [hooks(part)._count_writes(_new_tally) for part in _parts(self.buffer)]
+        self._tallies = tuple((each.base, int(each[0])) for each in tallies if each is not None)
 
     def _unless_stale(self, batch: Any) -> Any:
         if any(int(tally) != copied_at for tally, copied_at in self._tallies):
@@ -98,6 +96,17 @@ class ReplayDataset(IterableDataset):
                 "the buffer with shared=True, or use num_workers=0"
             )
         return batch
+
+
+def _parts(buffer: Any) -> list[Any]:
+    """The buffers that a mixture is made of, or else the buffer itself."""
+    if not isinstance(buffer, Mixture):
+        return [buffer]
+    return [part for member in buffer.buffers for part in _parts(member)]
+
+
+def _has_private_limit(buffer: Any) -> bool:
+    return isinstance(getattr(buffer, "limit", None), RateLimit) and not buffer.shared
 
 
 def _new_tally() -> Any:

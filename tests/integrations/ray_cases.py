@@ -16,6 +16,15 @@ from replaymem.integrations.ray import ShardedBuffer
 
 from ..support.buffer_model import as_bytes
 from ..support.helpers import assert_frequencies, pairs, walk
+from ..support.protocol_machine import (
+    ALPHA,
+    CAPACITY,
+    FIELDS,
+    OPTIONS,
+    Lane,
+    Subject,
+    check_protocol,
+)
 from ..support.redis_server import wait_until
 
 pytestmark = pytest.mark.filterwarnings("default")  # Ray has warnings of its own
@@ -193,6 +202,24 @@ def test_a_checkpoint_resumes_the_stream_and_damage_is_refused(buffer, tmp_path)
     next(tmp_path.glob("shard-1*")).write_bytes(b"cut")
     with pytest.raises(ValueError, match="damaged"):
         ShardedBuffer.load(tmp_path)
+
+
+def test_it_keeps_to_the_protocol():
+    options = {"num_envs": 3, "alpha": ALPHA, **OPTIONS}
+    with ShardedBuffer(2 * CAPACITY, *FIELDS, **options) as sharded:
+
+        def emptied():  # new shards would take seconds
+            sharded.clear()
+            return Subject(sharded, [Lane(sharded, env, env % 2) for env in range(3)])
+
+        check_protocol(emptied, examples=8)
+
+
+def test_the_largest_priority_outlasts_a_checkpoint_in_every_shard(buffer, tmp_path):
+    buffer.update_priorities([0], [7])
+    buffer.save(tmp_path / "saved")
+    with ShardedBuffer.load(tmp_path / "saved") as loaded:
+        assert loaded.priorities(loaded.extend([8], [0], [0], [9], [0], env=1)).tolist() == [7]
 
 
 def test_format_1_opens(data):

@@ -322,7 +322,7 @@ def test_preload_scales_actions_as_the_model_does(sb3, ours):
 
 @pytest.mark.parametrize("chunk", [1, 50, 9999])
 def test_preload_keeps_episodes_and_flags(ours, chunk, monkeypatch):
-    monkeypatch.setattr("replaymem.integrations.sb3.preloading._CHUNK_BYTES", chunk)
+    monkeypatch.setattr("replaymem.compose.epochs._CHUNK_BYTES", chunk)
     number, rng = replaymem.Field((), "int64"), np.random.default_rng(0)
     source = replaymem.ReplayBuffer(70, number, number, num_envs=3, extras={"a": number})
     for turn in range(25):  # every state is the same, so only the source knows its episodes

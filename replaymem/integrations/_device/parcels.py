@@ -80,7 +80,7 @@ class Pattern:
     def __init__(self, batch: Any) -> None:
         arrays = arrays_of(batch)
         self.forms: list[Form] = [(array.shape, array.dtype) for array in arrays]
-        self._kind, self._build = type(batch), nester(batch._parts())
+        self._kind, self._build = type(batch), nester(tuple(batch.as_dict().values()))
 
     def holding(self, arrays: list[Any]) -> Any:
         return self._kind(*self._build(iter(arrays)))
@@ -99,4 +99,4 @@ def nester(nested: Any) -> Callable[[Iterator[Any]], Any]:
 
 
 def arrays_of(batch: Any) -> list[Any]:
-    return [array for array in leaves(batch._parts()) if array is not None]
+    return [array for array in leaves(batch.as_dict()) if array is not None]

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from ..._buffer.joined import Joined
 from ..._util.coerce import to_count, to_flag
 from ...buffer import ReplayBuffer
+from ...protocol import Replay, check_replay
 from .mirror import ADVICE
 from .resident import Resident
 from .staged import Stager
 
 if TYPE_CHECKING:
-    from ..._tensor_batches import TensorSteps, TensorTransitions
+    from ..._tensor_batches import TensorSequences, TensorSteps, TensorTransitions
 
 
 class DeviceSampler:
@@ -26,7 +26,7 @@ class DeviceSampler:
 
     Parameters
     ----------
-    buffer : ReplayBuffer, Mixture or ShardedBuffer
+    buffer : Replay
     device : str or torch.device
     resident : bool
         By default, each batch is gathered into pinned memory and sent in one asynchronous copy.
@@ -39,17 +39,14 @@ class DeviceSampler:
         If the mirror does not fit.
     """
 
-    def __init__(
-        self, buffer: ReplayBuffer | Joined, device: Any, *, resident: bool = False
-    ) -> None:
-        if not isinstance(buffer, ReplayBuffer | Joined):
-            raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}")
+    def __init__(self, buffer: Replay, device: Any, *, resident: bool = False) -> None:
+        check_replay("buffer", buffer)
         try:
             self.device = torch.empty(0, device=device).device  # which also says which GPU it is
         except (AssertionError, RuntimeError) as error:
             raise ValueError(f"cannot use the device {device!r}: {error}") from error
         self.buffer, self._resident = buffer, None
-        self._stager = Stager(self.device, isinstance(buffer, ReplayBuffer))
+        self._stager = Stager(self.device)
         if to_flag("resident", resident):
             if not isinstance(buffer, ReplayBuffer):
                 raise ValueError(f"a {type(buffer).__name__} cannot be resident; {ADVICE}")
@@ -90,6 +87,13 @@ class DeviceSampler:
             form, sample = repr([batch_size, length, before, fields]), self.buffer.sample_windows
             steps = self._stager.draw(form, sample, batch_size, length, fields=fields, **options)
         return cast("TensorSteps", steps)
+
+    def sample_sequences(
+        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
+    ) -> TensorSequences:
+        """As `ReplayBuffer.sample_sequences`. They are gathered on the host, even with a mirror."""
+        batch = self.buffer.sample_sequences(batch_size, length, pad, beta)
+        return cast("TensorSequences", self._stager.send(batch))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`, with tensors on any device. It waits for those."""

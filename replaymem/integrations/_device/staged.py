@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,9 +12,9 @@ _MOST_FORMS = 32
 
 
 class Stager:
-    def __init__(self, device: Any, can_fill: bool) -> None:
-        self._device, self._can_fill = device, can_fill
-        self._known: dict[Hashable, tuple[Pattern, Parcel]] = {}
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._known: dict[Hashable, tuple[Pattern, Parcel] | None] = {}
 
     def draw(
         self, form: Hashable, sample: Callable[..., Any], *arguments: Any, **options: Any
@@ -25,9 +26,12 @@ class Stager:
             sample(*arguments, **options, out=pattern.holding(arrays))
             return pattern.holding(parcel.send(block))
         batch = sample(*arguments, **options)
-        pattern = Pattern(batch)
-        if len(self._known) >= _MOST_FORMS:
-            self._known.clear()
-        if self._can_fill:
-            self._known[form] = pattern, Parcel(pattern.forms, self._device)
-        return pattern.holding(send_copies(arrays_of(batch), self._device))
+        if form not in self._known:
+            if len(self._known) >= _MOST_FORMS:
+                self._known.clear()
+            pattern, can_fill = Pattern(batch), "out" in inspect.signature(sample).parameters
+            self._known[form] = (pattern, Parcel(pattern.forms, self._device)) if can_fill else None
+        return self.send(batch)
+
+    def send(self, batch: Any) -> Any:
+        return Pattern(batch).holding(send_copies(arrays_of(batch), self._device))

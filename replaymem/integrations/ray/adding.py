@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._buffer.joined import Joined
 from ..._os.forks import at_fork
 from ..._util.coerce import to_count, to_indexes, to_numbers
 from ..._util.nested import map_arrays
 from ...buffer import ReplayBuffer
+from ...compose.joined import Joined
 from .cluster import Cluster
-from .shard import Added, Ceiling
+from .shard import Added
 
 
 class _Writer(threading.local):
@@ -52,11 +52,11 @@ class ShardedAdding(Joined):
         self._level_ceilings({shard: reply.ceiling for shard, reply in added.items()})
         return added
 
-    def _level_ceilings(self, ceilings: Mapping[int, Ceiling | None]) -> None:
+    def _level_ceilings(self, ceilings: Mapping[int, float | None]) -> None:
         """Tell the other shards of the largest priority that these have seen."""
         if top := max(filter(None, ceilings.values()), default=None):
             lower = [shard for shard in range(self._count) if ceilings.get(shard) != top]
-            self._cluster.call_living("raise_ceiling", dict.fromkeys(lower, top))
+            self._cluster.call_living("raise_ceiling", dict.fromkeys(lower, (top,)))
 
     def add(
         self,

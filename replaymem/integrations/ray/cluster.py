@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..._buffer.joined import Calls
 from ..._options import spec
 from ..._util.optional import needs
 from . import checkpoints, shard
@@ -18,6 +16,9 @@ from . import checkpoints, shard
 with needs("ShardedBuffer", "ray"):
     import ray
     from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+Calls = Mapping[int, Sequence[Any]]  # the arguments for each shard that is called
 
 _ACTOR_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 _RETRIES = 3  # outlasts a hiccup of the network, but not a shard that has nowhere to restart
@@ -47,6 +48,10 @@ class Cluster:
         self.name, self.count = secrets.token_hex(16), count
         self._methods: dict[tuple[int, int], Any] = {}
         self._probes: dict[int, Any] = {}  # a call that waits for each shard that is down
+        # On this node, it is lost only with the builder, whose end is the buffer's anyway.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        notebook = ray.remote(shard.Notebook).options(num_cpus=0, scheduling_strategy=here)
+        self._notebook: Any = notebook.remote()
         if checkpoint is not None:
             self.restore_from(checkpoint)
         for_ray = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
@@ -56,7 +61,8 @@ class Cluster:
                 key: max(portion(options[key], count, number), 1)
                 for key in ["capacity", "num_envs"]
             }
-            self._actors.append(kind.remote(self.name, number, count, options | own, word))
+            actor = kind.remote(self.name, self._notebook, number, count, options | own, word)
+            self._actors.append(actor)
         try:
             ray.get(list(self._send("span", dict.fromkeys(range(count), ()), -1).values()))
         except RayActorError as error:
@@ -65,7 +71,7 @@ class Cluster:
 
     def restore_from(self, folder: Path) -> None:
         files = checkpoints.read_manifest(folder)["files"]
-        shard.remember(f"{self.name}/checkpoint", json.dumps([str(folder), files]))
+        ray.get(self._notebook.write.remote("checkpoint", (folder, files)))
 
     def _send(
         self, method: str, calls: Calls, retries: int, anyway: bool = False
@@ -124,9 +130,8 @@ class Cluster:
     def stop(self) -> None:
         actors, self._actors = self._actors, []
         if actors and ray.is_initialized():
-            for actor in actors:
+            for actor in [*actors, self._notebook]:
                 ray.kill(actor)
-            shard.forget(self.name)
 
 
 def _reply(sent: Any) -> Any:

@@ -12,20 +12,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..._buffer import epochs
-from ..._buffer.joined import Calls, Need, merge
 from ..._options import spec
 from ..._util.apportion import apportion
-from ..._util.coerce import to_count, to_flag, to_real, to_seed
+from ..._util.coerce import to_count, to_flag, to_real, to_rewards, to_seed
 from ..._util.errors import NothingToDrawError
 from ..._util.interrupts import holding
 from ...batches import Transitions
 from ...buffer import Fields, ReplayBuffer
+from ...compose import epochs
+from ...compose.joined import Calls, Need, merge, total_stats
+from ...protocol import importance_weights
 from . import checkpoints
 from .adding import ShardedAdding
 from .cluster import Cluster, shard_seeds
 
 _MAX_SHARDS = 1024
+_DEFAULTS = {
+    "extras": None,
+    "num_envs": 1,
+    "frame_stack": 1,
+    "stack_axis": 0,
+    "alpha": None,
+    "compress": False,
+}
 
 
 class ShardedBuffer(ShardedAdding):
@@ -60,13 +69,13 @@ class ShardedBuffer(ShardedAdding):
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        if local := [name for name in ["shared", "directory", "limit"] if options.get(name)]:
+        if local := [name for name in ["shared", "directory", "limit"] if options.pop(name, None)]:
             raise ValueError(
                 f"{local[0]}= is for one machine, and a ShardedBuffer does not take it"
             )
         shards = to_count("shards", shards, 1, _MAX_SHARDS)
         allow_loss = to_flag("allow_loss", allow_loss)
-        self._spec = ReplayBuffer(1, obs, action, **options)._spec
+        self._spec = spec.draw_up(1, obs, action, **_DEFAULTS | options)
         self._spec["capacity"] = to_count("capacity", capacity, shards)
         sequence = to_seed(seed)
         self._prepare(np.random.default_rng(sequence.spawn(1)[0]))
@@ -139,14 +148,13 @@ class ShardedBuffer(ShardedAdding):
         return self._cluster.count
 
     def _ask(self, method: str, calls: Calls) -> dict[int, Any]:
-        return self._cluster.call(method, calls)
+        kind = "change" if method in ["update", "_rehearse"] else "read"
+        return self._cluster.call(kind, {shard: (method, *call) for shard, call in calls.items()})
 
-    def _prioritize(self, calls: Calls, rehearses: bool) -> None:
-        self._checker._rehearse_priorities([], [])
-        own = {shard: (*call, rehearses) for shard, call in calls.items()}
-        ceilings = self._cluster.call_living("update_priorities", own)
-        if not rehearses:
-            self._level_ceilings(ceilings)
+    def _prioritize(self, method: str, calls: Calls) -> None:
+        self._checker.update_priorities([], [])  # refused without priorities
+        own = {shard: (method, *call) for shard, call in calls.items()}
+        self._level_ceilings(self._cluster.call_living("change", own))
 
     def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
         # Two threads that sent a shard the same stream would get the same rows.
@@ -186,19 +194,19 @@ class ShardedBuffer(ShardedAdding):
             for shard, count in (wanted or {max(found, key=found.__getitem__): 0}).items():
                 own = options | {"newest": needs[shard].newest} if "newest" in options else options
                 calls[shard] = method, count, own, self._own_streams.get(shard)
-            parts = self._cluster.call_living("draw_with", calls)
+            parts = self._cluster.call_living("draw", calls)
             if all(parts.get(shard) for shard in calls):
                 break
         self._own_streams |= {shard: part.stream for shard, part in parts.items() if part.stream}
-        batch = merge([part.batch for part in parts.values()], shards)
-        (drawn,) = merge([(part.masses,) for part in parts.values()], shards)
-        batch.weight = ((drawn.min(initial=np.inf) / drawn) ** beta).astype(np.float32)
+        batch = merge([self._named(shard, part.batch) for shard, part in parts.items()], shards)
+        drawn = merge([part.masses for part in parts.values()], shards)
+        batch.weight = importance_weights(drawn, beta)
         return batch
 
     def ids(self) -> NDArray[np.int64]:
         """The live ids: each shard's in turn, oldest first. They are not consecutive."""
-        spans = self._cluster.call_all("span")
-        return np.concatenate([np.arange(start, stop, self.shards) for start, stop in spans])
+        spans = enumerate(self._cluster.call_all("span"))
+        return np.concatenate([np.arange(*span) * self.shards + shard for shard, span in spans])
 
     def epoch(
         self, batch_size: int, *, shuffle: bool = True, n_step: int = 1, gamma: float = 0.99
@@ -207,7 +215,7 @@ class ShardedBuffer(ShardedAdding):
 
         def still_live(ids: NDArray[np.int64]) -> NDArray[np.int64]:
             oldest = np.array([start for start, _ in self._cluster.call_all("span")])
-            return np.extract(ids >= oldest[ids % self.shards], ids)
+            return np.extract(ids // self.shards >= oldest[ids % self.shards], ids)
 
         return epochs.begin(
             self, batch_size, shuffle, n_step, gamma, still_live, lambda: self._stream
@@ -215,25 +223,22 @@ class ShardedBuffer(ShardedAdding):
 
     def relabel(self, fn: Callable[[Transitions], ArrayLike]) -> None:
         """As `ReplayBuffer.relabel`. The rows come here for `fn` to see."""
-        changes, reach = {}, self._checker._rows_a_chunk() * self.shards
+        changes, reach = {}, epochs.rows_a_chunk(self.fields)
         for shard, (first, stop) in enumerate(self._cluster.call_all("span")):
-            rewards = np.zeros((stop - first) // self.shards, np.float32)
+            rewards = np.zeros(stop - first, np.float32)
             for start in range(first, stop, reach):
                 chunk = {shard: (start, min(start + reach, stop))}
                 batch = self._cluster.call("live_between", chunk)[shard]
-                if len(places := (batch.ids - first) // self.shards):
-                    rewards[places] = self._checker._check_rewards(fn(batch), len(places))
+                if len(places := batch.ids - first):
+                    given = fn(self._named(shard, batch))
+                    rewards[places] = to_rewards("reward", given, len(places))
             changes[shard] = first, rewards
         self._cluster.call("set_rewards", changes)
 
     def stats(self) -> dict[str, Any]:
         """As `ReplayBuffer.stats`, over all shards, and with how many `restarts` they have had."""
         calls = dict.fromkeys(range(self.shards), ())
-        parts = list(self._cluster.call("stats", calls, anyway=True).values())
-        return {
-            key: (max if key == "max_priority" else sum)(part[key] for part in parts)
-            for key in parts[0]
-        }
+        return total_stats(list(self._cluster.call("stats", calls, anyway=True).values()))
 
     def __len__(self) -> int:
         return sum(part["size"] for part in self._cluster.call_all("stats"))

@@ -13,6 +13,7 @@ from ..._util.coerce import to_count, to_real
 from ..._util.optional import needs
 from ...batches import Transitions
 from ...buffer import ReplayBuffer as _Buffer
+from ...protocol import Replay, check_replay, pause
 from .._stock_ring import StockRing
 from .preloading import copy_episodes
 
@@ -173,7 +174,7 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         super()._adopt(other)
         self._last_reset, self._scaled_until = None, 0
 
-    def preload(self, source: _Buffer, *, actions: Literal["env", "scaled"] = "env") -> None:
+    def preload(self, source: Replay, *, actions: Literal["env", "scaled"] = "env") -> None:
         """Add every step of another buffer, such as a dataset of demonstrations.
 
         Episodes and flags are kept, and of the extras and observed keys those that this buffer
@@ -181,7 +182,7 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
 
         Parameters
         ----------
-        source : replaymem.ReplayBuffer
+        source : replaymem.Replay
         actions : "env" or "scaled"
             What the source holds. An environment's continuous actions are scaled to ±1, as SAC
             and TD3 store them.
@@ -193,9 +194,9 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         """
         if actions not in ("env", "scaled"):
             raise ValueError(f"actions must be 'env' or 'scaled', got {actions!r}")
-        if isinstance(source, _Buffer):  # it refuses this read if its steps form no episodes
-            with source.paused():
-                source.get(source.ids()[:1], self.n_steps)
+        check_replay("source", source)
+        with pause(source):  # it refuses this read if its steps form no episodes
+            source.get(source.ids()[:1], self.n_steps)
         is_checked = self._scaled_until == self._head() or not len(self._buffer)
         copy_episodes(source, self._buffer, self._scaled if actions == "env" else np.asarray)
         if is_checked:

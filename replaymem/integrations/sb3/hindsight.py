@@ -12,7 +12,7 @@ from stable_baselines3 import her
 from ..._util.coerce import to_count, to_flag, to_stored
 from ..._util.nested import map_arrays
 from ...batches import Transitions
-from ...goals import hindsight
+from ...compose.hindsight import hindsight
 from .buffer import ReplayBuffer
 
 _STRATEGIES = ["future", "final", "episode"]

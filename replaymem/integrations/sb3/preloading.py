@@ -10,24 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.nested import leaves, map_arrays
+from ..._util.nested import map_arrays
 from ...buffer import ReplayBuffer
+from ...compose.epochs import rows_a_chunk
 from ...fields import Field
+from ...protocol import Replay, pause
 
-_CHUNK_BYTES = 16 << 20
 Scaling = Callable[[NDArray[Any]], NDArray[Any]]
 
 
-def copy_episodes(source: ReplayBuffer, target: ReplayBuffer, scale: Scaling) -> None:
+def copy_episodes(source: Replay, target: ReplayBuffer, scale: Scaling) -> None:
     """Whole or not at all. They become episodes of the target's first environment."""
-    if not isinstance(source, ReplayBuffer):
-        raise TypeError(
-            f"source must be a replaymem.ReplayBuffer, as from datasets.load, got "
-            f"{type(source).__name__}"
-        )
     if source is target:
         raise ValueError("a buffer cannot be preloaded from itself")
-    with source.paused():
+    with pause(source):
         if (count := len(source)) > target.capacity:
             raise ValueError(f"{count:,} steps do not fit in a buffer of {target.capacity:,}")
         if count:
@@ -36,12 +32,11 @@ def copy_episodes(source: ReplayBuffer, target: ReplayBuffer, scale: Scaling) ->
             _copy(source, target, scale)
 
 
-def _copy(source: ReplayBuffer, target: ReplayBuffer, scale: Scaling) -> None:
+def _copy(source: Replay, target: ReplayBuffer, scale: Scaling) -> None:
     where, fields = source.locate(ids := source.ids()), target.fields
-    order = np.argsort(where.episode, kind="stable")
+    order = np.lexsort([where.step, where.episode])
     ids, is_last = ids[order], where.after[order] == 0
-    row_bytes = sum(f.dtype.itemsize * int(np.prod(f.shape)) for f in leaves(source.fields))
-    chunk = max(_CHUNK_BYTES // max(row_bytes, 1), 1)
+    chunk = rows_a_chunk(source.fields)
     for first in range(0, len(ids), chunk):
         steps, last = source.take(ids[first : first + chunk]), is_last[first : first + chunk]
         columns = (

@@ -1,26 +1,38 @@
 """Several buffers that answer as one: what `Mixture` and `ShardedBuffer` have in common.
 
-An id modulo the number of members is its member's number. A subclass says how to reach the members,
-and how to share a draw out among them.
+Row `r` of member `n` has the id ``r * count + n``. A subclass says how to reach the members, and
+how to share a draw out among them.
 """
 
 from __future__ import annotations
 
-import abc
+import dataclasses
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._util.coerce import brief, to_count, to_flag, to_indexes, to_numbers, to_stored, to_walks
+from .._util.batching import Arrays
+from .._util.coerce import (
+    brief,
+    to_count,
+    to_flag,
+    to_id_list,
+    to_indexes,
+    to_numbers,
+    to_stored,
+    to_walks,
+)
 from .._util.nested import map_arrays, tuple_like
 from ..batches import Locations, Sequences, Steps, Transitions
 from ..fields import Field
-from .members import Ids
+from ..protocol import Hooks, Ids, Replay
+from .hindsight import draw_goals
 
-Calls = Mapping[int, Sequence[Any]]  # the arguments for each member that is called
+Calls = Mapping[int, tuple[Ids, dict[str, Any]]]  # for each member, its own ids and the keywords
 
 _MOST = 2**31 - 1
 _REWARD = Field((), "float32")
@@ -34,33 +46,33 @@ class Need(NamedTuple):
     newest: int | None = None
 
 
-class Joined(abc.ABC):
-    @property
-    @abc.abstractmethod
-    def fields(self) -> dict[str, Any]:
-        """The fields of its transitions, under the keys obs, action and extras."""
+@dataclasses.dataclass(slots=True, eq=False)
+class _Anchors(Arrays[Any]):
+    """What `sample_ids` gives, as a batch."""
 
+    ids: NDArray[np.int64]
+    weight: NDArray[np.float32]
+
+
+class Joined(Hooks, Replay):
     @property
-    @abc.abstractmethod
+    @abstractmethod
     def _count(self) -> int: ...
 
-    @abc.abstractmethod
+    @abstractmethod
     def _ask(self, method: str, calls: Calls) -> dict[int, Any]:
-        """Call a method of each `Member` that is named, and return the replies in that order."""
+        """Call a method that takes ids, or `_rehearse`, of each member that is named."""
 
-    @abc.abstractmethod
+    @abstractmethod
+    def _prioritize(self, method: str, calls: Calls) -> None:
+        """The same for `update_priorities` and its rehearsal, which may pass some members by."""
+
+    @abstractmethod
     def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
-        """One batch from the members' `draw`."""
+        """One batch from what `draw` gives for the members."""
 
-    @abc.abstractmethod
-    def _prioritize(self, calls: Calls, rehearses: bool) -> None:
-        """Call the members' `update_priorities`."""
-
-    def _is_empty(self) -> bool:
-        return not self
-
-    def _uncount(self, ids: Ids) -> None:  # noqa: B027
-        """As `ReplayBuffer._uncount`, if its members can have rate limits."""
+    def _named(self, number: int, reply: Any) -> Any:
+        return renumbered(reply, self._count, number)
 
     def sample(
         self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
@@ -118,48 +130,44 @@ class Joined(abc.ABC):
         return drawn.ids, drawn.weight
 
     def _sample_goals(self, batch_size: int, **options: Any) -> Any:
-        return self._draw("_sample_goals", _size(batch_size), Need(), options)
+        return self._draw("goals", _size(batch_size), Need(), options)
 
-    def _split(self, ids: Ids, values: tuple[Any, ...] = (), *others: Any) -> Calls:
-        """Each member's ids and values, and then `others`. Some member is always named."""
-        flat = ids.ravel()
-        members = flat % self._count
+    def _split(self, ids: Ids, values: dict[str, Any], **options: Any) -> Calls:
+        """Each member's ids and `values`, and all the `options`. Some member is always named."""
+        rows, members = np.divmod(ids.ravel(), self._count)
 
-        def rows(array: Any, own: NDArray[np.bool_]) -> Any:
+        def part(array: Any, own: NDArray[np.bool_]) -> Any:
             if array is None:
                 return None
-            return array.reshape(len(flat), *array.shape[ids.ndim :])[own]
+            return array.reshape(len(rows), *array.shape[ids.ndim :])[own]
 
         calls = {}
         for number in np.unique(members).tolist() or [0]:
             own = members == number
-            calls[number] = (flat[own], *map_arrays(lambda a, o=own: rows(a, o), values), *others)
+            calls[number] = rows[own], map_arrays(lambda a, o=own: part(a, o), values) | options
         return calls
 
-    def _read(self, method: str, ids: Ids, values: tuple[Any, ...], *others: Any) -> Any:
-        replies = self._ask(method, self._split(ids, values, *others))
-        return merge(list(replies.values()), ids % self._count)
+    def _read(self, method: str, ids: Ids, values: dict[str, Any], **options: Any) -> Any:
+        replies = self._ask(method, self._split(ids, values, **options))
+        return merge([self._named(n, replies[n]) for n in sorted(replies)], ids % self._count)
 
     def get(self, ids: ArrayLike, n_step: int = 1, gamma: float = 0.99) -> Transitions:
         """As `ReplayBuffer.get`."""
-        wanted = to_indexes("ids", ids)
-        if wanted.ndim != 1:
-            raise ValueError(f"ids has shape {wanted.shape}, expected (count,)")
-        batch: Transitions = self._read("read", wanted, (), "get", n_step, gamma)
+        batch: Transitions = self._read("get", to_id_list(ids), {}, n_step=n_step, gamma=gamma)
         return batch
 
     def take(
         self, ids: ArrayLike, fields: Iterable[Any] | None = None, *, mask: ArrayLike | None = None
     ) -> Steps:
         """As `ReplayBuffer.take`."""
-        steps: Steps = self._read("read", to_indexes("ids", ids), (), "take", _listed(fields))
+        steps: Steps = self._read("take", to_indexes("ids", ids), {}, fields=_listed(fields))
         if mask is not None:
             steps.mask = to_stored("mask", mask, steps.ids.shape, np.dtype(bool))
         return steps
 
     def locate(self, ids: ArrayLike) -> Locations:
         """As `ReplayBuffer.locate`."""
-        where: Locations = self._read("locate", to_indexes("ids", ids), ())
+        where: Locations = self._read("locate", to_indexes("ids", ids), {})
         return where
 
     def walk(
@@ -167,8 +175,13 @@ class Joined(abc.ABC):
     ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """As `ReplayBuffer.walk`. A walk stays in the buffer that it starts in."""
         starts, moves = to_walks(ids, offsets)
-        rows, valid = self._read("walk", starts, (moves,), across)
+        rows, valid = self._read("walk", starts, {"offsets": moves}, across=across)
         return rows, valid
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """As `ReplayBuffer.priorities`."""
+        found: NDArray[np.float64] = self._read("priorities", to_indexes("ids", ids), {})
+        return found
 
     def update(
         self,
@@ -178,27 +191,16 @@ class Joined(abc.ABC):
         extras: Mapping[str, Any] | None = None,
     ) -> int:
         """As `ReplayBuffer.update`."""
-        self._update(ids, reward, extras, rehearses=True)
-        return self._update(ids, reward, extras, rehearses=False)
-
-    def _update(self, ids: ArrayLike, reward: Any, extras: Any, rehearses: bool) -> int:
         named = to_indexes("ids", ids)
-        values = (
-            None if reward is None else _arrays("reward", _REWARD, reward, named.shape),
-            _arrays("extras", self.fields["extras"], extras, named.shape),
-        )
-        return sum(self._ask("update", self._split(named, values, rehearses)).values())
+        values = {
+            "reward": None if reward is None else _arrays("reward", _REWARD, reward, named.shape),
+            "extras": _arrays("extras", self.fields["extras"], extras, named.shape),
+        }
+        self._rehearse(named, **values)
+        return sum(self._ask("update", self._split(named, values)).values())
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """As `ReplayBuffer.update_priorities`."""
-        calls = self._priorities(ids, priorities)
-        self._prioritize(calls, rehearses=True)
-        self._prioritize(calls, rehearses=False)
-
-    def _rehearse_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        self._prioritize(self._priorities(ids, priorities), rehearses=True)
-
-    def _priorities(self, ids: ArrayLike, priorities: ArrayLike) -> Calls:
         named = to_indexes("ids", ids)
         values = to_stored("priorities", priorities, named.shape, np.dtype(np.float64))
         if (bad := ~(np.isfinite(values) & (values >= 0))).any():
@@ -206,13 +208,47 @@ class Joined(abc.ABC):
                 f"priorities must be finite and not negative, got {values[bad][0]} "
                 f"for id {named[bad][0]}"
             )
-        return self._split(named, (values,))
+        calls = self._split(named, {"priorities": values})
+        self._prioritize("_rehearse", calls)
+        self._prioritize("update_priorities", calls)
+
+    def _rehearse(self, ids: Ids, **values: Any) -> None:
+        ask = self._prioritize if "priorities" in values else self._ask
+        ask("_rehearse", self._split(ids, values))
+
+
+def draw(member: Replay, method: str, size: int, options: dict[str, Any]) -> Any:
+    """One member's part of a draw, as a batch."""
+    if method == "goals":
+        return draw_goals(member, size, **options)
+    drawn = getattr(member, method)(size, **options)
+    return _Anchors(*drawn) if method == "sample_ids" else drawn
+
+
+def renumbered(reply: Any, stride: int, first: int) -> Any:
+    """What a read or a draw gave, with ``id * stride + first`` in place of each id."""
+    if isinstance(reply, tuple):  # a walk
+        return reply[0] * stride + first, reply[1]
+    if isinstance(reply, Locations):
+        reply.episode = reply.episode * stride + first
+    elif isinstance(reply, Arrays):
+        reply.ids = reply.ids * stride + first  # type: ignore[attr-defined]
+    return reply
+
+
+def total_stats(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of the counts that every member keeps."""
+    return {
+        key: (max if key == "max_priority" else sum)(part[key] for part in parts)
+        for key in parts[0]
+        if all(key in part for part in parts)
+    }
 
 
 def merge(replies: list[Any], members: NDArray[Any]) -> Any:
     """Put each member's rows at the places where `members` has its number.
 
-    The replies are batches or tuples, in the order of those numbers.
+    The replies are batches, tuples or arrays, in the order of those numbers.
     """
     places = np.argsort(members, axis=None, kind="stable")
 
@@ -225,9 +261,9 @@ def merge(replies: list[Any], members: NDArray[Any]) -> Any:
             start += len(part)
         return out.reshape((*np.shape(members), *out.shape[1:]))
 
-    if isinstance(replies[0], tuple):
-        return map_arrays(in_order, *replies)
-    return type(replies[0])(*map_arrays(in_order, *(batch._parts() for batch in replies)))
+    if isinstance(replies[0], Arrays):
+        return type(replies[0])(**map_arrays(in_order, *(batch.as_dict() for batch in replies)))
+    return map_arrays(in_order, *replies)
 
 
 def _size(batch_size: int) -> int:

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._util.coerce import to_count, to_flag
+from .._util.nested import leaves
 from ..batches import Transitions
-
-Ids = NDArray[np.int64]
+from ..protocol import Ids, Replay
 
 _FEWEST_CHECKED = 1024  # ids at a time, so that a long run of evicted ones is soon passed
+_CHUNK_BYTES = 32 << 20
+_CHUNK_ROWS = 4096  # modest, since a model is often run on each chunk
+
+
+def rows_a_chunk(fields: dict[str, Any]) -> int:
+    """How many to read at a time, in a pass whose caller names no batch size."""
+    arrays = leaves((fields, fields["obs"]))
+    row_bytes = sum(field.dtype.itemsize * math.prod(field.shape) for field in arrays)
+    return min(_CHUNK_BYTES // (row_bytes or 1) or 1, _CHUNK_ROWS)
 
 
 def begin(
-    buffer: Any,
+    buffer: Replay,
     batch_size: int,
     shuffle: bool,
     n_step: int,

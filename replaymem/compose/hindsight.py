@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._buffer.joined import Joined
-from ._util.coerce import brief, to_stored
-from ._util.nested import map_arrays
-from .batches import Transitions
-from .buffer import ReplayBuffer
+from .._util.coerce import brief, to_real, to_rewards, to_stored
+from .._util.nested import map_arrays
+from ..batches import Transitions, WithGoals
+from ..protocol import Replay, check_replay, hooks, pause
 
 Key = str | int | tuple[str | int, ...]
 
+_STRATEGIES = ["future", "final", "episode"]
+
 
 def hindsight(
-    buffer: ReplayBuffer | Joined,
+    buffer: Replay,
     batch_size: int,
     reward_fn: Callable[[Any, Any], ArrayLike],
     *,
@@ -39,7 +40,7 @@ def hindsight(
 
     Parameters
     ----------
-    buffer : ReplayBuffer, Mixture or ShardedBuffer
+    buffer : Replay
     batch_size : int
     reward_fn : callable
         ``reward_fn(next_obs[achieved], goal)`` gets the rows that have new goals, and returns one
@@ -59,17 +60,15 @@ def hindsight(
     gamma, beta : float
         As for `ReplayBuffer.sample`.
     """
-    if not isinstance(buffer, ReplayBuffer | Joined):
-        raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}")
+    check_replay("buffer", buffer)
     if not callable(reward_fn):
         raise TypeError(f"reward_fn must be a function, got {brief(reward_fn)}")
     if not (terminated_fn is None or callable(terminated_fn)):
         raise TypeError(f"terminated_fn must be a function or None, got {brief(terminated_fn)}")
     goal, achieved = (key if isinstance(key, tuple) else (key,) for key in [goal, achieved])
     _check_keys(buffer.fields["obs"], goal, achieved)
-    drawn = buffer._sample_goals(
-        batch_size, strategy=strategy, share=share, achieved=achieved, gamma=gamma, beta=beta
-    )
+    options = {"strategy": strategy, "share": share, "gamma": gamma, "beta": beta}
+    drawn = draw_goals(buffer, batch_size, achieved=achieved, **options)
     try:
         if len(rows := drawn.picked.nonzero()[0]):
             reached = _rows_of(rows, drawn.next_obs, achieved)
@@ -79,11 +78,35 @@ def hindsight(
                 at_old, at_new = (_check_flags(terminated_fn(reached, g), rows) for g in [old, new])
                 drawn.terminated[rows] = ends = at_new | (drawn.terminated[rows] & ~at_old)
                 drawn.discount[rows] = np.where(ends, 0, gamma)
-            drawn.reward[rows] = _check_rewards(reward_fn(reached, new), len(rows))
+            rewards = reward_fn(reached, new)
+            drawn.reward[rows] = to_rewards("reward_fn's result", rewards, len(rows))
     except BaseException:
-        buffer._uncount(drawn.ids)
+        hooks(buffer)._uncount(drawn.ids)
         raise
-    return Transitions(*drawn._parts()[:-2])
+    *transitions, _, _ = drawn.as_dict().values()
+    return Transitions(*transitions)
+
+
+def draw_goals(buffer: Replay, batch_size: int, **options: Any) -> WithGoals:
+    drawn: WithGoals | None = hooks(buffer)._sample_goals(batch_size, **options)
+    return _find_goals(buffer, batch_size, **options) if drawn is None else drawn
+
+
+def _find_goals(
+    buffer: Replay, size: int, strategy: str, share: float, achieved: Any, **options: Any
+) -> WithGoals:
+    """A buffer's own stream is out of reach, so the goals come from NumPy's global one."""
+    if strategy not in _STRATEGIES:
+        raise ValueError(f"strategy must be one of {_STRATEGIES}, got {strategy!r}")
+    share = to_real("share", share, 1)
+    with pause(buffer):
+        batch = buffer.sample(size, **options)
+        where = buffer.locate(batch.ids)
+        earliest: Any = {"future": 0, "final": where.after, "episode": -where.before}[strategy]
+        rows, _ = buffer.walk(batch.ids, np.random.randint(earliest, where.after + 1))
+        reached = buffer.take(rows, [("next_obs", *achieved)]).next_obs
+    picked = np.random.permutation(size) < int(share * size + np.random.random())
+    return WithGoals(**batch.as_dict(), reached=reached, picked=picked)
 
 
 def _rows_of(rows: NDArray[Any], nested: Any, path: tuple[Any, ...]) -> Any:
@@ -105,13 +128,6 @@ def _give_goals(
 
 def _check_flags(result: ArrayLike, rows: NDArray[Any]) -> NDArray[np.bool_]:
     return to_stored("terminated_fn's result", result, rows.shape, np.dtype(bool))
-
-
-def _check_rewards(result: ArrayLike, count: int) -> NDArray[np.float32]:
-    rewards = to_stored("reward_fn's result", result, (count,), np.dtype(np.float32))
-    if not (finite := np.isfinite(rewards)).all():
-        raise ValueError(f"reward_fn's result must be finite, got {rewards[~finite][0]}")
-    return rewards
 
 
 def _at(nested: Any, path: tuple[Any, ...]) -> Any:

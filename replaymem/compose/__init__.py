@@ -1,0 +1,1 @@
+"""What is made of any `Replay`: mixtures, hindsight and epochs."""

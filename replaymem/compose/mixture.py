@@ -1,0 +1,230 @@
+"""`Mixture`: batches that take a fixed share of their rows from each of several buffers."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._util.coerce import brief, to_finite, to_indexes, to_seed
+from .._util.errors import NothingToDrawError
+from .._util.nested import map_arrays
+from ..protocol import Hooks, Ids, Replay, check_replay, hooks
+from .joined import Calls, Joined, Need, draw, total_stats
+
+_FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 10 tie as written
+
+
+class Mixture(Joined):
+    """Draws a fixed share of every batch from each of several buffers with the same fields.
+
+    The counts follow the shares, and the rows lie in the members' order. Fractions of a row carry
+    over to later batches. An empty member's share goes to the others. Weights are each member's
+    own. Add to the members themselves.
+
+    A mixture has ids of its own, which its methods take. `update_priorities` skips the members that
+    have no priorities.
+
+    Parameters
+    ----------
+    buffers : list of Replay
+    shares : list of float, optional
+        They need not sum to 1. The default is equal shares.
+
+    Examples
+    --------
+    >>> from replaymem import Field, ReplayBuffer
+    >>> demos, online = (ReplayBuffer(9, Field((), "int8"), Field((), "int8")) for _ in range(2))
+    >>> demos.add(1, 0, 0.0, 1, True)
+    >>> online.add(2, 0, 0.0, 2, True)
+    >>> Mixture([demos, online], shares=[0.25, 0.75]).sample(4).obs.tolist()
+    [1, 2, 2, 2]
+    """
+
+    _owed: tuple[float, ...] = ()  # the fractions of a row that each member is behind its share
+
+    def __init__(self, buffers: Iterable[Replay], shares: ArrayLike | None = None) -> None:
+        if not isinstance(buffers, Iterable):
+            raise TypeError(f"buffers must be a list of buffers, got {type(buffers).__name__}")
+        self._buffers = tuple(buffers)
+        _check_alike(self._buffers)
+        self.shares = np.ones(self._count) if shares is None else shares
+
+    @property
+    def buffers(self) -> tuple[Any, ...]:
+        """The members."""
+        return self._buffers
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each member's share of a batch. It can be assigned."""
+        return self._shares[0]
+
+    @shares.setter
+    def shares(self, shares: ArrayLike) -> None:
+        values = to_finite("shares", shares)
+        if values.shape != (self._count,) or values.min() < 0 or not values.any():
+            raise ValueError(
+                f"shares must be {self._count} numbers, none negative and not all 0, "
+                f"got {reprlib.repr(shares)}"
+            )
+        exact = [Fraction(share) for share in (values / values.max()).tolist()]
+        plain = [share.limit_denominator(_FINEST_SHARE) or share for share in exact]
+        unit = math.lcm(*(share.denominator for share in plain))
+        self._shares = tuple(values.tolist()), [int(share * unit) for share in plain]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The first member's fields, under the keys obs, action and extras."""
+        return self._buffers[0].fields
+
+    @property
+    def alpha(self) -> float | None:
+        """That of the first member that has priorities, or None."""
+        return next((of.alpha for of in self._buffers if of.alpha is not None), None)
+
+    @property
+    def summed(self) -> tuple[str, ...]:
+        """The names of the extras that n-step windows sum."""
+        return self._buffers[0].summed
+
+    @property
+    def _count(self) -> int:
+        return len(self._buffers)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._buffers))
+
+    def ids(self) -> NDArray[np.int64]:
+        """The live ids: each member's in turn."""
+        return np.concatenate([of.ids() * self._count + n for n, of in enumerate(self._buffers)])
+
+    def stats(self) -> dict[str, Any]:
+        """As `ReplayBuffer.stats`, over all members, of the counts that every one keeps."""
+        return total_stats([buffer.stats() for buffer in self._buffers])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self._buffers)}, shares={list(self.shares)})"
+
+    def seed(self, seed: int | None) -> None:
+        """Restart each member's random stream, from a seed of its own that follows from `seed`."""
+        generator = np.random.default_rng(to_seed(seed))
+        for buffer in self._buffers:
+            buffer.seed(int(generator.integers(2**63)))
+        # From a random point, or a loader's short-lived workers would never reach a rare member.
+        owed = generator.random(self._count) - 0.5
+        owed[np.argmax(self.shares)] -= owed.sum()
+        self._owed = tuple(owed.tolist())
+
+    def split(self, ids: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each of the mixture's ids, the number of its member and that member's own id."""
+        named = to_indexes("ids", ids)
+        if named.min(initial=0) < 0:
+            raise ValueError(f"ids holds {named.min()}, which was never issued")
+        return named % self._count, named // self._count
+
+    def _ask(self, method: str, calls: Calls) -> dict[int, Any]:
+        replies = {}
+        # A member that cannot rehearse a change goes first, so that its refusal changes no other.
+        for number in sorted(calls, key=lambda n: isinstance(self._buffers[n], Hooks)):
+            buffer, (ids, options) = self._buffers[number], calls[number]
+            try:
+                if method == "_rehearse" and not isinstance(buffer, Hooks):
+                    buffer.update(ids)  # of nothing, which at least checks the ids
+                else:
+                    replies[number] = getattr(buffer, method)(ids, **options)
+            except ValueError as error:
+                raise _in_member(number, error) from error
+        return replies
+
+    def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
+        weights = self._weights_once_filled(waits=size > 0)
+        rows, owed = _share_out(size, weights, self._owed or (0.0,) * self._count)
+        counts = {n: count for n, count in enumerate(rows) if count} or {
+            weights.index(max(weights)): 0
+        }
+        parts: dict[int, Any] = {}
+        try:
+            for number, count in counts.items():
+                drawn = draw(self._buffers[number], method, count, options)
+                parts[number] = self._named(number, drawn)
+        except BaseException as error:
+            for part in parts.values():
+                self._uncount(part.ids)
+            if isinstance(error, ValueError):
+                raise _in_member(number, error) from error
+            raise
+        self._owed = owed
+        first, *others = parts.values()
+        return type(first).concatenate(parts.values()) if others else first
+
+    def _weights_once_filled(self, waits: bool) -> list[int]:
+        """The shares of the members that have rows. If none has, a rate limit waits for some."""
+        members = list(zip(self._shares[1], self._buffers, strict=True))
+        deadline: float | None = 0 if waits else None
+        while not any(weights := [share and share * bool(of) for share, of in members]):
+            if deadline is None:
+                raise NothingToDrawError("cannot sample: every member that has a share is empty")
+            deadline = self._wait_to_draw(deadline)
+        return weights
+
+    def _wait_to_draw(self, deadline: float) -> float | None:
+        """Sleep on the first member whose limit holds draws back. None if there is no such one."""
+        for share, buffer in zip(self._shares[1], self._buffers, strict=True):
+            if share and (kept := hooks(buffer)._wait_to_draw(deadline)):
+                return kept
+        return None
+
+    def _uncount(self, ids: Ids) -> None:
+        draws = ids if ids.ndim == 1 else ids[:, 0]  # a window counts once
+        for number, (own, _) in self._split(draws, {}).items():
+            hooks(self._buffers[number])._uncount(own)
+
+    def _prioritize(self, method: str, calls: Calls) -> None:
+        if self.alpha is None:
+            raise ValueError("no member of the mixture has priorities; build one with alpha=")
+        own = {n: call for n, call in calls.items() if self._buffers[n].alpha is not None}
+        if method == "_rehearse":  # an update of nothing checks the others' ids
+            own = {n: (ids, {}) for n, (ids, _) in calls.items()} | own
+        self._ask(method, own)
+
+
+def _in_member(number: int, error: ValueError) -> ValueError:
+    own = ", whose own ids these are" if str(error).startswith("ids holds") else ""
+    return ValueError(f"{error} (in member {number} of the mixture{own})")
+
+
+def _share_out(
+    size: int, weights: list[int], owed: tuple[float, ...]
+) -> tuple[list[int], tuple[float, ...]]:
+    """Each member's rows, which is its share rounded up or down, and what it is owed after that."""
+    whole = sum(weights)
+    counts, remainders = map(list, zip(*(divmod(size * w, whole) for w in weights), strict=True))
+    behind = [old + remainder / whole for old, remainder in zip(owed, remainders, strict=True)]
+    ranked = sorted(range(len(counts)), key=lambda n: (not remainders[n], -behind[n]))
+    for number in ranked[: size - sum(counts)]:
+        counts[number] += 1
+        behind[number] -= 1
+    return counts, tuple(behind)
+
+
+def _check_alike(buffers: tuple[Replay, ...]) -> None:
+    if not buffers:
+        raise ValueError("a mixture needs at least one buffer")
+    forms = []
+    for buffer in buffers:
+        check_replay("each of buffers", buffer)
+        shapes = map_arrays(lambda field: f"{field.dtype}{list(field.shape)}", buffer.fields)
+        forms.append(shapes | {"summed": sorted(buffer.summed)})
+    for number, form in enumerate(forms):
+        for name, first in forms[0].items():
+            if form[name] != first:
+                raise ValueError(
+                    f"the members must have the same fields, but {name} is {brief(first)} in "
+                    f"member 0 and {brief(form[name])} in member {number}"
+                )

@@ -1,0 +1,296 @@
+"""One state machine for every `Replay`. But for adding, it calls only what the protocol has."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+from replaymem import Field, hindsight
+
+from .helpers import assert_identical
+from .machines import only_if
+
+NUMBER = Field((), "float32")
+FIELDS = {"at": NUMBER, "goal": NUMBER}, Field((), "int64")
+OPTIONS = {"extras": {"cost": NUMBER, "note": NUMBER}, "summed": ["cost"], "seed": 0}
+CAPACITY, ALPHA, GAMMA, BETA = 7, 0.5, 0.5, 0.7
+NEVER_ISSUED = 10**6
+
+picks = st.lists(st.integers(0, 99), max_size=4)
+sizes, reaches = st.integers(0, 9), st.integers(1, 4)
+
+
+class Lane(NamedTuple):
+    """An environment that adds to `writer`. Its rows lie in the ring numbered `ring`."""
+
+    writer: Any
+    env: int
+    ring: int = 0
+
+
+class Subject(NamedTuple):
+    replay: Any
+    lanes: list[Lane]
+    is_mixed: bool = False  # each ring then has its own share, weights and largest priority
+
+
+@dataclasses.dataclass(eq=False)
+class Row:
+    """Its action numbers it among all rows. It leads from the state `at` to the next number."""
+
+    lane: Lane
+    action: int
+    at: int
+    terminated: bool
+    truncated: bool
+    priority: float
+    reward: float
+    cost: float
+    id: int = -1
+    episode: int = -1
+    step: int = 0
+
+
+def column(rows, name, dtype):
+    return np.vectorize(lambda row: getattr(row, name), [dtype])(np.array(rows, object))
+
+
+class ProtocolMachine(RuleBasedStateMachine):
+    def __init__(self, subject):
+        super().__init__()
+        self.replay, self.lanes, self.is_mixed = subject
+        self.issued, self.live, self.largest = [], [], {}
+        self.replay.seed(0)
+
+    def group(self, lane):
+        return lane.ring if self.is_mixed else 0
+
+    def line(self, row, across=False):
+        same = (other for other in self.live if other.lane is row.lane)
+        return [other for other in same if across or other.episode == row.episode]
+
+    def reach(self, row, offset, across=False):
+        line = self.line(row, across)
+        place = line.index(row) + offset
+        return line[min(max(place, 0), len(line) - 1)], 0 <= place < len(line)
+
+    def picked(self, numbers, rows):
+        chosen = [rows[number % len(rows)] for number in numbers]
+        return chosen, column(chosen, "id", np.int64)
+
+    def named(self, ids):
+        by_id = {row.id: row for row in self.live}
+        return [by_id[id] for id in ids.tolist()]
+
+    @rule(lane=st.integers(0, 9), ends=st.lists(st.integers(0, 7), min_size=1, max_size=5))
+    def add(self, lane, ends):
+        lane = self.lanes[lane % len(self.lanes)]
+        for end in ends:
+            number, priority = len(self.issued), self.largest.get(self.group(lane), 1)
+            row = Row(lane, number, 100 * number, end == 6, end == 7, priority, number, -number)
+            last = next((other for other in self.live[::-1] if other.lane is lane), None)
+            if goes_on := last and not (last.terminated or last.truncated):
+                row.at, row.step = last.at + 1, last.step + 1
+            obs, next_obs = ({"at": row.at + step, "goal": -1} for step in range(2))
+            flags, extras = (row.terminated, row.truncated), {"cost": row.cost, "note": number}
+            lane.writer.add(obs, number, row.reward, next_obs, *flags, lane.env, extras)
+            (row.id,) = set(self.replay.ids().tolist()) - {other.id for other in self.issued}
+            row.episode = last.episode if goes_on else row.id
+            self.issued.append(row)
+            self.live.append(row)
+            for evicted in [r for r in self.live if r.lane.ring == lane.ring][:-CAPACITY]:
+                self.live.remove(evicted)
+
+    @invariant()
+    def it_holds_the_live_rows(self):
+        ids = self.replay.ids()
+        assert sorted(ids.tolist()) == sorted(row.id for row in self.live)
+        assert len(self.replay) == self.replay.stats()["size"] == len(ids)
+        self.check_steps(self.replay.take(ids), self.named(ids))
+        assert_identical(self.replay.priorities(ids), column(self.named(ids), "priority", float))
+
+    def check_steps(self, steps, rows):
+        self.check_starts(steps, rows)
+        self.check_ends(steps, rows)
+        assert_identical(steps.reward, column(rows, "reward", np.float32))
+        assert_identical(steps.extras["cost"], column(rows, "cost", np.float32))
+        assert_identical(steps.first, column(rows, "step", int) == 0)
+
+    def check_starts(self, batch, rows):
+        assert_identical(batch.ids, column(rows, "id", np.int64))
+        assert_identical(batch.obs["at"], column(rows, "at", np.float32))
+        assert_identical(batch.action, column(rows, "action", np.int64))
+        assert_identical(batch.extras["note"], column(rows, "action", np.float32))
+
+    def check_ends(self, batch, rows):
+        assert_identical(batch.next_obs["at"], column(rows, "at", np.float32) + 1)
+        assert_identical(batch.terminated, column(rows, "terminated", bool))
+        assert_identical(batch.truncated, column(rows, "truncated", bool))
+
+    def check_transitions(self, batch, rows, n_step):
+        lines = [self.line(row) for row in rows]
+        windows = [line[line.index(row) :][:n_step] for row, line in zip(rows, lines, strict=True)]
+        self.check_starts(batch, rows)
+        self.check_ends(batch, [window[-1] for window in windows])
+        for found, name in [(batch.reward, "reward"), (batch.extras["cost"], "cost")]:
+            sums = [column(w, name, float) @ GAMMA ** np.arange(len(w)) for w in windows]
+            assert_identical(found, np.float32(sums))
+        assert_identical(batch.steps, np.int32([len(window) for window in windows]))
+        discounts = [0 if window[-1].terminated else GAMMA ** len(window) for window in windows]
+        assert_identical(batch.discount, np.float32(discounts))
+
+    def check_draw(self, ids, weight, size, after=0, across=False):
+        rows = self.named(ids)
+        assert len(rows) == size
+        assert all(self.reach(row, after, across)[1] for row in rows)
+        expected = []
+        for row in rows:
+            alike = [other for other in rows if self.group(other.lane) == self.group(row.lane)]
+            expected.append((min(other.priority for other in alike) / row.priority) ** ALPHA)
+        assert weight.dtype == np.float32
+        np.testing.assert_allclose(weight, np.power(expected, BETA), rtol=1e-6)
+        return rows
+
+    def drawn(self, draw, after, across=False):
+        """None if it is rightly refused. A mixture refuses when a member that it asks does."""
+        able = {self.group(row.lane) for row in self.live if self.reach(row, after, across)[1]}
+        try:
+            batch = draw()
+        except ValueError:
+            assert not able or able != {self.group(row.lane) for row in self.live}
+            return None
+        assert able
+        return batch
+
+    @only_if(lambda self: self.live)
+    @rule(numbers=picks, n_step=reaches)
+    def get(self, numbers, n_step):
+        rows, ids = self.picked(numbers, self.live)
+        self.check_transitions(batch := self.replay.get(ids, n_step, GAMMA), rows, n_step)
+        assert_identical(batch.weight, np.ones(len(rows), np.float32))
+
+    @only_if(lambda self: self.live)
+    @rule(numbers=picks, across=st.booleans())
+    def locate_and_walk(self, numbers, across):
+        rows, ids = self.picked(numbers, self.live)
+        where, lines = self.replay.locate(ids), [self.line(row) for row in rows]
+        assert where.env.tolist() == [row.lane.env for row in rows]
+        assert_identical(where.episode, column(rows, "episode", np.int64))
+        assert_identical(where.step, column(rows, "step", np.int64))
+        assert where.before.tolist() == list(map(list.index, lines, rows))
+        assert (where.before + where.after + 1).tolist() == list(map(len, lines))
+        assert where.open.tolist() == [not (e.terminated or e.truncated) for *_, e in lines]
+        reached, valid = self.replay.walk(ids[:, None], range(-3, 4), across=across)
+        expected = [[self.reach(row, offset, across) for offset in range(-3, 4)] for row in rows]
+        assert reached.tolist() == [[row.id for row, _ in walk] for walk in expected]
+        assert valid.tolist() == [[is_valid for _, is_valid in walk] for walk in expected]
+        some = self.replay.take(reached, [("obs", "at")], mask=valid)
+        assert (list(some.obs), some.action, some.mask.tolist()) == (["at"], None, valid.tolist())
+
+    @rule(size=sizes, n_step=reaches)
+    def sample(self, size, n_step):
+        batch = self.drawn(lambda: self.replay.sample(size + 1, n_step, GAMMA, BETA), 0)
+        if batch is not None:
+            self.check_transitions(
+                batch, self.check_draw(batch.ids, batch.weight, size + 1), n_step
+            )
+
+    @rule(size=reaches, after=st.integers(0, 3), across=st.booleans())
+    def sample_ids_twice_from_one_seed(self, size, after, across):
+        def draw():
+            self.replay.seed(size)
+            return self.replay.sample_ids(size, after=after, across=across, beta=BETA)
+
+        if drawn := self.drawn(draw, after, across):
+            self.check_draw(*drawn, size, after, across)
+            assert_identical(draw()[0], drawn[0])
+
+    @rule(length=reaches, before=st.integers(0, 2), across=st.booleans(), pad=st.booleans())
+    def sample_windows(self, length, before, across, pad):
+        options = {"before": before, "across": across, "pad": pad, "beta": BETA}
+        after, offsets = 0 if pad else length - 1, range(-before, length)
+        steps = self.drawn(lambda: self.replay.sample_windows(5, length, **options), after, across)
+        if steps is not None:
+            rows = self.check_draw(steps.ids[:, before], steps.weight, 5, after, across)
+            windows = [[self.reach(row, offset, across) for offset in offsets] for row in rows]
+            self.check_steps(steps, [[row for row, _ in window] for window in windows])
+            assert steps.mask.tolist() == [[valid for _, valid in window] for window in windows]
+
+    @rule(length=reaches, pad=st.booleans())
+    def sample_sequences(self, length, pad):
+        after = 0 if pad else length - 1
+        runs = self.drawn(lambda: self.replay.sample_sequences(5, length, pad, BETA), after)
+        if runs is None:
+            return
+        for index, row in enumerate(self.check_draw(runs.ids, runs.weight, 5, after)):
+            line = self.line(row)
+            run = line[line.index(row) :][:length]
+            zeros = [0] * (length - len(run))
+            assert runs.obs["at"][index].tolist() == [*range(row.at, run[-1].at + 2), *zeros]
+            assert runs.mask[index].tolist() == [True] * len(run) + zeros
+            for name in ["action", "reward", "terminated", "truncated"]:
+                assert (
+                    getattr(runs, name)[index].tolist() == [getattr(r, name) for r in run] + zeros
+                )
+            assert runs.extras["cost"][index].tolist() == [r.cost for r in run] + zeros
+
+    @only_if(lambda self: self.live)
+    @rule(strategy=st.sampled_from(["future", "final", "episode"]))
+    def give_new_goals(self, strategy):
+        options = {"strategy": strategy, "share": 0.5, "goal": "goal", "achieved": "at"}
+        batch = hindsight(self.replay, 8, np.subtract, terminated_fn=None, beta=BETA, **options)
+        rows, goals = self.check_draw(batch.ids, batch.weight, 8), batch.obs["goal"].tolist()
+        assert abs(goals.count(-1) - 4) <= self.is_mixed  # each member rounds its own count
+        for row, goal, reward in zip(rows, goals, batch.reward.tolist(), strict=True):
+            line = self.line(row)
+            sources = line[{"future": line.index(row), "final": -1, "episode": 0}[strategy] :]
+            assert goal in [-1, *(source.at + 1 for source in sources)]
+            assert reward == (row.reward if goal < 0 else row.at + 1 - goal)
+
+    @only_if(lambda self: self.live)
+    @rule(numbers=picks)
+    def update(self, numbers):
+        rows, ids = self.picked(numbers, self.issued)
+        values = np.arange(len(rows)) + 0.25
+        live = self.replay.update(ids, reward=values, extras={"cost": 2 * values})
+        assert live == sum(row in self.live for row in rows)
+        for row, value in zip(rows, values.tolist(), strict=True):
+            row.reward, row.cost = value, 2 * value
+
+    @only_if(lambda self: self.live)
+    @rule(numbers=picks)
+    def update_priorities(self, numbers):
+        (rows, ids), values = self.picked(numbers, self.issued), np.add(numbers, 0.3)
+        if self.replay.alpha is None:
+            with pytest.raises(ValueError, match=r"priorities|alpha"):
+                self.replay.update_priorities(ids, values)
+            return
+        self.replay.update_priorities(ids, values)
+        for row, value in zip(rows, values.tolist(), strict=True):
+            if row in self.live and row.lane.writer.alpha is not None:
+                row.priority, group = value, self.group(row.lane)
+                self.largest[group] = max(self.largest.get(group, 1), value)
+
+    @only_if(lambda self: self.live)
+    @rule(numbers=picks, odd=st.booleans())
+    def refuse_bad_ids_and_change_nothing(self, numbers, odd):
+        ids = [*self.picked(numbers, self.live)[1].tolist(), NEVER_ISSUED + odd]
+        with pytest.raises(ValueError, match="never issued"):
+            self.replay.update(ids, reward=[-9] * len(ids))
+        with pytest.raises(ValueError, match=r"never issued|priorities|alpha"):
+            self.replay.update_priorities(ids, [999] * len(ids))
+        gone = [row.id for row in self.issued if row not in self.live][-1:] or ids
+        for read in ["take", "get", "locate", "priorities"]:
+            with pytest.raises(ValueError, match="ids holds"):
+                getattr(self.replay, read)(gone)
+
+
+def check_protocol(build, examples=15):
+    """`build` gives an empty `Subject`."""
+    # No shrinking: over a network it would take minutes.
+    seeded = settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate])
+    run_state_machine_as_test(lambda: ProtocolMachine(build()), settings=seeded)
