@@ -1,4 +1,5 @@
 import pickle
+import sys
 
 import gymnasium
 import numpy as np
@@ -9,6 +10,7 @@ import replaymem
 
 from ..support.environments import Echo, Wanderer
 from ..support.helpers import assert_frequencies, assert_identical
+from ..support.plain_replay import PlainReplay
 
 BOX = spaces.Box(-9, 9, (2,))
 
@@ -195,6 +197,18 @@ def test_each_reset_by_the_model_ends_the_episode(sb3, ours):
     assert buffer.get(buffer.ids(), n_step=9, gamma=1).reward.tolist() == [2, 1, 3, 2, 1, 1]
 
 
+def test_the_model_is_found_once_and_again_if_another_takes_over(sb3, ours, monkeypatch):
+    module, searches = sys.modules[ours.__module__], []
+    first, second = (dqn(sb3, ours, Constant(), train_freq=1) for _ in range(2))
+    find = module._calling_model
+    monkeypatch.setattr(module, "_calling_model", lambda: searches.append(1) or find())
+    first.learn(3).train(2)
+    assert searches == []
+    second.replay_buffer = first.replay_buffer
+    buffer = second.learn(2).learn(2).replay_buffer.buffer
+    assert (searches, buffer.locate(buffer.ids()).step.tolist()) == ([1], [0, 1, 2, 0, 1, 0, 1])
+
+
 def test_n_step_returns_take_the_models_gamma(sb3, ours, tmp_path):
     model = dqn(sb3, ours, Constant(), {"n_steps": 3}, gamma=0.9).learn(20)
     assert model.replay_buffer.sample(99).discounts.min().item() == pytest.approx(0.729)
@@ -346,6 +360,17 @@ def ids_of_episodes(buffer):
     ids = buffer.ids()
     episode = buffer.locate(ids).episode
     return [ids[episode == first] for first in np.unique(episode)]
+
+
+def test_preload_takes_any_replay(ours):
+    fields = replaymem.Field((2,), "float32"), replaymem.Field((), "int64")
+    sources = PlainReplay(9, *fields), replaymem.ReplayBuffer(9, *fields)
+    for first, source in zip([0, 10], sources, strict=True):
+        for at in range(first, first + 2):
+            source.add([at, at], 0, at, [at + 1, at + 1], False)
+    replay = ours(8, BOX, spaces.Discrete(2), "cpu")
+    replay.preload(replaymem.Mixture(sources))
+    assert replay.buffer.get(range(4), n_step=3, gamma=1).reward.tolist() == [1, 1, 21, 11]
 
 
 def test_a_terminal_step_in_mid_episode_ends_a_sum(ours):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +30,9 @@ with needs("This buffer", "stable-baselines3"):
 _USUAL_GAMMA = 0.99
 _WITHOUT_PRIORITIES = "stable_baselines3.", "sb3_contrib.", "sbx."
 _CALLERS = 9  # how far up the stack the model is looked for
+
+# Each buffer's model, once it is found. It is kept here, so that no pickle or copy takes it along.
+_models: weakref.WeakKeyDictionary[Any, Callable[[], Any]] = weakref.WeakKeyDictionary()
 
 
 class _Samples(type_aliases.ReplayBufferSamples):
@@ -113,6 +117,7 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         model = _calling_model()
         if model is None or model.replay_buffer is not None:
             return
+        _models[self] = weakref.ref(model)
         self._take_settings(model)
         if model.num_timesteps:  # it is being loaded, perhaps only to predict
             return
@@ -127,11 +132,18 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         """The model has seeded NumPy's global stream, and knows nothing of the buffer's."""
         self._buffer.seed(int(np.random.randint(1 << 62, dtype=np.int64)))
 
-    def _follow_model(self) -> Any:
-        """The model that is calling, if one is. It passes on neither settings nor resets."""
-        model = _calling_model()
-        if model is None or model.replay_buffer is not self:
-            return None
+    def _follow_model(self, added: Any = None) -> Any:
+        """Its model, which passes on neither settings nor resets. For an add, only if it adds.
+
+        A model adds its `_last_original_obs`. It is looked for only if that is not what is `added`.
+        """
+        model = _models[self]() if self in _models else None
+        is_known = model is not None and model.replay_buffer is self
+        if not is_known or not (added is None or added is model._last_original_obs):
+            model = _calling_model()
+            if model is None or model.replay_buffer is not self:
+                return None
+            _models[self] = weakref.ref(model)
         self._take_settings(model)
         self._refuse_contradictions(model)
         self._check_new_actions()
@@ -212,7 +224,7 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step of every environment, in the order of the stock buffer's arguments."""
-        timed_out, model = self._timed_out(infos), self._follow_model()
+        timed_out, model = self._timed_out(infos), self._follow_model(obs)
         extras = self._extras_of(infos)
         # The model makes this array anew whenever it resets its environments, and only then.
         if model is not None and model._last_episode_starts is not self._last_reset:
