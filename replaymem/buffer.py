@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -22,7 +21,7 @@ from ._core.store.engine import Engine
 from ._files.identify import open_file
 from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
-from ._util.pickling import CONTENTS, PickledByContents, set_attributes
+from ._util.pickling import set_attributes
 from .batches import Transitions
 from .compose import epochs
 from .fields import Field
@@ -33,7 +32,7 @@ _Self = TypeVar("_Self", bound="ReplayBuffer")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
 
-class ReplayBuffer(PickledByContents, BufferCore, Hooks):
+class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
     """A ring of transitions that stores every state once, and returns each exactly as added.
 
     All its options combine, and any thread may call any method.
@@ -395,30 +394,13 @@ class ReplayBuffer(PickledByContents, BufferCore, Hooks):
     def _restore(self, captured: Any) -> None:
         self._attach(checkpoint.read(io.BytesIO(captured), "the pickled buffer", False, None, {}))
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        engine, route = self._engine, travel.route_from(sys._getframe().f_back)
-        if self.shared and route.is_sent:  # it goes as itself, since adds to a copy would be lost
-            directly = route is travel.Route.SENT_DIRECTLY
-            descriptor = backing.sendable_descriptor(engine) if directly else None
-            arguments = type(self), self.handle(), descriptor
-            return _receive, arguments, self._attributes(), None, None, set_attributes
-        note = travel.depart(engine, route)
-        if self.shared and route is travel.Route.CLOUDPICKLE:
-            note["handle"] = self.handle()
-        return self._reduced({travel.NOTE: note})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        note = state.pop(travel.NOTE, {})
-        if "handle" in note and travel.is_for_a_worker(note):
-            with contextlib.suppress(OSError):  # then a copy is restored, and known for one
-                self._hold(backing.attach(note["handle"]))
-                del state[CONTENTS]
-                set_attributes(self, state)
-                return
-        super().__setstate__(state)
-        if note:
-            travel.arrive(self._engine, note)
+    def _sent(self, directly: bool) -> tuple[Any, ...]:
+        """A shared buffer goes as itself, since adds to a copy would be lost."""
+        if not self.shared:
+            return super()._sent(directly)
+        descriptor = backing.sendable_descriptor(self._engine) if directly else None
+        arguments = type(self), self.handle(), descriptor
+        return _receive, arguments, self._attributes(), None, None, set_attributes
 
     def close(self) -> None:
         """Give the memory back. Batches stay valid; any other use raises `ValueError`.

@@ -21,7 +21,7 @@ from ._core.export import contents
 from ._core.store.layout import MAX_CAPACITY
 from ._util.coerce import to_count, to_dtype, to_numbers, to_shape, to_stored
 from ._util.errors import ContractError
-from ._util.pickling import CONTENTS, PickledByContents
+from ._util.pickling import CONTENTS
 from .buffer import ReplayBuffer
 
 _MAX_SLOTS = 2**31 - 1  # slot numbers are int32
@@ -38,7 +38,7 @@ class _WritableView(property):
         view[...] = array
 
 
-class ReplayMemory(PickledByContents, MemoryCore):
+class ReplayMemory(travel.Traveller, MemoryCore):
     """A ring of transitions, added an episode at a time, that stores each state once.
 
     A row holds the numbers of two slots in one state array, and consecutive rows share a slot.
@@ -219,19 +219,11 @@ class ReplayMemory(PickledByContents, MemoryCore):
     def _restore(self, captured: Any) -> None:
         memory_pickle.restore(self, captured)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        route = travel.route_from(sys._getframe().f_back)
-        plain = route is travel.Route.PLAIN
-        return self._reduced({} if plain else {travel.NOTE: travel.depart(self._engine, route)})
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        note = state.pop(travel.NOTE, None)
         if CONTENTS not in state and "state_free_slots" in state:
             state[CONTENTS] = memory_pickle.take_from_old_module(state, _seed_from_global_stream())
         super().__setstate__(state)
-        if note is not None:
-            travel.arrive(self._engine, note)
 
     def __repr__(self) -> str:
         state = self._engine.layout.obs_columns[0]

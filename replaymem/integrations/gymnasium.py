@@ -89,8 +89,9 @@ class Record:
         if hooks(self.buffer)._is_stray():
             raise ValueError(
                 "this is only a private copy of the buffer, so its steps would never reach the "
-                "original: build the buffer with shared=True and pass it as it is, or put Record "
-                "outside the vector environment. To fill a copy on purpose, pass copy.copy(buffer)"
+                "original: build the buffer with shared=True and pass it by multiprocessing or by "
+                "its handle(), or put Record outside the vector environment. To fill a copy on "
+                "purpose, pass copy.copy(buffer)"
             )
 
     def _end_episodes(self, envs: Iterable[int]) -> None:

@@ -82,14 +82,39 @@ def test_every_row_that_sb3s_workers_record_arrives(extra):
     assert len(buffer) == 10
 
 
-def test_a_shared_buffer_in_a_cloudpickle_is_itself_while_it_lasts_and_then_a_copy(pool):
+def record_by_handle(handle):
+    return record(ReplayBuffer.attach(handle))
+
+
+def test_a_shared_buffer_in_a_cloudpickle_is_a_copy_that_is_refused_while_it_lasts(pool, tmp_path):
     buffer = ReplayBuffer.for_env(Wanderer(), 9, shared=True)
     record(buffer)
-    blob = cloudpickle.dumps(buffer)
-    assert [pool.apply(unpickled, (record, blob)), len(buffer)] == [2, 2]
+    (tmp_path / "sent").write_bytes(blob := cloudpickle.dumps(buffer))
+    with pytest.raises(ValueError, match=r"private copy.*handle"):
+        pool.apply(unpickled, (record, blob))
+    source = """
+        import pathlib, sys, pytest
+        from tests.buffer.test_travel import record, unpickled
+
+        with pytest.raises(ValueError, match="private copy"):  # in no child, as in a task of Ray's
+            unpickled(record, pathlib.Path(sys.argv[1]).read_bytes())
+    """
+    run_python(source, tmp_path / "sent")
+    assert [pool.apply(record_by_handle, [buffer.handle()]), len(buffer)] == [2, 2]
     assert len(pickle.loads(blob)) == 1
     buffer.close()
     assert [pool.apply(unpickled, (record, blob)) for _ in range(2)] == [2, 2]
+
+
+class Subclass(ReplayBuffer):
+    pass
+
+
+def test_a_subclass_in_a_directory_is_sent_itself_and_its_copy_refused(pool, tmp_path):
+    with Subclass.for_env(Wanderer(), 9, directory=tmp_path) as buffer:
+        assert [pool.apply(record, [buffer]), len(buffer)] == [1, 1]
+        with pytest.raises(ValueError, match="private copy"):
+            record(copy.deepcopy(buffer))
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -135,9 +160,14 @@ def test_a_checkpoint_by_cloudpickle_is_a_snapshot(pool, tmp_path):
     (tmp_path / "kept").write_bytes(cloudpickle.dumps(buffer))
     expected = draw(buffer)
     buffer.clear()
-    assert pool.apply(unpickled, (draw, file.getvalue())) == expected
-    source = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))))"
-    assert run_python(source, tmp_path / "kept") == "1000\n"
+    assert pool.apply(unpickled, (len, file.getvalue())) == 1000
+    assert unpickled(draw, file.getvalue()) == expected
+    source = """
+        import pickle, sys
+        buffer = pickle.load(open(sys.argv[1], "rb"))
+        print(len(buffer), tuple(buffer.sample(20).ids.tolist()))
+    """
+    assert run_python(source, tmp_path / "kept") == f"1000 {expected}\n"
 
 
 def test_a_checkpoint_that_interrupts_a_send_holds_its_rows():
@@ -195,11 +225,19 @@ def test_copies_that_are_sent_draw_apart_and_repeatably(pool, build):
     assert first[-1] == draw(build())
 
 
-def test_one_cloudpickle_gives_each_worker_another_stream_and_a_plain_pickle_the_same(pool):
-    buffer = filled()
-    sent, kept = cloudpickle.dumps(buffer), pickle.dumps(buffer)
-    assert len({pool.apply(unpickled, (draw, sent)) for _ in range(3)}) == 3
-    assert pool.apply(unpickled, (draw, kept)) == unpickled(draw, sent) == draw(buffer)
+@pytest.mark.parametrize("build", [filled, filled_memory])
+@pytest.mark.parametrize("dumps", [pickle.dumps, cloudpickle.dumps])
+def test_one_pickle_gives_each_worker_another_stream_and_its_writer_the_same(pool, dumps, build):
+    blob = dumps(buffer := build())
+    assert len({pool.apply(unpickled, (draw, blob)) for _ in range(3)}) == 3
+    assert unpickled(draw, blob) == draw(buffer)
+
+
+def test_a_worker_resumes_an_earlier_runs_pickle_though_the_process_ids_agree(pool, monkeypatch):
+    with monkeypatch.context() as earlier_run:
+        earlier_run.setattr("replaymem._buffer.travel._program", lambda: -1)
+        blob = pickle.dumps(buffer := filled())
+    assert pool.apply(unpickled, (draw, blob)) == draw(buffer)
 
 
 @pytest.mark.parametrize("options", [{}, {"shared": True}, {"alpha": 1}])

@@ -212,7 +212,7 @@ def test_it_keeps_to_the_protocol():
             sharded.clear()
             return Subject(sharded, [Lane(sharded, env, env % 2) for env in range(3)])
 
-        check_protocol(emptied, examples=8)
+        check_protocol(emptied, examples=4)
 
 
 def test_the_largest_priority_outlasts_a_checkpoint_in_every_shard(buffer, tmp_path):

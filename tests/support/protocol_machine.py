@@ -244,7 +244,8 @@ class ProtocolMachine(RuleBasedStateMachine):
         options = {"strategy": strategy, "share": 0.5, "goal": "goal", "achieved": "at"}
         batch = hindsight(self.replay, 8, np.subtract, terminated_fn=None, beta=BETA, **options)
         rows, goals = self.check_draw(batch.ids, batch.weight, 8), batch.obs["goal"].tolist()
-        assert abs(goals.count(-1) - 4) <= self.is_mixed  # each member rounds its own count
+        rings = {row.lane.ring for row in rows}
+        assert abs(goals.count(-1) - 4) < len(rings)  # each rounds its own count
         for row, goal, reward in zip(rows, goals, batch.reward.tolist(), strict=True):
             line = self.line(row)
             sources = line[{"future": line.index(row), "final": -1, "episode": 0}[strategy] :]

@@ -50,7 +50,9 @@ class Cluster:
         self._probes: dict[int, Any] = {}  # a call that waits for each shard that is down
         # On this node, it is lost only with the builder, whose end is the buffer's anyway.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        notebook = ray.remote(shard.Notebook).options(num_cpus=0, scheduling_strategy=here)
+        notebook = ray.remote(shard.Notebook).options(
+            name=self.name, namespace=shard.NAMESPACE, num_cpus=0, scheduling_strategy=here
+        )
         self._notebook: Any = notebook.remote()
         if checkpoint is not None:
             self.restore_from(checkpoint)
@@ -61,8 +63,7 @@ class Cluster:
                 key: max(portion(options[key], count, number), 1)
                 for key in ["capacity", "num_envs"]
             }
-            actor = kind.remote(self.name, self._notebook, number, count, options | own, word)
-            self._actors.append(actor)
+            self._actors.append(kind.remote(self.name, number, count, options | own, word))
         try:
             ray.get(list(self._send("span", dict.fromkeys(range(count), ()), -1).values()))
         except RayActorError as error:

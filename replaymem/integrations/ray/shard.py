@@ -29,6 +29,7 @@ _log = logging.getLogger("replaymem.ray")
 # new rows as it did the lost ones, so each of its lives has ids of its own.
 LIFE_SHIFT = 40  # leaves 2**23 for the shards times their lives
 CHANGEABLE = ("capacity", "alpha", "num_envs", "compress")  # as a checkpoint is loaded
+NAMESPACE = "replaymem"  # where a buffer's notebook has the buffer's name
 
 
 class Notebook:
@@ -66,11 +67,10 @@ class Drawn(NamedTuple):
 
 
 class Shard:
-    def __init__(
-        self, name: str, notebook: Any, number: int, count: int, options: spec.Spec, seed: int
-    ) -> None:
+    def __init__(self, name: str, number: int, count: int, options: spec.Spec, seed: int) -> None:
         self._number, self._count = number, count
         self._buffer = ReplayBuffer(**spec.arguments(options), seed=seed)
+        notebook = ray.get_actor(name, NAMESPACE)
         last, checkpoint = ray.get(notebook.read.remote(number, "checkpoint"))
         self._life: int = 0 if last is None else last["life"] + 1
         self._restarts: int = 0 if last is None else last["restarts"] + 1
