@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,14 @@ def shard_seeds(seed: np.random.SeedSequence, shards: int) -> list[int]:
     return [int(word) for word in seed.generate_state(shards, np.uint64)]
 
 
+@functools.cache
+def _notebook(node: str, job: str) -> tuple[str, Any]:
+    """One for all that this process builds. On its node, it is lost only when they end anyway."""
+    name, here = secrets.token_hex(16), NodeAffinitySchedulingStrategy(node, soft=True)
+    options = {"namespace": shard.NAMESPACE, "num_cpus": 0, "scheduling_strategy": here}
+    return name, ray.remote(shard.Notebook).options(name=name, **options).remote()
+
+
 class Cluster:
     allows_loss = False
 
@@ -48,12 +57,8 @@ class Cluster:
         self.name, self.count = secrets.token_hex(16), count
         self._methods: dict[tuple[int, int], Any] = {}
         self._probes: dict[int, Any] = {}  # a call that waits for each shard that is down
-        # On this node, it is lost only with the builder, whose end is the buffer's anyway.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        notebook = ray.remote(shard.Notebook).options(
-            name=self.name, namespace=shard.NAMESPACE, num_cpus=0, scheduling_strategy=here
-        )
-        self._notebook: Any = notebook.remote()
+        context = ray.get_runtime_context()
+        notebook_name, self._notebook = _notebook(context.get_node_id(), context.get_job_id())
         if checkpoint is not None:
             self.restore_from(checkpoint)
         for_ray = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
@@ -63,7 +68,8 @@ class Cluster:
                 key: max(portion(options[key], count, number), 1)
                 for key in ["capacity", "num_envs"]
             }
-            self._actors.append(kind.remote(self.name, number, count, options | own, word))
+            actor = kind.remote(notebook_name, self.name, number, count, options | own, word)
+            self._actors.append(actor)
         try:
             ray.get(list(self._send("span", dict.fromkeys(range(count), ()), -1).values()))
         except RayActorError as error:
@@ -72,7 +78,7 @@ class Cluster:
 
     def restore_from(self, folder: Path) -> None:
         files = checkpoints.read_manifest(folder)["files"]
-        ray.get(self._notebook.write.remote("checkpoint", (folder, files)))
+        ray.get(self._notebook.write.remote(self.name, "checkpoint", (folder, files)))
 
     def _send(
         self, method: str, calls: Calls, retries: int, anyway: bool = False
@@ -131,8 +137,9 @@ class Cluster:
     def stop(self) -> None:
         actors, self._actors = self._actors, []
         if actors and ray.is_initialized():
-            for actor in [*actors, self._notebook]:
+            for actor in actors:
                 ray.kill(actor)
+            self._notebook.forget.remote(self.name)
 
 
 def _reply(sent: Any) -> Any:

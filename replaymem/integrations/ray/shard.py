@@ -29,20 +29,23 @@ _log = logging.getLogger("replaymem.ray")
 # new rows as it did the lost ones, so each of its lives has ids of its own.
 LIFE_SHIFT = 40  # leaves 2**23 for the shards times their lives
 CHANGEABLE = ("capacity", "alpha", "num_envs", "compress")  # as a checkpoint is loaded
-NAMESPACE = "replaymem"  # where a buffer's notebook has the buffer's name
+NAMESPACE = "replaymem"  # of the notebook's name
 
 
 class Notebook:
     """The actor that remembers, for the shards, what they must know when they restart."""
 
     def __init__(self) -> None:
-        self._notes: dict[int | str, Any] = {}
+        self._notes: dict[str, dict[int | str, Any]] = {}  # by the buffer's name
 
-    def write(self, key: int | str, note: Any) -> None:
-        self._notes[key] = note
+    def write(self, name: str, key: int | str, note: Any) -> None:
+        self._notes.setdefault(name, {})[key] = note
 
-    def read(self, *keys: int | str) -> list[Any]:
-        return [self._notes.get(key) for key in keys]
+    def read(self, name: str) -> dict[int | str, Any]:
+        return self._notes.get(name, {})
+
+    def forget(self, name: str) -> None:
+        self._notes.pop(name, None)
 
 
 def lost(number: int) -> RuntimeError:
@@ -67,11 +70,14 @@ class Drawn(NamedTuple):
 
 
 class Shard:
-    def __init__(self, name: str, number: int, count: int, options: spec.Spec, seed: int) -> None:
+    def __init__(
+        self, notebook_name: str, name: str, number: int, count: int, options: spec.Spec, seed: int
+    ) -> None:
         self._number, self._count = number, count
         self._buffer = ReplayBuffer(**spec.arguments(options), seed=seed)
-        notebook = ray.get_actor(name, NAMESPACE)
-        last, checkpoint = ray.get(notebook.read.remote(number, "checkpoint"))
+        notebook = ray.get_actor(notebook_name, NAMESPACE)
+        notes = ray.get(notebook.read.remote(name))
+        last, checkpoint = notes.get(number), notes.get("checkpoint")
         self._life: int = 0 if last is None else last["life"] + 1
         self._restarts: int = 0 if last is None else last["restarts"] + 1
         self._applied: dict[str, int] = {}  # each writer's last add
@@ -87,7 +93,8 @@ class Shard:
                     raise
                 # A shard that could not start would stop the others from being saved.
                 _log.exception("shard %d cannot read its checkpoint, and starts empty", number)
-        ray.get(notebook.write.remote(number, {"life": self._life, "restarts": self._restarts}))
+        note = {"life": self._life, "restarts": self._restarts}
+        ray.get(notebook.write.remote(name, number, note))
         self._first_id = self._life << LIFE_SHIFT
 
     def _restore(

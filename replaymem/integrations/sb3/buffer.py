@@ -137,7 +137,7 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
 
         A model adds its `_last_original_obs`. It is looked for only if that is not what is `added`.
         """
-        model = _models[self]() if self in _models else None
+        model: Any = _models[self]() if self in _models else None
         is_known = model is not None and model.replay_buffer is self
         if not is_known or not (added is None or added is model._last_original_obs):
             model = _calling_model()
