@@ -19,6 +19,9 @@ class PickledByContents:
     def _restore(self, captured: Any) -> None:
         raise NotImplementedError
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return self._reduced({})
+
     def _reduced(self, notes: dict[str, Any]) -> tuple[Any, ...]:
         state = self.__getstate__()
         if isinstance(state, dict) and CONTENTS in state:  # a subclass may keep its own way
