@@ -195,19 +195,21 @@ def test_prefetch_takes_one(own, method, options):
 
 @pytest.mark.parametrize(("method", "options"), DRAWS)
 def test_the_staged_sampler_takes_one(extra, own, method, options):
+    torch = extra("torch")
     sampler = extra("replaymem.integrations.torch").DeviceSampler(own, "cpu")
     batches = [getattr(sampler, method)(4, **options) for _ in range(3)]
-    assert extra("torch").is_tensor(batches[-1].action)
+    assert torch.is_tensor(batches[-1].action)
     assert on_host(batches) == three_batches(method, options)
 
 
 @pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:This DataLoader will", "ignore:.*fork:DeprecationWarning")
 def test_a_loaders_workers_take_one_and_give_windows(extra, own):
+    torch = extra("torch")
     kind = extra("replaymem.integrations.torch").ReplayDataset
     dataset = kind(own, 30, count=4, windows=True, length=2)
     workers = {"num_workers": 2, "multiprocessing_context": "fork"}
-    batches = list(extra("torch").utils.data.DataLoader(dataset, None, **workers))
+    batches = list(torch.utils.data.DataLoader(dataset, None, **workers))
     assert len({str(batch.ids.tolist()) for batch in batches}) == 4
     assert all((batch.ids[:, 1] == batch.action[:, 0] + 1).all() for batch in batches)
 
