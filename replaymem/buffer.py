@@ -13,22 +13,25 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ._buffer import backing, building, checkpoint, travel
+from . import checkpoint
+from ._buffer import backing, building, exporting, importing, travel
 from ._buffer.fitting import warn_if_larger_than_ram
 from ._core.api.buffer import BufferCore
-from ._core.export import contents
+from ._core.export import contents, restore
 from ._core.store.engine import Engine
 from ._files.identify import open_file
 from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
 from ._util.pickling import set_attributes
 from .batches import Transitions
+from .blocks import Export, Mark
 from .compose import epochs
 from .fields import Field
 from .limit import RateLimit
 from .protocol import Hooks, Ids, Replay
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
+_Result = TypeVar("_Result")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
 
@@ -286,9 +289,10 @@ class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
         engine, path = self._engine, os.fspath(path)
         if self.shared and engine.file.path == Path(path).resolve():
             raise ValueError(f"{path} is the file that the buffer lives in")
+        engine.counters()  # it is a read, after which this thread's pause must not be lifted
         if not to_flag("wait", wait):
-            return checkpoint.save_in_background(engine, path)
-        checkpoint.save(engine, path)
+            return checkpoint.save_in_background(self, path)
+        checkpoint.save(self, path)
         return None
 
     @classmethod
@@ -323,10 +327,11 @@ class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
             capacity=capacity, alpha=alpha, num_envs=num_envs, compress=compress, limit=limit
         )
         with open_file(path, "a checkpoint") as file:
-            engine = checkpoint.read(file, os.fspath(path), shared, directory, changes)
+            hold = cls.__new__(cls)._hold
+            buffer = importing.load(hold, file, os.fspath(path), changes, shared, directory)
         if directory is None and changes.keys() & {"capacity", "compress"}:
-            warn_if_larger_than_ram(engine.layout, engine.layout.capacity)
-        return cls.__new__(cls)._hold(engine)
+            warn_if_larger_than_ram(buffer._engine.layout, buffer.capacity)
+        return buffer
 
     @classmethod
     def open(cls: type[_Self], directory: str | os.PathLike[str], *, force: bool = False) -> _Self:
@@ -383,16 +388,35 @@ class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
         if isinstance(stream, int):
             self.seed(stream)
         else:
-            contents.restore_random_state(self._engine, stream)
+            restore.restore_random_state(self._engine, stream)
         return old
+
+    # And what `Exporting` does.
+
+    def _export(
+        self,
+        use: Callable[[Export], _Result],
+        since: Mark | None = None,
+        *,
+        pauses: bool = True,
+        with_slots: bool = False,
+    ) -> _Result:
+        if pauses:
+            return exporting.while_paused(self._engine, use, since, with_slots)
+        return exporting.beside_writers(self._engine, use)
+
+    def _import(self, export: Export) -> None:
+        importing.take_in(self._engine, export)
 
     def _capture(self) -> bytes:
         file = io.BytesIO()
-        checkpoint.write(self._engine, file)
+        self._export(lambda export: checkpoint.write(file, export))
         return file.getvalue()
 
     def _restore(self, captured: Any) -> None:
-        self._attach(checkpoint.read(io.BytesIO(captured), "the pickled buffer", False, None, {}))
+        loaded = ReplayBuffer.__new__(ReplayBuffer)  # so that a damaged pickle changes nothing
+        importing.load(loaded._hold, io.BytesIO(captured), "the pickled buffer", {})
+        self._attach(loaded._engine)
 
     def _sent(self, directly: bool) -> tuple[Any, ...]:
         """A shared buffer goes as itself, since adds to a copy would be lost."""

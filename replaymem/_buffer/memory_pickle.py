@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .._core.api.memory import MemoryCore
 from .._core.export import contents
+from .._core.export import restore as restoring
 from .._files.versions import MEMORY_PICKLE
 from .._util.coerce import to_count, to_dtype, to_shape
 
@@ -98,10 +99,11 @@ def _rebuild(state: dict[str, Any]) -> MemoryCore:
     engine = memory._engine
     head = to_count("steps_added", state["steps_added"])
     size = min(head, engine.layout.capacity)
-    contents.restore_ids(engine, head - size, head, state.get("known_from", 0))
-    contents.restore_random_state(engine, state["random_state"])
-    if state.get("relabelled"):
-        contents.note_relabelled(engine)
+    restoring.restore_ids(engine, head - size, head)
+    restoring.restore_random_state(engine, state["random_state"])
+    known_from = state["known_from"] if state["version"] > 1 else head
+    kept = {"known_from": known_from, "relabelled": state.get("relabelled", 0)}
+    restoring.restore_counters(engine, engine.counters() | kept)
 
     continues = np.array(state["continues"], bool)
     freed = np.array(state["freed_slots"], np.int64)
@@ -119,17 +121,9 @@ def _rebuild(state: dict[str, Any]) -> MemoryCore:
     if size and continues[(head - 1) % engine.layout.capacity]:
         raise ValueError("the newest episode has no end")
     _check_slots(slots, continues, freed, len(states))
-    contents.restore_slots(engine, "frames_0", len(states), freed.tolist())
+    restoring.restore_slots(engine, "frames_0", len(states), freed.tolist())
     contents.frames(engine, 0, states.shape[1:])[: len(states)] = states
-    linked = contents.LinkedRows(engine)
-    if state["version"] == 1:
-        contents.restore_unknown_episodes(linked)
-    else:
-        follows = np.roll(continues, 1 - (head - size) % engine.layout.capacity)  # oldest first
-        starts = head - size + np.flatnonzero(~follows)
-        steps = np.zeros_like(starts)
-        steps[:1] = to_count("oldest_step", state["oldest_step"])
-        contents.restore_episodes(linked, starts - steps, steps, np.zeros_like(starts))
+    restoring.index_rows(engine, oldest_step=state["oldest_step"] if state["version"] > 1 else 0)
     return memory
 
 

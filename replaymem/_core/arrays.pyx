@@ -80,23 +80,6 @@ def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray ou
         gather.run()
 
 
-def copy_rows(cnp.ndarray source not None, cnp.ndarray out not None):
-    """`out[:] = source`, for arrays of one shape and dtype that do not overlap.
-
-    NumPy copies short rows a value at a time.
-    """
-    cdef Py_ssize_t row
-    cdef size_t size = source[:1].nbytes
-    if not (8 <= size <= 256 and cnp.PyArray_SAMESHAPE(source, out) and source.dtype == out.dtype
-            and not out.dtype.hasobject and cnp.PyArray_ISWRITEABLE(out)
-            and is_plain(source[:1]) and is_plain(out[:1])):
-        out[...] = source
-    else:
-        for row in range(cnp.PyArray_DIM(source, 0)):
-            copy_words(data(out) + row * out.strides[0], data(source) + row * source.strides[0],
-                       size, 8)
-
-
 def discount_backward(cnp.ndarray values not None, cnp.ndarray ends not None,
                       cnp.ndarray after not None, double gamma):
     """Turn float64 rewards into returns, in place. `after` is the row that follows the last."""

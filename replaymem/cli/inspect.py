@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._buffer import checkpoint
+from .. import checkpoint
 from .._files import identify
-from .._files.archive import ArchiveReader
 from .._files.mapped_file import MappedFile
-from .._files.versions import CHECKPOINT
 from .._options import description, spec
 from .._util.interrupts import Descriptor
 from ..buffer import ReplayBuffer
@@ -102,10 +100,9 @@ def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], E
 
 
 def _of_checkpoint(path: Path) -> tuple[dict[str, Any], Episodes]:
-    with path.open("rb") as file, ArchiveReader(file, str(path), CHECKPOINT) as reader:
-        manifest, rows, size = reader.manifest, checkpoint.count_rows(reader), reader.size
-        options, _ = spec.from_manifest(manifest)
-        checkpoint.check_sizes(reader)
+    with path.open("rb") as file, checkpoint.Reader(file, str(path)) as reader:
+        manifest, size, saved = reader.manifest, reader.size, reader.export()
+        options, rows = saved.spec, saved.counters["head"] - saved.first
         reward = reader.array("reward", np.float32, (rows,))
         links = reader.array("next", np.uint32, (rows,))
         flags = [reader.array(name, np.bool_, (rows,)) for name in ["terminated", "truncated"]]

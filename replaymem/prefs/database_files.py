@@ -78,8 +78,8 @@ def _read_new(reader: ArchiveReader) -> Contents:
     sizes = reader.array("sizes", np.int64, (count + 1,)).tolist()
     if min(sizes) < 0:
         raise ValueError("a size is negative")
-    reader.begin("values", np.uint8, (sum(sizes),))
-    header, *blobs = (reader.read(np.uint8, (size,)).tobytes() for size in sizes)
+    reader.check_as_read(joined := reader.member("values", np.uint8, (sum(sizes),)))
+    header, *blobs = (joined.read(size).tobytes() for size in sizes)
     if any(map(values.is_pickled, blobs)):
         raise ValueError("it holds a pickle, which this format never does")
     maxlen, prefs = values.unpack(header)

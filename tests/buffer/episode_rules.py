@@ -236,7 +236,7 @@ class EpisodeRules(RuleBasedStateMachine):
         self.buffer = ReplayBuffer.load(path, **self.new_place(), **changes)
         assert changes.items() <= self.buffer._spec.items()
         self.model.end_episode(None)
-        self.model.change(self.buffer.capacity, self.alpha, self.buffer.alpha)
+        self.model.change(self.buffer.capacity, self.buffer.alpha)
         self.alpha = self.buffer.alpha
         if self.drawable():
             self.sample(9, {"n_step": 1, "gamma": 1}, 1, False)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replaymem import Field, ReplayBuffer
-from replaymem._core.export.contents import decode_frame
+from replaymem._core.export.appending import decode_frame
 
 lz4 = pytest.importorskip("lz4.block")
 SIZES = st.sampled_from([256, 257, 511, 1000, 4095, 4097, 7056, 70_001])

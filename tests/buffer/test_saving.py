@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from replaymem import Field, ReplayBuffer, ReplayMemory
-from replaymem._buffer.checkpoint import saving, writing
+from replaymem.checkpoint import saving, writing
 
 from ..support.helpers import numbered_episode, pairs, run_python, scalar_buffer, walk
 from ..support.redis_server import wait_until
@@ -120,7 +120,7 @@ def test_a_failure_is_logged_and_raised_and_keeps_the_earlier_file(path, shared,
     buffer.save(path)
     walk(buffer, [1, 2])
     full = OSError(errno.ENOSPC, "No space left")
-    with mock.patch.object(writing.ArchiveWriter, "add_together", side_effect=full):
+    with mock.patch.object(writing.ScatteringWriter, "add_together", side_effect=full):
         assert buffer.save(path, wait=False).exception(60).errno == errno.ENOSPC
     with pytest.raises(FileNotFoundError):
         buffer.save(path.parent / "missing/file", wait=False).result()
@@ -132,23 +132,23 @@ def test_a_failure_is_logged_and_raised_and_keeps_the_earlier_file(path, shared,
 
 HANDLING = """
     import os, signal, sys, threading, replaymem as rm
-    from replaymem._buffer.checkpoint import writing
+    from replaymem.checkpoint import writing
 
     os.chdir(sys.argv[1])
     signal.alarm(100)
-    field, write, handling = rm.Field((), "int8"), writing._write, threading.Event()
+    field, write, handling = rm.Field((), "int8"), writing.write, threading.Event()
     buffer = rm.ReplayBuffer(1, field, field, shared=sys.argv[2] == "True")
     buffer.add(0, 0, 0, 1, False)
 
     def save_until_handled(path, handler, meanwhile=tuple):
         def signal_and_write(*arguments):
-            writing._write = write
+            writing.write = write
             meanwhile()
             os.kill(os.getpid(), signal.SIGTERM)
             handling.wait()
             write(*arguments)
 
-        writing._write = signal_and_write
+        writing.write = signal_and_write
         signal.signal(signal.SIGTERM, lambda *_: (handling.set(), handler()))
         buffer.save(path)
 """
@@ -188,7 +188,7 @@ def test_ctrl_c_abandons_a_save_that_has_begun(path):
     walk(buffer := scalar_buffer(1), [0, 1])
     buffer.save(path)
     walk(buffer, [1, 2])
-    write, savers = writing._write, []
+    write, savers = writing.write, []
 
     def write_once_abandoned(*arguments):
         savers.append(arguments[-1].__self__)
@@ -200,7 +200,7 @@ def test_ctrl_c_abandons_a_save_that_has_begun(path):
         raise KeyboardInterrupt
 
     with (
-        mock.patch.object(writing, "_write", write_once_abandoned),
+        mock.patch.object(writing, "write", write_once_abandoned),
         mock.patch.object(saving, "_wait", interrupt),
         pytest.raises(KeyboardInterrupt),
     ):
@@ -235,11 +235,11 @@ def test_its_future_does_not_keep_a_directory_open(tmp_path, name):
 
 SLOW_SAVE = """
     import os, signal, sys, time, warnings, replaymem as rm
-    from replaymem._buffer.checkpoint import writing
+    from replaymem.checkpoint import writing
 
     warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside a thread
-    write = writing._write
-    writing._write = lambda *arguments: (time.sleep(0.3), write(*arguments))
+    write = writing.write
+    writing.write = lambda *arguments: (time.sleep(0.3), write(*arguments))
     field = rm.Field((), "int8")
     buffer = rm.ReplayBuffer(1, field, field, shared=sys.argv[2] == "True")
     buffer.add(1, 0, 0, 2, False)
@@ -274,7 +274,7 @@ def test_one_that_starts_as_python_exits_is_finished(path):
 def test_an_add_goes_on_once_the_process_that_was_saving_is_killed(path):
     source = """
     if os.fork() == 0:
-        writing._write = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+        writing.write = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
         buffer.save(sys.argv[1])
     os.wait()
     buffer.add(2, 0, 0, 3, False)

@@ -14,6 +14,7 @@ from hypothesis.stateful import initialize, invariant, rule
 
 from replaymem import Field, ReplayBuffer
 from replaymem._core.store.layout import OLDEST_AGE
+from replaymem._options import spec
 
 from ..support.buffer_model import ListBuffer, as_bytes, leaves, map_leaves, stack
 from ..support.machines import only_if
@@ -451,8 +452,31 @@ class BufferMachine(EpisodeRules):
         assert len(self.buffer) == stats["size"] == len(self.model.steps)
         assert stats["stale_updates"] == self.model.stale_updates
         assert stats.get("max_priority", 1) == self.model.max_priority
+        priorities = [step.priority for step in self.model.steps]
+        assert self.buffer.priorities(self.buffer.ids()).tolist() == priorities
         for n_step in [1, 4] if self.model.steps else []:
             self.check_transitions(self.buffer.get(self.buffer.ids(), n_step, 0.5), n_step, 0.5)
+
+    @rule(skips=st.booleans())
+    def bring_a_copy_up_to_date(self, skips):
+        """By the blocks since its last mark. It may have fallen behind by more than a lap."""
+        if getattr(self, "followed", None) is not self.buffer:
+            options = spec.arguments(self.buffer._spec)
+            options["num_envs"] = max(options["num_envs"], self.buffer._spec["past_envs"])
+            self.followed, self.follower, self.mark = self.buffer, ReplayBuffer(**options), None
+        for _ in range(2):
+            self.mark = self.buffer._export(
+                lambda export: self.follower._import(export) or export.mark, self.mark
+            )
+            found, expected = (
+                (each.take(ids := each.ids()).as_dict(), each.priorities(ids), each.walk(ids, 2))
+                for each in [self.follower, self.buffer]
+            )
+            assert as_bytes(found) == as_bytes(expected)
+            assert self.follower.stats() == self.buffer.stats()
+            if self.drawable():
+                assert self.follower.sample(9).ids.tolist() == self.buffer.sample(9).ids.tolist()
+            self.add_while_the_others_stall(int(skips), [{}] * 3)
 
     @invariant()
     def knows_where_each_row_lies(self):

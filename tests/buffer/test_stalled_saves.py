@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from replaymem import Field, ReplayBuffer
-from replaymem._buffer.checkpoint import stalls
-from replaymem._files.archive import ArchiveWriter
+from replaymem._buffer import stalls
+from replaymem.checkpoint.scattering import ScatteringWriter
 
 from ..support.redis_server import wait_until
 from ..support.saves import contents, save_held_at, started
@@ -36,7 +36,7 @@ def full_buffer(**options):
 @contextlib.contextmanager
 def stalled_save(buffer, path):
     """Its first write lasts as long as the block. Gives the future."""
-    with save_held_at(ArchiveWriter, "_scatter", buffer, path) as (future, _):
+    with save_held_at(ScatteringWriter, "_scatter", buffer, path) as (future, _):
         yield future
     assert "replaymem-read-ahead" not in [thread.name for thread in threading.enumerate()]
 

@@ -151,14 +151,13 @@ class ListBuffer:
         steps = self.steps[-(newest or 0) :]
         return [step.id for step in steps if step.priority and self.walk(step.id, after, across)[1]]
 
-    def change(self, capacity, saved_alpha, alpha):
+    def change(self, capacity, alpha):
         """As loading with other options does."""
         self.capacity, self.steps = capacity, self.steps[-capacity:]
         if alpha is None:
             self.max_priority = 1.0
-        for step in self.steps:
-            if alpha is None or (saved_alpha == 0 and step.priority):
-                step.priority = self.max_priority
+            for step in self.steps:
+                step.priority = 1.0
 
     def weights(self, ids, alpha, beta):
         if alpha is None:

@@ -5,7 +5,8 @@ import pickle
 import threading
 from unittest import mock
 
-from replaymem._buffer.checkpoint import writing
+from replaymem._buffer import stalls
+from replaymem.checkpoint import writing
 
 
 def contents(buffer):
@@ -45,6 +46,7 @@ def save_held_at(owner, name, buffer, path):
 @contextlib.contextmanager
 def held_save(buffer, path):
     """Gives a function that lets it go on. The block's end does so too, and waits for the file."""
-    with save_held_at(writing, "_write", buffer, path) as (future, go_on):
+    never_ahead = mock.patch.object(stalls, "_ROOM_BYTES", 0)
+    with never_ahead, save_held_at(writing, "write", buffer, path) as (future, go_on):
         yield go_on
     future.result()

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._core.export import contents
+from ..._core.export import contents, restore
 from ..._core.store.engine import Engine
 from ..._core.store.layout import Layout, Packing
 from ..._files.mapped_file import MappedFile
@@ -152,7 +152,7 @@ class _OldRing:
             self._counters["head"],
             engine.layout.capacity,
         )
-        contents.restore_ids(engine, tail, head)
+        restore.restore_ids(engine, tail, head)
         by_position = {"rows": contents.records(engine)}
         if engine.layout.prioritized:
             by_position["tree"] = contents.masses(engine)  # type: ignore[assignment]
@@ -161,12 +161,11 @@ class _OldRing:
             self._read(section, view[start:stop], start * view.strides[0])
             self._read(section, view[: max(stop - capacity, 0)])
         for name, used in self._used.items():
-            contents.restore_slots(engine, name, used)
+            restore.restore_slots(engine, name, used)
             links, slots = contents.pool_bytes(engine, name)
             self._read(f"{name}_links", links)
             self._read(name, slots)
-        contents.restore_counters(engine, self._counters)
-        contents.restore_links(engine)
+        restore.restore_counters(engine, self._counters | {"known_from": head})
         open_ids = self._read("open_ids", np.empty(engine.layout.env_count, np.int64))
-        contents.restore_unknown_episodes(contents.LinkedRows(engine), open_ids.tolist())
+        restore.index_rows(engine, open_ids.tolist())
         engine.rebuild()

@@ -1,13 +1,13 @@
 # Lists a block of rows in a checkpoint's order, which needs no slot numbers. Needs the ring's lock.
 #
-# For each row, oldest first: the frames of its state, unless an earlier row links to it, and before
-# those any that they are deltas of; then the one new frame of its next state if that is a shift,
-# or else all of them.
+# For each row, oldest first: the frames of its state, unless an earlier live row links to it, and
+# before those any that they are deltas of; then the one new frame of its next state if that is a
+# shift, or else all of them.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
-from ..store.episodes cimport SILENT_RESET, Episode, episode_of, step_of
+from ..store.episodes cimport SILENT_RESET, Episode, episode_of, step_of, steps_before
 from ..store.limit cimport SAVES
 from ..store.packed cimport age_at, packed_at, size_of
 from ..store.ring cimport Ring, Row, advance, link_of, position_of, row_at, states_of
@@ -24,32 +24,38 @@ cdef struct FrameList:
     uint32_t* slots
     uint8_t* shifts  # for each row
     uint8_t* bases  # for each episode
+    uint32_t* states  # NULL, or for each row the slots of its state's frames and its next state's
 
 cdef struct Block:
     int64_t first, stop  # the id of its first row, and that after the last block's last
+    bint skips  # whether live rows lie before the first block
     size_t rows, episodes, nbytes
     char* records  # copies
     double* masses
-    int64_t* first_ids  # these four are of the episodes whose oldest rows it has
+    int64_t* first_ids  # these five are of the episodes that no listed row has led to
     int64_t* steps
     uint32_t* tracks
     uint8_t* breaks
+    uint8_t* resumes  # whether it goes on from a live row before the first block
     int64_t* awaited  # by track, the id that its last listed row links to; kept between blocks
     FrameList* fields
 
 
 cdef inline size_t _list_frames(const Slots* slots, FrameList* listed, const uint32_t* states,
                                 const Block* block, bint starts) noexcept nogil:
-    """Returns their stored bytes."""
+    """Returns their stored bytes. A row that `starts` needs the frames of its state."""
     cdef uint32_t* out = listed.slots + listed.count
     cdef uint32_t index, bases = 0, count = 0
+    for index in range(2 if listed.states != NULL else 0):
+        trace_state(slots, states[index], listed.states + (2 * block.rows + index) * slots.depth)
     if starts:
         if slots.chunks != NULL:
             bases = age_at(slots, oldest_frame(slots, states[0]))
-        listed.bases[block.episodes], count = bases, bases + slots.depth
+        count = bases + slots.depth
         trace_state(slots, states[0], out + bases)
         for index in reversed(range(bases)):
             out[index] = link_at(slots, out[index + 1])
+    listed.bases[block.episodes] = bases  # kept only if the row has an entry among the episodes
     listed.shifts[block.rows] = shares_frames(slots, states[0], states[1])
     if listed.shifts[block.rows]:
         out[count] = states[1]
@@ -71,7 +77,7 @@ cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
     cdef int64_t id = block.first
     cdef const Episode* episode
     cdef const Row* row
-    cdef bint starts, full = False
+    cdef bint starts, resumes, full = False
     cdef int field
     # A writer that waits will wait again while this block is written, so it is kept short.
     cdef size_t most_bytes = BLOCK_BYTES // (4 if ring.header.sleepers[SAVES] else 1)
@@ -84,16 +90,18 @@ cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
         if has_leaves(&ring.tree):
             block.masses[block.rows] = ring.tree.levels[0][position]
         starts = block.awaited[episode.track] != id
+        resumes = starts and block.skips and steps_before(&ring.index, position) != 0
         block.awaited[episode.track] = id + link_of(row)
         for field in range(ring.obs_count):
             block.nbytes += _list_frames(ring.frames + field, block.fields + field,
-                                         states_of(row, field), block, starts)
+                                         states_of(row, field), block, starts and not resumes)
             full |= block.fields[field].count >= BLOCK_ROWS
         if starts:
             block.first_ids[block.episodes] = episode.first_id
             block.steps[block.episodes] = step_of(&ring.index, position)
             block.tracks[block.episodes] = episode.track
             block.breaks[block.episodes] = episode.origin == SILENT_RESET
+            block.resumes[block.episodes] = resumes
             block.episodes += 1
         block.rows += 1
         block.nbytes += ring.stride

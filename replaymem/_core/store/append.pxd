@@ -87,6 +87,14 @@ cdef inline bint _evict(Ring* ring, int fields, uint32_t position) noexcept nogi
     return ended
 
 
+cdef inline void evict_oldest(Ring* ring) noexcept nogil:
+    """With no row to take its place."""
+    cdef uint32_t position = position_of(ring, ring.header.tail)
+    _evict(ring, ring.obs_count, position)
+    if has_leaves(&ring.tree):
+        set_mass(&ring.tree, position, 0)
+
+
 cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char* frames,
                                        const char* next_frames) noexcept nogil:
     cdef size_t newest = (slots.depth - 1) * slots.frame_bytes

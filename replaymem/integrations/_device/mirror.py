@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from ..._buffer.changes import Follower, Patch, Store
 from ..._options import description
-from ...buffer import ReplayBuffer
+from ...blocks import Block, Export, Exporting, Mark
 from .parcels import send_copies, torch_dtype
 
 ADVICE = "use resident=False, which sends each batch from the host"
 _SPARE_SLOTS = 1 / 128  # each episode has one state more than it has rows
 
 
-class _Copy:
-    """One store. It is written as the widest integers that fit, which any dtype can be."""
+class Copy:
+    """One field's frames by slot, or its values by position.
 
-    def __init__(self, store: Store) -> None:
-        self.word = np.dtype(next(f"i{n}" for n in (8, 4, 2, 1) if store.entry_bytes % n == 0))
-        self.width, leaf = store.entry_bytes // self.word.itemsize, store.leaf
+    It is written as the widest integers that fit, which any dtype can be.
+    """
+
+    def __init__(self, leaf: description.Description) -> None:
         self.shape, self.depth = tuple(leaf["shape"]), leaf["frame_stack"]
         self._stored, self._dtype = (torch_dtype(np.dtype(leaf[key])) for key in ["store", "dtype"])
         self._frame, self._on_last_axis = description.frame_shape(leaf), leaf["stack_axis"] != 0
+        self.entry_bytes = self._stored.itemsize * math.prod(self._frame)
+        self.word = np.dtype(next(f"i{n}" for n in (8, 4, 2, 1) if self.entry_bytes % n == 0))
+        self.width = self.entry_bytes // self.word.itemsize
         # Narrow values move faster as words, and PyTorch cannot index some of the others.
         self._as_is = self.depth == 1 and leaf["store"] in ("float32", "float64", "int32", "int64")
         self.hold(())
@@ -48,57 +53,84 @@ class _Copy:
 
 
 class Mirror:
-    """The buffer must be paused from `catch_up` until the rows to gather have been listed."""
+    """The buffer must be paused from `catch_up` until the rows to gather have been looked up."""
 
-    def __init__(self, buffer: ReplayBuffer, device: Any) -> None:
+    def __init__(self, buffer: Exporting, device: Any) -> None:
+        self._buffer, self._device, self._mark = buffer, device, Mark()
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         try:
-            self.follower = Follower(buffer)
+            buffer._export(self._plan, Mark())
         except ValueError as error:
             raise ValueError(f"this buffer cannot be resident, since {error}; {ADVICE}") from None
-        self._buffer, self._device = buffer, device
-        self._copies = list(map(_Copy, self.follower.stores))
-        self.frames = self._copies[: self.follower.obs_count]
-        self.columns = self._copies[self.follower.obs_count :]
         self._is_allocated = False
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
-    def move_to_current_stream(self) -> None:
+    def _plan(self, export: Export) -> None:
+        if any(name.startswith("packed") for name in export.lengths):
+            raise ValueError("its frames are compressed")
+        self._capacity, self._envs = export.spec["capacity"], export.spec["num_envs"]
+        self.frames, actions, extras = (
+            [Copy(leaf) for _, leaf in description.leaves(name, export.spec["fields"][name])]
+            for name in ["obs", "action", "extras"]
+        )
+        self.columns = actions + extras
+        # On the host, for each field and position: the slots of the row's state and next state.
+        self._states = [np.empty((self._capacity, 2, f.depth), np.int32) for f in self.frames]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(copy.entries) * copy.entry_bytes for copy in self.frames + self.columns)
+
+    def positions(self, ids: NDArray[np.int64]) -> NDArray[np.int32]:
+        return np.asarray(ids.ravel() % self._capacity, np.int32)
+
+    def slots(self, positions: NDArray[np.int32], of_next: bool) -> list[NDArray[np.int32]]:
+        """For each field, those of the frames of the rows' states or next states."""
+        return [states[positions, int(of_next)].ravel() for states in self._states]
+
+    def catch_up(self) -> None:
+        self._move_to_current_stream()
+        while not self._buffer._export(self._take_in, self._mark, with_slots=True):
+            pass
+
+    def _move_to_current_stream(self) -> None:
         """Work on this stream must follow what was done to the mirror on the last one."""
         if self._stream is None or (now := torch.cuda.current_stream(self._device)) == self._stream:
             return
         now.wait_stream(self._stream)
         self._stream = now
-        for copy in self._copies if self._is_allocated else []:
+        for copy in self.frames + self.columns if self._is_allocated else []:
             copy.entries.record_stream(now)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(len(copy.entries) * copy.width * copy.word.itemsize for copy in self._copies)
+    def _take_in(self, export: Export) -> bool:
+        """False if it had to make room, and so needs everything again."""
+        used = [export.lengths[f"slots_{field}"] for field in range(len(self.frames))]
+        held = [len(copy.entries) for copy in self.frames]
+        if not self._is_allocated or any(map(int.__gt__, used, held)):
+            self._allocate(used, export.counters["head"] - export.counters["tail"])
+            return False
+        for block in export.changed("extras"):
+            self._write(block, self.positions(block["ids"]))
+        first = export.first
+        for block in export.added:
+            positions = self.positions(np.arange(first, first := first + len(block["next"])))
+            for field, states in enumerate(self._states):
+                states[positions] = block[f"states_{field}"].reshape(-1, *states.shape[1:])
+            self._write(block, positions)
+        self._mark = export.mark
+        return True
 
-    def catch_up(self) -> None:
-        if self._is_allocated and not self.follower.is_behind():
-            return
-        used = list(map(self.follower.slots_used, range(len(self.frames))))
-        if not self._is_allocated or any(
-            map(int.__gt__, used, (len(f.entries) for f in self.frames))
-        ):
-            self._allocate(used)
-        for patches in self.follower.patches():
-            self._apply([patch for patch in patches if patch.values.size])
-
-    def _allocate(self, used: list[int]) -> None:
-        """The old copies go first, since both might not fit. Everything is then sent again."""
-        buffer, grows = self._buffer, self._is_allocated
-        self._is_allocated = False
-        self.follower.forget()
-        for copy in self._copies:
+    def _allocate(self, used: list[int], rows: int) -> None:
+        """The old copies go first, since both might not fit."""
+        copies, grows = self.frames + self.columns, self._is_allocated
+        self._is_allocated, self._mark = False, Mark()
+        for copy in copies:
             copy.hold(())
-        counts = [buffer.capacity] * len(self._copies)
+        counts = [self._capacity] * len(copies)
         for field, slots in enumerate(used):
-            full = buffer.capacity + self.frames[field].depth * (buffer.num_envs + 1)
+            full = self._capacity + self.frames[field].depth * (self._envs + 1)
             if slots > full:  # the episodes are short, so go by the rows so far
-                most = 2 * (buffer.capacity + 1) * self.frames[field].depth
-                full = max(min(slots * buffer.capacity // max(len(buffer), 1), most), slots)
+                most = 2 * (self._capacity + 1) * self.frames[field].depth
+                full = max(min(slots * self._capacity // max(rows, 1), most), slots)
             counts[field] = int(full * (1 + _SPARE_SLOTS * (8 if grows else 1)))
         try:
             with torch.inference_mode(False):  # or they could be written only in that mode
@@ -106,22 +138,26 @@ class Mirror:
                     torch.empty(
                         (count, copy.width), dtype=torch_dtype(copy.word), device=self._device
                     )
-                    for count, copy in zip(counts, self._copies, strict=True)
+                    for count, copy in zip(counts, copies, strict=True)
                 ]
         except RuntimeError as error:
-            size = sum(n * s.entry_bytes for n, s in zip(counts, self.follower.stores, strict=True))
+            size = sum(n * copy.entry_bytes for n, copy in zip(counts, copies, strict=True))
             raise MemoryError(
                 f"a mirror of {size / 1e9:,.2f} GB does not fit on {self._device}; {ADVICE}"
             ) from error
-        for copy, entries in zip(self._copies, made, strict=True):
+        for copy, entries in zip(copies, made, strict=True):
             copy.hold(entries)
         self._is_allocated = True
 
-    def _apply(self, patches: list[Patch]) -> None:
-        arrays: list[Any] = []
-        for store, entries, values in patches:
-            words = np.ascontiguousarray(values).view(self._copies[store].word)
-            arrays += entries.astype(np.int64, copy=False), words
+    def _write(self, block: Block, positions: NDArray[np.int32]) -> None:
+        named = [(f"column_{n}", copy, positions) for n, copy in enumerate(self.columns)]
+        for n, copy in enumerate(self.frames if "next" in block else []):
+            named.append((f"frames_{n}", copy, block[f"slots_{n}"]))
+        copies, arrays = [], list[Any]()
+        for name, copy, entries in named:
+            if name in block and copy.width:
+                copies.append(copy)
+                arrays += entries.astype(np.int64), block[name].view(copy.word)
         sent = iter(send_copies(arrays, self._device))
-        for patch in patches:
-            self._copies[patch.store].entries.index_copy_(0, next(sent), next(sent))
+        for copy in copies:
+            copy.entries.index_copy_(0, next(sent), next(sent).view(-1, copy.width))

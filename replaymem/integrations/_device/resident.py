@@ -2,137 +2,111 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..._util.coerce import to_count
 from ..._util.errors import WouldWaitError
-from ..._util.nested import leaves, tuple_like
-from ...batches import Listing, Steps, Transitions
-from ...buffer import ReplayBuffer
+from ..._util.nested import map_arrays
+from ...batches import Steps, Transitions
+from ...protocol import Replay
 from .mirror import Mirror
-from .parcels import Form, Parcel, arrays_of, nester, send_copies
+from .parcels import arrays_of, send_copies
 
-_INDEX = np.dtype(np.int32)
-_NUMBERS = ["float32", "bool", "bool", "float32", "float32", "int64", "int32"]  # of `Transitions`
 _SCALARS = ["reward", "terminated", "truncated"]
-_MOST_ROWS = 2**31 - 1
+
+
+class _Numbers:
+    """A buffer as `Replay.get` sees it, with a row's id in place of each of its states."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer, self.walk, self.summed = buffer, buffer.walk, buffer.summed
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def take(self, ids: Any, fields: list[Any]) -> Steps:
+        on_host = [field for field in fields if field in _SCALARS or isinstance(field, tuple)]
+        steps: Steps = self._buffer.take(ids, on_host)
+        steps.obs, steps.next_obs, steps.extras = ids, ids, steps.extras or {}
+        return steps
 
 
 class Resident:
-    def __init__(self, buffer: ReplayBuffer, device: Any) -> None:
-        self._buffer, self._device, self._fields = buffer, device, buffer.fields
-        self.mirror = Mirror(buffer, device)
-        self._nest = {name: nester(nested) for name, nested in self._fields.items()}
-        self._is_limited = buffer.limit is not None
-        self._parcel = functools.lru_cache(32)(self._plan)
-        with buffer.paused():
-            self.mirror.catch_up()
+    def __init__(self, buffer: Any, device: Any) -> None:
+        self._buffer, self._device, self._numbers = buffer, device, _Numbers(buffer)
+        self.mirror, fields = Mirror(buffer, device), buffer.fields
+        copies = iter(self.mirror.frames + self.mirror.columns)
+        self._copies = map_arrays(lambda _: next(copies), fields)
+        self._copies["next_obs"] = self._copies["obs"]
+        self._field_of = {copy: field for field, copy in enumerate(self.mirror.frames)}
+        self.mirror.catch_up()
 
-    def _in_step(self, count: int, draw: Callable[..., Any], *arguments: Any) -> Any:
+    def _in_step(self, count: int, draw: Callable[[], Any]) -> Any:
         """Call `draw` while the mirror is what the buffer is. A rate limit is awaited outside.
 
         Pauses take turns, so no other thread is using the mirror.
         """
         deadline: Any = 0.0
         while True:
-            while self._is_limited and count and (kept := self._buffer._wait_to_draw(deadline)):
+            while count and (kept := self._buffer._wait_to_draw(deadline)):
                 deadline = kept
             try:
                 with self._buffer.paused():
-                    self.mirror.move_to_current_stream()
                     self.mirror.catch_up()
-                    return draw(count, *arguments)
+                    return draw()
             except WouldWaitError:  # another drew first; in a caller's own pause, waiting raises
                 pass
 
-    def _plan(self, count: int, sums: bool) -> tuple[Parcel, list[int]]:
-        columns = leaves((self._fields["action"], self._fields["extras"]))
-        summed = list(self.mirror.follower.summed) if sums else []
-        forms: list[Form] = [((count,), np.dtype(name)) for name in _NUMBERS]
-        forms.append(((count,), _INDEX))
-        forms += [((2 * count * frames.depth,), _INDEX) for frames in self.mirror.frames]
-        forms += [((count, *columns[n].shape), columns[n].dtype) for n in summed]
-        return Parcel(forms, self._device), summed
-
     def sample(self, batch_size: int, n_step: int, gamma: float, beta: float) -> Transitions:
-        count = to_count("batch_size", batch_size, most=_MOST_ROWS)
-        batch: Transitions = self._in_step(
-            count, self._sample, to_count("n_step", n_step, 1), gamma, beta
-        )
+        def draw() -> Any:
+            self._buffer.get([], n_step, gamma)  # which refuses what `sample` would
+            ids, weight = self._buffer.sample_ids(count, beta=beta)
+            batch = Replay.get(self._numbers, ids, n_step, gamma)  # type: ignore[arg-type]
+            batch.weight, last, sums = weight, batch.next_obs, list(batch.extras)
+            batch.obs = batch.next_obs = None
+            wanted = dict(self._copies)
+            wanted["extras"] = {k: c for k, c in wanted["extras"].items() if k not in sums}
+            return self._complete(batch, wanted, ids, last)
+
+        count = to_count("batch_size", batch_size)
+        batch: Transitions = self._in_step(count, draw)
+        batch.extras = {key: batch.extras[key] for key in self._copies["extras"]}
         return batch
 
-    def _sample(self, count: int, n_step: int, gamma: float, beta: float) -> Transitions:
-        mirror, (parcel, summed) = self.mirror, self._parcel(count, n_step > 1)
-        block, arrays = parcel.open()
-        reward, terminated, truncated, discount, weight, ids, steps, positions, *rest = arrays
-        fields = len(mirror.frames)
-        sums: Any = dict(zip(summed, rest[fields:], strict=True))
-        numbers = terminated, truncated, discount, weight, ids
-        listing = Listing(rest[:fields], positions, reward, None, *numbers, sums, steps)
-        self._buffer.sample(count, n_step, gamma, beta, listing)
-
-        sent = parcel.send(block)
-        reward, terminated, truncated, discount, weight, ids, steps, positions, *rest = sent
-        both = [
-            frames.gather(slots).unsafe_split_with_sizes((count, count))
-            for frames, slots in zip(mirror.frames, rest, strict=False)
-        ]
-        obs, next_obs = (self._nest["obs"](iter([pair[n] for pair in both])) for n in (0, 1))
-        sums = dict(zip(summed, rest[fields:], strict=True))
-        columns = (
-            sums[n] if n in sums else column.gather(positions)
-            for n, column in enumerate(mirror.columns)
-        )
-        action, extras = self._nest["action"](columns), self._nest["extras"](columns)
-        numbers = terminated, truncated, discount, weight, ids
-        return Transitions(obs, action, reward, next_obs, *numbers, extras, steps)
-
     def sample_windows(self, batch_size: int, length: int, fields: Any, **options: Any) -> Steps:
-        count, picks = to_count("batch_size", batch_size), self.mirror.follower.picked(fields)
-        steps: Steps = self._in_step(count, self._sample_windows, length, picks, options)
+        def draw() -> Any:
+            form = self._buffer.take([], fields).as_dict()
+            wanted = {name: map_arrays(copy_for, form[name], every[name]) for name in every}
+            scalars = [name for name in _SCALARS if form[name] is not None]
+            steps = self._buffer.sample_windows(count, length, fields=scalars, **options)
+            return self._complete(steps, wanted, steps.ids, steps.ids)
+
+        def copy_for(array: Any, copy: Any) -> Any:
+            return None if array is None else copy
+
+        count, every = to_count("batch_size", batch_size), self._copies
+        steps: Steps = self._in_step(count, draw)
         return steps
 
-    def _sample_windows(self, count: int, length: int, picks: Any, options: Any) -> Steps:
-        mirror, scalars = self.mirror, [name for name in _SCALARS if picks[name]]
-        drawn = self._buffer.sample_windows(count, length, fields=scalars, **options)
-        positions, shape = (
-            (drawn.ids.ravel() % self._buffer.capacity).astype(_INDEX),
-            drawn.ids.shape,
-        )
-        slots = [mirror.follower.slots(field, positions) for field in range(len(mirror.frames))]
-        flat = [side.ravel() for both in slots for side in both]
-        sent = iter(send_copies([*arrays_of(drawn), positions, *flat], self._device))
-        steps: Steps = drawn.map(lambda _: next(sent))
+    def _complete(self, batch: Any, wanted: dict[str, Any], ids: Any, last_ids: Any) -> Any:
+        """Send a batch, and gather into it the fields whose copies are `wanted`."""
+        mirror, positions = self.mirror, self.mirror.positions(ids)
+        slots = mirror.slots(positions, False) + mirror.slots(mirror.positions(last_ids), True)
+        sent = iter(send_copies([*arrays_of(batch), positions, *slots], self._device))
+        batch = batch.map(lambda _: next(sent))
         at, *indexes = sent
-        actions = len(leaves(self._fields["action"]))
-        for name, copies, index in [
-            ("obs", mirror.frames, indexes[::2]),
-            ("next_obs", mirror.frames, indexes[1::2]),
-            ("action", mirror.columns[:actions], [at] * actions),
-            ("extras", mirror.columns[actions:], [at] * (len(mirror.columns) - actions)),
-        ]:
-            wanted = [True] * len(copies) if picks[name] is True else picks[name]
-            parts = zip(copies, index, wanted, strict=False)
-            tensors = (
-                copy.gather(i).unflatten(0, shape) if is_wanted else None
-                for copy, i, is_wanted in parts
-            )
-            if picks[name]:
-                nested = self._nest[name.removeprefix("next_")](tensors)
-                setattr(steps, name, nested if all(wanted) else _without_gaps(nested))
-        return steps
 
+        def gather(copy: Any, first_index: int) -> Any:
+            if copy is None:
+                return None
+            field = self._field_of.get(copy)
+            values = copy.gather(at if field is None else indexes[first_index + field])
+            return values.unflatten(0, ids.shape) if ids.ndim > 1 else values
 
-def _without_gaps(nested: Any) -> Any:
-    """What was not asked for is absent from a dict, and None in a tuple."""
-    if not isinstance(nested, dict | tuple):
-        return nested
-    if all(leaf is None for leaf in leaves(nested)):
-        return None
-    if isinstance(nested, tuple):
-        return tuple_like(nested, map(_without_gaps, nested))
-    return {key: kept for key, part in nested.items() if (kept := _without_gaps(part)) is not None}
+        for name, copies in wanted.items():
+            first_index = len(mirror.frames) * (name == "next_obs")
+            values = map_arrays(lambda copy, first=first_index: gather(copy, first), copies)
+            held = getattr(batch, name)  # any sums
+            setattr(batch, name, values if held is None else values | held)
+        return batch

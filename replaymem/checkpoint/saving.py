@@ -12,28 +12,27 @@ import threading
 import traceback
 from concurrent.futures import CancelledError, Future
 
-from ..._core.store.engine import Engine
-from .writing import write_to_path
+from .._os.atomic import replace_atomically
+from ..blocks import Export, Exporting
+from . import writing
 
 _TICK = 0.05  # seconds; Windows lets Ctrl-C in only between waits
 _GRACE = 1.0  # for an abandoned save to clear up
 
 
-def save(engine: Engine, path: str) -> None:
-    if threading.current_thread() is not threading.main_thread():
-        write_to_path(engine, path)
-        return
-    saver = _Saver(engine, path, None)
+def save(buffer: Exporting, path: str) -> None:
+    """Writes go on meanwhile. Saves take turns up to their renames, so the newest comes last."""
+    saver = _Saver(buffer, path, None)
     saver.run_until(saver.ended)
     if saver.errors:
         raise saver.errors.pop()
 
 
-def save_in_background(engine: Engine, path: str) -> Future[None]:
+def save_in_background(buffer: Exporting, path: str) -> Future[None]:
     """Returns once the instant is fixed. If Ctrl-C comes sooner, nothing is saved."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
-    saver = _Saver(engine, path, future)
+    saver = _Saver(buffer, path, future)
     saver.run_until(saver.begun)
     return future
 
@@ -41,9 +40,8 @@ def save_in_background(engine: Engine, path: str) -> Future[None]:
 class _Saver:
     """Its caller touches only bare locks, since Ctrl-C can break an `Event` or a `Thread`."""
 
-    def __init__(self, engine: Engine, path: str, future: Future[None] | None) -> None:
-        engine.counters()  # a save is a read, after which the caller's pause must not be lifted
-        self._engines = [engine]  # so that a closed buffer is gone by the time that it has ended
+    def __init__(self, buffer: Exporting, path: str, future: Future[None] | None) -> None:
+        self._buffers = [buffer]  # so that a dropped one is gone by the time that it has ended
         self._path, self._future = path, future
         self._has_begun = self._has_ended = self._is_abandoned = False
         self.errors: list[BaseException] = []
@@ -79,7 +77,7 @@ class _Saver:
 
     def _run(self) -> None:
         try:
-            write_to_path(self._engines.pop(), self._path, self._report)
+            self._buffers.pop()._export(self._write, pauses=False)
         except BaseException as error:
             _drop_locals(error)
             if not self._is_abandoned:
@@ -91,6 +89,12 @@ class _Saver:
             self._note_begun()
             self._has_ended = True
             self.ended.release()
+
+    def _write(self, export: Export) -> None:
+        with replace_atomically(self._path) as file:
+            self._report()
+            writing.write(file, export, self._report)
+            self._report()
 
     def _report(self) -> None:
         if self._is_abandoned:

@@ -1,4 +1,4 @@
-# Reads a ring as it was at one instant, a block of rows at a time, as a checkpoint's members.
+"""Reads a ring as it was at one instant, a block of rows at a time."""
 
 cimport cython
 cimport numpy as cnp
@@ -19,6 +19,7 @@ from ..store.ring cimport (
     Row,
     is_terminated,
     is_truncated,
+    kept_priority,
     link_of,
 )
 from ..store.slots cimport Slots, slot_at, slots_in_use
@@ -28,6 +29,8 @@ from ..values.shapes cimport data
 from .listing cimport BLOCK_BYTES, BLOCK_ROWS, Block, FrameList, list_block
 
 import numpy as np
+
+cnp.import_array()
 
 
 cdef struct Instant:
@@ -46,6 +49,7 @@ cdef struct Reading:
 # Where a block's values go.
 cdef struct Outputs:
     float* rewards
+    double* priorities
     uint32_t* links
     uint8_t* terminated
     uint8_t* truncated
@@ -91,7 +95,7 @@ cdef void _split_records(const Ring* ring, const Block* block, const Outputs* ou
     cdef int column
     for index in range(block.rows):
         row = <const Row*>(block.records + index * ring.stride)
-        out.rewards[index] = row.reward
+        out.rewards[index], out.priorities[index] = row.reward, kept_priority(ring, row)
         out.links[index] = link_of(row) * (block.first + <int64_t>index + link_of(row) < block.stop)
         out.terminated[index], out.truncated[index] = is_terminated(ring, row), is_truncated(row)
     for column in range(ring.column_count):
@@ -126,31 +130,39 @@ cdef void _copy_listed(const Ring* ring, const Block* block, const Outputs* out)
 @cython.final
 @cython.auto_pickle(False)
 cdef class Snapshot:
-    """With `guards`, the caller must hold `engine.saving()`, and otherwise a pause."""
+    """With `guards`, the caller must hold `engine.saving()`, and otherwise a pause.
+
+    It begins at the id `since`, or at the oldest row. Its sizes are those of all the live rows.
+    With `with_slots`, blocks also say where their frames lie.
+    """
 
     cdef readonly dict counters, random_state
     cdef readonly size_t episode_count
-    cdef readonly list frame_counts, packed_bytes
+    cdef readonly list frame_counts, packed_bytes, slot_counts
+    cdef bint _with_slots
     cdef Engine _engine
     cdef Reading _reading
     cdef Outputs _out
     cdef dict _arrays
 
-    def __cinit__(self, Engine engine not None, bint guards):
+    def __cinit__(self, Engine engine not None, bint guards, int64_t since=0,
+                  bint with_slots=False):
         cdef uint32_t[MAX_FIELDS] frames
         cdef uint64_t[MAX_FIELDS] packed_bytes
         cdef Instant instant
         cdef int field, fields = engine.ring.obs_count
-        self._engine, self._arrays = engine, {}
+        self._engine, self._arrays, self._with_slots = engine, {}, with_slots
         self._allocate()
         instant.guards, instant.source = guards, &engine.stream
         instant.frames, instant.packed_bytes = frames, packed_bytes
         engine.inspect(_begin, &instant, False)
         self._reading.guards, self.episode_count = guards, instant.episodes
-        self._reading.block.first = instant.header.tail
+        self._reading.block.first = min(max(since, instant.header.tail), instant.header.head)
+        self._reading.block.skips = since > instant.header.tail
         self._reading.block.stop = instant.header.head
         self.counters = engine.describe_counters(&instant.header)
         self.random_state = engine.describe_stream(&instant.stream)
+        self.slot_counts = [engine.ring.frames[field].free.high_water for field in range(fields)]
         self.frame_counts = [frames[field] for field in range(fields)]
         self.packed_bytes = [None if engine.ring.frames[field].chunks == NULL
                              else packed_bytes[field] for field in range(fields)]
@@ -173,9 +185,11 @@ cdef class Snapshot:
         block.steps = <int64_t*>self._new("episode_step", rows, np.int64)
         block.tracks = <uint32_t*>self._new("episode_track", rows, np.uint32)
         block.breaks = <uint8_t*>self._new("episode_break", rows, bool)
+        block.resumes = <uint8_t*>self._new("episode_resumes", rows, bool)
         block.awaited = <int64_t*>self._new("awaited", ring.index.track_count, np.int64)
         self._arrays["awaited"].fill(-1)
         out.rewards = <float*>self._new("reward", rows, np.float32)
+        out.priorities = <double*>self._new("priority", rows, np.float64)
         out.links = <uint32_t*>self._new("next", rows, np.uint32)
         out.terminated = <uint8_t*>self._new("terminated", rows, bool)
         out.truncated = <uint8_t*>self._new("truncated", rows, bool)
@@ -191,15 +205,15 @@ cdef class Snapshot:
             block.fields[field].slots = <uint32_t*>self._new(f"slots_{field}", frames, np.uint32)
             block.fields[field].shifts = <uint8_t*>self._new(f"shifted_{field}", rows, bool)
             block.fields[field].bases = <uint8_t*>self._new(f"bases_{field}", rows, np.uint8)
+            block.fields[field].states = NULL
+            if self._with_slots:
+                block.fields[field].states = <uint32_t*>self._new(
+                    f"states_{field}", 2 * rows * ring.frames[field].depth, np.uint32)
             out.sizes[field] = <uint32_t*>self._new(f"sizes_{field}", frames, np.uint32)
             out.ages[field] = <uint8_t*>self._new(f"ages_{field}", frames, np.uint8)
         all_bytes = min(all_bytes, BLOCK_BYTES + last_row_bytes)
         out.frames = <char*>self._new("frames", all_bytes, np.uint8)
         return 0
-
-    @property
-    def guards(self):
-        return self._reading.guards
 
     @property
     def is_awaited(self):
@@ -231,18 +245,27 @@ cdef class Snapshot:
     cdef dict _members(self):
         cdef const Block* block = &self._reading.block
         cdef size_t index, start = 0
+        cdef const FrameList* listed
         cdef Column column
-        counts = dict.fromkeys(["reward", "mass", "next", "terminated", "truncated"], block.rows)
-        counts |= dict.fromkeys(["episode_first", "episode_step", "episode_track"], block.episodes)
-        members, counts["episode_break"] = {}, block.episodes
+        counts = dict.fromkeys(["reward", "next", "terminated", "truncated"], block.rows)
+        counts |= dict.fromkeys(["mass", "priority"] * (self._engine.alpha is not None), block.rows)
+        counts |= {name: block.episodes for name in self._arrays if name.startswith("episode_")}
+        members = {}
         for index, column in enumerate(self._engine.row_columns):
             members[f"column_{index}"] = self._arrays["columns"][start:][:block.rows * column.size]
             start += block.rows * column.size
         start = 0
-        for index in range(<size_t>self._engine.ring.obs_count):
-            values = self._arrays["frames"][start:][:block.fields[index].nbytes]
-            members[f"frames_{index}"] = members[f"packed_{index}"] = values
-            start += block.fields[index].nbytes
-            counts[f"shifted_{index}"], counts[f"bases_{index}"] = block.rows, block.episodes
-            counts[f"sizes_{index}"] = counts[f"ages_{index}"] = block.fields[index].count
+        for index, column in enumerate(self._engine.obs_columns):
+            listed = block.fields + index
+            name = "frames" if self.packed_bytes[index] is None else "packed"
+            members[f"{name}_{index}"] = self._arrays["frames"][start:][:listed.nbytes]
+            start += listed.nbytes
+            if column.format.depth > 1:
+                counts[f"shifted_{index}"] = block.rows
+            if name == "packed":
+                counts[f"bases_{index}"] = block.episodes
+                counts[f"sizes_{index}"] = counts[f"ages_{index}"] = listed.count
+            if self._with_slots:
+                counts[f"slots_{index}"] = listed.count
+                counts[f"states_{index}"] = 2 * block.rows * column.format.depth
         return members | {name: self._arrays[name][:count] for name, count in counts.items()}

@@ -5,27 +5,23 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from numpy.typing import NDArray
-
-from ..._core.export.contents import Snapshot
-
-Block = dict[str, NDArray[Any]]
+from .._core.export.snapshot import Snapshot
+from ..blocks import Block
 
 _TICK = 0.01  # seconds; a block a tick makes the room last, where reading flat out would fill it
 _ROOM_BYTES = 32 << 20
 
 
 @contextlib.contextmanager
-def blocks_of(snapshot: Snapshot, members: Collection[str]) -> Iterator[Iterator[Block]]:
+def read_ahead(snapshot: Snapshot) -> Iterator[Iterator[Block]]:
     """In order, each good until the next is taken."""
     # Ctrl-C could part the main thread from its helper, which must never outlive the save.
-    if not snapshot.guards or threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is threading.main_thread():
         yield iter(snapshot.read, None)
         return
-    reader = _Reader(snapshot, members)
+    reader = _Reader(snapshot)
     helper = threading.Thread(target=reader.watch, name="replaymem-read-ahead")
     with contextlib.suppress(RuntimeError):  # Python starts no thread as it exits
         helper.start()
@@ -38,9 +34,9 @@ def blocks_of(snapshot: Snapshot, members: Collection[str]) -> Iterator[Iterator
 
 
 class _Reader:
-    def __init__(self, snapshot: Snapshot, members: Collection[str]) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self.finished = threading.Event()
-        self._snapshot, self._members = snapshot, members
+        self._snapshot = snapshot
         self._lock = threading.Lock()
         self._kept: deque[Block] = deque()
         self._failure: BaseException | None = None
@@ -75,4 +71,4 @@ class _Reader:
             self._snapshot.renew_arrays()
             self._is_lent = False
         if (block := self._snapshot.read()) is not None:
-            self._kept.append({name: block[name].copy() for name in self._members})
+            self._kept.append({name: array.copy() for name, array in block.items()})

@@ -1,0 +1,34 @@
+"""What the writer and the reader of checkpoints agree on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._files.archive import Form
+from .._options import description
+
+EPISODES: dict[str, Any] = {
+    "episode_first": np.int64,
+    "episode_step": np.int64,
+    "episode_track": np.uint32,
+    "episode_break": np.bool_,
+}
+
+
+def row_forms(spec: dict[str, Any], rows: int) -> dict[str, Form]:
+    """The dtype and shape of the members that come before the episodes, in the file's order."""
+    columns = [leaf for name in ["action", "extras"] for leaf in leaves(spec, name)]
+    forms: dict[str, Form] = {"reward": (np.float32, (rows,))}
+    for number, leaf in enumerate(columns):
+        forms[f"column_{number}"] = leaf["store"], (rows, *leaf["shape"])
+    if spec["alpha"] is not None:
+        forms["mass"] = forms["priority"] = np.float64, (rows,)
+    forms["next"] = np.uint32, (rows,)
+    forms["terminated"] = forms["truncated"] = np.bool_, (rows,)
+    return forms
+
+
+def leaves(spec: dict[str, Any], name: str) -> list[description.Description]:
+    return [leaf for _, leaf in description.leaves(name, spec["fields"][name])]
