@@ -5,8 +5,7 @@ from libc.stdint cimport uint32_t
 from ..store.engine cimport Engine
 from ..store.ring cimport NewSteps, Priority
 from ..store.tree cimport MAX_MASS, mass_of
-from ..values.columns cimport Column, stored_bytes
-from ..values.scalars cimport is_false, is_true
+from ..values.columns cimport Column, Schema, stored_bytes
 from ..values.shapes cimport Shape, data
 
 cdef Column REWARD, TERMINATED_FLAG, TRUNCATED_FLAG
@@ -18,6 +17,7 @@ cdef list accept_fields(Engine engine, obs, const Shape* obs_rows, action, extra
 cdef list accept_steps(Engine engine, NewSteps* steps, const Shape* rows, obs, action, next_obs,
                        extras)
 cdef cnp.ndarray accept_rewards(object value, const Shape* rows)
+cdef int accept_flag(Column column, object value) except -1
 cdef cnp.ndarray accept_terminations(terminated, const Shape* rows)
 cdef cnp.ndarray accept_envs(object envs, uint32_t env_count)
 cdef double alpha_of(Engine engine) except -1
@@ -36,17 +36,12 @@ cdef inline const char* bytes_of(object array, object column, size_t rows) excep
     return data(<cnp.ndarray>array)
 
 
-cdef inline int accept_flag(Column column, object value) except -1:
-    if is_false(value):
-        return False
-    return is_true(value) or data(column.accept(value, &ONE_STEP))[0] != 0
-
-
 cdef inline bint point_at_plain(Engine engine, NewSteps* steps, Py_ssize_t rows, obs, action,
                                 next_obs) noexcept:
     """False unless the three are all that a step has, and are in their stored form."""
-    steps.states[0] = stored_bytes(engine.obs, obs, rows)
-    steps.next_states[0] = stored_bytes(engine.obs, next_obs, rows)
+    cdef Schema schema = engine.obs
+    steps.states[0] = stored_bytes(schema, obs, rows)
+    steps.next_states[0] = stored_bytes(schema, next_obs, rows)
     steps.columns[0] = stored_bytes(engine.action, action, rows)
     return (steps.states[0] != NULL and steps.next_states[0] != NULL and steps.columns[0] != NULL
             and engine.ring.column_count == 1)

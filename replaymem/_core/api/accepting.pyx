@@ -73,6 +73,12 @@ cdef cnp.ndarray accept_rewards(object value, const Shape* rows):
     return rewards
 
 
+cdef int accept_flag(Column column, object value) except -1:
+    if is_false(value):
+        return False
+    return is_true(value) or data(column.accept(value, &ONE_STEP))[0] != 0
+
+
 cdef cnp.ndarray accept_terminations(terminated, const Shape* rows):
     """An episode's flags, from one for each step or one for the last. None if just that is set."""
     if not (is_true(terminated) or is_false(terminated)):

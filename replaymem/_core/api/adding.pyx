@@ -22,7 +22,7 @@ from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, mak
 from ..store.tree cimport has_leaves
 from ..store.usual_step cimport append_usual_step, has_plain_states
 from ..values.columns cimport DETACH_BYTES, ONE_VALUE, Column
-from ..values.scalars cimport read_number
+from ..values.scalars cimport is_false, read_number
 from ..values.shapes cimport Shape, data, set_length
 from .accepting cimport (
     ONE_STEP,
@@ -152,10 +152,12 @@ cdef int64_t _clear(Ring* ring, void* unused) noexcept nogil:
     return 0
 
 
-cdef inline int64_t _write(Engine engine, Operation operation, Addition* addition) except -1:
-    cdef bint slow = (addition.steps.count * engine.step_bytes >= DETACH_BYTES
-                      or engine.ring.backing.on_disk)
-    cdef int64_t result = engine.write(operation, addition, slow)
+cdef inline bint _is_slow(Engine engine, size_t steps) noexcept:
+    return steps * engine.step_bytes >= DETACH_BYTES or engine.ring.backing.on_disk
+
+
+cdef int64_t _write(Engine engine, Operation operation, Addition* addition) except -1:
+    cdef int64_t result = engine.write(operation, addition, _is_slow(engine, addition.steps.count))
     if result == REFUSED:
         raise RuntimeError("obs changed while it was being added, so only some steps were")
     return result
@@ -172,14 +174,23 @@ cdef tuple _accept_outcomes(Addition* addition, const Shape* rows, reward, termi
     return rewards, terminations, truncations
 
 
+cdef inline int _check_writable(Engine engine) except -1:
+    if engine.ring.env_count == 0:
+        raise ValueError("this buffer belongs to a ReplayMemory, and only the memory's "
+                         "add_episode can change which rows it holds")
+    return 0
+
+
 cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated, env, extras,
              priority) except -1:
+    _check_writable(engine)
     cdef double number
     if not (read_number(reward, &number) and fabs(number) <= FLT_MAX):
         number = (<float*>data(accept_rewards(reward, &ONE_STEP)))[0]
     cdef float stored_reward = <float>number
-    cdef uint8_t is_terminated = accept_flag(TERMINATED_FLAG, terminated)
-    cdef uint8_t is_truncated = accept_flag(TRUNCATED_FLAG, truncated)
+    cdef uint8_t is_terminated, is_truncated
+    is_terminated = not is_false(terminated) and accept_flag(TERMINATED_FLAG, terminated)
+    is_truncated = not is_false(truncated) and accept_flag(TRUNCATED_FLAG, truncated)
     cdef uint32_t env_count = engine.ring.env_count
     cdef int64_t chosen
     if env is ZERO:
@@ -198,12 +209,13 @@ cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated
     if extras is not None or not point_at_plain(engine, &addition.steps, ONE_VALUE, obs, action,
                                                 next_obs):
         _copies = accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
-    _write(engine, _add_step, &addition)
+    engine.write(_add_step, &addition, _is_slow(engine, 1))
     return 0
 
 
 cdef int add_vector(Engine engine, obs, action, reward, next_obs, terminated, truncated, envs,
                     extras, priority) except -1:
+    _check_writable(engine)
     cdef Shape rows
     cdef Addition addition
     cdef cnp.ndarray chosen
@@ -231,6 +243,7 @@ cdef int add_vector(Engine engine, obs, action, reward, next_obs, terminated, tr
 
 cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, truncated, env, extras,
                    priority, goes_on):
+    _check_writable(engine)
     cdef int64_t chosen = to_count("env", env, 0, engine.ring.env_count - 1)
     reward = to_numbers("reward", reward)
     if reward.ndim != 1:
@@ -259,6 +272,7 @@ cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, tru
 
 
 cdef int add_episode(Engine engine, obs, action, reward, terminated, extras, priority) except -1:
+    _check_writable(engine)
     reward = to_numbers("reward", reward)
     if reward.ndim != 1 or len(reward) == 0:
         raise ValueError(f"reward has shape {reward.shape}, expected (steps,) with at least "
@@ -298,5 +312,6 @@ cdef int end_episode(Engine engine, env) except -1:
 
 
 cdef int clear(Engine engine) except -1:
+    _check_writable(engine)
     engine.write(_clear, NULL, has_leaves(&engine.ring.tree))
     return 0

@@ -34,13 +34,6 @@ cdef class BufferCore:
             raise ValueError("the buffer is closed")
         raise RuntimeError("ReplayBuffer.__init__ has not been called")
 
-    cdef inline Engine _writable(self):
-        cdef Engine engine = self._open()
-        if engine.ring.env_count == 0:
-            raise ValueError("this buffer belongs to a ReplayMemory, and only the memory's "
-                             "add_episode can change which rows it holds")
-        return engine
-
     def _attach(self, Engine engine not None):
         self._held = engine
 
@@ -78,7 +71,7 @@ cdef class BufferCore:
             If a value has the wrong shape or keys, or does not fit its dtype, or the reward is
             not finite. The buffer is unchanged.
         """
-        adding.add(self._writable(), obs, action, reward, next_obs, terminated, truncated, env,
+        adding.add(self._open(), obs, action, reward, next_obs, terminated, truncated, env,
                    extras, priority)
 
     def add_vector(self, obs: Any, action: Any, reward: ArrayLike, next_obs: Any,
@@ -90,7 +83,7 @@ cdef class BufferCore:
         Every argument has a leading axis with an entry for each of those environments.
         `priority` may also be one number.
         """
-        adding.add_vector(self._writable(), obs, action, reward, next_obs, terminated, truncated,
+        adding.add_vector(self._open(), obs, action, reward, next_obs, terminated, truncated,
                           envs, extras, priority)
 
     def extend(self, obs: Any, action: Any, reward: ArrayLike, next_obs: Any,
@@ -110,7 +103,7 @@ cdef class BufferCore:
         int64 array
             The steps' ids.
         """
-        return adding.extend(self._writable(), obs, action, reward, next_obs, terminated, truncated,
+        return adding.extend(self._open(), obs, action, reward, next_obs, terminated, truncated,
                              env, extras, priority, goes_on)
 
     def add_episode(self, obs: Any, action: Any, reward: ArrayLike,
@@ -122,7 +115,7 @@ cdef class BufferCore:
         last has discount 0 and ends an n-step sum, while the episode goes on. A last step that is
         not terminated is marked as truncated. `priority` is one number, or one for each step.
         """
-        adding.add_episode(self._writable(), obs, action, reward, terminated, extras, priority)
+        adding.add_episode(self._open(), obs, action, reward, terminated, extras, priority)
 
     def end_episode(self, env: SupportsIndex | None = None) -> None:
         """End the open episode of the environment numbered `env`, or of every one.
@@ -134,7 +127,7 @@ cdef class BufferCore:
 
     def clear(self) -> None:
         """Drop every row, and forget the largest priority. Ids are still never reused."""
-        adding.clear(self._writable())
+        adding.clear(self._open())
 
     def sample(self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4,
                out: Transitions | None = None) -> Transitions:

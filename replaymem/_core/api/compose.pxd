@@ -144,9 +144,10 @@ cdef inline int64_t resolve_steps(Ring* ring, void* pointer) noexcept nogil:
         expand_windows(ring, windows)
     if request.as_sequences:
         mask_past_cuts(ring, windows.positions, windows.valid, count, span)
-    list_states(ring, windows.positions, EVERY_STATE if request.as_sequences else STATE,
-                request.frames, count, span)
-    list_states(ring, windows.positions, NEXT_STATE, request.next_frames, count, span)
+        list_states(ring, windows.positions, EVERY_STATE, request.frames, count, span)
+    else:
+        list_states(ring, windows.positions, STATE, request.frames, 1, count * span)
+        list_states(ring, windows.positions, NEXT_STATE, request.next_frames, 1, count * span)
     copy_scalars(ring, windows.positions, request.scalars, count * span)
     weigh(choice.selector, windows.anchors, choice.beta, choice.weight, count)
     if request.as_sequences:

@@ -1,6 +1,6 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,9 +8,6 @@ from typing_extensions import disjoint_base
 
 from ...batches import Batch
 from ..store.engine import Engine
-
-@final
-class StagedEpisode: ...
 
 @disjoint_base
 class MemoryCore:

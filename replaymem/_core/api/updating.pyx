@@ -87,10 +87,11 @@ cdef bint _note_masses(Ring* ring, const Update* update) noexcept nogil:
     return True
 
 
-cdef int64_t _apply(Ring* ring, void* request) noexcept nogil:
+cdef int64_t _apply(Ring* shared, void* request) noexcept nogil:
     cdef Update update = (<Update*>request)[0]  # no write can alias the local copies
+    cdef Ring ring = shared[0]
     cdef int64_t id, tail = ring.header.tail, head = ring.header.head
-    cdef uint32_t start = position_of(ring, tail)
+    cdef uint32_t start = position_of(&ring, tail)
     cdef double* masses = ring.tree.levels[0]
     cdef size_t index, live = 0
     for index in range(update.count):
@@ -99,24 +100,24 @@ cdef int64_t _apply(Ring* ring, void* request) noexcept nogil:
             (<Update*>request).refused_id = id
             return REFUSED
         if id >= tail:
-            update.leaves[live] = advance(ring, start, id - tail)
+            update.leaves[live] = advance(&ring, start, id - tail)
             prefetch(masses + update.leaves[live])
-            prefetch(<char*>row_at(ring, update.leaves[live]) + ring.priority_offset)
+            prefetch(<char*>row_at(&ring, update.leaves[live]) + ring.priority_offset)
             live += 1
     if update.rehearses:
         return 0
-    if is_saving(ring) and not _note_masses(ring, <Update*>request):
-        return wait_for_save(ring)
-    _log_changes(ring, update.leaves, live)
+    if is_saving(&ring) and not _note_masses(shared, <Update*>request):
+        return wait_for_save(shared)
+    _log_changes(&ring, update.leaves, live)
     live = 0
     for index in range(update.count):
         if update.changes[index].id >= tail:
             masses[update.leaves[live]] = update.changes[index].priority.mass
-            keep_priority(ring, update.leaves[live], update.changes[index].priority.value)
+            keep_priority(&ring, update.leaves[live], update.changes[index].priority.value)
             raise_ceiling(ring.header, update.changes[index].priority)
             live += 1
     ring.header.stale_updates += update.count - live
-    refresh_leaves(&ring.tree, update.leaves, live)
+    refresh_leaves(&shared.tree, update.leaves, live)
     return 0
 
 

@@ -307,7 +307,9 @@ cdef class Engine:
 
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED:
         """Run an operation that changes rows, once no pause, rate limit or save holds it back."""
-        cdef int64_t result = self.write_unseen(operation, request, slow)
+        cdef int64_t result = self._locked(operation, request, True, slow)
+        if result < 0:
+            result = self._write_later(operation, request, slow, result)
         if self._writes != NULL and result >= 0:
             self._writes[0] += 1
         return result

@@ -86,15 +86,14 @@ cdef inline void _warm_adjacent(const Ring* ring, const NStep* windows) noexcept
         touch(states_of(row_at(ring, advance(ring, windows.first[index], reach)), 0) + 1)
 
 
-cdef inline void _walk_each(const Ring* shared, const NStep* windows,
-                            size_t n_step) noexcept nogil:
+cdef inline void _walk_each(const Ring* shared, const NStep* windows) noexcept nogil:
     """Walk one window after another, for rows that are already on their way."""
     cdef Ring ring = shared[0]
     cdef Outcomes out = windows.out
     cdef const uint32_t* firsts = windows.first
     cdef uint32_t* lasts = windows.last
     cdef int32_t* steps = windows.steps
-    cdef size_t index, step
+    cdef size_t index, step, n_step = windows.n_step
     cdef double reward, scale, gamma = windows.gamma
     cdef const Row* row
     cdef uint32_t position
@@ -112,11 +111,24 @@ cdef inline void _walk_each(const Ring* shared, const NStep* windows,
         _finish(&ring, &out, index, row, reward, scale)
 
 
+cdef inline void _stay(const Ring* shared, const NStep* request) noexcept nogil:
+    """Windows of one step, which need no walk."""
+    cdef Ring ring = shared[0]  # no write can alias the local copies
+    cdef NStep windows = request[0]
+    cdef const Row* row
+    cdef size_t index
+    for index in range(windows.count):
+        windows.last[index], windows.steps[index] = windows.first[index], 1
+    for index in range(windows.count):
+        row = row_at(&ring, windows.first[index])
+        _finish(&ring, &windows.out, index, row, row.reward, windows.gamma)
+
+
 cdef inline void expand_n_step(const Ring* ring, NStep* windows) noexcept nogil:
     if windows.n_step == 1:
-        _walk_each(ring, windows, 1)
+        _stay(ring, windows)
     elif ring.env_count <= 1 and ring.stride <= 128:
         _warm_adjacent(ring, windows)
-        _walk_each(ring, windows, windows.n_step)
+        _walk_each(ring, windows)
     else:
         _walk_together(ring, windows)
