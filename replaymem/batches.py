@@ -124,16 +124,6 @@ class WithGoals(Transitions):
     """Which transitions get a new goal."""
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Listing(Transitions):
-    """As `out`, it makes `sample` say where the values lie, and copy none.
-
-    `obs` has an int32 array for each field, for the slots of all the states and then of all the
-    next states. `action` is for the rows' positions, and `extras` has an array for the number of
-    each column that is summed.
-    """
-
-
 @pytree
 @dataclasses.dataclass(slots=True, eq=False)
 class Steps(Arrays["TensorSteps"]):

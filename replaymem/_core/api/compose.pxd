@@ -35,7 +35,6 @@ cdef struct AnchorRequest:
 cdef struct TransitionRequest:
     Choice choice
     NStep windows
-    bint copies  # false if the frames are only to be listed
     size_t sum_count
     Sum* sums
     Indexes[MAX_FIELDS] frames, next_frames
@@ -110,8 +109,7 @@ cdef inline int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogi
     if status:
         return status
     expand_n_step(ring, windows)
-    list_ends(ring, windows.first, windows.last, request.frames, request.next_frames, windows.count,
-              request.copies)
+    list_ends(ring, windows.first, windows.last, request.frames, request.next_frames, windows.count)
     for index in range(request.sum_count):
         sum_column(ring, request.sums + index, windows.first, windows.steps, windows.gamma,
                    windows.count)

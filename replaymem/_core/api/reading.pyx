@@ -49,7 +49,7 @@ import numpy as np
 
 from ..._util.coerce import to_count, to_flag, to_indexes, to_real, to_walks
 from ..._util.errors import NothingToDrawError
-from ...batches import Listing, Locations, Sequences, Steps, Transitions, WithGoals
+from ...batches import Locations, Sequences, Steps, Transitions, WithGoals
 from ..values.picking import pick
 
 cnp.import_array()
@@ -187,42 +187,16 @@ cdef inline int _check_sums(Engine engine, const TransitionRequest* request) exc
     return 0
 
 
-cdef uint32_t* _indexes_in(cnp.ndarray array, size_t count) except NULL:
-    if (array is None or not cnp.PyArray_ISCARRAY(array)
-            or <size_t>cnp.PyArray_NBYTES(array) != count * sizeof(uint32_t)):
-        raise ValueError("a listing's array does not fit")
-    return <uint32_t*>data(array)
-
-
-cdef object _plan_listing(Engine engine, TransitionRequest* request, Gather gather, object out,
-                          const Shape* rows):
-    cdef size_t frames, count = request.windows.count
-    cdef int field
-    request.windows.first = _indexes_in(out.action, count)
-    for field in range(engine.ring.obs_count):
-        frames = count * engine.ring.frames[field].depth
-        request.frames[field] = _indexes_in(out.obs[field], 2 * frames)
-        request.next_frames[field] = request.frames[field] + frames
-    cdef list columns = [None] * engine.ring.column_count
-    if engine.summed and request.windows.n_step > 1:
-        for index in engine.summed:
-            columns[index] = (<Column>engine.row_columns[index]).output(rows, out.extras[index])
-        _plan_sums(engine, request, gather, columns)
-    return out
-
-
 cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather gather, object out):
     """Returns the batch that the request will fill."""
     cdef NStep* windows = &request.windows
     cdef Shape rows
     set_length(&rows, windows.count)
     cdef list states = [], next_states = [], columns = []
-    request.copies = type(out) is not Listing
-    if request.copies:
-        obs = engine.obs.output(&rows, _given(out, "obs"), states)
-        next_obs = engine.obs.output(&rows, _given(out, "next_obs"), next_states)
-        action = engine.action.output(&rows, _given(out, "action"), columns)
-        extras = engine.extras.output(&rows, _given(out, "extras"), columns)
+    obs = engine.obs.output(&rows, _given(out, "obs"), states)
+    next_obs = engine.obs.output(&rows, _given(out, "next_obs"), next_states)
+    action = engine.action.output(&rows, _given(out, "action"), columns)
+    extras = engine.extras.output(&rows, _given(out, "extras"), columns)
     reward = REWARD.output(&rows, _given(out, "reward"))
     terminated = TERMINATED_FLAG.output(&rows, _given(out, "terminated"))
     truncated = TRUNCATED_FLAG.output(&rows, _given(out, "truncated"))
@@ -230,7 +204,7 @@ cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather 
     discount = DISCOUNT.output(&rows, _given(out, "discount"))
     steps = _given(out, "steps")  # a batch that was built by hand may have none
     steps = STEPS.output(&rows, FRESH if steps is None else steps)
-    if out is not None and request.copies:
+    if out is not None:
         _check_apart([*states, *next_states, *columns, reward, terminated, truncated, weight, ids,
                       discount, steps])
 
@@ -243,8 +217,6 @@ cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather 
     windows.last, windows.active = windows.first + windows.count, windows.first + 2 * windows.count
     windows.reached, request.choice.scratch = windows.first + 3 * windows.count, windows.sums
     request.choice.counted, request.sum_count = False, 0
-    if not request.copies:
-        return _plan_listing(engine, request, gather, out, &rows)
     if engine.summed and windows.n_step > 1:
         _plan_sums(engine, request, gather, columns)
     plan_columns(engine, gather, columns, windows.first, 1)

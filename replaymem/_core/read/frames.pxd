@@ -58,7 +58,7 @@ cdef inline void _warm(const Ring* ring, const Indexes* frames, const Indexes* n
 
 cdef inline void list_ends(const Ring* shared, const uint32_t* firsts, const uint32_t* lasts,
                            const Indexes* frames, const Indexes* next_frames,
-                           size_t count, bint warms) noexcept nogil:
+                           size_t count) noexcept nogil:
     """The states of the first rows, and the next states of the last."""
     cdef Ring ring = shared[0]  # no write can alias the local copies
     cdef Slots slots
@@ -73,7 +73,7 @@ cdef inline void list_ends(const Ring* shared, const uint32_t* firsts, const uin
                         out + index * slots.depth)
             trace_state(&slots, states_of(row_at(&ring, lasts[index]), field)[NEXT_STATE],
                         next_out + index * slots.depth)
-    if warms and count <= CACHED_SAMPLES:
+    if count <= CACHED_SAMPLES:
         _warm(shared, frames, next_frames, count)
 
 

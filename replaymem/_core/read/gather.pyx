@@ -230,7 +230,7 @@ cdef class Gather:
         if size < SIZE_MAX // 2:
             block = <void**>malloc(2 * sizeof(void*) + size)
         if block == NULL:
-            raise MemoryError(f"not enough memory for a batch of {self.samples:,}")
+            raise MemoryError(f"cannot allocate the memory for a batch of {self.samples:,}")
         block[0] = self._scratch
         self._scratch = block
         return block + 2
