@@ -25,7 +25,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS = {"release": ["-g0"], "checked": ["-O1", "-g1", "-DRM_CHECKED", *SANITIZERS]}
 # Optimising calls to Python takes most of a build and gains nothing, so each gets what it needs.
 LEVELS = dict.fromkeys(["adding", "buffer", "gather", "reading"], "-O3")
-LEVELS |= dict.fromkeys(["arrays", "contents", "engine", "interrupts"], "-O1")
+LEVELS |= dict.fromkeys(["arrays", "contents", "engine", "interrupts", "restore"], "-O1")
 LEVELS |= dict.fromkeys(["gates", "placing"], "-O0")
 # These take GCC long on generated code, and gain nothing that the benchmarks can see.
 SLOW_PASSES_OFF = ["-Wno-misleading-indentation", "-fno-schedule-insns2", "-fno-gcse"]

@@ -6,7 +6,7 @@ from libc.errno cimport EINTR, errno
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t
 
 from .read.choose.global_stream cimport draw_global
-from .read.gather cimport Gather, copy_words
+from .read.gather cimport Gather
 from .store.stream cimport Stream, next_below
 from .values.columns cimport new_array
 from .values.format cimport Format

@@ -1,6 +1,5 @@
 cimport cython
 from libc.stdint cimport uint32_t
-from libc.string cimport memcpy
 
 from ..store.slots cimport Slots
 from ..values.format cimport Format
@@ -40,12 +39,3 @@ cdef class Gather:
 
 
 cdef void run_gather(void* gather, bint requests_pages) noexcept nogil  # the engine's `Copier`
-
-
-cdef inline void copy_words(char* out, const char* source, size_t size, size_t word) noexcept nogil:
-    """Copy at least a word, by constant-sized words of which the last may overlap."""
-    cdef size_t offset = 0, last = size - word
-    while offset < last:
-        memcpy(out + offset, source + offset, word)
-        offset += word
-    memcpy(out + last, source + last, word)

@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
 
 from ..store.packed cimport packed_at, warm_chunks
 from ..store.prefetch cimport CACHED_SAMPLES, prefetch_span
@@ -52,6 +53,16 @@ def resize_pool(int threads):
     return previous + 1
 
 
+cdef inline void _copy_words(char* out, const char* source, size_t size,
+                             size_t word) noexcept nogil:
+    """Copy at least a word, by constant-sized words of which the last may overlap."""
+    cdef size_t offset = 0, last = size - word
+    while offset < last:
+        memcpy(out + offset, source + offset, word)
+        offset += word
+    memcpy(out + last, source + last, word)
+
+
 cdef inline void _copy_short(const Copy* copy, size_t start, size_t stop,
                              size_t word) noexcept nogil:
     cdef const char* base = copy.source
@@ -59,7 +70,7 @@ cdef inline void _copy_short(const Copy* copy, size_t start, size_t stop,
     cdef size_t frame, size = copy.format.size, stride = copy.stride
     cdef char* out = copy.out + start * size
     for frame in range(start, stop):
-        copy_words(out, base + index[frame] * stride, size, word)
+        _copy_words(out, base + index[frame] * stride, size, word)
         out += size
 
 
@@ -73,7 +84,7 @@ cdef void _copy_cold(const Copy* copy, size_t start, size_t stop, size_t end) no
     for frame in range(start, stop):
         if frame + ahead < end:
             prefetch_span(base + index[frame + ahead] * stride, size)
-        copy_words(out, base + index[frame] * stride, size, 32)
+        _copy_words(out, base + index[frame] * stride, size, 32)
         out += size
 
 
