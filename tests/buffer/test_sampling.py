@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from replaymem._core.export.contents import restore_random_state
+from replaymem._core.export.restore import restore_random_state
 
 from ..support.helpers import assert_frequencies, scalar_buffer, walk
 
