@@ -79,3 +79,7 @@ class Exporting(Protocol):
 
     def _import(self, export: Export) -> None:
         """Take in a whole export, or one since the last. Nobody else may be using the buffer."""
+
+
+def spec_of(buffer: Exporting) -> dict[str, Any]:
+    return buffer._export(lambda export: export.spec)

@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import checkpoint
-from ._buffer import backing, building, exporting, importing, travel
+from ._buffer import backing, exporting, importing, travel
 from ._buffer.fitting import warn_if_larger_than_ram
-from ._core.api.buffer import BufferCore
+from ._buffer.rows import Rows
+from ._core.api import reading, updating
 from ._core.export import contents, restore
 from ._core.store.engine import Engine
 from ._files.identify import open_file
@@ -35,7 +36,7 @@ _Result = TypeVar("_Result")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
 
-class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
+class ReplayBuffer(travel.Traveller, Rows, Hooks):
     """A ring of transitions that stores every state once, and returns each exactly as added.
 
     All its options combine, and any thread may call any method.
@@ -186,10 +187,6 @@ class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
         """Whether other processes can use it: it lies in shared memory or in a directory."""
         return self._engine.file is not None
 
-    @property
-    def _spec(self) -> spec.Spec:
-        return building.spec_of(self._engine)
-
     def seed(self, seed: int | None) -> None:
         """Restart this process's random stream, as if the buffer had been built with `seed`."""
         self._engine.start_stream(to_seed(seed))
@@ -265,8 +262,8 @@ class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
                 ids = np.arange(max(start, engine.counters()["tail"]), min(start + chunk, stop))
                 batch = self.get(ids)
             if len(ids):
-                rewards[ids - first] = self._check_rewards(fn(batch), len(ids))
-        self._set_rewards(first, rewards)
+                rewards[ids - first] = updating.check_rewards(fn(batch), len(ids))
+        updating.set_rewards(self._engine, first, rewards)
 
     @overload
     def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
@@ -355,13 +352,13 @@ class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
 
     def _rehearse(self, ids: Ids, **values: Any) -> None:
         if "priorities" in values:
-            self._rehearse_priorities(ids, values["priorities"])
+            updating.update_priorities(self._engine, ids, values["priorities"], True)
         else:
-            self._update(ids, values.get("reward"), values.get("extras"), True)
+            updating.update(self._engine, ids, values.get("reward"), values.get("extras"), True)
 
     def _sample_goals(self, batch_size: int, **options: Any) -> Any:
         has_own_rule = type(self).sample is Replay.sample  # type: ignore[comparison-overlap]
-        return None if has_own_rule else super()._sample_goals(batch_size, **options)
+        return None if has_own_rule else reading.sample_goals(self._engine, batch_size, **options)
 
     def _wait_to_draw(self, deadline: float) -> float | None:
         return self._engine.wait_to_draw(deadline)

@@ -119,7 +119,12 @@ class Replay(Protocol):
 
         def total(values: NDArray[Any]) -> Any:
             terms = values * powers[:-1].reshape(-1, *[1] * (values.ndim - 2))
-            return terms.cumsum(1)[ends].astype(values.dtype)
+            exact = terms.cumsum(1)[ends]
+            with np.errstate(over="ignore"):
+                narrow = exact.astype(values.dtype)
+            if values is not window.reward and (np.isinf(narrow) > np.isinf(exact)).any():
+                raise ValueError(f"the n-step sum of an extra is too large for {values.dtype}")
+            return narrow
 
         totals = {name: map_arrays(total, window.extras[name]) for name in self.summed}
         first = self.take(starts, ["obs", "action", "extras"])

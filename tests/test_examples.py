@@ -10,11 +10,13 @@ def test_the_demo_learns(capsys):
     assert "plain NumPy" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_flipping_bits_is_learned_with_hindsight_and_not_without():
     assert hindsight_bits.train(bits=14, rounds=200, share=0.8) > 0.6
     assert hindsight_bits.train(bits=14, rounds=200, share=0) < 0.05
 
 
+@pytest.mark.slow
 def test_the_torch_dqn_learns(extra):
     extra("torch").set_num_threads(1)
     assert extra("examples.torch_dqn").train(steps=2000) > 60
@@ -27,6 +29,7 @@ def test_sb3_trains_on_atari(extra):
     assert model.replay_buffer.buffer.nbytes < 300 * 7500
 
 
+@pytest.mark.slow
 def test_pendulum_is_learned_from_simulated_votes_alone(extra, tmp_path):
     extra("stable_baselines3")
     example, plot = extra("examples.pendulum_preferences"), tmp_path / "plot.png"

@@ -15,7 +15,7 @@ LAYERS = [
     ["_util"], ["_os", "batches"], ["_core.values"], ["_core.store"], ["_core.read"],
     ["_core.arrays", "_core.moments", "_core.returns", "_core.api", "_core.export"],
     ["_files", "fields", "limit", "threads"], ["_options", "formats"], ["blocks"], ["protocol"],
-    ["checkpoint", "compose"], ["_buffer"], ["buffer"], ["memory", "mixture", "goals"],
+    ["checkpoint", "compose"], ["_buffer"], ["buffer"], ["memory", "mixture"],
     ["datasets"], ["prefs", "stats", "training"], ["integrations"], ["compat", "cli"], ["__main__"],
 ]  # fmt: skip
 ENGINE = ("_core.values", "_core.store", "_core.read", "_core.api", "_core.export")
@@ -28,6 +28,9 @@ STAGES = {
     ],
 }
 DECLARING = ["protocol", "blocks"]  # the underscore members of their classes are open to all
+NOT_OURS = {"_fields", "_make", "_asdict", "_Unpickler"}  # the standard library's
+# Attributes of a stored pickle and of a multiprocessing queue, which only share a name with ours.
+STORED = {("datasets.readers.sb3_pickle", "_buffer"), ("prefs.receiver", "_closed")}
 IMPORT = re.compile(r"^ *from (\.+[\w.]*) c?import (?:\(([^)]*)\)|([^#\n]*))", re.MULTILINE)
 
 
@@ -120,9 +123,11 @@ def foreign_privates(texts):
         if package_of(importer) != package_of(module) and any(map(is_private, parts)):
             yield importer, f"{module}.{name}"
     for module, text in texts.items():
-        for name in set(attributes_used(module, text)) - declared - {"_fields", "_make"}:
-            if is_private(name) and package_of(module) not in owners.get(
-                name, [package_of(module)]
+        for name in set(attributes_used(module, text)) - declared - NOT_OURS:
+            if (
+                is_private(name)
+                and (module, name) not in STORED
+                and package_of(module) not in owners.get(name, [package_of(module)])
             ):
                 yield module, name
 

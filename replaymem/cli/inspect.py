@@ -16,6 +16,7 @@ from .._files import identify
 from .._files.mapped_file import MappedFile
 from .._options import description, spec
 from .._util.interrupts import Descriptor
+from ..blocks import spec_of
 from ..buffer import ReplayBuffer
 from ..datasets.sources import MINARI_PREFIX, NOUNS, open_source
 from ..datasets.tally import Tally
@@ -92,7 +93,7 @@ def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], E
         "integrity": "ok",
         "rows": int(episodes.lengths.sum()),
         "num_envs": buffer.num_envs,
-        "fields": _leaves(buffer._spec["fields"]),
+        "fields": _leaves(spec_of(buffer)["fields"]),
         **_summary(episodes),
         "notes": job.repairs.sentences(),
     }
@@ -123,7 +124,7 @@ def _of_directory(path: Path) -> tuple[dict[str, Any], Episodes]:
             f"{path} is a buffer's directory of format 1; ReplayBuffer.open migrates it"
         )
     with ReplayBuffer.open(path) as buffer, buffer.paused():
-        ids, options = buffer.ids(), buffer._spec
+        ids, options = buffer.ids(), spec_of(buffer)
         steps, at = buffer.take(ids, ["reward", "terminated", "truncated"]), buffer.locate(ids)
         links = buffer.walk(ids, 1)[0] - ids
         size = buffer.nbytes

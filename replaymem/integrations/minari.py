@@ -16,6 +16,7 @@ from .._os.atomic import create_folder_atomically
 from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
 from ..batches import Transitions
+from ..blocks import spec_of
 from ..buffer import ReplayBuffer
 from ..datasets.filling import Job
 from ..datasets.minari import STACKS, open_dataset, read_minari
@@ -102,7 +103,7 @@ def export_dataset(
     for key in {"author", "author_email"} & metadata.keys():
         metadata[key] = {metadata[key]} if isinstance(metadata[key], str) else set(metadata[key])
     metadata |= {"dataset_id": dataset_id, "minari_version": minari.__version__}
-    metadata[STACKS] = buffer._spec["fields"]["obs"]
+    metadata[STACKS] = spec_of(buffer)["fields"]["obs"]
     spec = getattr(env, "spec", None)
     if isinstance(env, minari.MinariDataset):
         inherited = env.storage.metadata

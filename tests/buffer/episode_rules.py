@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from replaymem import Mixture, ReplayBuffer, hindsight
+from replaymem.blocks import spec_of
 
 from ..support.buffer_model import as_bytes, leaves, map_leaves, stack
 from ..support.machines import only_if
@@ -234,7 +235,7 @@ class EpisodeRules(RuleBasedStateMachine):
     def load_with_other_options(self, changes):
         self.buffer.save(path := Path(self.folder.name, "buffer.npz"))
         self.buffer = ReplayBuffer.load(path, **self.new_place(), **changes)
-        assert changes.items() <= self.buffer._spec.items()
+        assert changes.items() <= spec_of(self.buffer).items()
         self.model.end_episode(None)
         self.model.change(self.buffer.capacity, self.buffer.alpha)
         self.alpha = self.buffer.alpha

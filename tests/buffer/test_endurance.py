@@ -16,6 +16,7 @@ def test_memory_stays_flat_and_no_reference_leaks():
     assert run_python("from tests.endurance import main; main(1_000_000)").startswith("1,000,000")
 
 
+@pytest.mark.slow
 def test_a_buffer_of_more_than_4_gb():
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 10 << 30:
         pytest.skip("it needs more RAM")

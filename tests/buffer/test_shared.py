@@ -35,6 +35,7 @@ def test_kills_at_random_moments_harm_no_row(options):
 
 
 @pytest.mark.unsanitized
+@pytest.mark.slow
 def test_without_recovery_the_same_kills_do_harm():
     result = crash("1000", "compress", "no-repair")
     assert "AssertionError" in result.stderr or result.returncode < 0
@@ -47,6 +48,7 @@ def test_kills_in_updates_pauses_and_waits_tear_no_row_and_hang_nobody(place):
 
 
 @pytest.mark.unsanitized
+@pytest.mark.slow
 def test_without_recovery_those_kills_tear_rows():
     assert "a row is torn" in crash("1000", "no-repair", script="update_crashes").stderr
 

@@ -15,6 +15,7 @@ from hypothesis.stateful import initialize, invariant, rule
 from replaymem import Field, ReplayBuffer
 from replaymem._core.store.layout import OLDEST_AGE
 from replaymem._options import spec
+from replaymem.blocks import spec_of
 
 from ..support.buffer_model import ListBuffer, as_bytes, leaves, map_leaves, stack
 from ..support.machines import only_if
@@ -461,8 +462,8 @@ class BufferMachine(EpisodeRules):
     def bring_a_copy_up_to_date(self, skips):
         """By the blocks since its last mark. It may have fallen behind by more than a lap."""
         if getattr(self, "followed", None) is not self.buffer:
-            options = spec.arguments(self.buffer._spec)
-            options["num_envs"] = max(options["num_envs"], self.buffer._spec["past_envs"])
+            options = spec.arguments(spec_of(self.buffer))
+            options["num_envs"] = max(options["num_envs"], spec_of(self.buffer)["past_envs"])
             self.followed, self.follower, self.mark = self.buffer, ReplayBuffer(**options), None
         for _ in range(2):
             self.mark = self.buffer._export(

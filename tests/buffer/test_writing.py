@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from replaymem import Field, ReplayBuffer
+from replaymem import Field, Replay, ReplayBuffer
 
 from ..support.helpers import assert_identical, scalar_buffer, walk
 
@@ -84,6 +84,8 @@ def test_a_sum_that_its_dtype_cannot_hold_is_refused():
     buffer.add_episode([0, 1, 2], [0, 0], [0, 0], extras={"cost": [60_000, 60_000]})
     with pytest.raises(ValueError, match=r"sum of extras\['cost'\] is too large for float16"):
         buffer.get([0, 1], n_step=2)
+    with pytest.raises(ValueError, match="sum of an extra is too large for float16"):
+        Replay.get(buffer, [0, 1], n_step=2)
     assert buffer.get([0], n_step=2, gamma=0).extras["cost"] == [60_000]
 
 

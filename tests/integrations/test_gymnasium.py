@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from replaymem import Field, ReplayBuffer
 from replaymem._options import description
 from replaymem._util.nested import map_arrays
+from replaymem.blocks import spec_of
 from replaymem.integrations.gymnasium import Record
 
 from ..support.environments import Echo, Wanderer
@@ -157,7 +158,7 @@ def test_fields_come_from_the_spaces():
 
 
 def stacking(buffer):
-    return description.unpack(buffer._spec["fields"]["obs"])[1:]
+    return description.unpack(spec_of(buffer)["fields"]["obs"])[1:]
 
 
 def stacked():

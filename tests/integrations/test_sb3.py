@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces, wrappers
 
 import replaymem
+from replaymem.blocks import spec_of
 
 from ..support.environments import Echo, Wanderer
 from ..support.helpers import assert_frequencies, assert_identical
@@ -143,7 +144,7 @@ def test_real_atari_frames_come_back_exactly_in_a_seventh_of_the_bytes(
     vec, make = sb3.common.vec_env, extra("stable_baselines3.common.env_util").make_atari_env
     env = vec.VecFrameStack(make("PongNoFrameskip-v4", 2, seed=0), 4)
     env = vec.VecTransposeImage(env) if transposed else env
-    layout = replaymem.ReplayBuffer.for_env(env, 9)._spec["fields"]["obs"]
+    layout = spec_of(replaymem.ReplayBuffer.for_env(env, 9))["fields"]["obs"]
     assert (layout["frame_stack"], layout["stack_axis"]) == (4, 0 if transposed else -1)
     arguments = 400, env.observation_space, env.action_space, "cpu", 2
     both, obs = [ours(*arguments, frame_stack=4), ours.__bases__[-1](*arguments)], env.reset()

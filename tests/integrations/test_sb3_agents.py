@@ -43,6 +43,7 @@ def last_rewards(model, env, episodes):
         yield reward
 
 
+@pytest.mark.slow
 def test_hindsight_solves_bit_flipping_across_a_save_and_a_load(sb3, ours, tmp_path):
     env = sb3.common.envs.BitFlippingEnv(12)
     options = {"replay_buffer_class": ours.HerReplayBuffer, "target_update_interval": 200}

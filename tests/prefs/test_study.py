@@ -165,6 +165,9 @@ def test_clips_that_are_cut_after_relabel_are_known_by_it(tmp_path):
     buffer.save(tmp_path / "saved")
     loaded = ReplayBuffer.load(tmp_path / "saved").sample_sequences(2, 5)
     assert values.is_relabelled(Sequences.concatenate([before, loaded]).reward)
+    windows = buffer.sample_windows(2, 5)
+    assert values.is_relabelled(windows.reward)
+    assert buffer.sample_windows(2, 5, out=windows).reward is windows.reward
     assert main(["clips", str(tmp_path / "saved"), str(tmp_path), "--count=2", "--length=5"]) == 1
     study.add_queries([study.add_clips(buffer.sample_sequences(2, 5))])
     with pytest.raises(ValueError, match="pass reward="):

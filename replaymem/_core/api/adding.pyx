@@ -241,8 +241,8 @@ cdef int add_vector(Engine engine, obs, action, reward, next_obs, terminated, tr
     return 0
 
 
-cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, truncated, env, extras,
-                   priority, goes_on):
+def extend(Engine engine not None, obs, action, reward, next_obs, terminated, truncated, env,
+           extras, priority, goes_on):
     _check_writable(engine)
     cdef int64_t chosen = to_count("env", env, 0, engine.ring.env_count - 1)
     reward = to_numbers("reward", reward)
@@ -271,7 +271,7 @@ cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, tru
     return np.arange(first, first + count, dtype=np.int64)
 
 
-cdef int add_episode(Engine engine, obs, action, reward, terminated, extras, priority) except -1:
+def add_episode(Engine engine not None, obs, action, reward, terminated, extras, priority):
     _check_writable(engine)
     reward = to_numbers("reward", reward)
     if reward.ndim != 1 or len(reward) == 0:
@@ -298,20 +298,17 @@ cdef int add_episode(Engine engine, obs, action, reward, terminated, extras, pri
     point_at(&addition.steps, engine, leaves, addition.steps.count + 1)
     chain_states(&engine.ring, &addition.steps)
     _write(engine, _add_episode, &addition)
-    return 0
 
 
-cdef int end_episode(Engine engine, env) except -1:
+def end_episode(Engine engine not None, env):
     cdef EnvRange envs = EnvRange(0, engine.ring.env_count)
     if env is not None:  # a ReplayMemory has no environment, and answers as one
         envs.start = to_count("env", env, 0, max(<int64_t>envs.stop - 1, 0))
         envs.stop = min(envs.start + 1, envs.stop)
     if envs.stop:
         engine.write_unseen(_end_episodes, &envs, False)
-    return 0
 
 
-cdef int clear(Engine engine) except -1:
+def clear(Engine engine not None):
     _check_writable(engine)
     engine.write(_clear, NULL, has_leaves(&engine.ring.tree))
-    return 0

@@ -254,7 +254,7 @@ cdef object sample(Engine engine, batch_size, n_step, gamma, beta, out):
     return _read_transitions(engine, &request, out)
 
 
-cdef object get(Engine engine, ids, n_step, gamma):
+def get(Engine engine not None, ids, n_step, gamma):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
     if cnp.PyArray_NDIM(wanted) != 1:
         raise ValueError(f"ids has shape {(<object>wanted).shape}, expected (count,)")
@@ -267,7 +267,8 @@ cdef object get(Engine engine, ids, n_step, gamma):
     return _read_transitions(engine, &request, None)
 
 
-cdef object sample_goals(Engine engine, batch_size, strategy, share, achieved, gamma, beta):
+def sample_goals(Engine engine not None, batch_size, strategy, share, achieved, gamma, beta):
+    """`achieved` is the path in `next_obs` of what to copy from the other steps."""
     cdef GoalRequest request
     cdef size_t count = _count("batch_size", batch_size, 0)
     if not (isinstance(strategy, str) and strategy in STRATEGIES):
@@ -382,8 +383,6 @@ cdef object _read_steps(Engine engine, StepRequest* request, const Shape* steps,
         return Steps(obs, action, reward, next_obs, terminated, truncated, extras, ids, first, mask,
                      weight)
     _pad_with_zeros([*states, *columns, reward, terminated, truncated], windows)
-    if engine.ring.header.relabelled:
-        reward = reward.view(RELABELLED)
     return Sequences(obs, action, reward, terminated, truncated, mask, weight, ids, extras)
 
 
@@ -403,10 +402,13 @@ cdef object _draw_windows(Engine engine, StepRequest* request, bint pad, dict pi
     cdef Chain chain
     request.choice.selector = _chain(&chain, engine, need, memory)
     request.choice.scratch = <double*>memory.scratch(sizeof(double))
-    return _read_steps(engine, request, &steps, &anchors, picks, out)
+    batch = _read_steps(engine, request, &steps, &anchors, picks, out)
+    if engine.ring.header.relabelled and picks["reward"] and not batch.reward.dtype.metadata:
+        batch.reward = batch.reward.view(RELABELLED)
+    return batch
 
 
-cdef object take(Engine engine, ids, fields, mask):
+def take(Engine engine not None, ids, fields, mask):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
     picks = pick(fields, engine.layout.paths)
     cdef Shape steps
@@ -423,8 +425,8 @@ cdef object take(Engine engine, ids, fields, mask):
     return batch
 
 
-cdef object sample_windows(Engine engine, batch_size, length, before, across, pad, fields, beta,
-                           out):
+def sample_windows(Engine engine not None, batch_size, length, before, across, pad, fields, beta,
+                   out):
     cdef StepRequest request
     request.windows = Windows(_count("batch_size", batch_size, 0), _count("before", before, 0),
                               _count("length", length, 1), to_flag("across", across), NULL, NULL,
@@ -436,7 +438,7 @@ cdef object sample_windows(Engine engine, batch_size, length, before, across, pa
                          out)
 
 
-cdef object sample_sequences(Engine engine, batch_size, length, pad, beta):
+def sample_sequences(Engine engine not None, batch_size, length, pad, beta):
     cdef StepRequest request
     request.windows = Windows(_count("batch_size", batch_size, 0), 0, _count("length", length, 1),
                               False, NULL, NULL, NULL)
@@ -444,7 +446,7 @@ cdef object sample_sequences(Engine engine, batch_size, length, pad, beta):
     return _draw_windows(engine, &request, pad, SEQUENCE_PICKS, None)
 
 
-cdef object sample_ids(Engine engine, count, after, across, newest, beta):
+def sample_ids(Engine engine not None, count, after, across, newest, beta):
     cdef AnchorRequest request
     request.count = _count("count", count, 0)
     cdef Need need = Need(_count("after", after, 0), to_flag("across", across), False, INT32_MAX)
@@ -469,7 +471,7 @@ cdef object sample_ids(Engine engine, count, after, across, newest, beta):
     return ids, weight
 
 
-cdef object locate(Engine engine, ids):
+def locate(Engine engine not None, ids):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
     shape = (<object>wanted).shape
     env, episode, step, before, after = [np.empty(shape, np.int64) for _ in range(5)]
@@ -485,7 +487,7 @@ cdef object locate(Engine engine, ids):
     return Locations(env, episode, step, before, after, may_grow)
 
 
-cdef object walk(Engine engine, ids, offsets, across):
+def walk(Engine engine not None, ids, offsets, across):
     cdef bint follows_env = to_flag("across", across)
     cdef cnp.ndarray wanted, steps
     wanted, steps = to_walks(ids, offsets)
@@ -504,7 +506,7 @@ cdef object walk(Engine engine, ids, offsets, across):
     return rows, valid
 
 
-cdef object priorities(Engine engine, ids):
+def priorities(Engine engine not None, ids):
     cdef cnp.ndarray wanted = to_indexes("ids", ids), found = np.ones_like(wanted, np.float64)
     cdef size_t count = cnp.PyArray_SIZE(wanted)
     cdef Gather memory = Gather.create(count, 0)

@@ -126,7 +126,7 @@ cdef object _never_issued(Engine engine, int64_t id):
                       f"the next id is {engine.counters()['head']}")
 
 
-cdef int update_priorities(Engine engine, ids, priorities, bint rehearses) except -1:
+cpdef int update_priorities(Engine engine, ids, priorities, bint rehearses) except -1:
     cdef double priority, alpha = alpha_of(engine)
     if not (is_plain(ids) and cnp.PyArray_TYPE(<cnp.ndarray>ids) == cnp.NPY_INT64):
         ids = to_indexes("ids", ids)
@@ -182,7 +182,8 @@ cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
     return 0
 
 
-cdef object update(Engine engine, ids, reward, extras, bint rehearses):
+def update(Engine engine not None, ids, reward, extras, bint rehearses):
+    """A rehearsal refuses what the real call would, and changes nothing."""
     cdef cnp.ndarray rewards, wanted = to_indexes("ids", ids)
     cdef Shape rows
     read_shape(&rows, (<object>wanted).shape)
@@ -213,14 +214,14 @@ cdef object update(Engine engine, ids, reward, extras, bint rehearses):
     return written
 
 
-cdef object check_rewards(rewards, Py_ssize_t count):
+def check_rewards(rewards, Py_ssize_t count):
     cdef Shape rows
     set_length(&rows, count)
     return accept_rewards(rewards, &rows)
 
 
-cdef int set_rewards(Engine engine, int64_t first_id, rewards) except -1:
+def set_rewards(Engine engine not None, int64_t first_id, rewards):
+    """Overwrite the rewards of consecutive ids, skipping those that are gone."""
     cdef cnp.ndarray checked = check_rewards(rewards, len(rewards))
     cdef Relabelling change = Relabelling(first_id, len(checked), <const float*>data(checked))
     engine.write(_relabel, &change, True)
-    return 0

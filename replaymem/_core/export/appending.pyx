@@ -177,9 +177,11 @@ cdef class Appender:
         members.rewards = <const float*>_member(block, "reward", np.float32, rows, True)
         members.masses = <const double*>_member(block, "mass", np.float64, rows, False)
         members.priorities = <const double*>_member(block, "priority", np.float64, rows, False)
-        members.first_ids = <const int64_t*>_member(block, "episode_first", np.int64, episodes, True)
+        members.first_ids = <const int64_t*>_member(block, "episode_first", np.int64, episodes,
+                                                    True)
         members.steps = <const int64_t*>_member(block, "episode_step", np.int64, episodes, True)
-        members.tracks = <const uint32_t*>_member(block, "episode_track", np.uint32, episodes, False)
+        members.tracks = <const uint32_t*>_member(block, "episode_track", np.uint32, episodes,
+                                                  False)
         members.breaks = <const uint8_t*>_member(block, "episode_break", bool, episodes, False)
         members.resumes = <const uint8_t*>_member(block, "episode_resumes", bool, episodes, False)
         for number in range(self._ring.column_count):

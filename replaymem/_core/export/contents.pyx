@@ -6,9 +6,7 @@ from libc.stdint cimport int64_t, uint32_t
 from ..read.choose.stretch cimport Stretch, cover_newest
 from ..store.engine cimport Engine
 from ..store.episodes cimport step_of
-from ..store.ring cimport LINK_SHIFT, NO_MEMORY, Priority, Ring, Row, position_of
-from ..store.ring cimport raise_ceiling as raise_header_ceiling
-from ..store.ring cimport row_count, states_of
+from ..store.ring cimport LINK_SHIFT, NO_MEMORY, Ring, Row, position_of, row_count, states_of
 from ..store.slots cimport Slots
 from ..store.starts cimport Starts, find_starts
 from ..store.tree cimport has_leaves, total_mass
@@ -158,20 +156,9 @@ cdef int64_t _weigh(Ring* ring, void* request) noexcept nogil:
     return 0
 
 
-cdef int64_t _raise(Ring* ring, void* priority) noexcept nogil:
-    raise_header_ceiling(ring.header, (<Priority*>priority)[0])
-    return 0
-
-
 def drawable_mass(Engine engine not None, uint32_t after, bint across, uint32_t newest):
     """The mass of the rows that `sample_ids` would draw among, or else their number."""
     cdef Weighing weighing = Weighing(&engine.starts[0], after, newest, across, 0)
     if engine.inspect(_weigh, &weighing, False) == NO_MEMORY:
         raise MemoryError("not enough memory to list the windows")
     return weighing.mass
-
-
-def raise_ceiling(Engine engine not None, double value, double mass):
-    """Give new rows this priority, which another buffer has seen, if it is the larger."""
-    cdef Priority priority = Priority(value, mass)
-    engine.write(_raise, &priority, False)
