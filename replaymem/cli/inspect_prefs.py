@@ -13,7 +13,7 @@ from .._files.archive import format_of
 from .._files.versions import PREFERENCES, STATISTICS
 from ..prefs import PrefDB, Study, pipeline
 from ..prefs.batches import as_label
-from ..prefs.study import contents, study_file
+from ..prefs.study import contents
 from ..stats import RunningStats
 
 
@@ -50,8 +50,7 @@ def _tally(prefs: list[Any]) -> dict[str, int]:
 
 
 def _of_study(study: Study) -> dict[str, Any]:
-    study_file.check_integrity(study.path)
-    contents.check_all(study.path)
+    contents.check_integrity(study.path)
     votes = study.votes()
     skipped = np.isnan(votes.label)
     return {

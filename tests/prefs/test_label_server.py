@@ -72,7 +72,7 @@ def test_labellers_share_the_work_and_sides_are_mixed(tmp_path):
 def test_other_hosts_and_origins_are_refused(study, headers):
     client = client_of(study)
     assert client.post("/api/vote", json=VOTE, headers=headers).status_code == 403
-    assert client.get("/clips/c1.png", headers=headers).status_code == 403
+    assert client.get("/sheets/c1", headers=headers).status_code == 403
     assert not len(study.votes().query)
 
 
@@ -204,11 +204,11 @@ def test_the_place_that_an_undo_frees_is_kept_for_its_labeller(tmp_path):
 def test_a_clip_is_encoded_once_and_anew_for_another_study(study, monkeypatch):
     monkeypatch.setattr(pictures, "sheet", counted := mock.Mock(wraps=pictures.sheet))
     client = client_of(study)
-    old = {client.get("/clips/c1.png").data for _ in range(3)}
+    old = {client.get("/sheets/c1").data for _ in range(3)}
     assert counted.call_count == 1
     study.path.unlink()
     Study(study.path).add_clips([clip(1)], [frames(9)])
-    assert client.get("/clips/c1.png").data not in old
+    assert client.get("/sheets/c1").data not in old
 
 
 @pytest.mark.parametrize("axis", [1, -1])

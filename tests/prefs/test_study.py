@@ -269,6 +269,13 @@ def test_a_trainer_works_while_processes_vote(study):
     assert len(study.votes().query) == 80
 
 
+@pytest.mark.parametrize(("unvoted", "count"), [(0, 6), (1, 4)])
+def test_any_truth_value_chooses_the_unvoted_pairs(study, tmp_path, unvoted, count):
+    study.add_vote("c1", "c2", "tie", "Ann")
+    study.add_vote("c3", "c4", "tie", "Ann")
+    assert study.export_pairs(tmp_path / "out", unvoted=unvoted) == count
+
+
 def test_pairs_go_out_and_votes_come_back_once(study, tmp_path, capsys):
     study.add_queries([["c1", study.add_clips([clip(5)])[0]]])
     study.add_vote("c1", "c2", "tie", "Ann")

@@ -44,12 +44,11 @@ def create_app(
     def page() -> flask.Response:
         return app.send_static_file("index.html")
 
-    @app.get("/clips/<clip_id>.png", defaults={"lossless": True})
-    @app.get("/sheets/<clip_id>", defaults={"lossless": False})
-    def clip(clip_id: str, lossless: bool) -> flask.Response:
+    @app.get("/sheets/<clip_id>")
+    def clip(clip_id: str) -> flask.Response:
         given = flask.request.args.get
         version = desk.identity(given("study")) + desk.stamp(clip_id, given("stamp"))
-        found = sheets.get(version, clip_id, lossless)
+        found = sheets.get(version, clip_id)
         if found is None:
             flask.abort(404, f"clip {clip_id} has no frames")
         return flask.Response(found[0], mimetype=found[1])
@@ -122,7 +121,6 @@ def _explain(error: Exception) -> tuple[Any, int]:
         is_stale = isinstance(error, StalePageError)
         cause, code = str(error), 409 if is_stale else 503 if isinstance(error, OSError) else 400
     if "text/html" in flask.request.headers.get("Accept", ""):  # a person opened this address
-        return _REFUSAL_PAGE.format(
-            html.escape(f"{cause[:1].upper()}{cause[1:]}".rstrip(".") + ".")
-        ), code
+        sentence = f"{cause[:1].upper()}{cause[1:]}".rstrip(".") + "."
+        return _REFUSAL_PAGE.format(html.escape(sentence)), code
     return {"error": cause}, code

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from ..study import Study, contents, records, study_file, turns
+from ..study.study_schema import NO_FRAMES
 from ..tables.vote_ids import id_key
 from .leases import Leases
 from .offers import Openings, describe_pair
@@ -40,7 +41,7 @@ class Desk:
         self._leases, self._leasing, self._unshown = Leases(), threading.Lock(), 0
         self._turns: dict[tuple[str, int], int] = {}
         turns.count_answers(self._path)
-        self._note_frameless(study_file.read(self._path, records.count_frameless))
+        study_file.read(self._path, self._note_frameless)
 
     def identity(self, page: Any = None) -> str:
         """Another study may later lie at the same path, with the same clip ids."""
@@ -101,7 +102,7 @@ class Desk:
             for query in fresh:
                 self._leases.take_over(query)
         self._leases.hold(worker, kept + fresh)
-        self._note_frameless(records.count_frameless(db))
+        self._note_frameless(db)
         last = db.execute(
             "SELECT query FROM votes INDEXED BY page_votes WHERE worker = ? AND source = 'page' "
             f"AND query NOT IN ({', '.join(map(str, standing))}) ORDER BY number DESC LIMIT 1",
@@ -127,7 +128,9 @@ class Desk:
             self._turns[id_key(worker), query] = turn
         return turn is not None and turn < self._turn(worker, query)
 
-    def _note_frameless(self, count: int) -> None:
+    def _note_frameless(self, db: sqlite3.Connection) -> None:
+        select = "SELECT coalesce(sum(queries), 0) FROM levels WHERE answers = ?"
+        (count,) = db.execute(select, [NO_FRAMES]).fetchone()
         if count > self._unshown:
             logging.getLogger("replaymem").warning(
                 "%s pairs of %s cannot be shown, because a clip has no frames", count, self._path
@@ -156,7 +159,7 @@ class Desk:
             query = records.find_query(db, (records.numbered(left), records.numbered(right)))
             if query is None:
                 raise ValueError(f"the study has no query on {left} and {right}")
-            vote = records.vote_on(query, worker, choice)._replace(worker=worker)
+            vote = records.vote_on(query, worker, choice)
             if self._is_late(worker, vote.query, turn):
                 return None, {"kept": False, "late": True}
             earlier = db.execute(
@@ -207,7 +210,6 @@ class Desk:
                 raise _VoteStandsError
             return True
 
-        self.identity(page)
         pair = study_file.read(self._path, describe_pair, query, worker)
         if not all(self._can_show(pair[side]["id"]) for side in ["left", "right"]):
             return {"stands": True}
@@ -225,12 +227,6 @@ class Desk:
             return contents.frames(self._path, records.numbered(clip_id)) is not None
         except ValueError:
             return False
-
-    def has_nothing_to_show(self) -> bool:
-        """Whether there are clips, and none has frames."""
-        select = "SELECT count(*), count(frames) FROM live_clips"
-        clips, shown = study_file.read(self._path, lambda db: db.execute(select).fetchone())
-        return bool(clips and not shown)
 
 
 def _checked_stamp(db: sqlite3.Connection, clip_id: object, expected: Any) -> str:

@@ -11,7 +11,7 @@ import socket
 
 from ..._util.coerce import to_count, to_real
 from ..._util.optional import needs
-from ..study import Study
+from ..study import Study, contents
 from .desk import Desk
 
 with needs("The labelling page", "flask", "waitress", "Pillow"):
@@ -53,7 +53,7 @@ def serve(
         None if votes_per_pair is None else to_count("votes_per_pair", votes_per_pair, 1, 2**31)
     )
     desk = Desk(study, wanted, instructions)
-    if desk.has_nothing_to_show():
+    if not contents.any_has_frames(study.path) and len(study.clip_ids()):
         raise ValueError(f"no clip in {study.path} is images; pass frames= to add_clips")
     settings, review = {"instructions": instructions, "fps": float(fps)}, secrets.token_urlsafe(24)
     app = create_app(study, desk, token, settings, review)

@@ -38,18 +38,14 @@ def add_clips(path: Path, clips: Sequence[ClipRows], names: Sequence[str | None]
 def add_queries(path: Path, rows: Sequence[tuple[Any, str | None]]) -> list[tuple[int, bool]]:
     """Each row has two clip ids, and any known answer. Gives its number, and if it lacks frames."""
 
-    def add_one(db: sqlite3.Connection, batch: int, ids: Any, answer: Any) -> tuple[int, bool]:
+    def add(ids: Any, answer: Any, db: sqlite3.Connection, batch: int) -> tuple[int, bool]:
         query = records.add_query(db, pair := records.clip_pair(db, *ids), batch)
         if answer is not None:
             records.set_gold(db, query, answer, batch)
         select = "SELECT count(frames) < 2 FROM clips WHERE number IN (?, ?)"
         return query[0], db.execute(select, pair).fetchone()[0]
 
-    def add(part: Sequence[Any], db: sqlite3.Connection, batch: int) -> list[tuple[int, bool]]:
-        return [add_one(db, batch, *row) for row in part]
-
-    steps = [partial(add, part) for part in turns.in_parts(rows)]
-    return list(itertools.chain.from_iterable(turns.write_batch(path, steps)))
+    return turns.write_batch(path, [partial(add, *row) for row in rows])
 
 
 def add_votes(
@@ -69,7 +65,7 @@ def add_votes(
         queries.update({pair: records.add_query(db, pair, batch) for pair in pairs})
 
     def insert(places: Sequence[int], db: sqlite3.Connection, batch: int) -> None:
-        rows = {n: records.oriented(queries[votes[n][0]], *votes[n][1:]) for n in places}
+        rows = {n: records.vote_on(queries[votes[n][0]], *votes[n][1:]) for n in places}
         records.insert_batch_votes(db, batch, rows, source, now)
 
     # In the order of their queries, or each transaction would rewrite most pages of the indexes.

@@ -37,7 +37,14 @@ def frames(path: Path, clip: int) -> pictures.Frames | None:
     return pictures.checked_frames(values.unpack(packed))
 
 
-def check_all(path: Path) -> None:
+def any_has_frames(path: Path) -> bool:
+    return bool(study_file.select(path, "SELECT 1 FROM live_clips WHERE frames LIMIT 1"))
+
+
+def check_integrity(path: Path) -> None:
+    [(verdict,)] = study_file.select(path, "PRAGMA quick_check(1)")
+    if verdict != "ok":
+        raise ValueError(f"{path} is damaged: {verdict}")
     for clip in listing.clip_ids(path):
         for column in ["steps", "frames"]:
             study_file.read(path, _packed, clip, column)

@@ -19,7 +19,7 @@ from ..reports import ANONYMOUS
 from ..tables.spreadsheet import write_table
 from ..tables.vote_ids import id_key, number_clash, numbers_in
 from ..tables.vote_table import VoteTable
-from . import adding, contents, pictures, records, study_file, turns
+from . import adding, contents, listing, pictures, records, study_file, turns
 
 
 def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) -> int:
@@ -50,7 +50,7 @@ def import_table(path: Path, table: VoteTable, name: str, case_sensitive: bool) 
         for pair, worker, label in zip(pairs, table.worker, table.label, strict=True):
             choice = records.choice_of(label)
             if pair in queries:
-                vote = records.oriented(queries[pair], worker, choice)
+                vote = records.vote_on(queries[pair], worker, choice)
                 if held[key := (vote.query, key_of(worker), vote.choice)]:
                     held[key] -= 1
                     continue
@@ -83,10 +83,7 @@ def _anonymous_rest(
     So the same votes in any order add nothing, and a table that has grown adds only its new rows.
     """
     select = "SELECT DISTINCT worker FROM live_votes WHERE worker > ?1 AND worker < ?1 || 'g'"
-    earlier = {
-        name
-        for (name,) in study_file.read(path, lambda db: db.execute(select, [ANONYMOUS]).fetchall())
-    }
+    earlier = {name for (name,) in study_file.select(path, select, ANONYMOUS)}
     total, start, name = 0, 0, ""
     for row, (pair, label) in enumerate(zip(pairs, table.label, strict=True), 1):
         vote = sorted(pair), label if pair[0] < pair[1] else 1 - label
@@ -148,7 +145,7 @@ def _refuse_respelled_numbers(path: Path, table: VoteTable, name: str, workers: 
         "SELECT name FROM workers WHERE key < ':' "  # those that start as a number does
         "AND EXISTS (SELECT 1 FROM live_votes WHERE worker = name)"
     )
-    earlier = {w for (w,) in study_file.read(path, lambda db: db.execute(select).fetchall())}
+    earlier = {w for (w,) in study_file.select(path, select)}
     for other in earlier:
         for worker in map(numbered.get, numbers_in(id_key(other))):
             if worker is not None and worker not in earlier:
@@ -162,19 +159,14 @@ def _votes_on(db: sqlite3.Connection, query: int) -> list[Any]:
 
 
 def export_pairs(
-    path: Path,
-    target: Path,
-    pairs: NDArray[np.int64],
-    ids: dict[int, str],
-    fps: float,
-    shuffle: bool,
+    path: Path, target: Path, pairs: NDArray[np.int64], fps: float, shuffle: bool
 ) -> None:
     """A file is named by its clip's number, since labellers may see that and names may tell."""
     from tqdm import tqdm
 
     if not 0.1 <= to_real("fps", fps) <= 50:
         raise ValueError(f"fps must be from 0.1 to 50, got {fps}")
-    files = {}
+    ids, files = listing.clip_ids(path), {}
     with create_folder_atomically(target) as folder:
         (folder / "clips").mkdir()
         for clip in tqdm(np.unique(pairs).tolist(), "Writing clips", unit="clip", disable=None):
@@ -188,9 +180,8 @@ def export_pairs(
         shown = rng.permuted(rng.permutation(pairs) if shuffle else pairs, axis=1).tolist()
         with (folder / "pairs.csv").open("w", encoding="utf-8", newline="") as file:
             header = ["left", "right", "left_clip", "right_clip", "choice", "worker"]
-            write_table(
-                file, header, ([ids[a], ids[b], files[a], files[b], "", ""] for a, b in shown)
-            )
+            rows = ([ids[a], ids[b], files[a], files[b], "", ""] for a, b in shown)
+            write_table(file, header, rows)
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -57,13 +57,10 @@ def _parts(path: Path, table: str, columns: str) -> Iterator[list[Any]]:
         yield rows
 
 
-def integers(path: Path, table: str, *columns: str) -> NDArray[np.int64]:
-    """The number and these columns of each row, in order, as one array for each."""
-    parts = [
-        np.array(rows, np.int64).reshape(-1, 1 + len(columns))
-        for rows in _parts(path, table, ", ".join(["number", *columns]))
-    ]
-    rows = np.concatenate(parts)
+def queries(path: Path) -> NDArray[np.int64]:
+    """Their numbers, their left clips and their right clips."""
+    parts = _parts(path, "queries", "number, left_clip, right_clip")
+    rows = np.concatenate([np.array(part, np.int64).reshape(-1, 3) for part in parts])
     return rows[np.argsort(rows[:, 0])].T
 
 
@@ -71,6 +68,11 @@ def clip_ids(path: Path) -> dict[int, str]:
     """By the clips' numbers, oldest first."""
     rows = sorted(row for part in _parts(path, "clips", "number, name") for row in part)
     return {number: name or records.clip_id(number) for number, name in rows}
+
+
+def content_keys(path: Path) -> dict[int, int]:
+    """By the clips' numbers."""
+    return dict(row for part in _parts(path, "clips", "number, content_key") for row in part)
 
 
 def gold(path: Path) -> dict[int, float]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..tables.vote_ids import debris_in, id_key, tidy
 from ..tables.vote_table import LABELS, MAX_CELL
-from .study_schema import ANSWERS, IS_CHECK, NO_FRAMES, add_workers
+from .study_schema import ANSWERS, IS_CHECK, add_workers
 
 Pair = tuple[int, int]
 
@@ -141,7 +141,7 @@ def add_query(db: sqlite3.Connection, pair: Pair, batch: int | None) -> tuple[in
 
 def set_gold(db: sqlite3.Connection, query: tuple[int, bool], choice: str, batch: int) -> None:
     """A query's newest row stands."""
-    number, _, own, _ = oriented(query, "", choice)
+    number, _, own, _ = vote_on(query, "", choice)
     earlier = db.execute("SELECT choice FROM gold WHERE query = ? AND batch = ?", [number, batch])
     if any(other != own for (other,) in earlier.fetchall()):
         raise ValueError("a pair is given twice, with different answers")
@@ -177,11 +177,6 @@ def count_answers(db: sqlite3.Connection, query: int, promised: int) -> int:
     return int(db.execute(select, [promised, query]).fetchone()[0])
 
 
-def count_frameless(db: sqlite3.Connection) -> int:
-    select = "SELECT coalesce(sum(queries), 0) FROM levels WHERE answers = ?"
-    return int(db.execute(select, [NO_FRAMES]).fetchone()[0])
-
-
 def _note_uncounted(db: sqlite3.Connection, batch: int | None, queries: Iterable[int]) -> None:
     if batch is not None:  # other rows are counted by triggers
         db.executemany(
@@ -189,14 +184,10 @@ def _note_uncounted(db: sqlite3.Connection, batch: int | None, queries: Iterable
         )
 
 
-def vote_on(query: tuple[int, bool], worker: object, choice: object) -> Vote:
+def vote_on(query: tuple[int, bool], worker: str, choice: object) -> Vote:
     """The row for a choice that was made with the sides as `find_query` was given them."""
     if not isinstance(choice, str) or choice not in LABELS:
         raise ValueError(f"choice must be one of {', '.join(LABELS)}, got {choice!r}")
-    return oriented(query, worker_name(worker), choice)
-
-
-def oriented(query: tuple[int, bool], worker: str, choice: str) -> Vote:
     number, swapped = query
     return Vote(number, worker, _MIRRORED.get(choice, choice) if swapped else choice, swapped)
 

@@ -35,7 +35,7 @@ class Simulation(NamedTuple):
         named = re.compile(f"{re.escape(self.name)}( [0-9]+)?")
         spellings = [tidy(known) for known in votes.names]  # format 1 kept odd spaces
         theirs = np.array([bool(named.fullmatch(known)) for known in spellings], bool)
-        queries = listing.integers(path, "queries", "left_clip", "right_clip")
+        queries = listing.queries(path)
         is_open = ~np.isin(queries[0], votes.query[theirs[votes.worker] & votes.simulated])
         if not is_open.any():
             return 0

@@ -105,9 +105,7 @@ class Study:
         with turns.sole_writer(self.path):
             added = adding.add_queries(self.path, list(zip(listed.tolist(), known, strict=True)))
         numbers, frameless = np.array(added, np.int64).reshape(-1, 2).T
-        if frameless.sum() > 0 and study_file.read(
-            self.path, _has_frames
-        ):  # so people are to see it
+        if frameless.any() and contents.any_has_frames(self.path):  # so people are to see it
             example = " and ".join(map(str, listed[frameless.argmax()]))
             logging.getLogger("replaymem").warning(
                 "%s of these pairs, such as %s, cannot be shown to labellers, because a clip has "
@@ -119,7 +117,7 @@ class Study:
 
     def queries(self) -> Queries:
         """Every pair that is up for votes, with the ids of its two clips."""
-        numbers, *sides = listing.integers(self.path, "queries", "left_clip", "right_clip")
+        numbers, *sides = listing.queries(self.path)
         ids = listing.clip_ids(self.path)
         names, order = list(ids.values()), np.array(list(ids))
         return Queries(numbers.copy(), *(name_array(names, order.searchsorted(s)) for s in sides))
@@ -133,9 +131,8 @@ class Study:
 
         def add(db: sqlite3.Connection) -> None:
             query = records.add_query(db, records.clip_pair(db, left, right), None)
-            vote = records.vote_on(query, worker, choice)
-            known = records.known_as(db, vote.worker, case_sensitive=True)
-            records.insert_vote(db, vote._replace(worker=known), "call")
+            known = records.known_as(db, records.worker_name(worker), case_sensitive=True)
+            records.insert_vote(db, records.vote_on(query, known, choice), "call")
 
         study_file.write(self.path, add)
 
@@ -204,9 +201,9 @@ class Study:
         if split_by not in ("pair", "clip"):
             raise ValueError(f"split_by must be 'pair' or 'clip', got {split_by!r}")
         consensus = self.aggregate(method, simulated=simulated)
-        queries = listing.integers(self.path, "queries", "left_clip", "right_clip")
+        queries = listing.queries(self.path)
         pairs = queries[1:, np.searchsorted(queries[0], consensus.queries)]
-        keys = dict(listing.integers(self.path, "clips", "content_key").T.tolist())
+        keys = listing.content_keys(self.path)
         # Of clips with the same content, the first stands for all.
         clips = {keys[number]: number for number in np.unique(pairs)[::-1].tolist()}
         packed = turns.read_each(self.path, contents.packed_steps, [*clips.values()])
@@ -259,22 +256,17 @@ class Study:
         Sides are shuffled, and rewards left out. With `unvoted`, only pairs that have no real vote
         go, and the attention checks, which are mixed in. Returns how many pairs.
         """
-        numbers, *sides = listing.integers(self.path, "queries", "left_clip", "right_clip")
+        numbers, *sides = listing.queries(self.path)
         votes = listing.votes(self.path).cast
-        is_voted = np.isin(numbers, votes.query[~votes.simulated & unvoted])
-        is_check = np.isin(numbers, list(self.gold()))
-        pairs, ids = np.stack(sides, axis=1)[~is_voted | is_check], listing.clip_ids(self.path)
-        exchange.export_pairs(
-            self.path, Path(folder), pairs, ids, fps, shuffle=bool(is_check.any())
-        )
+        checks = list(self.gold())
+        voted: ArrayLike = votes.query[~votes.simulated] if unvoted else []
+        is_wanted = ~np.isin(numbers, voted) | np.isin(numbers, checks)
+        pairs = np.stack(sides, axis=1)[is_wanted]
+        exchange.export_pairs(self.path, Path(folder), pairs, fps, shuffle=bool(checks))
         return len(pairs)
 
     def __repr__(self) -> str:
         return f"Study({str(self.path)!r})"
-
-
-def _has_frames(db: sqlite3.Connection) -> Any:
-    return db.execute("SELECT 1 FROM live_clips WHERE frames").fetchone() is not None
 
 
 def _side(one: int, other: int, share: float, split_by: str) -> bool | None:

@@ -44,12 +44,6 @@ def prepare(path: Path, create: bool) -> None:
     _transact(path, check, create and is_empty)
 
 
-def check_integrity(path: Path) -> None:
-    verdict = read(path, lambda db: db.execute("PRAGMA quick_check(1)").fetchone()[0])
-    if verdict != "ok":
-        raise ValueError(f"{path} is damaged: {verdict}")
-
-
 def read(path: Path, work: Callable[..., _Result], *arguments: Any) -> _Result:
     """`work(db, *arguments)` in a transaction. It may be run again, and must keep no cursor."""
 
@@ -70,6 +64,11 @@ def write(path: Path, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return work(db, *arguments)
 
     return _transact(path, run, True)
+
+
+def select(path: Path, query: str, *values: Any) -> Any:
+    """The rows of one query."""
+    return read(path, lambda db: db.execute(query, values).fetchall())
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:

@@ -72,7 +72,7 @@ def write_batch(path: Path, steps: Sequence[Step]) -> list[Any]:
     except Exception:  # after Ctrl-C or a kill the rows stay hidden, until the next batch
         _discard_unfinished(path)
         raise
-    if study_file.read(path, _has_uncounted):
+    if study_file.select(path, _UNCOUNTED):
         count_answers(path)
     return results
 
@@ -106,16 +106,15 @@ def _for_one_turn(db: sqlite3.Connection, piece: Callable[[sqlite3.Connection], 
 
 
 def _discard_unfinished(path: Path) -> None:
-    if study_file.read(path, lambda db: db.execute("SELECT unfinished FROM batches").fetchone()[0]):
+    if study_file.select(path, "SELECT 1 FROM batches WHERE unfinished"):
         _repeat(path, _discard_some)
 
 
 def _discard_some(db: sqlite3.Connection) -> bool:
     published = db.execute("SELECT published FROM batches").fetchone()[0]
-    # Deleting a clip searches every query for it, so clips go one at a time.
-    for table, most in (
-        dict.fromkeys(["gold", "votes", "queries"], _STEP_ROWS) | {"clips": 1}
-    ).items():
+    for table in ["gold", "votes", "queries", "clips"]:
+        # Deleting a clip searches every query for it, so clips go one at a time.
+        most = 1 if table == "clips" else _STEP_ROWS
         hidden = f"SELECT number FROM {table} WHERE batch > {published} LIMIT {most}"
         if table == "clips":
             db.execute(f"DELETE FROM contents WHERE clip IN ({hidden})")
@@ -124,10 +123,6 @@ def _discard_some(db: sqlite3.Connection) -> bool:
     db.execute("DELETE FROM uncounted WHERE batch > ?", [published])
     _finish(db, published)
     return False
-
-
-def _has_uncounted(db: sqlite3.Connection) -> bool:
-    return db.execute(_UNCOUNTED).fetchone() is not None
 
 
 def _count_some(db: sqlite3.Connection) -> bool:
@@ -144,6 +139,5 @@ def count_answers(path: Path) -> None:
 
 def count_some_answers(path: Path) -> bool:
     """One turn of that, if the batch's own writer has not got to it. True if more remains."""
-    return study_file.read(path, _has_uncounted) and study_file.write(
-        path, _for_one_turn, _count_some
-    )
+    is_due = bool(study_file.select(path, _UNCOUNTED))
+    return is_due and study_file.write(path, _for_one_turn, _count_some)
