@@ -125,10 +125,8 @@ def _aggregate(options: argparse.Namespace) -> None:
 def _report(votes: _Votes, options: argparse.Namespace) -> tuple[Sequence[str], list[Any]]:
     (pairs, cast, gold, _), method = votes, options.method
     if options.workers:
-        workers, scores = (
-            reports.worker_report(cast, method, gold),
-            reports.check_scores(cast, gold),
-        )
+        workers = reports.worker_report(cast, method, gold)
+        scores = reports.check_scores(cast, gold)
         header = reports.WorkerRow._fields + reports.CheckScore._fields * bool(gold)
         return header, [(*row, *scores[row.worker])[: len(header)] for row in workers]
     rows: list[tuple[str, Any]]

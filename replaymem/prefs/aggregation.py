@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._util.coerce import to_reals
-from .mace import anchored, mace
+from .mace import anchored, mace, normalized
 from .names import number_values
 
 Gold = Mapping[Any, float]
@@ -108,16 +108,14 @@ def aggregate_as_shown(
     cells = 3 * asked + said
     counts = np.bincount(cells, minlength=3 * len(queries)).reshape(-1, 3)
     answers = _known_answers(gold, queries)
-    shares = anchored(counts / counts.sum(axis=1, keepdims=True), answers)
+    shares = anchored(normalized(counts), answers)
     are_lone = len(labels) == len(queries) and (answers < 0).all()  # and so cannot be checked
     if method == "majority" or are_lone:
         most = shares == shares.max(axis=1, keepdims=True)
-        right = (most / most.sum(axis=1, keepdims=True)).reshape(-1)[cells]
+        right = normalized(most).reshape(-1)[cells]
         return Consensus(queries, shares, workers, np.bincount(by, right) / np.bincount(by))
     if method == "mace":
-        probabilities, reliability = mace(
-            asked, by, said, np.full(len(said), swapped, bool), answers
-        )
+        probabilities, reliability = mace(asked, by, said, swapped, answers)
     else:
         probabilities, reliability = _dawid_skene(counts, cells, by, answers)
     return Consensus(queries, probabilities, workers, reliability)
@@ -150,10 +148,8 @@ def _dawid_skene(
     given, checked = np.bincount(by), ((counts.sum(axis=1) > 1) | (known >= 0))[cells // 3]
     answers = known[cells // 3]
     passed = (np.bincount(by, answers == cells % 3) + 1) / (np.bincount(by, answers >= 0) + 1)
-    start = np.bincount(cells, passed[by] ** 4, counts.size).reshape(
-        -1, 3
-    )  # `counts`, with no gold
-    beliefs = anchored(start / start.sum(axis=1, keepdims=True), known)
+    start = np.bincount(cells, passed[by] ** 4, counts.size)  # `counts`, with no gold
+    beliefs = anchored(normalized(start.reshape(-1, 3)), known)
     for _ in range(_ROUNDS):
         right = beliefs.reshape(-1)[cells]
         crowd = (right[checked].sum() + 3) / (checked.sum() + 4)
@@ -169,7 +165,7 @@ def _dawid_skene(
         scores = np.bincount(cells, np.log(trust / (1 - trust)), counts.size).reshape(-1, 3)
         scores += counts @ np.log(slips).T + np.log([(1 - tied) / 2, tied, (1 - tied) / 2])
         updated = np.exp(scores - scores.max(axis=1, keepdims=True))
-        updated = anchored(updated / updated.sum(axis=1, keepdims=True), known)
+        updated = anchored(normalized(updated), known)
         change, beliefs = abs(updated - beliefs).mean(), updated
         if change < _TOLERANCE:
             break

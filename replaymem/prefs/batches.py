@@ -16,7 +16,7 @@ from .._core.arrays import empty_bytes, take
 from .._util import tensors
 from .._util.batching import Arrays, all_of
 from .._util.coerce import to_numbers
-from .._util.nested import map_arrays
+from .._util.nested import leaves, map_arrays
 from .._util.pytrees import pytree
 from .segments import Segment
 from .values import unpack_anything
@@ -70,8 +70,7 @@ def stack_preferences(
     labels = np.array([as_label(pref) for _, _, pref in prefs], np.float32)
     keys, places = np.unique([pref[:2] for pref in prefs], return_inverse=True)
     segments = [_as_arrays(unpack_anything(blobs[key], stacked=True)) for key in keys.tolist()]
-    # A clip has one more observation than it has steps, so its shortest array counts.
-    lengths = np.array([min(_lengths(segment), default=0) for segment in segments])
+    lengths = np.array(list(map(_steps, segments)))
     masks = np.arange(lengths.max()) < lengths[:, None]
     stacked = _stack("a segment", segments)
     left, right = places.reshape(-1, 2).T.astype(np.uint32)
@@ -119,11 +118,9 @@ def _by_field(frames: Sequence[Any]) -> Any:
     return list(frames)
 
 
-def _lengths(segment: Any) -> list[int]:
-    if isinstance(segment, np.ndarray):
-        return list(segment.shape[:1])
-    parts = segment.values() if isinstance(segment, dict) else segment
-    return [length for part in parts for length in _lengths(part)]
+def _steps(segment: Any) -> int:
+    """A clip has one more observation than it has steps, so its shortest array counts."""
+    return min((len(array) for array in leaves(segment) if array.ndim), default=0)
 
 
 def _form(value: Any) -> Any:

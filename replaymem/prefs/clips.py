@@ -59,9 +59,7 @@ def _as_clips(firsts: Iterable[int], columns: Mapping[str, NDArray[Any]]) -> lis
     ]
 
 
-def draw_clips(
-    records: Mapping[str, Any], count: int, length: int, seed: Seed = None
-) -> list[Clip]:
+def draw_clips(records: Mapping[str, Any], count: int, length: int) -> list[Clip]:
     """Clips from arrays in memory, whose episodes end at each nonzero `terminal`."""
     names = ["reward", "observation", "action", "terminal"]
     if missing := [name for name in names if name not in records]:
@@ -70,7 +68,7 @@ def draw_clips(
     if any(column.shape[:1] != (terminal.size,) for column in columns):
         raise ValueError(f"{', '.join(names)} must all have the same number of rows")
     stops = np.flatnonzero(terminal) + 1
-    windows = _draw_windows(np.append(0, stops)[:-1], stops, count, length, Draws(seed))
+    windows = _draw_windows(np.append(0, stops)[:-1], stops, count, length, Draws())
     gathered = (_gather(column, windows) for column in columns)
     return _as_clips(windows[:, 0], dict(zip(names, gathered, strict=False)))
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Draws
-from .._util.coerce import to_count, to_indexes, to_numbers, to_real
+from .._util.coerce import to_count, to_indexes, to_real, to_reals
 from .._util.errors import ContractError
 from .database import Seed
 
@@ -42,7 +42,7 @@ class Crowd:
     """
 
     def __init__(self, reliability: ArrayLike, quota: ArrayLike | None = None) -> None:
-        self.reliability = to_numbers("reliability", reliability).astype(np.float64)
+        self.reliability = to_reals("reliability", reliability).astype(np.float64)
         valid = (self.reliability >= 0) & (self.reliability <= 1)
         if self.reliability.ndim != 1 or not len(self.reliability) or not valid.all():
             raise ValueError("reliability must list a number from 0 to 1 for each worker")
@@ -70,7 +70,7 @@ class Crowd:
 
         A query's workers are all different whenever the quotas allow it.
         """
-        truth = to_numbers("labels", labels).astype(np.float64)
+        truth = to_reals("labels", labels).astype(np.float64)
         if truth.ndim != 1 or not (np.isin(truth, [0, 0.5, 1]) | np.isnan(truth)).all():
             raise ValueError("labels must list 1, 0.5, 0 or NaN for each query")
         each = to_count("votes_per_query", votes_per_query, 1)

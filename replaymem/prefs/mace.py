@@ -62,17 +62,13 @@ class _Votes:
 
 
 def mace(
-    asked: NDArray[Any],
-    by: NDArray[Any],
-    said: NDArray[Any],
-    swapped: NDArray[np.bool_],
-    known: NDArray[Any],
+    asked: NDArray[Any], by: NDArray[Any], said: NDArray[Any], swapped: Any, known: NDArray[Any]
 ) -> tuple[Floats, Floats]:
     """Each query's probabilities, and each worker's reliability. Both are numbered from 0.
 
     `known` has each query's answer, or -1.
     """
-    votes = _Votes(asked, by, said, swapped, known)
+    votes = _Votes(asked, by, said, np.full(len(said), swapped, bool), known)
     # From equal trust, the fit can end at "every pair is a tie, and those who always say so know".
     trust = _agreement_beyond_habit(votes)
     if (known >= 0).any():
@@ -95,7 +91,7 @@ def anchored(beliefs: Floats, known: NDArray[Any]) -> Floats:
 def _record_on_known_answers(votes: _Votes, guess: Floats | float) -> Floats:
     """How far each worker beats their habit there. The guess counts for as much as one check."""
     answers = votes.known[votes.asked]
-    habits = _normalized(votes.as_habit(votes.records))
+    habits = normalized(votes.as_habit(votes.records))
     by_habit = habits[votes.by, np.where(votes.swapped, _RIGHT - answers, answers) % 3]
     gained = np.bincount(votes.by, (answers >= 0) * ((votes.said == answers) - by_habit))
     possible = np.bincount(votes.by, (answers >= 0) * (1 - by_habit))
@@ -115,7 +111,7 @@ def _favours_a_side(records: NDArray[Any]) -> bool:
 
 def _agreement_beyond_habit(votes: _Votes) -> Floats | None:
     """How clearly each worker leaves their habit where others do. None if the crowd does not."""
-    habits = _normalized(votes.as_habit(votes.records))[votes.by]
+    habits = normalized(votes.as_habit(votes.records))[votes.by]
     departures = np.eye(3)[votes.said] - np.where(votes.swapped[:, None], habits[:, ::-1], habits)
     together = np.stack([np.bincount(votes.asked, column) for column in departures.T], axis=1)
     agreement = (departures * (together[votes.asked] - departures)).sum(axis=1)
@@ -130,12 +126,12 @@ def _fit(votes: _Votes, trust: Floats, rounds: int) -> _Fit:
     """Expectation and maximization, from a first guess at whom to trust."""
     by, given = votes.by, votes.records.sum(axis=1)
     knew = 0.01 + 0.7 * trust[by] / trust.max()  # the chance that a vote's worker knew the answer
-    beliefs = anchored(_normalized(votes.by_query(knew)), votes.known)
+    beliefs = anchored(normalized(votes.by_query(knew)), votes.known)
     pooled = 1.0 if votes.sides_matter else np.where(votes.shown == _TIE, 1.0, 0.5)
     for _ in range(rounds):
         guessed = 1 - knew
         guesses = votes.as_habit(votes.by_worker(guessed))
-        usual = _normalized(guesses.sum(axis=0, keepdims=True) + 1)
+        usual = normalized(guesses.sum(axis=0, keepdims=True) + 1)
         habits = guesses + _SMOOTHING * usual
         crowd = (knew[votes.checked].sum() + 2) / (votes.checked.sum() + 3)
         known = given - guesses.sum(axis=1) + _SMOOTHING * crowd
@@ -145,7 +141,7 @@ def _fit(votes: _Votes, trust: Floats, rounds: int) -> _Fit:
         by_habit = (1 - knows) * habit / (habits.sum(axis=1)[by] - guessed)
 
         evidence, prior = votes.by_query(np.log1p(knows / by_habit)), _prior(votes, beliefs, knows)
-        updated = _normalized(prior * np.exp(evidence - evidence.max(axis=1, keepdims=True)))
+        updated = normalized(prior * np.exp(evidence - evidence.max(axis=1, keepdims=True)))
         change, beliefs = abs(anchored(updated, votes.known) - beliefs).mean(), updated
         right = beliefs.reshape(-1)[votes.query_cells]
         knew = right * knows / (knows + by_habit)
@@ -184,8 +180,8 @@ def _weighted_shares(counts: NDArray[Any], fit: _Fit) -> Floats:
     commonest = fit.prior.max(axis=1, keepdims=True)
     prior = np.where(unanimous, commonest, fit.prior)
     support = np.maximum(fit.evidence + np.log(prior / commonest), 0)
-    return _normalized(support + _DOUBT * _normalized(prior))
+    return normalized(support + _DOUBT * normalized(prior))
 
 
-def _normalized(table: NDArray[Any]) -> Floats:
+def normalized(table: NDArray[Any]) -> Floats:
     return np.asarray(table / table.sum(axis=1, keepdims=True))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Draws
-from .._util.coerce import to_count, to_numbers
+from .._util.coerce import to_count, to_reals
 from .database import Seed
 
 _CANDIDATES_PER_PAIR = 10
@@ -56,7 +56,7 @@ def choose_pairs(
     candidates : int, optional
         How many different pairs to rank. The default is ten times `count`.
     """
-    predicted = np.atleast_2d(to_numbers("returns", returns).astype(np.float64))
+    predicted = np.atleast_2d(to_reals("returns", returns).astype(np.float64))
     if predicted.ndim != 2 or not len(predicted) or not np.isfinite(predicted).all():
         raise ValueError(f"returns must be finite, of shape (models, clips), got {predicted.shape}")
     models, clips = predicted.shape

@@ -234,11 +234,11 @@ def _check_links(votes: _Votes, clips: list[Any]) -> None:
         if not votes.penalty:
             raise ValueError(f"{apart}; score each group alone, or use a penalty above 0")
         warnings.warn(apart, UserWarning, stacklevel=3)
+    if votes.penalty:
+        return
     won = np.append(votes.label > 0, votes.label < 1)
-    for fate, ends in (
-        [] if votes.penalty else [("loses to", (ones, others)), ("beats", (others, ones))]
-    ):
-        if not (reached := _reached(ends[0][won], ends[1][won], len(clips))).all():
+    for fate, sources, targets in [("loses to", ones, others), ("beats", others, ones)]:
+        if not (reached := _reached(sources[won], targets[won], len(clips))).all():
             raise ValueError(
                 f"{clips[reached.argmin()]!r} never {fate} {clips[0]!r}, even by way of other "
                 "clips, so their scores would be infinitely far apart; use a penalty above 0"

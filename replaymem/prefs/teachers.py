@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Draws
-from .._util.coerce import to_numbers, to_real
+from .._util.coerce import to_real, to_reals
 from .database import Seed
 
 _TEACHERS = ("oracle", "noisy", "mistake", "myopic", "skip", "equal")
@@ -75,7 +75,7 @@ def teach(
 
 
 def _returns(name: str, rewards: ArrayLike, gamma: float) -> Any:
-    values = to_numbers(name, rewards).astype(np.float64)
+    values = to_reals(name, rewards).astype(np.float64)
     if values.ndim != 2 or not np.isfinite(values).all():
         raise ValueError(
             f"{name} must be finite rewards of shape (pairs, steps), got {values.shape}"

@@ -131,3 +131,17 @@ def test_refusals(call, message):
 def test_skipping_needs_a_threshold_when_returns_are_negative():
     with pytest.raises(ValueError, match="needs a threshold"):
         teach([[-1.0]], [[-2.0]], "skip")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: Crowd([1j]),
+        lambda: Crowd([1]).vote([1j]),
+        lambda: teach([[1j]], [[0]]),
+        lambda: choose_pairs([[1j, 0], [0, 1]], 1),
+    ],
+)
+def test_complex_numbers_are_refused(call):
+    with pytest.raises(ValueError, match="must be real numbers"):
+        call()

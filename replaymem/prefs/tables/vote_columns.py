@@ -22,18 +22,7 @@ _LAYOUTS: list[tuple[tuple[str, ...], dict[str, str]]] = [  # with their own nam
     (_BY_CHOICE, _ARENA | {"worker": "judge"}),
 ]
 _LIKE_WORKER = re.compile(r"worker|annotator|rater|label+er|judge|participant|user|voter|subject")
-_QUALIFIERS = {
-    "left",
-    "right",
-    "choice",
-    "tie",
-    "tied",
-    "is_tie",
-    "draw",
-    "count",
-    "weight",
-    "wins",
-}
+_QUALIFIERS = {*_BY_CHOICE, "tie", "tied", "is_tie", "draw", "count", "weight", "wins"}
 COLUMNS = (*_BY_CHOICE, *_BY_WINNER, *_OPTIONAL)
 BETWEEN_PARTS = "\uffff"
 """Joins the cells of an id that lies in several columns. Unicode keeps it out of texts."""
@@ -135,10 +124,8 @@ class Columns:
                     f"there is no column 'worker', but {other!r} may name the workers; map one "
                     "with --column worker=NAME, or none with --column worker= (columns= in Python)",
                 )
-        if {*(sides := {names.get(side, ""): side for side in needed[:2]})} == {
-            "model_a",
-            "model_b",
-        }:
+        sides = {names.get(side, ""): side for side in needed[:2]}
+        if sides.keys() == {"model_a", "model_b"}:
             self.own_choices = sides | _ARENA_TIES
         return [found.get(column, []) for column in [*needed[:2], "choice", *_OPTIONAL]]
 

@@ -8,19 +8,7 @@ import unicodedata
 
 BAD_ENCODING = "its encoding is unknown or mixed; save the file as UTF-8"
 _LITERALLY = "pass --case-sensitive, or case_sensitive=True in Python"
-_INVISIBLE = dict.fromkeys(
-    [
-        0,
-        0xAD,
-        0x200B,
-        0x200E,
-        0x200F,
-        *range(0x202A, 0x202F),
-        0x2060,
-        *range(0x2066, 0x206A),
-        0xFEFF,
-    ]
-)
+_INVISIBLE = re.compile(r"[\0\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 _CURLY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # what autocorrect makes of quotes
 _WHOLE_FLOAT = re.compile(r"(-?[0-9]+)[.,]00?")  # a column with a gap turns into floats
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-][0-9]{1,3})?")
@@ -38,7 +26,7 @@ _ERROR = re.compile(
 
 def tidy(text: str) -> str:
     """Without invisible marks, and with one plain space for any run of spaces."""
-    return " ".join(unicodedata.normalize("NFC", text.translate(_INVISIBLE)).split())
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
 def id_key(text: str, case_sensitive: bool = False) -> str:
