@@ -70,23 +70,24 @@ def narrowed(obs: Any, store: DTypeLike | None) -> Any:
 
 def stack_axes(obs: Any, frame_stack: Any) -> Any:
     """The axis that each field is most likely stacked on. A wrong guess only costs memory."""
-    return _by_key(obs, frame_stack, lambda field, depth: _likely_axis(field.shape, depth) or 0)
+    return by_key(obs, frame_stack, lambda field, depth: _likely_axis(field.shape, depth) or 0)
 
 
 def stack_depths(obs: Any, env: Any) -> Any:
     """How many frames the environment stacks in each field."""
-    return _by_key(
+    return by_key(
         obs,
         _declared_depth(env),
         lambda field, depth: 1 if _likely_axis(field.shape, depth) is None else depth,
     )
 
 
-def _by_key(obs: Any, depth: Any, choose: Callable[[Field, Any], int]) -> Any:
+def by_key(obs: Any, depth: Any, choose: Callable[[Field, Any], int]) -> Any:
+    """What `choose` gives for each field and its own part of a `frame_stack`."""
     if isinstance(obs, Field):
         return choose(obs, depth)
     return {
-        key: _by_key(part, depth.get(key, 1) if isinstance(depth, Mapping) else depth, choose)
+        key: by_key(part, depth.get(key, 1) if isinstance(depth, Mapping) else depth, choose)
         for key, part in (obs.items() if isinstance(obs, dict) else enumerate(obs))
     }
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import integrations
-from ..datasets.loading import check_choices
 from ..datasets.minari import open_dataset
 from ..datasets.sources import MINARI_PREFIX, NOUNS, open_source
 from . import sources
@@ -30,13 +29,12 @@ def register(commands: Any) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     source, target = sources.located(options.source, options), options.target
-    check_choices(options.capacity, options.last)
-    job = sources.job_for(options.source, options)
+    job = sources.job_for(options.source, options, options.capacity)
     with open_source(source, options.format) as found:
         given = sources.reading_options(options, found.format)
         _check_target(target, Path(source), found.format, options.force)
         compress = {"compress": True} if options.compress else {}
-        buffer = found.read(job, options.capacity, **given, **compress)
+        buffer = found.read(job, **given, **compress)
     if target.startswith(MINARI_PREFIX):
         minari, name = integrations.minari, target.removeprefix(MINARI_PREFIX)
         is_minari = found.format == "minari"

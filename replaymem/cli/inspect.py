@@ -82,7 +82,7 @@ def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], E
             given.setdefault("actions", "scaled")  # nothing that is reported depends on it
         job = sources.job_for(options.file, options)
         job.tally = tally = Tally()
-        buffer = found.read(job, None, **given)
+        buffer = found.read(job, **given)
     returns, lengths, *flags = np.array(tally.episodes).reshape(-1, 4).T
     has_start = np.ones(len(returns), bool)
     episodes = Episodes(returns, lengths.astype(int), flags[0] != 0, flags[1] != 0, has_start)

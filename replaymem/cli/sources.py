@@ -74,8 +74,8 @@ def reading_options(options: argparse.Namespace, format: str) -> dict[str, Any]:
     return given
 
 
-def job_for(source: str, options: argparse.Namespace) -> Job:
+def job_for(source: str, options: argparse.Namespace, capacity: int | None = None) -> Job:
     def warn(message: str) -> None:
         print(f"replaymem: warning: {message}", file=sys.stderr)
 
-    return Job(source, warn, last=options.last)
+    return Job(source, warn, capacity, options.last)

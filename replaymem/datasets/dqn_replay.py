@@ -15,7 +15,6 @@ from .readers.dqn_replay import TIME_LIMIT, Logs
 def read_dqn_replay(
     folder: Path,
     job: Job,
-    capacity: int | None,
     suffixes: Any = None,
     time_limit: int | None = TIME_LIMIT,
     **options: Any,
@@ -25,9 +24,8 @@ def read_dqn_replay(
     logs, repeats = Logs(folder, suffixes, limit), job.last == "repeat"
     obs = Field((depth,) * (depth > 1) + logs.frames.shape[1:], logs.frames.dtype)
     action = Field(logs.actions.shape[1:], logs.actions.dtype)
-    capacity = max(logs.rows, 1) if capacity is None else to_count("capacity", capacity, 1)
-    job.check_room(min(logs.rows, capacity), obs, action, options)
-    buffer = job.build(capacity, obs, action, **options)
+    job.check_room(logs.rows, obs, action, options)
+    buffer = job.build(max(logs.rows, 1), obs, action, **options)
     with progress("Loading", logs.rows) as bar:
         for step in logs.transitions(depth, repeats):
             buffer.add(*step)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._files.places import check_place, staged
-from .._util.coerce import to_count, to_numbers, to_seed
+from .._util.coerce import to_numbers, to_seed
 from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
 from .filling import Job, fill_from_flat
@@ -100,11 +100,11 @@ def from_arrays(
     """
     _refuse_lists_of_episodes(obs, action, reward)
     parts = map_arrays(_sliceable, (obs, action, reward, terminated, truncated, next_obs))
-    if not isinstance(extras or {}, Mapping):
+    if not isinstance(extras, Mapping | None):
         raise TypeError("extras must be a dict of arrays")
     by_path = {path: _sliceable(() if a is None else a) for path, a in paths_in(extras or {})}
 
-    def read(job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+    def read(job: Job, **options: Any) -> ReplayBuffer:
         table = Table(job.name, *parts)
         for path, array in by_path.items():
             if array.shape[:1] != (table.rows,):
@@ -112,7 +112,7 @@ def from_arrays(
                     f"extras[{path!r}] has shape {array.shape}, and needs {table.rows:,} rows"
                 )
         table.extras, table.may_hide_resets = by_path, truncated is None and next_obs is None
-        return fill_from_flat(job, table, capacity, **options)
+        return fill_from_flat(job, table, **options)
 
     return _run(read, "the data", capacity, last, options)
 
@@ -144,13 +144,6 @@ def _sliceable(array: Any) -> Any:
     return array if array is None or is_ready else np.asarray(array)
 
 
-def check_choices(capacity: int | None, last: str) -> None:
-    if capacity is not None:
-        to_count("capacity", capacity, 1)
-    if last not in ("drop", "repeat"):
-        raise ValueError(f"last must be 'drop' or 'repeat', got {last!r}")
-
-
 def _run(
     read: Callable[..., ReplayBuffer],
     name: str,
@@ -158,7 +151,8 @@ def _run(
     last: str,
     options: dict[str, Any],
 ) -> ReplayBuffer:
-    check_choices(capacity, last)
+    messages: list[str] = []
+    job = Job(name, messages.append, capacity, last)
     check_place(options.get("shared", False), folder := options.get("directory"))
     to_seed(seed := options.get("seed"))
     if options.get("limit") is not None:
@@ -166,13 +160,11 @@ def _run(
             "a rate limit would make the load wait for draws; save the buffer, and give the limit "
             "to ReplayBuffer.load"
         )
-    messages: list[str] = []
-    job = Job(name, messages.append, last=last)
     if folder is None:
-        buffer = read(job, capacity, **options)
+        buffer = read(job, **options)
     else:
         with staged(Path(folder)) as aside:
-            read(job, capacity, **(options | {"directory": aside})).close()
+            read(job, **(options | {"directory": aside})).close()
         buffer = ReplayBuffer.open(folder)
     if seed is not None:
         buffer.seed(seed)

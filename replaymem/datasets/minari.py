@@ -12,7 +12,6 @@ import numpy as np
 
 from .._options import description
 from .._options.spaces import fields_of
-from .._util.coerce import to_count
 from .._util.optional import needs
 from ..buffer import ReplayBuffer
 from .filling import Job, fill
@@ -31,12 +30,9 @@ def _minari() -> Any:
     return minari
 
 
-def read_minari(
-    dataset: Any, job: Job, capacity: int | None, infos: bool = True, **options: Any
-) -> ReplayBuffer:
+def read_minari(dataset: Any, job: Job, infos: bool = True, **options: Any) -> ReplayBuffer:
     """`dataset` comes from `open_dataset`."""
     total, metadata = int(dataset.total_steps), dataset.storage.metadata
-    room = total if capacity is None else min(total, to_count("capacity", capacity, 1))
     for name in ["observation_space", "action_space"]:
         _check_space(name, getattr(dataset, name))
     if "frame_stack" not in options and STACKS in metadata:
@@ -46,16 +42,16 @@ def read_minari(
         for number, episode in enumerate(filter(len, _episodes(dataset))):
             table = _table(f"episode {episode.id} of {dataset.id}", episode, infos)
             if number == 0:  # to count the rows would be to read them all
-                job.check_room(room, fields_for(table.obs), fields_for(table.action), options)
+                job.check_room(total, fields_for(table.obs), fields_for(table.action), options)
             yield table
 
-    buffer = fill(job, tables, capacity, **options)
+    buffer = fill(job, tables, **options)
     if (read := buffer.stats()["added"]) != total:
         raise ValueError(f"{dataset.id} gave {read:,} steps, and declares {total:,}")
     return buffer
 
 
-def read_untrusted(source: Any, job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+def read_untrusted(source: Any, job: Job, **options: Any) -> ReplayBuffer:
     with _reading(folder := _folder_of(source)):
         declared = json.loads((folder / "metadata.json").read_bytes())
         has_spaces = declared.get("observation_space") and declared.get("action_space")
@@ -64,7 +60,7 @@ def read_untrusted(source: Any, job: Job, capacity: int | None, **options: Any) 
             f"{job.name} does not declare its spaces, so Minari would run the code of the "
             "environment that it names; if you trust it, use integrations.minari.import_dataset"
         )
-    return read_minari(open_dataset(folder), job, capacity, **options)
+    return read_minari(open_dataset(folder), job, **options)
 
 
 def _check_space(name: str, space: Any, is_part: bool = False) -> None:
@@ -112,10 +108,8 @@ def _folder_of(dataset: Any) -> Path:
     for folder in [Path(dataset), Path(dataset) / "data"]:
         if (folder / "metadata.json").is_file():
             return folder
-    try:
-        by_id: Path = _minari().storage.get_dataset_path(
-            str(dataset)
-        )  # which creates Minari's folder
+    try:  # this creates Minari's folder
+        by_id: Path = _minari().storage.get_dataset_path(str(dataset))
     except OSError as error:
         raise FileNotFoundError(
             f"there is no Minari dataset at {dataset}, and Minari's own folder is unusable: {error}"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._files import identify
 from .._util.coerce import to_flag
@@ -51,11 +50,10 @@ _OGBENCH_NAMES = {"observations", "actions", "terminals", "qpos", "qvel", "butto
 _LIBERO_ATTRIBUTES = {"problem_info", "bddl_file_name"}
 
 
-@dataclasses.dataclass
-class Source:
+class Source(NamedTuple):
     format: str
     read: Callable[..., ReplayBuffer]
-    """Called with a `Job`, the capacity and the options."""
+    """Called with a `Job` and the options."""
 
 
 @contextlib.contextmanager
@@ -117,8 +115,8 @@ def _tag_of_unknown(path: Path) -> str:
 
 
 def _from_tables(layout: Callable[..., Any], *arguments: Any) -> Callable[..., ReplayBuffer]:
-    def read(job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
-        return fill(job, functools.partial(layout, *arguments), capacity, **options)
+    def read(job: Job, **options: Any) -> ReplayBuffer:
+        return fill(job, functools.partial(layout, *arguments), **options)
 
     return read
 
@@ -169,19 +167,12 @@ def _of_hdf5(file: HDF5File, format: str | None) -> dict[str, Any]:
     return readers
 
 
-def _read_d4rl(
-    name: str, columns: dict[str, Any], job: Job, capacity: int | None, **options: Any
-) -> ReplayBuffer:
-    return fill_from_flat(job, layouts.d4rl(name, columns), capacity, **options)
+def _read_d4rl(name: str, columns: dict[str, Any], job: Job, **options: Any) -> ReplayBuffer:
+    return fill_from_flat(job, layouts.d4rl(name, columns), **options)
 
 
 def _read_robomimic(
-    file: HDF5File,
-    job: Job,
-    capacity: int | None,
-    mask: str | None = None,
-    shift_obs: bool | None = None,
-    **options: Any,
+    file: HDF5File, job: Job, mask: str | None = None, shift_obs: bool | None = None, **options: Any
 ) -> ReplayBuffer:
     demos, observed = layouts.robomimic_demos(file, mask), "obs"
     parts = next((names for d in demos if "actions" in (names := file.names(f"data/{d}"))), [])
@@ -197,10 +188,10 @@ def _read_robomimic(
             "action, and each demonstration's first is dropped; shift_obs=False (or "
             "--no-shift-obs) keeps the rows as they are"
         )
-    return fill(job, lambda: layouts.robomimic(file, demos, observed, shift), capacity, **options)
+    return fill(job, lambda: layouts.robomimic(file, demos, observed, shift), **options)
 
 
-def _read_episodes(path: Path, job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+def _read_episodes(path: Path, job: Job, **options: Any) -> ReplayBuffer:
     paths = layouts.episode_files(path) if path.is_dir() else [path]
     for first in paths[:1]:
         with open_npz(first) as columns:
@@ -210,20 +201,16 @@ def _read_episodes(path: Path, job: Job, capacity: int | None, **options: Any) -
                     "collector's task; for another task, recompute them with `relabel`, as ExORL's "
                     "own loader does"
                 )
-    return fill(job, lambda: layouts.episodes(paths), capacity, **options)
+    return fill(job, lambda: layouts.episodes(paths), **options)
 
 
 def _read_sb3(
-    attributes: dict[str, Any],
-    job: Job,
-    capacity: int | None,
-    actions: str | None = None,
-    **options: Any,
+    attributes: dict[str, Any], job: Job, actions: str | None = None, **options: Any
 ) -> ReplayBuffer:
-    return fill(job, sb3(job.name, attributes, actions), capacity, **options)
+    return fill(job, sb3(job.name, attributes, actions), **options)
 
 
-def _read_checkpoint(path: Path, job: Job, capacity: int | None, **options: Any) -> ReplayBuffer:
+def _read_checkpoint(path: Path, job: Job, **options: Any) -> ReplayBuffer:
     options.pop("seed", None)  # `load` sees to it
     options["limit"] = None  # nobody adds to data, so its draws would wait for ever
-    return ReplayBuffer.load(path, capacity=capacity, **options)
+    return ReplayBuffer.load(path, capacity=job.capacity, **options)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from .._files.identify import listed
 from .._util.nested import leaves, map_arrays
 from ..fields import Field
-from .readers.columns import can_be_kept, within_the_limits
+from .readers.columns import can_be_kept, in_natural_order
 from .table import Table, row_shapes
 
 _MAX_ROWS = 1_000_000_000
+_MAX_FIELDS = 256  # of a buffer's actions and extras together
+_MAX_NESTING = 14  # of the groups around an extra
 
 
 class Survey:
@@ -40,7 +44,7 @@ class Survey:
     def _widen(self, table: Table, offered: dict[str, Any]) -> None:
         extras = {p: a for p, a in offered.items() if can_be_kept(a) and a.shape[0] == table.rows}
         if self.obs is None:
-            fitting = within_the_limits(extras, len(leaves(table.action)))
+            fitting = _within_the_limits(extras, len(leaves(table.action)))
             first = table.obs, table.action, {p: a for p, a in extras.items() if p in fitting}
             self.obs, self.action, self.extras = fields_for(first)
         self.obs = _widened(self.obs, table.obs, f"{table.name} has observations")
@@ -53,6 +57,20 @@ class Survey:
             if path in extras and extras[path].shape[1:] == field.shape
         }
         self._wanted |= offered.keys() - table.needless
+
+
+def _within_the_limits(paths: Iterable[str], other_fields: int) -> set[str]:
+    """As many extras as a buffer has room for, the least nested first."""
+    shallow = in_natural_order(path for path in paths if path.count("/") <= _MAX_NESTING)
+    shallow.sort(key=lambda path: path.count("/"))
+    return set(shallow[: max(_MAX_FIELDS - other_fields, 0)])
+
+
+def why_left_out(paths: Collection[str]) -> str:
+    return (
+        f"left out {listed(in_natural_order(paths))}, since a buffer keeps only numbers of one "
+        f"shape for every step, in up to {_MAX_FIELDS} fields, and no text or long double"
+    )
 
 
 def fields_for(nested: Any) -> Any:

@@ -62,7 +62,7 @@ def import_dataset(
     """
     messages: list[str] = []
     dataset = open_dataset(dataset)
-    buffer = read_minari(dataset, Job(dataset.id, messages.append), capacity, infos, **options)
+    buffer = read_minari(dataset, Job(dataset.id, messages.append, capacity), infos, **options)
     for message in messages:
         warnings.warn(message, UserWarning, stacklevel=2)
     return buffer

@@ -159,7 +159,7 @@ def load_dqn_replay(
     **options
         Passed on to `ReplayBuffer`: `alpha` and `seed`, say.
     """
-    job = Job(os.fspath(folder), warnings.warn)
+    job = Job(os.fspath(folder), warnings.warn, capacity)
     return read_dqn_replay(
-        Path(folder), job, capacity, suffixes, time_limit, frame_stack=frame_stack, **options
+        Path(folder), job, suffixes, time_limit, frame_stack=frame_stack, **options
     )

@@ -113,6 +113,11 @@ def test_bad_arrays_are_refused_by_name(changes, cause):
         datasets.from_arrays(**({"obs": [0, 1, 2], "action": [0, 0, 0]} | changes))
 
 
+def test_an_array_for_extras_is_refused_by_name():
+    with pytest.raises(TypeError, match="extras must be a dict of arrays"):
+        datasets.from_arrays([0, 1, 2], [0, 0, 0], extras=np.zeros(3))
+
+
 @pytest.mark.parametrize("sizes", [[100] * 5, [3, 4]])
 @pytest.mark.parametrize("final", [0, 1])
 def test_lists_of_episodes_are_not_taken_for_steps(sizes, final):

@@ -5,26 +5,20 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-import shutil
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._files.identify import listed
-from ..._os import limits
 from ..._util.coerce import to_numbers
-from ..._util.nested import leaves
 
 MAX_ARRAYS = 4096
 BEST_RATIO = 1100  # a little above deflate's
-_MAX_FIELDS = 256  # of a buffer's actions and extras together
-_MAX_NESTING = 14  # of the groups around an extra
 _EXACT_IN_FLOAT64 = 1 << 53
 _SPARE_BYTES = 16 << 20  # HDF5 stores no zeros that were never written
 _READ_AHEAD_BYTES = 64 << 10
@@ -116,20 +110,6 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(32), name), name))
 
 
-def within_the_limits(paths: Iterable[str], other_fields: int) -> set[str]:
-    """As many extras as a buffer has room for, the least nested first."""
-    shallow = in_natural_order(path for path in paths if path.count("/") <= _MAX_NESTING)
-    shallow.sort(key=lambda path: path.count("/"))
-    return set(shallow[: max(_MAX_FIELDS - other_fields, 0)])
-
-
-def why_left_out(paths: Collection[str]) -> str:
-    return (
-        f"left out {listed(in_natural_order(paths))}, since a buffer keeps only numbers of one "
-        f"shape for every step, in up to {_MAX_FIELDS} fields, and no text or long double"
-    )
-
-
 def widen_exactly(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """NumPy's common dtype for int64 and uint64, or for either and a float, rounds."""
     array = to_numbers("an array", values)
@@ -141,33 +121,6 @@ def widen_exactly(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
                 "have to hold both, and is not exact at that size, so give them all one dtype"
             )
     return array.astype(dtype, copy=False)
-
-
-def check_room(name: str, rows: int, obs: Any, others: Any, options: Mapping[str, Any]) -> None:
-    """Refuse rows of these nested fields that cannot fit under a load's options."""
-    row = sum(_stored_bytes(field, 1) for field in leaves(others))
-    row += 0 if options.get("compress") else _stored_bytes(obs, options.get("frame_stack"))
-    if (folder := options.get("directory")) is None:
-        (most, source), advice = limits.memory(), ", or a directory"
-    else:
-        existing = next(path for path in [Path(folder), *Path(folder).parents] if path.exists())
-        most, source, advice = shutil.disk_usage(existing).free, "its disk has room for", ""
-    if row * rows > most:
-        raise MemoryError(
-            f"{name} needs at least {row * rows / 1e9:,.1f} GB, and {source} {most / 1e9:,.1f} GB; "
-            f"give a smaller capacity{advice}, or compress its frames"
-        )
-
-
-def _stored_bytes(fields: Any, depth: Any) -> int:
-    """Of one new frame in each field. A `depth` that is no number is the buffer's to refuse."""
-    if isinstance(fields, dict | tuple):
-        return sum(
-            _stored_bytes(part, depth.get(key) if isinstance(depth, Mapping) else depth)
-            for key, part in (fields.items() if isinstance(fields, dict) else enumerate(fields))
-        )
-    frames = max(int(depth), 1) if isinstance(depth, int | np.integer) else 1
-    return int(fields.store.itemsize * math.prod(fields.shape)) // frames
 
 
 def check_size(path: Path, columns: Iterable[LazyArray]) -> None:
