@@ -25,8 +25,6 @@ from numpy.typing import DTypeLike, NDArray
 from .identify import ForeignFileError, foreign, identify_file
 from .versions import CHECKPOINT, PREFERENCES, STATISTICS, Format
 
-__all__: list[str] = []
-
 _Reader = TypeVar("_Reader", bound="ArchiveReader")
 Form = tuple[DTypeLike, tuple[int, ...]]
 

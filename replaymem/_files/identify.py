@@ -84,10 +84,10 @@ _ZIPS = {
 }
 
 
-def refuse_foreign(path: Path, wanted: str, *, surely: bool = True) -> None:
-    """Raise if the path is known to be something else. `surely` lets doubtful cases pass."""
+def refuse_foreign(path: Path, wanted: str) -> None:
+    """Raise if the path is known to be something else."""
     kind = identify(path)
-    if kind is not None and (kind.is_certain or not surely):
+    if kind is not None and kind.is_certain:
         raise foreign(path, kind, wanted)
 
 
@@ -142,12 +142,13 @@ def of_head(head: bytes) -> Kind | None:
     # A length, its checksum, and the tags of an example's features and of the first of them.
     if re.match(rb"(?s).{4}\0{4}.{4}\n[\x80-\xff]{0,4}[\x00-\x7f]\n", head):
         return _TFRECORD
-    if re.match(rb"\x80[\x02-\x05]", head) and not _starts_an_event_log(head):
+    # A length below 256 MiB, the tag and length of an event, and the tag of its state.
+    if re.match(rb"(?s)...[\x00-\x0f]\n[\x80-\xff]{0,4}[\x00-\x7f]\x12", head):
+        return EVENT_LOG
+    if re.match(rb"\x80[\x02-\x05]", head):
         return next((kind for name, kind in _PICKLES.items() if name in head[:200]), PICKLE)
     if head.startswith((b"ustar\0", b"ustar  \0"), 257):
         return Kind("a tar archive", UNPACK_IT)
-    if _starts_an_event_log(head):
-        return EVENT_LOG
     if re.match(rb"\s*<(!doctype html|html)", head, re.IGNORECASE):
         return Kind("a web page", "a download may have failed")
     if head[4:8] == b"ftyp" and head[:1] == b"\0":
@@ -166,11 +167,6 @@ def _of_text(start: str) -> Kind:
     header = start.partition("\n")[0].lower()
     fitting = (kind for words, kind in _TEXTS.items() if re.search(f"(?<![a-z])({words})", header))
     return next(fitting, Kind("a text file", "", False))
-
-
-def _starts_an_event_log(head: bytes) -> bool:
-    """A length below 256 MiB, the tag and length of an event, and the tag of its state."""
-    return bool(re.match(rb"(?s)...[\x00-\x0f]\n[\x80-\xff]{0,4}[\x00-\x7f]\x12", head))
 
 
 def _of_packed(packing: str, head: bytes) -> Kind | None:

@@ -63,17 +63,11 @@ def reading(name: object, can_trust: bool = True) -> Iterator[None]:
     except identify.ForeignFileError as error:
         raise identify.ForeignFileError(f"{name} is not the file expected: {error}") from None
     except _SYMPTOMS as error:
-        if isinstance(name, Path) and (kind := _foreign_kind(name)):
+        kind = identify.identify(name) if isinstance(name, Path) else None
+        if kind and kind.is_certain and kind not in (identify.PICKLE, identify.NPY):
             raise identify.foreign(name, kind, "the file expected") from None
         cause = "it is cut short" if isinstance(error, EOFError) else error
         raise ValueError(f"{name} is damaged, or is not the file expected: {cause}") from error
-
-
-def _foreign_kind(path: Path) -> identify.Kind | None:
-    """What the file is, if that is surely neither a pickle nor an array."""
-    kind = identify.identify(path)
-    is_foreign = kind and kind.is_certain and kind not in (identify.PICKLE, identify.NPY)
-    return kind if is_foreign else None
 
 
 def load(file: Any, classes: Mapping[str, type], trusted: bool) -> Any:

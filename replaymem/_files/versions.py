@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-__all__: list[str] = []
-
 
 class Format(NamedTuple):
     name: str  # as a manifest gives it

@@ -13,11 +13,9 @@ _LEROBOT = "teleop_action", "action_intervention"  # the second is that of its o
 
 def may_intervene(info: Mapping[str, Any]) -> bool:
     """Whether a step's info, of one environment or of a vector, is worth a closer look."""
-    is_named = _HIL_SERL in info or "is_intervention" in info
-    return is_named or ("final_info" in info and _is_named_within(info["final_info"]))
-
-
-def _is_named_within(final: Any) -> bool:
+    if _HIL_SERL in info or "is_intervention" in info:
+        return True
+    final = info.get("final_info")
     return isinstance(final, Mapping) and may_intervene(final)
 
 

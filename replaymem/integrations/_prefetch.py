@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import operator
 from collections import deque
@@ -15,12 +16,6 @@ from .._util.coerce import to_count, to_flag
 from .._util.pytrees import load_torch
 from .._util.waiting import while_waiting
 from ..protocol import Replay
-
-_OPTIONS = {
-    "sample": {"n_step", "gamma", "beta"},
-    "sample_sequences": {"length", "pad", "beta"},
-    "sample_windows": {"length", "before", "across", "pad", "fields", "beta"},
-}
 
 
 def prefetch(
@@ -57,7 +52,8 @@ def prefetch(
     if to_flag("windows", windows):
         method = "sample_windows"
         to_count("length", options.get("length"), 1)
-    sample, known = getattr(buffer, method), _OPTIONS[method]
+    sample = getattr(buffer, method)
+    known = inspect.signature(getattr(Replay, method)).parameters.keys() - {"self", "batch_size"}
     to_count("batch_size", batch_size)
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"{unknown[0]} is not one of the options {', '.join(sorted(known))}")

@@ -21,22 +21,18 @@ _SHARD = re.compile(r"shard-[0-9]+-[0-9a-f]{16}\.npz")
 def write(folder: Path, shards: int, save: Callable[[list[Path]], dict[str, Any]]) -> None:
     """`save` writes the files and gives the rest of the manifest, whose arrival commits them."""
     folder.mkdir(exist_ok=True)
-    with locked(folder):  # or one save could remove the files that another's manifest names
-        _write(folder, shards, save)
-
-
-def _write(folder: Path, shards: int, save: Callable[[list[Path]], dict[str, Any]]) -> None:
     generation = secrets.token_hex(8)
     files = [f"shard-{number}-{generation}.npz" for number in range(shards)]
     manifest = {"format": _FORMAT, "version": _VERSION, "files": files}
-    manifest |= save([folder / name for name in files])
-    if not all((folder / name).is_file() for name in files):
-        raise OSError(f"{folder} must be on a file system that every node shares")
-    with replace_atomically(folder / _MANIFEST) as file:
-        file.write(json.dumps(manifest).encode())
-    for path in folder.iterdir():
-        if _SHARD.fullmatch(path.name) and path.name not in files:
-            path.unlink()
+    with locked(folder):  # or one save could remove the files that another's manifest names
+        manifest |= save([folder / name for name in files])
+        if not all((folder / name).is_file() for name in files):
+            raise OSError(f"{folder} must be on a file system that every node shares")
+        with replace_atomically(folder / _MANIFEST) as file:
+            file.write(json.dumps(manifest).encode())
+        for path in folder.iterdir():
+            if _SHARD.fullmatch(path.name) and path.name not in files:
+                path.unlink()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

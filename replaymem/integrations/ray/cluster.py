@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._options import spec
+from ..._util.apportion import apportion
 from ..._util.optional import needs
 from . import checkpoints, shard
 
@@ -23,10 +24,6 @@ Calls = Mapping[int, Sequence[Any]]  # the arguments for each shard that is call
 
 _ACTOR_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 _RETRIES = 3  # outlasts a hiccup of the network, but not a shard that has nowhere to restart
-
-
-def portion(total: int, shards: int, number: int) -> int:
-    return len(range(number, total, shards))
 
 
 def shard_seeds(seed: np.random.SeedSequence, shards: int) -> list[int]:
@@ -63,13 +60,11 @@ class Cluster:
             self.restore_from(checkpoint)
         for_ray = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
         kind, self._actors = ray.remote(shard.Shard).options(**for_ray), []
+        capacities = apportion(options["capacity"], [1] * count)
+        envs = apportion(options["num_envs"], [1] * count)
         for number, word in enumerate(shard_seeds(seed, count)):
-            own = {
-                key: max(portion(options[key], count, number), 1)
-                for key in ["capacity", "num_envs"]
-            }
-            actor = kind.remote(notebook_name, self.name, number, count, options | own, word)
-            self._actors.append(actor)
+            own = options | {"capacity": capacities[number], "num_envs": max(envs[number], 1)}
+            self._actors.append(kind.remote(notebook_name, self.name, number, count, own, word))
         try:
             ray.get(list(self._send("span", dict.fromkeys(range(count), ()), -1).values()))
         except RayActorError as error:

@@ -27,14 +27,6 @@ from .adding import ShardedAdding
 from .cluster import Cluster, shard_seeds
 
 _MAX_SHARDS = 1024
-_DEFAULTS = {
-    "extras": None,
-    "num_envs": 1,
-    "frame_stack": 1,
-    "stack_axis": 0,
-    "alpha": None,
-    "compress": False,
-}
 
 
 class ShardedBuffer(ShardedAdding):
@@ -75,7 +67,7 @@ class ShardedBuffer(ShardedAdding):
             )
         shards = to_count("shards", shards, 1, _MAX_SHARDS)
         allow_loss = to_flag("allow_loss", allow_loss)
-        self._spec = spec.draw_up(1, obs, action, **_DEFAULTS | options)
+        self._spec = spec.draw_up(1, obs, action, **options)
         self._spec["capacity"] = to_count("capacity", capacity, shards)
         sequence = to_seed(seed)
         self._prepare(np.random.default_rng(sequence.spawn(1)[0]))

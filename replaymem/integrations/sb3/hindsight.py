@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from typing import Any
 
@@ -85,15 +84,14 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         if imagined:
             parts.append(self._with_new_goals(imagined))
         batch = Transitions.concatenate(parts)
-        return self._as_samples(
-            batch, self._normalize_reward(batch.reward[:, None], env), None, env
-        )
+        rewards = self._normalize_reward(batch.reward[:, None], env)
+        return self._as_samples(batch, rewards, None, env)
 
     def _with_new_goals(self, count: int) -> Transitions:
         strategy = self.goal_selection_strategy.name.lower()
-        unrewarded = functools.partial(_no_rewards, count)  # the real ones may need the infos
+        zeros = np.zeros(count)  # the real rewards may need the infos
         batch = hindsight(
-            self.buffer, count, unrewarded, terminated_fn=None, strategy=strategy, share=1
+            self.buffer, count, lambda *_: zeros, terminated_fn=None, strategy=strategy, share=1
         )
         extras = batch.extras if self.copy_info_dict else {}
         infos = np.array([map_arrays(operator.itemgetter(row), extras) for row in range(count)])
@@ -102,7 +100,3 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         name = "the result of compute_reward"
         batch.reward = to_stored(name, np.ravel(rewards), (count,), np.dtype(np.float32))
         return batch
-
-
-def _no_rewards(count: int, *goals: Any) -> Any:
-    return np.zeros(count)

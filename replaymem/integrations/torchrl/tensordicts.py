@@ -18,11 +18,8 @@ with needs("This buffer", "torchrl"):
 Key = tuple[str, ...]
 
 _FLAGS = ["done", "terminated", "truncated"]
-STEPS, NEXT_STEPS, GAMMA = (
-    "steps_to_next_obs",
-    ("next", "steps_to_next_obs"),
-    ("next", "n_step_gamma"),
-)
+STEPS = "steps_to_next_obs"
+NEXT_STEPS, GAMMA = ("next", STEPS), ("next", "n_step_gamma")
 _OF_A_SAMPLE = [("index",), ("priority_weight",), ("collector", "mask"), NEXT_STEPS, GAMMA]
 _REWARD, _TRAJECTORY = ("next", "reward"), ("collector", "traj_ids")
 
@@ -57,9 +54,7 @@ def take_apart(data: Any, priority_key: Any) -> Parts:
     if (mask := arrays.get(("collector", "mask"))) is not None:
         trajectories = trajectories[mask := mask.reshape(count)]
         arrays = {key: array[mask] for key, array in arrays.items()}
-    priority = arrays.pop(
-        priority_key if isinstance(priority_key, tuple) else (priority_key,), None
-    )
+    priority = arrays.pop(_path(priority_key), None)
     arrays = {key: array for key, array in arrays.items() if key not in _OF_A_SAMPLE}
     count = len(trajectories)
     terminated, truncated = _take_flags(arrays, count)
@@ -134,16 +129,18 @@ def fitted(rows: Rows, fields: dict[str, Any]) -> Rows:
     return rows._replace(extras=held(rows.extras, fields["extras"]))
 
 
+def _path(key: str | Key) -> Key:
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _arrays(steps: Any) -> dict[Key, NDArray[Any]]:
     arrays = {}
     for key, value in steps.items(include_nested=True):
-        path = key if isinstance(key, tuple) else (key,)
         if is_non_tensor(value):
-            raise _cannot_keep(path, "it is no tensor")
+            raise _cannot_keep(_path(key), "it is no tensor")
         if torch.is_tensor(value):
-            arrays[path] = (value.float() if value.dtype == torch.bfloat16 else value).numpy(
-                force=True
-            )
+            wide = value.float() if value.dtype == torch.bfloat16 else value
+            arrays[_path(key)] = wide.numpy(force=True)
     return arrays
 
 
@@ -194,7 +191,7 @@ def put_together(batch: Transitions, gamma: float | None) -> Any:
 
 def apart_in_time(steps: Any) -> Any:
     """A loss runs a recurrent network along the last axis, so each step gets one of its own."""
-    names = (key if isinstance(key, str) else key[-1] for key in steps.keys(True, True))
+    names = (_path(key)[-1] for key in steps.keys(True, True))
     return steps.unsqueeze(-1) if any("recurrent_state" in name for name in names) else steps
 
 
