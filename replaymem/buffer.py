@@ -22,7 +22,7 @@ from ._core.export import contents, restore
 from ._core.store.engine import Engine
 from ._files.identify import open_file
 from ._options import description, spaces, spec
-from ._util.coerce import to_flag, to_seed
+from ._util.coerce import to_flag, to_rewards, to_seed
 from ._util.pickling import set_attributes
 from .batches import Transitions
 from .blocks import Export, Mark
@@ -262,7 +262,7 @@ class ReplayBuffer(travel.Traveller, Rows, Hooks):
                 ids = np.arange(max(start, engine.counters()["tail"]), min(start + chunk, stop))
                 batch = self.get(ids)
             if len(ids):
-                rewards[ids - first] = updating.check_rewards(fn(batch), len(ids))
+                rewards[ids - first] = to_rewards("reward", fn(batch), len(ids))
         updating.set_rewards(self._engine, first, rewards)
 
     @overload

@@ -214,14 +214,10 @@ def update(Engine engine not None, ids, reward, extras, bint rehearses):
     return written
 
 
-def check_rewards(rewards, Py_ssize_t count):
-    cdef Shape rows
-    set_length(&rows, count)
-    return accept_rewards(rewards, &rows)
-
-
 def set_rewards(Engine engine not None, int64_t first_id, rewards):
     """Overwrite the rewards of consecutive ids, skipping those that are gone."""
-    cdef cnp.ndarray checked = check_rewards(rewards, len(rewards))
+    cdef Shape rows
+    set_length(&rows, len(rewards))
+    cdef cnp.ndarray checked = accept_rewards(rewards, &rows)
     cdef Relabelling change = Relabelling(first_id, len(checked), <const float*>data(checked))
     engine.write(_relabel, &change, True)
