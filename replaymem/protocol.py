@@ -189,7 +189,7 @@ class Replay(Protocol):
 
 
 class Hooks:
-    """All that is ever asked of a buffer beyond `Replay`. Ask through `hooks`.
+    """What a subclass can answer beyond `Replay`. Ask through `hooks`.
 
     These defaults are the answers of a buffer that has none of its own.
     """

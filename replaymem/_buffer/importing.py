@@ -73,7 +73,8 @@ def take_in(engine: Engine, export: Export) -> None:
     for block in export.added:
         appender.append(block)
     # A file without this counter is from when only a written mask terminated such a row.
-    counters["has_cuts"] = counters.get("has_cuts", 1) and appender.terminates_in_mid_episode
+    may_have_cuts = first > tail or appender.terminates_in_mid_episode
+    counters["has_cuts"] = counters.get("has_cuts", 1) and may_have_cuts
     restore.restore_counters(engine, counters)
     restore.restore_random_state(engine, export.random_state)
     appender.finish()

@@ -57,7 +57,7 @@ def _find_starts(links: Member, rows: int) -> NDArray[np.bool_]:
     starts = np.ones(rows, bool)
     for first in range(0, rows, _BLOCK_ROWS):
         some = links.read(min(_BLOCK_ROWS, rows - first))
-        linking = np.flatnonzero(some)
+        linking = np.flatnonzero(some != 0)  # several times as fast on bools
         targets = first + linking + some[linking]
         if len(wild := linking[targets >= rows]):
             raise ValueError(f"row {first + wild[0]} links to a row that cannot follow it")

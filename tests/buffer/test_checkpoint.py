@@ -13,7 +13,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from replaymem import Field, ReplayBuffer
+from replaymem import Field, ReplayBuffer, ReplayMemory
 from replaymem._files.archive import ArchiveWriter
 from replaymem._files.versions import CHECKPOINT
 from replaymem._os import atomic
@@ -341,3 +341,16 @@ def test_only_a_regular_file_is_replaced(tmp_path):
     for name, message in [(".", "regular"), ("pipe", "regular"), ("missing/file", "No such")]:
         with pytest.raises(OSError, match=message):
             scalar_buffer().save(tmp_path / name)
+
+
+def test_later_rows_leave_the_cuts_of_earlier_ones(path):
+    memory = ReplayMemory(20, (), 1)
+    memory.add_episode(0, [(0, 1, step) for step in range(4)])
+    memory.terminal_mask[1] = 0
+    memory.buffer.save(path)
+    leader, follower = ReplayBuffer.load(path), ReplayBuffer.load(path)
+    mark = leader._export(lambda export: export.mark)
+    leader.add(7, [0], 0, 8, True)
+    leader._export(follower._import, mark)
+    runs = follower.sample_sequences(100, 3, pad=True)
+    assert {tuple(mask) for mask in runs.mask[runs.ids == 1]} == {(True, False, False)}
