@@ -2,6 +2,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE # the tests start Python hundreds of times
+export PIP_COMPILE=false      # they import only a small part of what is installed
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 

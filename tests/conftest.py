@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import subprocess
@@ -49,7 +50,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def extra(request):
     """Imports a heavy optional package, or skips the test if that is allowed."""
-    return import_module if request.config.option.no_missing_extras else pytest.importorskip
+    if request.config.option.no_missing_extras:
+        return import_module
+    return functools.partial(pytest.importorskip, exc_type=ImportError)  # as our integrations raise
 
 
 @pytest.fixture(scope="session")
