@@ -1,10 +1,9 @@
 """The methods of `ReplayBuffer` that every step calls, where a Python frame would show."""
 
 cimport cython
-from libc.stdint cimport int64_t
 
 from ..store.engine cimport Engine
-from ..store.ring cimport Ring, row_count
+from ..store.ring cimport count_rows
 from . cimport adding, reading, updating
 
 from collections.abc import Mapping
@@ -14,10 +13,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...batches import Transitions
-
-
-cdef int64_t _count_rows(Ring* ring, void* unused) noexcept nogil:
-    return row_count(ring)
 
 
 @cython.auto_pickle(False)
@@ -52,7 +47,7 @@ cdef class BufferCore:
         return self._held is None
 
     def __len__(self):
-        return self._open().inspect(_count_rows, NULL, False)
+        return self._open().inspect(count_rows, NULL, False)
 
     def add(self, obs: Any, action: Any, reward: SupportsFloat, next_obs: Any,
             terminated: bool | np.bool_, truncated: bool | np.bool_ = False,

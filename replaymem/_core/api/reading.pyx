@@ -47,7 +47,7 @@ from .compose cimport (
 
 import numpy as np
 
-from ..._util.coerce import to_count, to_flag, to_indexes, to_real, to_walks
+from ..._util.coerce import to_count, to_flag, to_id_list, to_indexes, to_real, to_walks
 from ..._util.errors import NothingToDrawError
 from ...batches import Locations, Sequences, Steps, Transitions, WithGoals
 from ..values.picking import pick
@@ -255,9 +255,7 @@ cdef object sample(Engine engine, batch_size, n_step, gamma, beta, out):
 
 
 def get(Engine engine not None, ids, n_step, gamma):
-    cdef cnp.ndarray wanted = to_indexes("ids", ids)
-    if cnp.PyArray_NDIM(wanted) != 1:
-        raise ValueError(f"ids has shape {(<object>wanted).shape}, expected (count,)")
+    cdef cnp.ndarray wanted = to_id_list(ids)
     cdef TransitionRequest request
     cdef ById chosen = by_id(<const int64_t*>data(wanted))
     request.windows.count = _count("len(ids)", len(wanted), 0)

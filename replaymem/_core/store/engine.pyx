@@ -57,6 +57,7 @@ from .ring cimport (
     Header,
     Limit,
     Ring,
+    count_rows,
     row_count,
 )
 from .room cimport map_pools
@@ -112,10 +113,6 @@ cdef int64_t _count_slots(Ring* ring, void* counts) noexcept nogil:
     cdef int pool
     for pool in range(ring.pool_count):
         (<uint32_t*>counts)[pool] = slots_in_use(ring.pools + pool)
-    return row_count(ring)
-
-
-cdef int64_t _count_rows(Ring* ring, void* unused) noexcept nogil:
     return row_count(ring)
 
 
@@ -478,7 +475,7 @@ cdef class Engine:
     @property
     def is_empty(self):
         """Unlike a count of its rows, this is no read that a pause must keep true."""
-        return self.peek(_count_rows, NULL) == 0
+        return self.peek(count_rows, NULL) == 0
 
     def counters(self):
         """The header's values, as of one moment."""

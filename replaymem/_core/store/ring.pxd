@@ -125,6 +125,11 @@ cdef inline uint32_t row_count(const Ring* ring) noexcept nogil:
     return ring.header.head - ring.header.tail
 
 
+cdef inline int64_t count_rows(Ring* ring, void* unused) noexcept nogil:
+    """`row_count`, as an `Operation`."""
+    return row_count(ring)
+
+
 cdef inline uint32_t position_of(const Ring* ring, int64_t id) noexcept nogil:
     return id % ring.capacity
 
