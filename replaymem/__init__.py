@@ -6,7 +6,7 @@ from .batches import Batch, Locations, Sequences, Steps, Transitions
 from .buffer import ReplayBuffer
 from .compose.hindsight import hindsight
 from .compose.mixture import Mixture
-from .fields import Field
+from .fields import Field, History
 from .limit import RateLimit
 from .memory import ReplayMemory
 from .prefs import PrefBuffer, PrefDB, Segment
@@ -17,6 +17,7 @@ from .threads import set_threads
 __all__ = [
     "Batch",
     "Field",
+    "History",
     "Locations",
     "Mixture",
     "PrefBuffer",

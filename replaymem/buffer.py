@@ -27,7 +27,7 @@ from ._util.pickling import set_attributes
 from .batches import Transitions
 from .blocks import Export, Mark
 from .compose import epochs
-from .fields import Field
+from .fields import Field, History
 from .limit import RateLimit
 from .protocol import Hooks, Ids, Replay
 
@@ -50,7 +50,7 @@ class ReplayBuffer(travel.Traveller, Rows, Hooks):
         Further values of each step.
     num_envs : int
         How many environments add steps, each to an episode of its own.
-    frame_stack : int, or a dict of them by key
+    frame_stack : int or History, or a dict of them by key
         How many frames an observation stacks. `obs` is the stacked shape; frames are stored once.
     stack_axis : 0 or -1, or a dict of them by key
     alpha : float, optional
@@ -87,7 +87,7 @@ class ReplayBuffer(travel.Traveller, Rows, Hooks):
         *,
         extras: Mapping[str, Fields] | None = None,
         num_envs: int = 1,
-        frame_stack: int | Mapping[Any, Any] = 1,
+        frame_stack: int | History | Mapping[Any, Any] = 1,
         stack_axis: int | Mapping[Any, Any] = 0,
         alpha: float | None = None,
         summed: Iterable[str] | None = None,

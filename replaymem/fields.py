@@ -1,16 +1,18 @@
-"""`Field`: the shape and dtype of one array in a transition."""
+"""`Field`, the shape and dtype of one array in a transition, and `History`, a way to stack it."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ._core.values.columns import can_widen
-from ._util.coerce import to_dtype, to_shape
+from ._util.coerce import brief, to_count, to_dtype, to_shape
+
+MAX_FRAME_STACK = 1024
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -52,3 +54,39 @@ class Field:
     def __repr__(self) -> str:
         store = "" if self.store == self.dtype else f", store={self.store.name!r}"
         return f"Field({self.shape}, {self.dtype.name!r}{store})"
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class History:
+    """A value of `frame_stack` for a flat vector of the last `length` observations, oldest first.
+
+    Parameters
+    ----------
+    length : int
+    terms : list of int, optional
+        How many numbers each term has in one step, if the vector holds all of one term's steps
+        before the next term's, as Isaac Lab's and mjlab's do. Otherwise it holds whole steps.
+
+    Examples
+    --------
+    With terms of two numbers and of one, this is ``a0 a0' a1 a1' a2 a2' b0 b1 b2``:
+
+    >>> History(3, terms=[2, 1])
+    History(3, terms=[2, 1])
+    """
+
+    length: int
+    terms: tuple[int, ...] | None
+
+    def __init__(self, length: int, terms: Iterable[int] | None = None) -> None:
+        length = to_count("length", length, 1, MAX_FRAME_STACK)
+        if terms is not None:
+            if not np.iterable(terms) or isinstance(terms, str | Mapping | Set):
+                raise TypeError(f"terms must be a list of the terms' sizes, got {brief(terms)}")
+            if not (terms := tuple(to_count("each of terms", size, 1) for size in terms)):
+                raise ValueError("terms must list at least one size, or be None")
+        vars(self).update(length=length, terms=terms)
+
+    def __repr__(self) -> str:
+        terms = "" if self.terms is None else f", terms={list(self.terms)}"
+        return f"History({self.length}{terms})"

@@ -2,7 +2,8 @@
 
 A description is what a checkpoint's manifest holds: ``{"dict": {...}}``, ``{"tuple": [...]}``
 or a leaf with the keys shape, dtype, store, frame_stack and stack_axis. A named tuple's also has
-the key ``"named"``.
+the key ``"named"``. A leaf whose history lies term by term also has ``"terms"``, and its frame is
+one step's terms side by side.
 """
 
 from __future__ import annotations
@@ -15,12 +16,11 @@ from typing import Any
 
 from .._util import named_tuples
 from .._util.coerce import brief, to_count
-from ..fields import Field
+from ..fields import MAX_FRAME_STACK, Field, History
 
 Description = dict[str, Any]
 
 _MAX_NESTING = 16
-_MAX_FRAME_STACK = 1024
 
 _field = functools.lru_cache(maxsize=1024)(Field)
 
@@ -66,7 +66,11 @@ def _by_key(
 
 
 def _describe_leaf(name: str, field: Field, frame_stack: Any, stack_axis: Any) -> Description:
-    depth = to_count(f"frame_stack of {name}", frame_stack, 1, _MAX_FRAME_STACK)
+    terms: tuple[int, ...] = ()
+    if isinstance(frame_stack, History):
+        _check_history(name, field.shape, frame_stack)
+        frame_stack, terms = frame_stack.length, frame_stack.terms or ()
+    depth = to_count(f"frame_stack of {name}", frame_stack, 1, MAX_FRAME_STACK)
     axis = to_count(f"stack_axis of {name}", stack_axis, -len(field.shape) - 1)
     if depth > 1:
         if not field.shape:
@@ -92,14 +96,37 @@ def _describe_leaf(name: str, field: Field, frame_stack: Any, stack_axis: Any) -
         "store": field.store.name,
         "frame_stack": depth,
         "stack_axis": -1 if depth > 1 and axis % len(field.shape) else 0,
+        **({"terms": list(terms)} if depth > 1 and len(terms) > 1 else {}),
     }
+
+
+def _check_history(name: str, shape: tuple[int, ...], history: History) -> None:
+    length, said = history.length, f"{name} has shape {shape}"
+    if len(shape) != 1:
+        raise ValueError(
+            f"{said}, and a History is a flat vector; for frames that are stacked on an axis, "
+            f"use frame_stack={length}"
+        )
+    step, rest = divmod(shape[0], length)
+    if history.terms is not None and (given := sum(history.terms)) * length != shape[0]:
+        fits = [] if rest else [f"terms that sum to {step}"]
+        fits += [] if shape[0] % given else [f"a length of {shape[0] // given}"]
+        raise ValueError(
+            f"{said}, but {length} steps of terms that sum to {given} need ({length * given},)"
+            + (f"; {' or '.join(fits)} would fit" if fits and shape[0] else "")
+        )
+    if rest:
+        raise ValueError(f"{said}, but a History of {length} steps needs a multiple of {length}")
 
 
 def unpack(description: Description) -> tuple[Any, Any, Any]:
     """The fields, frame_stack and stack_axis that `describe` turns into this description."""
     if "shape" in description:
         field = Field(description["shape"], description["dtype"], description["store"])
-        return field, description["frame_stack"], description["stack_axis"]
+        stack = description["frame_stack"]
+        if "terms" in description:
+            stack = History(stack, description["terms"])
+        return field, stack, description["stack_axis"]
     parts = {key: unpack(child) for key, child in _children(description).items()}
     fields, depths, axes = ({key: part[n] for key, part in parts.items()} for n in range(3))
     return _nest(description, fields), depths, axes

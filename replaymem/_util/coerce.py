@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 _NUMERIC_KINDS = "biufc"
 _NARROW_FLOATS = ("bfloat16", "float8")
+_MOST_ROWS, _MOST_BATCH_AXES = 2**31 - 1, 6  # with a window's and a value's, NumPy 1's 32 axes
 
 _brief = reprlib.Repr()
 _brief.maxlevel, _brief.maxstring, _brief.maxother = 3, 60, 60
@@ -73,6 +74,18 @@ def to_shape(name: str, value: Any) -> tuple[int, ...]:
     return tuple(to_count(f"each length of {name}", n, most=2**62) for n in lengths)
 
 
+def to_batch_shape(name: str, value: Any) -> tuple[int, ...]:
+    """A batch size, as a 1-tuple, or a shape whose last length is the size of each batch."""
+    if not isinstance(value, tuple | list):
+        return (to_count(name, value, 0, _MOST_ROWS),)
+    if not 1 <= len(value) <= _MOST_BATCH_AXES:
+        raise ValueError(f"{name} must have 1 to {_MOST_BATCH_AXES} lengths, got {brief(value)}")
+    shape = tuple(to_count(f"each length of {name}", length) for length in value)
+    if math.prod(length or 1 for length in shape) > _MOST_ROWS:
+        raise ValueError(f"{name} must be at most {_MOST_ROWS:,} rows in all, got {brief(shape)}")
+    return shape
+
+
 def to_dtype(name: str, value: Any) -> np.dtype[Any]:
     """A numeric dtype whose bytes mean the same on every platform, in native order."""
     try:
@@ -109,19 +122,20 @@ def to_numbers(name: str, value: Any) -> NDArray[Any]:
 
 
 def _as_array(value: Any) -> NDArray[Any]:
-    with contextlib.suppress(TypeError):
+    with contextlib.suppress(TypeError, RuntimeError):
         if (array := np.asarray(value)).dtype.kind not in "VO":
             return array
-    return np.asarray(_widened(value))
+    return np.asarray(_readable(value))
 
 
-def _widened(value: Any) -> Any:
-    """With float32 in place of the floats that NumPy lacks, from PyTorch or JAX."""
+def _readable(value: Any) -> Any:
+    """With tensors detached and on the host, and float32 for the floats that NumPy lacks."""
     if isinstance(value, list | tuple):
-        return list(map(_widened, value))
-    if not str(getattr(value, "dtype", "")).removeprefix("torch.").startswith(_NARROW_FLOATS):
-        return value
-    return value.float() if hasattr(value, "float") else np.asarray(value).astype(np.float32)
+        return list(map(_readable, value))
+    is_narrow = str(getattr(value, "dtype", "")).removeprefix("torch.").startswith(_NARROW_FLOATS)
+    if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
+        return (value.float() if is_narrow else value).numpy(force=True)
+    return np.asarray(value).astype(np.float32) if is_narrow else value
 
 
 def to_reals(name: str, value: Any) -> NDArray[Any]:
@@ -167,7 +181,7 @@ def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any
 
 def _to_large_integers(name: str, value: Any, store: np.dtype[Any]) -> NDArray[Any]:
     """From the original numbers: NumPy rounds a list that no one integer dtype holds."""
-    exact, limits = np.asarray(value, object), np.iinfo(store)
+    exact, limits = np.asarray(_readable(value), object), np.iinfo(store)
     items = [np.asarray(item).item() for item in exact.flat]
     for number in items:
         if not limits.min <= number <= limits.max or number != int(number):

@@ -59,7 +59,7 @@ class TensorBoardLogger:
         """Write one number under a tag."""
         from tensorboardX.proto.summary_pb2 import Summary
 
-        number = to_reals("value", value.item() if hasattr(value, "detach") else value)
+        number = to_reals("value", value)
         if number.size != 1:
             raise ValueError(f"value must be one number, got an array of shape {number.shape}")
         scalar = Summary.Value(tag=tag, simple_value=float(number.item()))

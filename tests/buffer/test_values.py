@@ -88,6 +88,49 @@ def test_floats_that_numpy_lacks_are_widened(extra, library, dtype):
     assert (buffer.stats()["max_priority"], stats.mean) == (3, 1.75)
 
 
+@pytest.mark.parametrize("where", ["requires grad", "elsewhere", "cuda", "mps"])
+def test_tensors_are_taken_from_any_device(extra, where):
+    torch = extra("torch")
+
+    class Elsewhere(torch.Tensor):
+        def numpy(self, *, force=False):
+            if not force:
+                raise TypeError("can't convert this device's tensor to numpy")
+            return self.as_subclass(torch.Tensor).numpy()
+
+        def __array__(self, *arguments, **options):
+            return self.numpy()
+
+    if where in ("cuda", "mps") and not getattr(torch, where).is_available():
+        pytest.skip(f"there is no {where} device")
+
+    def put(values):
+        tensor = torch.tensor(values, device=where if where in ("cuda", "mps") else "cpu")
+        if where == "elsewhere":
+            return tensor.as_subclass(Elsewhere)
+        return tensor.requires_grad_(tensor.is_floating_point())
+
+    buffer = ReplayBuffer(9, NUMBER, NUMBER, extras={"x": NUMBER}, num_envs=2, alpha=1)
+    one, two, no = put(1.0), put([2.0, 3.0]), put([False, False])
+    buffer.add(one, one, one, one, no[0], no[0], put(1), {"x": one}, priority=one)
+    buffer.add_vector(two, [one, one], two, two, no, no, put([1, 0]), {"x": two}, priority=two)
+    buffer.extend(two, two, two, two, no, no, extras={"x": two}, priority=one, goes_on=no)
+    buffer.add_episode(put([4.0, 5, 6]), two, two, no, {"x": two}, priority=two)
+    for each in [buffer, Mixture([buffer])]:
+        each.update(put([0, 1]), reward=two * 4, extras={"x": two})
+        each.update_priorities(put([0, 1]), two.bfloat16() * 2)
+        assert each.priorities(put([0, 1, 2])).tolist() == [4, 6, 3]
+        assert each.get(put([0, 1, 2])).reward.tolist() == [8, 12, 3]
+        assert each.take(put([5, 6]), mask=no).next_obs.tolist() == [5, 6]
+        assert each.walk(put([5]), put([1]))[0].tolist() == [6]
+    buffer.relabel(lambda batch: put(batch.obs.tolist()))
+    assert buffer.get(buffer.ids()).reward.tolist() == [1, 2, 3, 2, 3, 4, 5]
+    (memory := ReplayMemory(9, (2,), 2)).add_episode(two, [(two, one, two * 2)])
+    assert memory.batch().state_2.tolist() == [4, 6]
+    with pytest.raises(ValueError, match=r"^reward must be an array of numbers, got .*meta"):
+        buffer.update([0], reward=torch.ones(1, device="meta"))
+
+
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_tensordict_is_a_mapping(extra, mixed):
     torch, TensorDict = extra("torch"), extra("tensordict").TensorDict

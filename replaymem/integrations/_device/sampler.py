@@ -97,7 +97,4 @@ class DeviceSampler:
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`, with tensors on any device. It waits for those."""
-        if torch.is_tensor(priorities) and priorities.dtype == torch.bfloat16:
-            priorities = priorities.float()
-        arrays = (a.numpy(force=True) if torch.is_tensor(a) else a for a in [ids, priorities])
-        self.buffer.update_priorities(*arrays)
+        self.buffer.update_priorities(ids, priorities)
