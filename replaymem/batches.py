@@ -19,6 +19,8 @@ from ._util.pytrees import pytree
 if TYPE_CHECKING:
     from ._tensor_batches import TensorSequences, TensorSteps, TensorTransitions  # noqa: F401
 
+BatchSize = int | tuple[int, ...]  # a shape stands for several batches of its last length
+
 
 class Batch(NamedTuple):
     """Transitions from a `ReplayMemory`. `terminal_mask` is 0 where an episode ended."""
@@ -235,6 +237,10 @@ class Sequences(Arrays["TensorSequences"]):
 
         It is a dict of `obs`, which has one row more, `action`, `reward` and any `extras`.
         """
+        if self.mask.ndim != 2:
+            raise TypeError(
+                f"clips come from one batch, and these runs have shape {self.ids.shape}"
+            )
         index = operator.index(index)
         steps = int(self.mask[index].sum())
         obs = map_arrays(lambda array: array[index, : steps + 1], self.obs)

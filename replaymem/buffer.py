@@ -24,7 +24,7 @@ from ._files.identify import open_file
 from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_rewards, to_seed
 from ._util.pickling import set_attributes
-from .batches import Transitions
+from .batches import BatchSize, Transitions
 from .blocks import Export, Mark
 from .compose import epochs
 from .fields import Field, History
@@ -356,7 +356,7 @@ class ReplayBuffer(travel.Traveller, Rows, Hooks):
         else:
             updating.update(self._engine, ids, values.get("reward"), values.get("extras"), True)
 
-    def _sample_goals(self, batch_size: int, **options: Any) -> Any:
+    def _sample_goals(self, batch_size: BatchSize, **options: Any) -> Any:
         has_own_rule = type(self).sample is Replay.sample  # type: ignore[comparison-overlap]
         return None if has_own_rule else reading.sample_goals(self._engine, batch_size, **options)
 

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._util.coerce import to_count, to_flag, to_id_list, to_real
+from ._util.batching import batch_sizes, end_to_end, in_shape
+from ._util.coerce import to_batch_shape, to_count, to_flag, to_id_list, to_real
 from ._util.nested import map_arrays
-from .batches import Locations, Sequences, Steps, Transitions
+from ._util.tensors import join
+from .batches import BatchSize, Locations, Sequences, Steps, Transitions
 
 Ids = NDArray[np.int64]
 
@@ -22,6 +24,7 @@ class Replay(Protocol):
 
     A subclass writes `fields`, `ids`, `sample_ids`, `locate`, `walk`, `take`, `update` and `seed`,
     and the rest follows from those. If it has a method `paused`, each draw runs in one pause.
+    A batch size that is a shape calls `sample_ids` once for each batch.
 
     Attributes
     ----------
@@ -144,19 +147,20 @@ class Replay(Protocol):
         )
 
     def sample(
-        self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
+        self, batch_size: BatchSize, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
     ) -> Transitions:
         """Draw transitions, from the rows of `sample_ids`."""
         n_step, gamma = to_count("n_step", n_step, 1), to_real("gamma", gamma, 1)
+        shape = to_batch_shape("batch_size", batch_size)
         with pause(self):
-            ids, weight = self.sample_ids(to_count("batch_size", batch_size), beta=beta)
+            ids, weight = _sample_each_batch(self, shape, beta=beta)
             batch = self.get(ids, n_step, gamma)
         batch.weight = weight
-        return batch
+        return in_shape(batch, shape)
 
     def sample_windows(
         self,
-        batch_size: int,
+        batch_size: BatchSize,
         length: int,
         *,
         before: int = 0,
@@ -166,26 +170,37 @@ class Replay(Protocol):
         beta: float = 0.4,
     ) -> Steps:
         """Draw rows, and copy the `length` steps that start at each, and `before` earlier ones."""
-        count, length = to_count("batch_size", batch_size), to_count("length", length, 1)
+        shape, length = to_batch_shape("batch_size", batch_size), to_count("length", length, 1)
         offsets = np.arange(-to_count("before", before), length)
         after = 0 if to_flag("pad", pad) else length - 1
         with pause(self):
-            ids, weight = self.sample_ids(count, after=after, across=across, beta=beta)
+            ids, weight = _sample_each_batch(self, shape, after=after, across=across, beta=beta)
             rows, valid = self.walk(ids[:, None], offsets, across=across)
             steps = self.take(rows, fields, mask=valid)
         steps.weight = weight
-        return steps
+        return in_shape(steps, shape)
 
     def sample_sequences(
-        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
+        self, batch_size: BatchSize, length: int, pad: bool = False, beta: float = 0.4
     ) -> Sequences:
         """Draw runs of `length` consecutive steps, none of which crosses an episode's end."""
-        steps = self.sample_windows(batch_size, length, pad=bool(pad), beta=beta)
+        shape = to_batch_shape("batch_size", batch_size)
+        steps = end_to_end(self.sample_windows(batch_size, length, pad=bool(pad), beta=beta), shape)
         padding, starts = ~steps.mask, steps.ids[:, 0].copy()
         columns = steps.action, steps.reward, steps.terminated, steps.truncated
         map_arrays(lambda a: a.__setitem__(padding, 0), (steps.next_obs, columns, steps.extras))
         obs = map_arrays(lambda a, b: np.concatenate([a[:, :1], b], 1), steps.obs, steps.next_obs)
-        return Sequences(obs, *columns, steps.mask, steps.weight, starts, steps.extras)
+        runs = Sequences(obs, *columns, steps.mask, steps.weight, starts, steps.extras)
+        return in_shape(runs, shape)
+
+
+def _sample_each_batch(buffer: Replay, shape: tuple[int, ...], **options: Any) -> tuple[Ids, Any]:
+    """The ids and weights of the batches, end to end."""
+    if len(shape) == 1:
+        return buffer.sample_ids(shape[0], **options)
+    drawn = [buffer.sample_ids(size, **options) for size in batch_sizes(shape)]
+    ids, weights = zip(*drawn, strict=True)
+    return join("ids", ids), join("weight", weights)
 
 
 class Hooks:
@@ -199,8 +214,11 @@ class Hooks:
     def _rehearse(self, ids: Ids, **values: Any) -> None:
         """Refuse what `update` or `update_priorities` would, so that several change or none."""
 
-    def _sample_goals(self, batch_size: int, **options: Any) -> Any:
-        """What `hindsight` starts from, if it has a faster way to draw that. Otherwise None."""
+    def _sample_goals(self, batch_size: BatchSize, **options: Any) -> Any:
+        """What `hindsight` starts from, if it has a faster way to draw that. Otherwise None.
+
+        Several batches come end to end.
+        """
 
     def _wait_to_draw(self, deadline: float) -> float | None:
         """Sleep once if a rate limit holds draws back, and otherwise return None.
@@ -250,6 +268,6 @@ def pause(buffer: object) -> contextlib.AbstractContextManager[None]:
 
 
 def importance_weights(masses: NDArray[np.float64], beta: float) -> NDArray[np.float32]:
-    """Those of a batch whose rows were drawn in proportion to `masses`, over the largest."""
-    weights: NDArray[np.float64] = (masses.min(initial=np.inf) / masses) ** beta
+    """Those of rows drawn in proportion to `masses`, over the largest along the last axis."""
+    weights: NDArray[np.float64] = (masses.min(-1, initial=np.inf, keepdims=True) / masses) ** beta
     return weights.astype(np.float32)

@@ -18,8 +18,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, extr
         r"^from .*(stable_baselines3|minari|torchrl)\b.* import", text, re.MULTILINE
     ):
         extra(library)
-    if "\nimport torch\n" in text:
-        extra("torch")
+    for library in re.findall(r"^import (torch|jax)$", text, re.MULTILINE):
+        extra(library)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     source = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))

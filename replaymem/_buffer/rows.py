@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._core.api import adding, reading, updating
 from .._core.api.buffer import BufferCore
-from ..batches import Locations, Sequences, Steps, Transitions
+from ..batches import BatchSize, Locations, Sequences, Steps, Transitions
 
 
 class Rows(BufferCore):
@@ -91,7 +91,7 @@ class Rows(BufferCore):
         return reading.get(self._engine, ids, n_step, gamma)
 
     def sample_sequences(
-        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
+        self, batch_size: BatchSize, length: int, pad: bool = False, beta: float = 0.4
     ) -> Sequences:
         """Draw runs of `length` consecutive steps, none of which crosses an episode's end.
 
@@ -127,7 +127,7 @@ class Rows(BufferCore):
 
     def sample_ids(
         self,
-        count: int,
+        count: BatchSize,
         *,
         after: int = 0,
         across: bool = False,
@@ -138,7 +138,7 @@ class Rows(BufferCore):
 
         Parameters
         ----------
-        count : int
+        count : int, or a shape
         after : int
             Draw only rows that have so many live steps after them in their episode.
         across : bool
@@ -157,7 +157,7 @@ class Rows(BufferCore):
 
     def sample_windows(
         self,
-        batch_size: int,
+        batch_size: BatchSize,
         length: int,
         *,
         before: int = 0,
@@ -175,7 +175,8 @@ class Rows(BufferCore):
 
         Parameters
         ----------
-        batch_size, length : int
+        batch_size : int, or a shape
+        length : int
         before : int
             History is never required, so an episode's first steps are drawn too.
         across : bool

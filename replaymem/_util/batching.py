@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar, cast
@@ -44,6 +45,22 @@ def to_jax(device: Any) -> Callable[[Any], Any]:
     jax = load_jax("batch.jax()")
     chosen = jax.devices(device)[0] if isinstance(device, str) else device
     return functools.partial(tensors.to_jax, device=chosen)
+
+
+def in_shape(batch: _Self, shape: tuple[int, ...]) -> _Self:
+    """Batches that lie end to end, as one whose arrays lead with `shape`."""
+    return batch if len(shape) == 1 else batch.map(lambda a: a.reshape(*shape, *a.shape[1:]))
+
+
+def end_to_end(batch: _Self, shape: tuple[int, ...]) -> _Self:
+    """The reverse of `in_shape`."""
+    axes, rows = len(shape), math.prod(shape)
+    return batch if axes == 1 else batch.map(lambda a: a.reshape((rows, *a.shape[axes:])))
+
+
+def batch_sizes(shape: tuple[int, ...]) -> list[int]:
+    """The size of each batch. If they have no rows, one empty batch stands for them all."""
+    return [shape[-1]] * math.prod(shape[:-1]) if all(shape) else [0]
 
 
 def all_of(kind: type, batches: Iterable[Any]) -> list[Any]:

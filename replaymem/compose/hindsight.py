@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._util.coerce import brief, to_real, to_rewards, to_stored
+from .._util.batching import batch_sizes, end_to_end, in_shape
+from .._util.coerce import brief, to_batch_shape, to_real, to_rewards, to_stored
 from .._util.nested import map_arrays
-from ..batches import Transitions, WithGoals
+from ..batches import BatchSize, Transitions, WithGoals
 from ..protocol import Replay, check_replay, hooks, pause
 
 Key = str | int | tuple[str | int, ...]
@@ -22,7 +23,7 @@ _STRATEGIES = ["future", "final", "episode"]
 
 def hindsight(
     buffer: Replay,
-    batch_size: int,
+    batch_size: BatchSize,
     reward_fn: Callable[[Any, Any], ArrayLike],
     *,
     terminated_fn: Callable[[Any, Any], ArrayLike] | None,
@@ -41,7 +42,7 @@ def hindsight(
     Parameters
     ----------
     buffer : Replay
-    batch_size : int
+    batch_size : int, or a shape
     reward_fn : callable
         ``reward_fn(next_obs[achieved], goal)`` gets the rows that have new goals, and returns one
         reward for each.
@@ -54,7 +55,7 @@ def hindsight(
         Which step gives the goal. "future" is uniform over this step and the later ones, "final" is
         the episode's newest, and "episode" is uniform over them all.
     share : float
-        The part of the batch that gets new goals. The count is rounded at random.
+        The part of each batch that gets new goals. The count is rounded at random.
     goal, achieved : key, or tuple of keys
         Where the two lie in an observation.
     gamma, beta : float
@@ -68,6 +69,7 @@ def hindsight(
     goal, achieved = (key if isinstance(key, tuple) else (key,) for key in [goal, achieved])
     _check_keys(buffer.fields["obs"], goal, achieved)
     options = {"strategy": strategy, "share": share, "gamma": gamma, "beta": beta}
+    shape = to_batch_shape("batch_size", batch_size)
     drawn = draw_goals(buffer, batch_size, achieved=achieved, **options)
     try:
         if len(rows := drawn.picked.nonzero()[0]):
@@ -84,28 +86,31 @@ def hindsight(
         hooks(buffer)._uncount(drawn.ids)
         raise
     *transitions, _, _ = drawn.as_dict().values()
-    return Transitions(*transitions)
+    return in_shape(Transitions(*transitions), shape)
 
 
-def draw_goals(buffer: Replay, batch_size: int, **options: Any) -> WithGoals:
+def draw_goals(buffer: Replay, batch_size: BatchSize, **options: Any) -> WithGoals:
+    """Several batches come end to end."""
     drawn: WithGoals | None = hooks(buffer)._sample_goals(batch_size, **options)
     return _find_goals(buffer, batch_size, **options) if drawn is None else drawn
 
 
 def _find_goals(
-    buffer: Replay, size: int, strategy: str, share: float, achieved: Any, **options: Any
+    buffer: Replay, size: BatchSize, strategy: str, share: float, achieved: Any, **options: Any
 ) -> WithGoals:
     """A buffer's own stream is out of reach, so the goals come from NumPy's global one."""
     if strategy not in _STRATEGIES:
         raise ValueError(f"strategy must be one of {_STRATEGIES}, got {strategy!r}")
-    share = to_real("share", share, 1)
+    share, shape = to_real("share", share, 1), to_batch_shape("batch_size", size)
     with pause(buffer):
-        batch = buffer.sample(size, **options)
+        batch = end_to_end(buffer.sample(size, **options), shape)
         where = buffer.locate(batch.ids)
         earliest: Any = {"future": 0, "final": where.after, "episode": -where.before}[strategy]
         rows, _ = buffer.walk(batch.ids, np.random.randint(earliest, where.after + 1))
         reached = buffer.take(rows, [("next_obs", *achieved)]).next_obs
-    picked = np.random.permutation(size) < int(share * size + np.random.random())
+    picked = np.concatenate(
+        [np.random.permutation(n) < int(share * n + np.random.random()) for n in batch_sizes(shape)]
+    )
     return WithGoals(**batch.as_dict(), reached=reached, picked=picked)
 
 

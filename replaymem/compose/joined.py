@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._util.batching import Arrays
+from .._util.batching import Arrays, in_shape
 from .._util.coerce import (
     brief,
+    to_batch_shape,
     to_count,
     to_flag,
     to_id_list,
@@ -27,7 +28,7 @@ from .._util.coerce import (
     to_walks,
 )
 from .._util.nested import map_arrays, tuple_like
-from ..batches import Locations, Sequences, Steps, Transitions
+from ..batches import BatchSize, Locations, Sequences, Steps, Transitions
 from ..fields import Field
 from ..protocol import Hooks, Ids, Replay
 from .hindsight import draw_goals
@@ -68,32 +69,40 @@ class Joined(Hooks, Replay):
         """The same for `update_priorities` and its rehearsal, which may pass some members by."""
 
     @abstractmethod
-    def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
-        """One batch from what `draw` gives for the members."""
+    def _draw(
+        self, method: str, shape: tuple[int, ...], need: Need, options: dict[str, Any]
+    ) -> Any:
+        """The batches of this shape, end to end, from what `draw` gives for the members."""
+
+    def _draw_shaped(
+        self, method: str, size: BatchSize, need: Need, options: dict[str, Any]
+    ) -> Any:
+        shape = to_batch_shape("count" if method == "sample_ids" else "batch_size", size)
+        return in_shape(self._draw(method, shape, need, options), shape)
 
     def _named(self, number: int, reply: Any) -> Any:
         return renumbered(reply, self._count, number)
 
     def sample(
-        self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
+        self, batch_size: BatchSize, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
     ) -> Transitions:
         """As `ReplayBuffer.sample`."""
         options = {"n_step": n_step, "gamma": gamma, "beta": beta}
-        batch: Transitions = self._draw("sample", _size(batch_size), Need(), options)
+        batch: Transitions = self._draw_shaped("sample", batch_size, Need(), options)
         return batch
 
     def sample_sequences(
-        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
+        self, batch_size: BatchSize, length: int, pad: bool = False, beta: float = 0.4
     ) -> Sequences:
         """As `ReplayBuffer.sample_sequences`."""
         after = to_count("length", length, 1, _MOST) - 1
         need, options = Need(0 if pad else after), {"length": length, "pad": pad, "beta": beta}
-        batch: Sequences = self._draw("sample_sequences", _size(batch_size), need, options)
+        batch: Sequences = self._draw_shaped("sample_sequences", batch_size, need, options)
         return batch
 
     def sample_windows(
         self,
-        batch_size: int,
+        batch_size: BatchSize,
         length: int,
         *,
         before: int = 0,
@@ -107,12 +116,12 @@ class Joined(Hooks, Replay):
         need = Need(0 if to_flag("pad", pad) else after, to_flag("across", across))
         options = {"length": length, "before": before, "across": across, "pad": pad}
         options |= {"fields": _listed(fields), "beta": beta}  # type: ignore[dict-item]
-        batch: Steps = self._draw("sample_windows", _size(batch_size), need, options)
+        batch: Steps = self._draw_shaped("sample_windows", batch_size, need, options)
         return batch
 
     def sample_ids(
         self,
-        count: int,
+        count: BatchSize,
         *,
         after: int = 0,
         across: bool = False,
@@ -125,12 +134,11 @@ class Joined(Hooks, Replay):
             to_flag("across", across),
             None if newest is None else to_count("newest", newest, 1),
         )
-        size = to_count("count", count, 0, _MOST)
-        drawn = self._draw("sample_ids", size, need, need._asdict() | {"beta": beta})
+        drawn = self._draw_shaped("sample_ids", count, need, need._asdict() | {"beta": beta})
         return drawn.ids, drawn.weight
 
-    def _sample_goals(self, batch_size: int, **options: Any) -> Any:
-        return self._draw("goals", _size(batch_size), Need(), options)
+    def _sample_goals(self, batch_size: BatchSize, **options: Any) -> Any:
+        return self._draw("goals", to_batch_shape("batch_size", batch_size), Need(), options)
 
     def _split(self, ids: Ids, values: dict[str, Any], **options: Any) -> Calls:
         """Each member's ids and `values`, and all the `options`. Some member is always named."""
@@ -264,10 +272,6 @@ def merge(replies: list[Any], members: NDArray[Any]) -> Any:
     if isinstance(replies[0], Arrays):
         return type(replies[0])(**map_arrays(in_order, *(batch.as_dict() for batch in replies)))
     return map_arrays(in_order, *replies)
-
-
-def _size(batch_size: int) -> int:
-    return to_count("batch_size", batch_size, 0, _MOST)
 
 
 def _listed(fields: Any) -> Any:

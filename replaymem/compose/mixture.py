@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import reprlib
 from collections.abc import Iterable
@@ -11,13 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._util.batching import batch_sizes
 from .._util.coerce import brief, to_finite, to_indexes, to_seed
 from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays
-from ..protocol import Hooks, Ids, Replay, check_replay, hooks
+from ..protocol import Hooks, Ids, Replay, check_replay, hooks, pause
 from .joined import Calls, Joined, Need, draw, total_stats
 
 _FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 10 tie as written
+_NO_PAUSE = contextlib.nullcontext()
 
 
 class Mixture(Joined):
@@ -142,17 +145,26 @@ class Mixture(Joined):
                 raise _in_member(number, error) from error
         return replies
 
-    def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
-        weights = self._weights_once_filled(waits=size > 0)
-        rows, owed = _share_out(size, weights, self._owed or (0.0,) * self._count)
-        counts = {n: count for n, count in enumerate(rows) if count} or {
-            weights.index(max(weights)): 0
-        }
-        parts: dict[int, Any] = {}
+    def _draw(
+        self, method: str, shape: tuple[int, ...], need: Need, options: dict[str, Any]
+    ) -> Any:
+        weights = self._weights_once_filled(waits=all(shape))
+        owed = self._owed or (0.0,) * self._count
+        wanted: dict[int, dict[int, int]] = {}  # how many rows, by member and then by batch
+        for batch, size in enumerate(batch_sizes(shape)):
+            rows, owed = _share_out(size, weights, owed)
+            for number, count in enumerate(rows):
+                if count:
+                    wanted.setdefault(number, {})[batch] = count
+        parts: dict[tuple[int, int], Any] = {}
         try:
-            for number, count in counts.items():
-                drawn = draw(self._buffers[number], method, count, options)
-                parts[number] = self._named(number, drawn)
+            for number, counts in (wanted or {weights.index(max(weights)): {0: 0}}).items():
+                member = self._buffers[number]
+                # In one pause, several draws wait for a rate limit only once.
+                with pause(member) if len(counts) > 1 else _NO_PAUSE:
+                    for batch, count in counts.items():
+                        drawn = draw(member, method, count, options)
+                        parts[batch, number] = self._named(number, drawn)
         except BaseException as error:
             for part in parts.values():
                 self._uncount(part.ids)
@@ -160,8 +172,8 @@ class Mixture(Joined):
                 raise _in_member(number, error) from error
             raise
         self._owed = owed
-        first, *others = parts.values()
-        return type(first).concatenate(parts.values()) if others else first
+        first, *others = (parts[place] for place in sorted(parts))
+        return type(first).concatenate([first, *others]) if others else first
 
     def _weights_once_filled(self, waits: bool) -> list[int]:
         """The shares of the members that have rows. If none has, a rate limit waits for some."""

@@ -12,15 +12,16 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from .._util.coerce import to_count, to_flag
+from .._util.coerce import to_batch_shape, to_count, to_flag
 from .._util.pytrees import load_torch
 from .._util.waiting import while_waiting
+from ..batches import BatchSize
 from ..protocol import Replay
 
 
 def prefetch(
     buffer: Replay,
-    batch_size: int,
+    batch_size: BatchSize,
     *,
     count: int | None = None,
     ahead: int = 2,
@@ -54,7 +55,7 @@ def prefetch(
         to_count("length", options.get("length"), 1)
     sample = getattr(buffer, method)
     known = inspect.signature(getattr(Replay, method)).parameters.keys() - {"self", "batch_size"}
-    to_count("batch_size", batch_size)
+    to_batch_shape("batch_size", batch_size)
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"{unknown[0]} is not one of the options {', '.join(sorted(known))}")
     if isinstance(options.get("fields"), Iterator):

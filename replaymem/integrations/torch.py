@@ -9,6 +9,7 @@ from typing import Any
 from .._os.forks import at_fork
 from .._util.optional import needs
 from .._util.pytrees import load_torch
+from ..batches import BatchSize
 from ..compose.mixture import Mixture
 from ..limit import RateLimit
 from ..protocol import Replay, hooks
@@ -42,7 +43,7 @@ class ReplayDataset(IterableDataset):
     def __init__(
         self,
         buffer: Replay,
-        batch_size: int,
+        batch_size: BatchSize,
         *,
         count: int | None = None,
         device: Any = "cpu",

@@ -74,7 +74,7 @@ def test_both_modes_follow_the_state_machine(sampler_of):
             for sampler in self.each_sampler() if self.rng.random() < 0.6 else []:
                 self.held += check(sampler, "sample", 24, 1 + len(self.held) % 3)
 
-        @rule(size=st.integers(0, 9), window=windows)
+        @rule(size=st.integers(0, 9) | st.sampled_from([(2, 3), (3, 2), (0, 2)]), window=windows)
         def sample_on_the_device(self, size, window):
             for sampler in self.each_sampler() * 2:
                 self.held += check(sampler, "sample", size, **window)
@@ -88,7 +88,9 @@ def test_both_modes_follow_the_state_machine(sampler_of):
             options = {"fields": picks and [paths[n % len(paths)] for n in picks]}
             options |= {"before": before, "across": across, "pad": length > 2}
             for sampler in self.each_sampler() * 2:
-                self.held += check(sampler, "sample_windows", 5, length, **options)
+                self.held += check(
+                    sampler, "sample_windows", (2, 3) if before else 5, length, **options
+                )
 
         def teardown(self):
             assert all(on_host(batch) == wanted for batch, wanted in self.held)
@@ -111,6 +113,8 @@ def test_every_dtype_and_empty_fields(sampler_of, resident, dtype):
         check(sampler, "sample", 7)
         + check(sampler, "sample", 7)
         + check(sampler, "sample_windows", 2, 2)
+        + check(sampler, "sample", (2, 3))
+        + check(sampler, "sample_sequences", (2, 3), 2)
     )
 
 

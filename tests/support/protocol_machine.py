@@ -1,6 +1,7 @@
 """One state machine for every `Replay`. But for adding, it calls only what the protocol has."""
 
 import dataclasses
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ NEVER_ISSUED = 10**6
 
 picks = st.lists(st.integers(0, 99), max_size=4)
 sizes, reaches = st.integers(0, 9), st.integers(1, 4)
+fives = st.sampled_from([5, 5, (2, 5)])
 
 
 class Lane(NamedTuple):
@@ -57,6 +59,14 @@ class Row:
 
 def column(rows, name, dtype):
     return np.vectorize(lambda row: getattr(row, name), [dtype])(np.array(rows, object))
+
+
+def each_batch(batches, shape):
+    """There are none if the draw was refused."""
+    if batches is None:
+        return []
+    assert batches.weight.shape == np.empty(shape).shape
+    return [batches.map(itemgetter(at)) for at in np.ndindex(batches.weight.shape[:-1])]
 
 
 class ProtocolMachine(RuleBasedStateMachine):
@@ -199,6 +209,13 @@ class ProtocolMachine(RuleBasedStateMachine):
                 batch, self.check_draw(batch.ids, batch.weight, size + 1), n_step
             )
 
+    @rule(shape=st.sampled_from([(3,), (1, 2), (3, 5), (2, 2, 3)]), n_step=reaches)
+    def sample_several_batches(self, shape, n_step):
+        batches = self.drawn(lambda: self.replay.sample(shape, n_step, GAMMA, BETA), 0)
+        for batch in each_batch(batches, shape):
+            rows = self.check_draw(batch.ids, batch.weight, shape[-1])
+            self.check_transitions(batch, rows, n_step)
+
     @rule(size=reaches, after=st.integers(0, 3), across=st.booleans())
     def sample_ids_twice_from_one_seed(self, size, after, across):
         def draw():
@@ -209,23 +226,33 @@ class ProtocolMachine(RuleBasedStateMachine):
             self.check_draw(*drawn, size, after, across)
             assert_identical(draw()[0], drawn[0])
 
-    @rule(length=reaches, before=st.integers(0, 2), across=st.booleans(), pad=st.booleans())
-    def sample_windows(self, length, before, across, pad):
+    @rule(
+        size=fives,
+        length=reaches,
+        before=st.integers(0, 2),
+        across=st.booleans(),
+        pad=st.booleans(),
+    )
+    def sample_windows(self, size, length, before, across, pad):
         options = {"before": before, "across": across, "pad": pad, "beta": BETA}
         after, offsets = 0 if pad else length - 1, range(-before, length)
-        steps = self.drawn(lambda: self.replay.sample_windows(5, length, **options), after, across)
-        if steps is not None:
+        drawn = self.drawn(
+            lambda: self.replay.sample_windows(size, length, **options), after, across
+        )
+        for steps in each_batch(drawn, size):
             rows = self.check_draw(steps.ids[:, before], steps.weight, 5, after, across)
             windows = [[self.reach(row, offset, across) for offset in offsets] for row in rows]
             self.check_steps(steps, [[row for row, _ in window] for window in windows])
             assert steps.mask.tolist() == [[valid for _, valid in window] for window in windows]
 
-    @rule(length=reaches, pad=st.booleans())
-    def sample_sequences(self, length, pad):
+    @rule(size=fives, length=reaches, pad=st.booleans())
+    def sample_sequences(self, size, length, pad):
         after = 0 if pad else length - 1
-        runs = self.drawn(lambda: self.replay.sample_sequences(5, length, pad, BETA), after)
-        if runs is None:
-            return
+        drawn = self.drawn(lambda: self.replay.sample_sequences(size, length, pad, BETA), after)
+        for runs in each_batch(drawn, size):
+            self.check_sequences(runs, length, after)
+
+    def check_sequences(self, runs, length, after):
         for index, row in enumerate(self.check_draw(runs.ids, runs.weight, 5, after)):
             line = self.line(row)
             run = line[line.index(row) :][:length]
@@ -239,10 +266,16 @@ class ProtocolMachine(RuleBasedStateMachine):
             assert runs.extras["cost"][index].tolist() == [r.cost for r in run] + zeros
 
     @only_if(lambda self: self.live)
-    @rule(strategy=st.sampled_from(["future", "final", "episode"]))
-    def give_new_goals(self, strategy):
+    @rule(
+        size=st.sampled_from([8, (3, 8)]), strategy=st.sampled_from(["future", "final", "episode"])
+    )
+    def give_new_goals(self, size, strategy):
         options = {"strategy": strategy, "share": 0.5, "goal": "goal", "achieved": "at"}
-        batch = hindsight(self.replay, 8, np.subtract, terminated_fn=None, beta=BETA, **options)
+        drawn = hindsight(self.replay, size, np.subtract, terminated_fn=None, beta=BETA, **options)
+        for batch in each_batch(drawn, size):
+            self.check_goals(batch, strategy)
+
+    def check_goals(self, batch, strategy):
         rows, goals = self.check_draw(batch.ids, batch.weight, 8), batch.obs["goal"].tolist()
         rings = {row.lane.ring for row in rows}
         assert abs(goals.count(-1) - 4) < len(rings)  # each rounds its own count

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import disjoint_base
 
-from ...batches import Transitions
+from ...batches import BatchSize, Transitions
 from ..store.engine import Engine
 
 @disjoint_base
@@ -65,7 +65,7 @@ class BufferCore:
         """
     def sample(
         self,
-        batch_size: int,
+        batch_size: BatchSize,
         n_step: int = 1,
         gamma: float = 0.99,
         beta: float = 0.4,
@@ -75,7 +75,8 @@ class BufferCore:
 
         Parameters
         ----------
-        batch_size : int
+        batch_size : int, or a shape
+            ``(8, 256)`` gives eight batches of 256, and every array leads with that shape.
         n_step : int
             Sum up to this many discounted rewards. The window stops early at the end of an
             episode, or at its newest step.

@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...batches import Transitions
+from ...batches import BatchSize, Transitions
 
 
 @cython.auto_pickle(False)
@@ -81,13 +81,14 @@ cdef class BufferCore:
         adding.add_vector(self._open(), obs, action, reward, next_obs, terminated, truncated,
                           envs, extras, priority)
 
-    def sample(self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4,
-               out: Transitions | None = None) -> Transitions:
+    def sample(self, batch_size: BatchSize, n_step: int = 1, gamma: float = 0.99,
+               beta: float = 0.4, out: Transitions | None = None) -> Transitions:
         """Draw transitions with replacement: uniformly, or by priority if `alpha` is set.
 
         Parameters
         ----------
-        batch_size : int
+        batch_size : int, or a shape
+            ``(8, 256)`` gives eight batches of 256, and every array leads with that shape.
         n_step : int
             Sum up to this many discounted rewards. The window stops early at the end of an
             episode, or at its newest step.

@@ -23,6 +23,7 @@ cdef struct Choice:
     Selector* selector
     double* scratch
     double beta
+    size_t batch_size  # the anchors are some number of batches of so many
     bint counted  # by the rate limit; a batch that is resolved again counts once
     float* weight
     int64_t* ids
@@ -96,7 +97,8 @@ cdef inline int64_t resolve_anchors(Ring* ring, void* pointer) noexcept nogil:
     cdef int status = _choose_anchors(ring, choice, request.anchors, request.count)
     if status:
         return status
-    weigh(choice.selector, request.anchors, choice.beta, choice.weight, request.count)
+    weigh(choice.selector, request.anchors, choice.beta, choice.weight, request.count,
+          choice.batch_size)
     return name_rows(ring, request.anchors, choice.ids, request.count)
 
 
@@ -113,7 +115,8 @@ cdef inline int64_t resolve_transitions(Ring* ring, void* pointer) noexcept nogi
     for index in range(request.sum_count):
         sum_column(ring, request.sums + index, windows.first, windows.steps, windows.gamma,
                    windows.count)
-    weigh(choice.selector, windows.first, choice.beta, choice.weight, windows.count)
+    weigh(choice.selector, windows.first, choice.beta, choice.weight, windows.count,
+          choice.batch_size)
     return name_rows(ring, windows.first, choice.ids, windows.count)
 
 
@@ -147,7 +150,7 @@ cdef inline int64_t resolve_steps(Ring* ring, void* pointer) noexcept nogil:
         list_states(ring, windows.positions, STATE, request.frames, 1, count * span)
         list_states(ring, windows.positions, NEXT_STATE, request.next_frames, 1, count * span)
     copy_scalars(ring, windows.positions, request.scalars, count * span)
-    weigh(choice.selector, windows.anchors, choice.beta, choice.weight, count)
+    weigh(choice.selector, windows.anchors, choice.beta, choice.weight, count, choice.batch_size)
     if request.as_sequences:
         return name_rows(ring, windows.anchors, choice.ids, count)
     return name_rows(ring, windows.positions, choice.ids, count * span)

@@ -3,13 +3,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...batches import Locations, Sequences, Steps, Transitions, WithGoals
+from ...batches import BatchSize, Locations, Sequences, Steps, Transitions, WithGoals
 from ..store.engine import Engine
 
 def get(engine: Engine, ids: Any, n_step: int, gamma: float) -> Transitions: ...
 def sample_goals(
     engine: Engine,
-    batch_size: int,
+    batch_size: BatchSize,
     strategy: str,
     share: float,
     achieved: Any,
@@ -19,7 +19,7 @@ def sample_goals(
 def take(engine: Engine, ids: Any, fields: Any, mask: Any) -> Steps: ...
 def sample_windows(
     engine: Engine,
-    batch_size: int,
+    batch_size: BatchSize,
     length: int,
     before: int,
     across: bool,
@@ -29,10 +29,10 @@ def sample_windows(
     out: Any,
 ) -> Steps: ...
 def sample_sequences(
-    engine: Engine, batch_size: int, length: int, pad: bool, beta: float
+    engine: Engine, batch_size: BatchSize, length: int, pad: bool, beta: float
 ) -> Sequences: ...
 def sample_ids(
-    engine: Engine, count: int, after: int, across: bool, newest: Any, beta: float
+    engine: Engine, count: BatchSize, after: int, across: bool, newest: Any, beta: float
 ) -> tuple[NDArray[Any], NDArray[Any]]: ...
 def locate(engine: Engine, ids: Any) -> Locations: ...
 def walk(

@@ -45,9 +45,19 @@ from .compose cimport (
     resolve_walks,
 )
 
+from math import prod
+
 import numpy as np
 
-from ..._util.coerce import to_count, to_flag, to_id_list, to_indexes, to_real, to_walks
+from ..._util.coerce import (
+    to_batch_shape,
+    to_count,
+    to_flag,
+    to_id_list,
+    to_indexes,
+    to_real,
+    to_walks,
+)
 from ..._util.errors import NothingToDrawError
 from ...batches import Locations, Sequences, Steps, Transitions, WithGoals
 from ..values.picking import pick
@@ -74,6 +84,19 @@ cdef inline Py_ssize_t _count(str name, object value, int least) except -1:
     if type(value) is int and read_number(value, &number) and least <= number <= INT32_MAX:
         return <Py_ssize_t>number
     return to_count(name, value, least, INT32_MAX)
+
+
+cdef inline Py_ssize_t _read_batch_shape(str name, object value, Shape* rows,
+                                         Choice* choice) except -1:
+    """Returns how many rows the batches have in all."""
+    if type(value) is int:
+        choice.batch_size = _count(name, value, 0)
+        set_length(rows, choice.batch_size)
+        return choice.batch_size
+    shape = to_batch_shape(name, value)
+    read_shape(rows, shape)
+    choice.batch_size = rows.dims[rows.ndim - 1]
+    return prod(shape)
 
 
 cdef inline double _real(str name, object value, double most) except -1:
@@ -187,23 +210,22 @@ cdef inline int _check_sums(Engine engine, const TransitionRequest* request) exc
     return 0
 
 
-cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather gather, object out):
+cdef object _plan_transitions(Engine engine, TransitionRequest* request, const Shape* rows,
+                              Gather gather, object out):
     """Returns the batch that the request will fill."""
     cdef NStep* windows = &request.windows
-    cdef Shape rows
-    set_length(&rows, windows.count)
     cdef list states = [], next_states = [], columns = []
-    obs = engine.obs.output(&rows, _given(out, "obs"), states)
-    next_obs = engine.obs.output(&rows, _given(out, "next_obs"), next_states)
-    action = engine.action.output(&rows, _given(out, "action"), columns)
-    extras = engine.extras.output(&rows, _given(out, "extras"), columns)
-    reward = REWARD.output(&rows, _given(out, "reward"))
-    terminated = TERMINATED_FLAG.output(&rows, _given(out, "terminated"))
-    truncated = TRUNCATED_FLAG.output(&rows, _given(out, "truncated"))
-    weight, ids = WEIGHT.output(&rows, _given(out, "weight")), IDS.output(&rows, _given(out, "ids"))
-    discount = DISCOUNT.output(&rows, _given(out, "discount"))
+    obs = engine.obs.output(rows, _given(out, "obs"), states)
+    next_obs = engine.obs.output(rows, _given(out, "next_obs"), next_states)
+    action = engine.action.output(rows, _given(out, "action"), columns)
+    extras = engine.extras.output(rows, _given(out, "extras"), columns)
+    reward = REWARD.output(rows, _given(out, "reward"))
+    terminated = TERMINATED_FLAG.output(rows, _given(out, "terminated"))
+    truncated = TRUNCATED_FLAG.output(rows, _given(out, "truncated"))
+    weight, ids = WEIGHT.output(rows, _given(out, "weight")), IDS.output(rows, _given(out, "ids"))
+    discount = DISCOUNT.output(rows, _given(out, "discount"))
     steps = _given(out, "steps")  # a batch that was built by hand may have none
-    steps = STEPS.output(&rows, FRESH if steps is None else steps)
+    steps = STEPS.output(rows, FRESH if steps is None else steps)
     if out is not None:
         _check_apart([*states, *next_states, *columns, reward, terminated, truncated, weight, ids,
                       discount, steps])
@@ -226,12 +248,13 @@ cdef object _plan_transitions(Engine engine, TransitionRequest* request, Gather 
                        ids, extras, steps)
 
 
-cdef object _read_transitions(Engine engine, TransitionRequest* request, object out):
+cdef object _read_transitions(Engine engine, TransitionRequest* request, const Shape* rows,
+                              object out):
     cdef size_t count = request.windows.count
     if request.windows.n_step > 1:
         _need_episodes(engine)
     cdef Gather gather = Gather.create(count, 2 * engine.ring.obs_count + engine.ring.column_count)
-    batch = _plan_transitions(engine, request, gather, out)
+    batch = _plan_transitions(engine, request, rows, gather, out)
     _raise_refusal(engine, read_batch(engine, resolve_transitions, request, gather,
                                       count * request.windows.n_step), request.choice.selector)
     _check_sums(engine, request)
@@ -243,7 +266,8 @@ cdef object _read_transitions(Engine engine, TransitionRequest* request, object 
 
 cdef object sample(Engine engine, batch_size, n_step, gamma, beta, out):
     cdef TransitionRequest request
-    request.windows.count = _count("batch_size", batch_size, 0)
+    cdef Shape rows
+    request.windows.count = _read_batch_shape("batch_size", batch_size, &rows, &request.choice)
     request.windows.n_step = _count("n_step", n_step, 1)
     request.windows.gamma = _real("gamma", gamma, 1)
     request.choice.beta = _real("beta", beta, INFINITY)
@@ -251,44 +275,48 @@ cdef object sample(Engine engine, batch_size, n_step, gamma, beta, out):
         raise TypeError(f"out must be a Transitions batch, got {type(out).__name__}")
     cdef Selector selector = _usual_selector(engine)
     request.choice.selector = &selector
-    return _read_transitions(engine, &request, out)
+    return _read_transitions(engine, &request, &rows, out)
 
 
 def get(Engine engine not None, ids, n_step, gamma):
     cdef cnp.ndarray wanted = to_id_list(ids)
     cdef TransitionRequest request
     cdef ById chosen = by_id(<const int64_t*>data(wanted))
-    request.windows.count = _count("len(ids)", len(wanted), 0)
+    cdef Shape rows
+    request.windows.count = _read_batch_shape("len(ids)", len(wanted), &rows, &request.choice)
     request.windows.n_step = _count("n_step", n_step, 1)
     request.windows.gamma = _real("gamma", gamma, 1)
     request.choice.selector, request.choice.beta = &chosen.selector, 0
-    return _read_transitions(engine, &request, None)
+    return _read_transitions(engine, &request, &rows, None)
 
 
 def sample_goals(Engine engine not None, batch_size, strategy, share, achieved, gamma, beta):
-    """`achieved` is the path in `next_obs` of what to copy from the other steps."""
+    """`achieved` is the path in `next_obs` of what to copy from the other steps.
+
+    Several batches come end to end.
+    """
     cdef GoalRequest request
-    cdef size_t count = _count("batch_size", batch_size, 0)
+    cdef Choice* choice = &request.transitions.choice
+    cdef Shape rows
+    cdef size_t count = _read_batch_shape("batch_size", batch_size, &rows, choice)
+    set_length(&rows, count)
     if not (isinstance(strategy, str) and strategy in STRATEGIES):
         raise ValueError(f"strategy must be one of {list(STRATEGIES)}, got {strategy!r}")
     cdef double picked_share = _real("share", share, 1)
     cdef Selector selector = _usual_selector(engine)
     request.transitions.windows.count, request.transitions.windows.n_step = count, 1
     request.transitions.windows.gamma = _real("gamma", gamma, 1)
-    request.transitions.choice.beta = _real("beta", beta, INFINITY)
-    request.transitions.choice.selector = &selector
+    choice.beta, choice.selector = _real("beta", beta, INFINITY), &selector
     picks = pick([("next_obs", *achieved)], engine.layout.paths)["next_obs"]
     _need_episodes(engine)
 
     cdef Gather gather = Gather.create(count, 3 * engine.ring.obs_count + engine.ring.column_count)
-    batch = _plan_transitions(engine, &request.transitions, gather, None)
-    cdef Shape rows
+    batch = _plan_transitions(engine, &request.transitions, &rows, gather, None)
     cdef list leaves = []
-    set_length(&rows, count)
     reached = engine.obs.output_some(&rows, picks, FRESH, leaves)
     picked = MASK.output(&rows, FRESH)
-    request.goals = Goals(count, picked_share, STRATEGIES[strategy], &engine.stream,
-                          request.transitions.windows.first,
+    request.goals = Goals(count, choice.batch_size, picked_share, STRATEGIES[strategy],
+                          &engine.stream, request.transitions.windows.first,
                           <uint32_t*>gather.scratch(sizeof(uint32_t)), <uint8_t*>data(picked))
     plan_states(engine, gather, leaves, request.frames, 1)
     _raise_refusal(engine, read_batch(engine, resolve_goals, &request, gather, count), &selector)
@@ -313,7 +341,7 @@ cdef void _zero_masked(char* out, size_t window_bytes, size_t step_bytes, const 
         memset(out + window * window_bytes - masked * step_bytes, 0, masked * step_bytes)
 
 
-cdef int _pad_with_zeros(list arrays, const Windows* windows) except -1:
+cdef int _pad_with_zeros(list arrays, const Windows* windows, int step_axis) except -1:
     """In place of the last step, which a window repeats where it cannot go on."""
     cdef cnp.ndarray array
     cdef char* out
@@ -322,7 +350,7 @@ cdef int _pad_with_zeros(list arrays, const Windows* windows) except -1:
         return 0
     for array in arrays:
         out, size = data(array), cnp.PyArray_NBYTES(array) // count
-        step = size // cnp.PyArray_DIM(array, 1)
+        step = size // cnp.PyArray_DIM(array, step_axis)
         if size * count < DETACH_BYTES:
             _zero_masked(out, size, step, windows.valid, count, length)
         else:
@@ -347,7 +375,7 @@ cdef object _read_steps(Engine engine, StepRequest* request, const Shape* steps,
 
     cdef Shape obs_steps = steps[0]
     if as_sequences:
-        obs_steps.dims[1] += 1
+        obs_steps.dims[anchors.ndim] += 1
     cdef list states = [], next_states = [], columns = []
     obs = engine.obs.output_some(&obs_steps, picks["obs"], _given(out, "obs"), states)
     next_obs = engine.obs.output_some(steps, picks["next_obs"], _given(out, "next_obs"),
@@ -380,11 +408,12 @@ cdef object _read_steps(Engine engine, StepRequest* request, const Shape* steps,
     if not as_sequences:
         return Steps(obs, action, reward, next_obs, terminated, truncated, extras, ids, first, mask,
                      weight)
-    _pad_with_zeros([*states, *columns, reward, terminated, truncated], windows)
+    _pad_with_zeros([*states, *columns, reward, terminated, truncated], windows, anchors.ndim)
     return Sequences(obs, action, reward, terminated, truncated, mask, weight, ids, extras)
 
 
-cdef object _draw_windows(Engine engine, StepRequest* request, bint pad, dict picks, object out):
+cdef object _draw_windows(Engine engine, StepRequest* request, const Shape* anchors, bint pad,
+                          dict picks, object out):
     cdef Windows* windows = &request.windows
     cdef Need need = Need(0 if pad else windows.length - 1, windows.across, request.as_sequences,
                           INT32_MAX)
@@ -392,15 +421,14 @@ cdef object _draw_windows(Engine engine, StepRequest* request, bint pad, dict pi
         raise _no_window(engine, need)
     if windows.before + windows.length > 1:
         _need_episodes(engine)
-    cdef Shape anchors, steps
-    set_length(&anchors, windows.count)
-    steps.ndim, steps.dims[0], steps.dims[1] = 2, windows.count, windows.before + windows.length
+    cdef Shape steps = anchors[0]
+    steps.ndim, steps.dims[anchors.ndim] = anchors.ndim + 1, windows.before + windows.length
     cdef Gather memory = Gather.create(windows.count, 0)
     windows.anchors = <uint32_t*>memory.scratch(sizeof(uint32_t))
     cdef Chain chain
     request.choice.selector = _chain(&chain, engine, need, memory)
     request.choice.scratch = <double*>memory.scratch(sizeof(double))
-    batch = _read_steps(engine, request, &steps, &anchors, picks, out)
+    batch = _read_steps(engine, request, &steps, anchors, picks, out)
     if engine.ring.header.relabelled and picks["reward"] and not batch.reward.dtype.metadata:
         batch.reward = batch.reward.view(RELABELLED)
     return batch
@@ -415,7 +443,7 @@ def take(Engine engine not None, ids, fields, mask):
     cdef ById chosen = by_id(<const int64_t*>data(wanted))
     cdef StepRequest request
     request.windows = Windows(item_count(wanted), 0, 1, False, NULL, NULL, NULL)
-    request.as_sequences = False
+    request.as_sequences, request.choice.batch_size = False, request.windows.count
     request.choice.selector, request.choice.beta = &chosen.selector, 0
     batch = _read_steps(engine, &request, &steps, &steps, picks, None)
     if valid is not None:
@@ -426,27 +454,30 @@ def take(Engine engine not None, ids, fields, mask):
 def sample_windows(Engine engine not None, batch_size, length, before, across, pad, fields, beta,
                    out):
     cdef StepRequest request
-    request.windows = Windows(_count("batch_size", batch_size, 0), _count("before", before, 0),
-                              _count("length", length, 1), to_flag("across", across), NULL, NULL,
-                              NULL)
+    cdef Shape anchors
+    cdef size_t count = _read_batch_shape("batch_size", batch_size, &anchors, &request.choice)
+    request.windows = Windows(count, _count("before", before, 0), _count("length", length, 1),
+                              to_flag("across", across), NULL, NULL, NULL)
     request.choice.beta, request.as_sequences = _real("beta", beta, INFINITY), False
     if out is not None and not isinstance(out, Steps):
         raise TypeError(f"out must be a Steps batch, got {type(out).__name__}")
-    return _draw_windows(engine, &request, to_flag("pad", pad), pick(fields, engine.layout.paths),
-                         out)
+    return _draw_windows(engine, &request, &anchors, to_flag("pad", pad),
+                         pick(fields, engine.layout.paths), out)
 
 
 def sample_sequences(Engine engine not None, batch_size, length, pad, beta):
     cdef StepRequest request
-    request.windows = Windows(_count("batch_size", batch_size, 0), 0, _count("length", length, 1),
-                              False, NULL, NULL, NULL)
+    cdef Shape anchors
+    cdef size_t count = _read_batch_shape("batch_size", batch_size, &anchors, &request.choice)
+    request.windows = Windows(count, 0, _count("length", length, 1), False, NULL, NULL, NULL)
     request.choice.beta, request.as_sequences = _real("beta", beta, INFINITY), True
-    return _draw_windows(engine, &request, pad, SEQUENCE_PICKS, None)
+    return _draw_windows(engine, &request, &anchors, pad, SEQUENCE_PICKS, None)
 
 
 def sample_ids(Engine engine not None, count, after, across, newest, beta):
     cdef AnchorRequest request
-    request.count = _count("count", count, 0)
+    cdef Shape rows
+    request.count = _read_batch_shape("count", count, &rows, &request.choice)
     cdef Need need = Need(_count("after", after, 0), to_flag("across", across), False, INT32_MAX)
     if newest is not None:
         need.newest = min(to_count("newest", newest, 1), <object>INT32_MAX)
@@ -455,15 +486,14 @@ def sample_ids(Engine engine not None, count, after, across, newest, beta):
         raise _no_window(engine, need)
     if need.after and not need.across:
         _need_episodes(engine)
-    cdef Shape rows
-    set_length(&rows, request.count)
     ids, weight = IDS.output(&rows, FRESH), WEIGHT.output(&rows, FRESH)
     cdef Gather memory = Gather.create(request.count, 0)
     cdef Chain chain
     request.anchors = <uint32_t*>memory.scratch(sizeof(uint32_t))
     request.choice = Choice(_chain(&chain, engine, need, memory),
-                            <double*>memory.scratch(sizeof(double)), exponent, False,
-                            <float*>data(weight), <int64_t*>data(ids))
+                            <double*>memory.scratch(sizeof(double)), exponent,
+                            request.choice.batch_size, False, <float*>data(weight),
+                            <int64_t*>data(ids))
     _raise_refusal(engine, read_batch(engine, resolve_anchors, &request, memory, request.count),
                    request.choice.selector)
     return ids, weight

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..._util.coerce import to_count
+from ..._util.batching import in_shape
+from ..._util.coerce import to_batch_shape
 from ..._util.errors import WouldWaitError
 from ..._util.nested import map_arrays
-from ...batches import Steps, Transitions
+from ...batches import BatchSize, Steps, Transitions
 from ...protocol import Replay
 from .mirror import Mirror
 from .parcels import arrays_of, send_copies
@@ -42,14 +43,14 @@ class Resident:
         self._field_of = {copy: field for field, copy in enumerate(self.mirror.frames)}
         self.mirror.catch_up()
 
-    def _in_step(self, count: int, draw: Callable[[], Any]) -> Any:
+    def _in_step(self, shape: tuple[int, ...], draw: Callable[[], Any]) -> Any:
         """Call `draw` while the mirror is what the buffer is. A rate limit is awaited outside.
 
         Pauses take turns, so no other thread is using the mirror.
         """
         deadline: Any = 0.0
         while True:
-            while count and (kept := self._buffer._wait_to_draw(deadline)):
+            while all(shape) and (kept := self._buffer._wait_to_draw(deadline)):
                 deadline = kept
             try:
                 with self._buffer.paused():
@@ -58,10 +59,11 @@ class Resident:
             except WouldWaitError:  # another drew first; in a caller's own pause, waiting raises
                 pass
 
-    def sample(self, batch_size: int, n_step: int, gamma: float, beta: float) -> Transitions:
+    def sample(self, batch_size: BatchSize, n_step: int, gamma: float, beta: float) -> Transitions:
         def draw() -> Any:
             self._buffer.get([], n_step, gamma)  # which refuses what `sample` would
-            ids, weight = self._buffer.sample_ids(count, beta=beta)
+            ids, weight = self._buffer.sample_ids(batch_size, beta=beta)
+            ids, weight = ids.ravel(), weight.ravel()
             batch = Replay.get(self._numbers, ids, n_step, gamma)  # type: ignore[arg-type]
             batch.weight, last, sums = weight, batch.next_obs, list(batch.extras)
             batch.obs = batch.next_obs = None
@@ -69,24 +71,26 @@ class Resident:
             wanted["extras"] = {k: c for k, c in wanted["extras"].items() if k not in sums}
             return self._complete(batch, wanted, ids, last)
 
-        count = to_count("batch_size", batch_size)
-        batch: Transitions = self._in_step(count, draw)
+        shape = to_batch_shape("batch_size", batch_size)
+        batch: Transitions = self._in_step(shape, draw)
         batch.extras = {key: batch.extras[key] for key in self._copies["extras"]}
-        return batch
+        return in_shape(batch, shape)
 
-    def sample_windows(self, batch_size: int, length: int, fields: Any, **options: Any) -> Steps:
+    def sample_windows(
+        self, batch_size: BatchSize, length: int, fields: Any, **options: Any
+    ) -> Steps:
         def draw() -> Any:
             form = self._buffer.take([], fields).as_dict()
             wanted = {name: map_arrays(copy_for, form[name], every[name]) for name in every}
             scalars = [name for name in _SCALARS if form[name] is not None]
-            steps = self._buffer.sample_windows(count, length, fields=scalars, **options)
+            steps = self._buffer.sample_windows(batch_size, length, fields=scalars, **options)
             return self._complete(steps, wanted, steps.ids, steps.ids)
 
         def copy_for(array: Any, copy: Any) -> Any:
             return None if array is None else copy
 
-        count, every = to_count("batch_size", batch_size), self._copies
-        steps: Steps = self._in_step(count, draw)
+        shape, every = to_batch_shape("batch_size", batch_size), self._copies
+        steps: Steps = self._in_step(shape, draw)
         return steps
 
     def _complete(self, batch: Any, wanted: dict[str, Any], ids: Any, last_ids: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from ..._util.coerce import to_count, to_flag
+from ..._util.coerce import to_batch_shape, to_flag
+from ...batches import BatchSize
 from ...buffer import ReplayBuffer
 from ...protocol import Replay, check_replay
 from .mirror import ADVICE
@@ -58,18 +59,18 @@ class DeviceSampler:
         return 0 if self._resident is None else self._resident.mirror.nbytes
 
     def sample(
-        self, batch_size: int, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
+        self, batch_size: BatchSize, n_step: int = 1, gamma: float = 0.99, beta: float = 0.4
     ) -> TensorTransitions:
         """As `ReplayBuffer.sample`."""
         arguments = batch_size, n_step, gamma, beta
         if self._resident is not None:
             return cast("TensorTransitions", self._resident.sample(*arguments))
-        form = to_count("batch_size", batch_size)
+        form = to_batch_shape("batch_size", batch_size)
         return cast("TensorTransitions", self._stager.draw(form, self.buffer.sample, *arguments))
 
     def sample_windows(
         self,
-        batch_size: int,
+        batch_size: BatchSize,
         length: int,
         *,
         before: int = 0,
@@ -89,7 +90,7 @@ class DeviceSampler:
         return cast("TensorSteps", steps)
 
     def sample_sequences(
-        self, batch_size: int, length: int, pad: bool = False, beta: float = 0.4
+        self, batch_size: BatchSize, length: int, pad: bool = False, beta: float = 0.4
     ) -> TensorSequences:
         """As `ReplayBuffer.sample_sequences`. They are gathered on the host, even with a mirror."""
         batch = self.buffer.sample_sequences(batch_size, length, pad, beta)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -14,10 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..._options import spec
 from ..._util.apportion import apportion
+from ..._util.batching import batch_sizes
 from ..._util.coerce import to_count, to_flag, to_real, to_rewards, to_seed
 from ..._util.errors import NothingToDrawError
 from ..._util.interrupts import holding
-from ...batches import Transitions
+from ...batches import Transitions, WithGoals
 from ...buffer import Fields, ReplayBuffer
 from ...compose import epochs
 from ...compose.joined import Calls, Need, merge, total_stats
@@ -148,12 +150,17 @@ class ShardedBuffer(ShardedAdding):
         own = {shard: (method, *call) for shard, call in calls.items()}
         self._level_ceilings(self._cluster.call_living("change", own))
 
-    def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
+    def _draw(
+        self, method: str, shape: tuple[int, ...], need: Need, options: dict[str, Any]
+    ) -> Any:
+        if method == "goals" and len(shape) > 1:  # a shard picks its share of all that it draws
+            batches = [self._draw(method, (size,), need, options) for size in batch_sizes(shape)]
+            return WithGoals.concatenate(batches)
         # Two threads that sent a shard the same stream would get the same rows.
         with holding(self._drawing) if self._own_streams else contextlib.nullcontext():
             before = self._stream.bit_generator.state
             try:
-                return self._draw_by_mass(method, size, self._share_out(need), options)
+                return self._draw_by_mass(method, shape, self._share_out(need), options)
             except (TypeError, ValueError):  # a shard has refused the options
                 self._stream.bit_generator.state = before
                 raise
@@ -168,7 +175,7 @@ class ShardedBuffer(ShardedAdding):
         return dict.fromkeys(range(self.shards), need._replace(newest=None))
 
     def _draw_by_mass(
-        self, method: str, size: int, needs: dict[int, Need], options: dict[str, Any]
+        self, method: str, shape: tuple[int, ...], needs: dict[int, Need], options: dict[str, Any]
     ) -> Any:
         """Each row's shard is drawn by the shards' masses, and then the row within it."""
         beta = to_real("beta", options["beta"])
@@ -179,7 +186,7 @@ class ShardedBuffer(ShardedAdding):
             masses = np.array([mass for mass, _ in found.values()])
             if not masses.any():
                 raise _nothing_to_draw(sum(rows for _, rows in found.values()), needs[0])
-            shards = self._stream.choice(list(found), size, p=masses / masses.sum())
+            shards = self._stream.choice(list(found), math.prod(shape), p=masses / masses.sum())
             counts = enumerate(np.bincount(shards).tolist())
             wanted = {shard: count for shard, count in counts if count}
             calls = {}
@@ -192,7 +199,7 @@ class ShardedBuffer(ShardedAdding):
         self._own_streams |= {shard: part.stream for shard, part in parts.items() if part.stream}
         batch = merge([self._named(shard, part.batch) for shard, part in parts.items()], shards)
         drawn = merge([part.masses for part in parts.values()], shards)
-        batch.weight = importance_weights(drawn, beta)
+        batch.weight = importance_weights(drawn.reshape(shape), beta).ravel()
         return batch
 
     def ids(self) -> NDArray[np.int64]:

@@ -25,20 +25,23 @@ cdef struct Selector:
 
 
 cdef inline void weigh(const Selector* selector, const uint32_t* anchors, double beta, float* out,
-                       size_t count) noexcept nogil:
-    """(N P)^-beta over the batch's largest, in which N and the total mass cancel."""
+                       size_t count, size_t batch_size) noexcept nogil:
+    """(N P)^-beta over each batch's largest, in which N and the total mass cancel."""
     cdef const double* masses = selector.masses
-    cdef size_t index
-    cdef double ratio, least = INFINITY
+    cdef size_t index, start = 0
+    cdef double ratio, least
     if masses == NULL or beta == 0:
         for index in range(count):
             out[index] = 1
         return
-    for index in range(count):
-        least = min(least, masses[anchors[index]])
-    for index in range(count):
-        ratio = least / masses[anchors[index]]
-        out[index] = powf(ratio, beta) if ratio > FLT_MIN else <float>pow(ratio, beta)
+    while start < count:
+        least = INFINITY
+        for index in range(start, start + batch_size):
+            least = min(least, masses[anchors[index]])
+        for index in range(start, start + batch_size):
+            ratio = least / masses[anchors[index]]
+            out[index] = powf(ratio, beta) if ratio > FLT_MIN else <float>pow(ratio, beta)
+        start += batch_size
 
 
 cdef inline int64_t name_rows(const Ring* ring, const uint32_t* positions, int64_t* ids,

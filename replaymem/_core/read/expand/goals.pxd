@@ -13,7 +13,7 @@ cdef enum:
     FUTURE, FINAL, EPISODE
 
 cdef struct Goals:
-    size_t count
+    size_t count, batch_size
     double share
     int strategy
     Stream* stream
@@ -47,14 +47,21 @@ cdef inline void _expand_some_goals(const Ring* ring, const Goals* goals, size_t
         prefetch_row(ring, goals.positions[entry])
 
 
-cdef inline void expand_goals(const Ring* ring, const Goals* goals) noexcept nogil:
+cdef inline void _pick_in_batch(const Ring* ring, const Goals* goals, size_t start) noexcept nogil:
     """The number picked is the share, rounded at random, and every such subset is as likely."""
-    cdef size_t entry, start = 0, left = <size_t>(goals.share * goals.count)
-    left += next_fraction(goals.stream) < goals.share * goals.count - left
-    for entry in range(goals.count):
+    cdef size_t entry, stop = start + goals.batch_size
+    cdef size_t left = <size_t>(goals.share * goals.batch_size)
+    left += next_fraction(goals.stream) < goals.share * goals.batch_size - left
+    for entry in range(start, stop):
         prefetch(ring.index.places + goals.anchors[entry])
-        goals.picked[entry] = next_below(goals.stream, goals.count - entry) < left
+        goals.picked[entry] = next_below(goals.stream, stop - entry) < left
         left -= goals.picked[entry]
+
+
+cdef inline void expand_goals(const Ring* ring, const Goals* goals) noexcept nogil:
+    cdef size_t batch, start = 0
+    for batch in range(goals.count // goals.batch_size if goals.count else 0):
+        _pick_in_batch(ring, goals, batch * goals.batch_size)
     while start < goals.count:
         _expand_some_goals(ring, goals, start, min(start + TOGETHER, goals.count))
         start += TOGETHER
