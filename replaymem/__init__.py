@@ -6,6 +6,7 @@ from .batches import Batch, Locations, Sequences, Steps, Transitions
 from .buffer import ReplayBuffer
 from .compose.hindsight import hindsight
 from .compose.mixture import Mixture
+from .compose.rollout import Rollout
 from .fields import Field, History
 from .limit import RateLimit
 from .memory import ReplayMemory
@@ -26,6 +27,7 @@ __all__ = [
     "Replay",
     "ReplayBuffer",
     "ReplayMemory",
+    "Rollout",
     "RunningStats",
     "Segment",
     "Sequences",

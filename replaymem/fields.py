@@ -15,6 +15,12 @@ from ._util.coerce import brief, to_count, to_dtype, to_shape
 MAX_FRAME_STACK = 1024
 
 
+class _BFloat16(str):
+    """Stands in for the dtype that NumPy lacks."""
+
+    name, kind, itemsize = "bfloat16", "f", 2
+
+
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Field:
     """The shape and dtype of one array in a transition.
@@ -27,7 +33,8 @@ class Field:
         What batches come back as.
     store : dtype, optional
         A narrower dtype to keep the values in, such as float16 for float32 or uint8 for int64.
-        Floats are rounded to it, and a value that it cannot hold is refused.
+        Floats are rounded to it, and a value that it cannot hold is refused. A `DeviceBuffer` can
+        also keep float32 as ``"bfloat16"``.
 
     Examples
     --------
@@ -43,8 +50,13 @@ class Field:
         self, shape: int | Sequence[int], dtype: DTypeLike, store: DTypeLike | None = None
     ) -> None:
         wide = to_dtype("dtype", dtype)
-        narrow = wide if store is None else to_dtype("store", store)
-        if narrow != wide and not can_widen(narrow, wide):
+        if str(store).removeprefix("torch.") == "bfloat16":
+            narrow: Any = _BFloat16("bfloat16")
+            widens = wide == np.float32
+        else:
+            narrow = wide if store is None else to_dtype("store", store)
+            widens = narrow == wide or can_widen(narrow, wide)
+        if not widens:
             raise ValueError(
                 f"cannot store {wide} as {narrow}: store must be a narrower dtype that widens "
                 "exactly to an integer of 16 bits or more, float32 or float64"
@@ -52,7 +64,7 @@ class Field:
         vars(self).update(shape=to_shape("shape", shape), dtype=wide, store=narrow)
 
     def __repr__(self) -> str:
-        store = "" if self.store == self.dtype else f", store={self.store.name!r}"
+        store = "" if self.store.name == self.dtype.name else f", store={self.store.name!r}"
         return f"Field({self.shape}, {self.dtype.name!r}{store})"
 
 

@@ -220,6 +220,12 @@ class Hooks:
         Several batches come end to end.
         """
 
+    def _device(self) -> Any:
+        """Where its tensors lie, or None if it takes and gives NumPy arrays."""
+
+    def _tensors(self, name: str, value: Any, leading: tuple[int, ...]) -> Any:
+        """With a device: the argument of that name of `add_vector`, checked and on the device."""
+
     def _wait_to_draw(self, deadline: float) -> float | None:
         """Sleep once if a rate limit holds draws back, and otherwise return None.
 

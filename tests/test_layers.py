@@ -16,7 +16,8 @@ LAYERS = [
     ["_core.arrays", "_core.moments", "_core.returns", "_core.api", "_core.export"],
     ["_files", "fields", "limit", "threads"], ["_options", "formats"], ["blocks"], ["protocol"],
     ["checkpoint", "compose"], ["_buffer"], ["buffer"], ["memory", "mixture"],
-    ["datasets"], ["prefs", "stats", "training"], ["integrations"], ["compat", "cli"], ["__main__"],
+    ["datasets", "device"], ["prefs", "stats", "training"], ["integrations"],
+    ["compat", "cli"], ["__main__"],
 ]  # fmt: skip
 ENGINE = ("_core.values", "_core.store", "_core.read", "_core.api", "_core.export")
 HOST_BUFFER = ("_core", "_buffer", "buffer", "memory", "fields", "threads")  # one package, here

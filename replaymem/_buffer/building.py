@@ -53,6 +53,8 @@ def build(spec: Spec, layout: Layout, seed: np.random.SeedSequence, file: Any = 
 
 def _schema(name: str, fields: Any, depth: Any, axis: Any) -> Schema:
     if not isinstance(fields, dict | tuple):
+        if fields.store.name == "bfloat16":
+            raise ValueError(f"{name} is stored as bfloat16, which only a DeviceBuffer can do")
         column = Column(name, fields.shape, fields.dtype, fields.store, depth, axis == -1)
         return Schema(name, column)
     parts = {key: _schema(f"{name}[{key!r}]", fields[key], depth[key], axis[key]) for key in depth}

@@ -20,9 +20,10 @@ with needs("This integration", "torch"):
     import torch
     from torch.utils.data import IterableDataset, get_worker_info
 
+    from ..device.buffer import DeviceBuffer
     from ._device.sampler import DeviceSampler
 
-__all__ = ["DeviceSampler", "ReplayDataset", "preference_loss"]
+__all__ = ["DeviceBuffer", "DeviceSampler", "ReplayDataset", "preference_loss"]
 
 load_torch("ReplayDataset")
 

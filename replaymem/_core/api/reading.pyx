@@ -59,8 +59,8 @@ from ..._util.coerce import (
     to_walks,
 )
 from ..._util.errors import NothingToDrawError
+from ..._util.picking import pick
 from ...batches import Locations, Sequences, Steps, Transitions, WithGoals
-from ..values.picking import pick
 
 cnp.import_array()
 
