@@ -85,11 +85,12 @@ class Arrays(Generic[_Tensors]):
     """A dataclass of nested arrays, any of which may be None."""
 
     def _parts(self) -> tuple[Any, ...]:
-        return _getter_of(type(self))(self)
+        # Not by a cached getter, at which `torch.compile` warns.
+        return tuple([getattr(self, name) for name in self.__dataclass_fields__])
 
     def as_dict(self) -> dict[str, Any]:
         """The fields by name. The arrays are not copied."""
-        return dict(zip(names_of(type(self)), self._parts(), strict=True))
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def map(self: _Self, fn: Callable[[Any], Any]) -> _Self:
         """A batch of the same kind, with ``fn(array)`` in place of each array."""

@@ -81,7 +81,7 @@ def to_batch_shape(name: str, value: Any) -> tuple[int, ...]:
     if not 1 <= len(value) <= _MOST_BATCH_AXES:
         raise ValueError(f"{name} must have 1 to {_MOST_BATCH_AXES} lengths, got {brief(value)}")
     shape = tuple(to_count(f"each length of {name}", length) for length in value)
-    if math.prod(length or 1 for length in shape) > _MOST_ROWS:
+    if math.prod([length or 1 for length in shape]) > _MOST_ROWS:
         raise ValueError(f"{name} must be at most {_MOST_ROWS:,} rows in all, got {brief(shape)}")
     return shape
 

@@ -18,6 +18,16 @@ def pin(array: Any) -> Any:
     return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
 
 
+def to_host(array: Any) -> Any:
+    """As a NumPy array, if it is a tensor."""
+    return array.numpy(force=True) if _library_of(array) == "torch" else array
+
+
+def place(array: Any, device: Any) -> Any:
+    """As a tensor on a buffer's device, if it has one."""
+    return array if device is None else sys.modules["torch"].as_tensor(array, device=device)
+
+
 def to_jax(array: Any, device: Any) -> Any:
     """From a copy, since JAX may keep the memory and a caller may refill it."""
     jax = sys.modules["jax"]

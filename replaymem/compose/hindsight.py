@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._util.batching import batch_sizes, end_to_end, in_shape
 from .._util.coerce import brief, to_batch_shape, to_real, to_rewards, to_stored
 from .._util.nested import map_arrays
+from .._util.tensors import place, to_host
 from ..batches import BatchSize, Transitions, WithGoals
 from ..protocol import Replay, check_replay, hooks, pause
 
@@ -38,6 +39,7 @@ def hindsight(
 
     In those, the goal in `obs` and `next_obs` becomes ``next_obs[achieved]`` of another live step
     of the episode, and the reward and `terminated` are worked out anew. What is stored stays.
+    With a buffer on a device, the two functions get tensors.
 
     Parameters
     ----------
@@ -71,17 +73,19 @@ def hindsight(
     options = {"strategy": strategy, "share": share, "gamma": gamma, "beta": beta}
     shape = to_batch_shape("batch_size", batch_size)
     drawn = draw_goals(buffer, batch_size, achieved=achieved, **options)
+    device = hooks(buffer)._device()
     try:
         if len(rows := drawn.picked.nonzero()[0]):
             reached = _rows_of(rows, drawn.next_obs, achieved)
             old = None if terminated_fn is None else _rows_of(rows, drawn.obs, goal)
-            new = _give_goals(drawn, rows, goal, achieved)
+            new = _give_goals(drawn, rows, goal, achieved, device)
             if terminated_fn is not None:
                 at_old, at_new = (_check_flags(terminated_fn(reached, g), rows) for g in [old, new])
-                drawn.terminated[rows] = ends = at_new | (drawn.terminated[rows] & ~at_old)
-                drawn.discount[rows] = np.where(ends, 0, gamma)
-            rewards = reward_fn(reached, new)
-            drawn.reward[rows] = to_rewards("reward_fn's result", rewards, len(rows))
+                ends = at_new | (to_host(drawn.terminated[rows]) & ~at_old)
+                drawn.terminated[rows] = place(ends, device)
+                drawn.discount[rows] = place(np.where(ends, 0, gamma).astype(np.float32), device)
+            rewards = to_rewards("reward_fn's result", reward_fn(reached, new), len(rows))
+            drawn.reward[rows] = place(rewards, device)
     except BaseException:
         hooks(buffer)._uncount(drawn.ids)
         raise
@@ -104,7 +108,7 @@ def _find_goals(
     share, shape = to_real("share", share, 1), to_batch_shape("batch_size", size)
     with pause(buffer):
         batch = end_to_end(buffer.sample(size, **options), shape)
-        where = buffer.locate(batch.ids)
+        where = buffer.locate(batch.ids).map(to_host)
         earliest: Any = {"future": 0, "final": where.after, "episode": -where.before}[strategy]
         rows, _ = buffer.walk(batch.ids, np.random.randint(earliest, where.after + 1))
         reached = buffer.take(rows, [("next_obs", *achieved)]).next_obs
@@ -115,15 +119,19 @@ def _find_goals(
 
 
 def _rows_of(rows: NDArray[Any], nested: Any, path: tuple[Any, ...]) -> Any:
-    return map_arrays(lambda array: array.take(rows, axis=0), _at(nested, path))
+    def pick(array: Any) -> Any:
+        return array.take(rows, axis=0) if isinstance(array, np.ndarray) else array[rows]
+
+    return map_arrays(pick, _at(nested, path))
 
 
 def _give_goals(
-    drawn: Any, rows: NDArray[Any], goal: tuple[Any, ...], achieved: tuple[Any, ...]
+    drawn: Any, rows: NDArray[Any], goal: tuple[Any, ...], achieved: tuple[Any, ...], device: Any
 ) -> Any:
     def replace(in_obs: Any, in_next_obs: Any, new: Any) -> Any:
         if new.dtype != in_obs.dtype:
-            new = to_stored("what is achieved", new, new.shape, in_obs.dtype)
+            dtype = to_host(in_obs[:0]).dtype
+            new = place(to_stored("what is achieved", new, tuple(new.shape), dtype), device)
         in_obs[rows] = in_next_obs[rows] = new
         return new
 
@@ -155,7 +163,7 @@ def _check_keys(fields: Any, goal: tuple[Any, ...], achieved: tuple[Any, ...]) -
 
     def check_dtypes(to: Any, source: Any) -> None:
         both_floats = to.dtype.kind == source.dtype.kind == "f"
-        if not (both_floats or np.can_cast(source.store, to.dtype)):
+        if not (both_floats or (source.store.kind != "f" and np.can_cast(source.store, to.dtype))):
             raise ValueError(
                 f"the goal is {to.dtype}, which cannot hold the {source.dtype} achieved"
             )

@@ -7,9 +7,9 @@ how to share a draw out among them.
 from __future__ import annotations
 
 import dataclasses
-import reprlib
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._util.batching import Arrays, in_shape
 from .._util.coerce import (
-    brief,
     to_batch_shape,
     to_count,
     to_flag,
@@ -27,7 +26,8 @@ from .._util.coerce import (
     to_stored,
     to_walks,
 )
-from .._util.nested import map_arrays, tuple_like
+from .._util.nested import map_arrays, match_fields
+from .._util.tensors import place
 from ..batches import BatchSize, Locations, Sequences, Steps, Transitions
 from ..fields import Field
 from ..protocol import Hooks, Ids, Replay
@@ -170,7 +170,8 @@ class Joined(Hooks, Replay):
         """As `ReplayBuffer.take`."""
         steps: Steps = self._read("take", to_indexes("ids", ids), {}, fields=_listed(fields))
         if mask is not None:
-            steps.mask = to_stored("mask", mask, steps.ids.shape, np.dtype(bool))
+            flags = to_stored("mask", mask, tuple(steps.ids.shape), np.dtype(bool))
+            steps.mask = place(flags, self._device())
         return steps
 
     def locate(self, ids: ArrayLike) -> Locations:
@@ -200,9 +201,10 @@ class Joined(Hooks, Replay):
     ) -> int:
         """As `ReplayBuffer.update`."""
         named = to_indexes("ids", ids)
+        fields, convert = self.fields | {"reward": _REWARD}, partial(_to_array, named.shape)
         values = {
-            "reward": None if reward is None else _arrays("reward", _REWARD, reward, named.shape),
-            "extras": _arrays("extras", self.fields["extras"], extras, named.shape),
+            name: None if value is None else match_fields(name, fields[name], value, convert, True)
+            for name, value in [("reward", reward), ("extras", extras)]
         }
         self._rehearse(named, **values)
         return sum(self._ask("update", self._split(named, values)).values())
@@ -235,12 +237,17 @@ def draw(member: Replay, method: str, size: int, options: dict[str, Any]) -> Any
 
 def renumbered(reply: Any, stride: int, first: int) -> Any:
     """What a read or a draw gave, with ``id * stride + first`` in place of each id."""
+
+    def renumber(ids: Any) -> Any:
+        ids = ids * stride + first
+        return ids if isinstance(ids, np.ndarray | np.generic) else ids.clamp(min=-1)  # no row
+
     if isinstance(reply, tuple):  # a walk
-        return reply[0] * stride + first, reply[1]
+        return renumber(reply[0]), reply[1]
     if isinstance(reply, Locations):
-        reply.episode = reply.episode * stride + first
+        reply.episode = renumber(reply.episode)
     elif isinstance(reply, Arrays):
-        reply.ids = reply.ids * stride + first  # type: ignore[attr-defined]
+        reply.ids = renumber(reply.ids)  # type: ignore[attr-defined]
     return reply
 
 
@@ -263,7 +270,9 @@ def merge(replies: list[Any], members: NDArray[Any]) -> Any:
     def in_order(*parts: Any) -> Any:
         if parts[0] is None:
             return None
-        out, start = np.empty((len(places), *parts[0].shape[1:]), parts[0].dtype), 0
+        shape, start = (len(places), *parts[0].shape[1:]), 0
+        is_numpy = isinstance(parts[0], np.ndarray)
+        out = np.empty(shape, parts[0].dtype) if is_numpy else parts[0].new_empty(shape)
         for part in parts:
             out[places[start : start + len(part)]] = part
             start += len(part)
@@ -279,28 +288,10 @@ def _listed(fields: Any) -> Any:
     return list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else fields
 
 
-def _arrays(name: str, fields: Any, value: Any, leading: tuple[int, ...]) -> Any:
-    """Some of the fields' values as arrays, in plain dicts and tuples."""
-    if isinstance(fields, Field):
-        shape = (*leading, *fields.shape)
-        if fields.dtype.kind in "iu":  # NumPy alone would round some lists of large ones
-            return to_stored(name, value, shape, fields.dtype)
-        if (array := to_numbers(name, value)).shape != shape:
-            raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
-        return array
-    if isinstance(fields, dict) and isinstance(value, Mapping):
-        value = dict(value)  # by its keys: a TensorDict iterates over its rows
-        if unknown := [key for key in value if key not in fields]:
-            known = brief(list(fields))
-            raise ValueError(f"{name} has the unknown key {brief(unknown[0])}; expected {known}")
-        return {key: _arrays(f"{name}[{key!r}]", fields[key], value[key], leading) for key in value}
-    if isinstance(fields, tuple) and isinstance(value, tuple | list) and len(value) == len(fields):
-        parts = (
-            None if part is None else _arrays(f"{name}[{index}]", fields[index], part, leading)
-            for index, part in enumerate(value)
-        )
-        return tuple_like(value, parts)
-    if value is None and name == "extras":
-        return None
-    form = f"a tuple of {len(fields)}" if isinstance(fields, tuple) else "a dict"
-    raise ValueError(f"{name} must be {form}, got {reprlib.repr(value)}")
+def _to_array(leading: tuple[int, ...], name: str, field: Field, value: Any) -> Any:
+    shape = (*leading, *field.shape)
+    if field.dtype.kind in "iu":  # NumPy alone would round some lists of large ones
+        return to_stored(name, value, shape, field.dtype)
+    if (array := to_numbers(name, value)).shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
+    return array

@@ -16,6 +16,7 @@ from .._util.batching import batch_sizes
 from .._util.coerce import brief, to_finite, to_indexes, to_seed
 from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays
+from .._util.tensors import join, to_host
 from ..protocol import Hooks, Ids, Replay, check_replay, hooks, pause
 from .joined import Calls, Joined, Need, draw, total_stats
 
@@ -28,7 +29,7 @@ class Mixture(Joined):
 
     The counts follow the shares, and the rows lie in the members' order. Fractions of a row carry
     over to later batches. An empty member's share goes to the others. Weights are each member's
-    own. Add to the members themselves.
+    own. Add to the members themselves. A mixture of `DeviceBuffer`s gives tensors.
 
     A mixture has ids of its own, which its methods take. `update_priorities` skips the members that
     have no priorities.
@@ -105,7 +106,9 @@ class Mixture(Joined):
 
     def ids(self) -> NDArray[np.int64]:
         """The live ids: each member's in turn."""
-        return np.concatenate([of.ids() * self._count + n for n, of in enumerate(self._buffers)])
+        parts = [of.ids() * self._count + n for n, of in enumerate(self._buffers)]
+        ids: NDArray[np.int64] = join("ids", parts)
+        return ids
 
     def stats(self) -> dict[str, Any]:
         """As `ReplayBuffer.stats`, over all members, of the counts that every one keeps."""
@@ -130,6 +133,9 @@ class Mixture(Joined):
         if named.min(initial=0) < 0:
             raise ValueError(f"ids holds {named.min()}, which was never issued")
         return named % self._count, named // self._count
+
+    def _device(self) -> Any:
+        return hooks(self._buffers[0])._device()
 
     def _ask(self, method: str, calls: Calls) -> dict[int, Any]:
         replies = {}
@@ -194,7 +200,7 @@ class Mixture(Joined):
 
     def _uncount(self, ids: Ids) -> None:
         draws = ids if ids.ndim == 1 else ids[:, 0]  # a window counts once
-        for number, (own, _) in self._split(draws, {}).items():
+        for number, (own, _) in self._split(to_host(draws), {}).items():
             hooks(self._buffers[number])._uncount(own)
 
     def _prioritize(self, method: str, calls: Calls) -> None:
@@ -233,6 +239,11 @@ def _check_alike(buffers: tuple[Replay, ...]) -> None:
         check_replay("each of buffers", buffer)
         shapes = map_arrays(lambda field: f"{field.dtype}{list(field.shape)}", buffer.fields)
         forms.append(shapes | {"summed": sorted(buffer.summed)})
+    if len(places := {str(hooks(of)._device() or "the host") for of in buffers}) > 1:
+        raise ValueError(
+            f"the members must lie in one place, but they are on {' and '.join(sorted(places))}; "
+            "DeviceBuffer.from_buffer copies a host buffer to a device"
+        )
     for number, form in enumerate(forms):
         for name, first in forms[0].items():
             if form[name] != first:

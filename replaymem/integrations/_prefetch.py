@@ -16,7 +16,7 @@ from .._util.coerce import to_batch_shape, to_count, to_flag
 from .._util.pytrees import load_torch
 from .._util.waiting import while_waiting
 from ..batches import BatchSize
-from ..protocol import Replay
+from ..protocol import Replay, hooks
 
 
 def prefetch(
@@ -32,7 +32,8 @@ def prefetch(
     """Iterate over batches that a thread draws while the caller works on earlier ones.
 
     The thread starts with the first batch, and stops when the iterator is closed or dropped.
-    An error in drawing a batch is raised in that batch's place.
+    An error in drawing a batch is raised in that batch's place. A buffer on a device needs no
+    thread, and gets none.
 
     Parameters
     ----------
@@ -63,6 +64,10 @@ def prefetch(
 
     total = None if count is None else to_count("count", count)
     ahead = to_count("ahead", ahead, 1, 1024)
+    if (own := hooks(buffer)._device()) is not None:
+        # The device already works ahead, and a thread could come between a compiled add's writes.
+        turns = itertools.islice(itertools.count(), total)
+        return (sample(batch_size, **options).torch(device or own) for _ in turns)
     if device is None:
         return _in_background(lambda: sample(batch_size, **options), total, ahead)
     device = this_threads(device)

@@ -59,6 +59,8 @@ class ReplayDataset(IterableDataset):
         count, worker = self.count, get_worker_info()
         if worker is None:
             return prefetch(self.buffer, self.batch_size, count=count, **self._options)
+        if hooks(self.buffer)._device() is not None:
+            raise ValueError("a worker cannot follow a buffer on a device; use num_workers=0")
         if any(map(_has_private_limit, _parts(self.buffer))):
             raise ValueError(
                 "a worker's copy of a buffer can never keep to its rate limit; build the buffer "

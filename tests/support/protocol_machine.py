@@ -38,6 +38,7 @@ class Subject(NamedTuple):
     replay: Any
     lanes: list[Lane]
     is_mixed: bool = False  # each ring then has its own share, weights and largest priority
+    on_device: bool = False  # each lane then has CAPACITY rows, and priorities are float32
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,7 +73,7 @@ def each_batch(batches, shape):
 class ProtocolMachine(RuleBasedStateMachine):
     def __init__(self, subject):
         super().__init__()
-        self.replay, self.lanes, self.is_mixed = subject
+        self.replay, self.lanes, self.is_mixed, self.on_device = subject
         self.issued, self.live, self.largest = [], [], {}
         self.replay.seed(0)
 
@@ -112,7 +113,8 @@ class ProtocolMachine(RuleBasedStateMachine):
             row.episode = last.episode if goes_on else row.id
             self.issued.append(row)
             self.live.append(row)
-            for evicted in [r for r in self.live if r.lane.ring == lane.ring][:-CAPACITY]:
+            ring = [r for r in self.live if r.lane.ring == lane.ring]
+            for evicted in (self.line(row, across=True) if self.on_device else ring)[:-CAPACITY]:
                 self.live.remove(evicted)
 
     @invariant()
@@ -299,6 +301,7 @@ class ProtocolMachine(RuleBasedStateMachine):
     @rule(numbers=picks)
     def update_priorities(self, numbers):
         (rows, ids), values = self.picked(numbers, self.issued), np.add(numbers, 0.3)
+        values = values.astype(np.float32) if self.on_device else values
         if self.replay.alpha is None:
             with pytest.raises(ValueError, match=r"priorities|alpha"):
                 self.replay.update_priorities(ids, values)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-import torch
-
 from ..._util.coerce import to_batch_shape, to_flag
 from ...batches import BatchSize
 from ...buffer import ReplayBuffer
-from ...protocol import Replay, check_replay
+from ...device.inputs import to_device
+from ...protocol import Replay, check_replay, hooks
 from .mirror import ADVICE
 from .resident import Resident
 from .staged import Stager
@@ -42,11 +41,9 @@ class DeviceSampler:
 
     def __init__(self, buffer: Replay, device: Any, *, resident: bool = False) -> None:
         check_replay("buffer", buffer)
-        try:
-            self.device = torch.empty(0, device=device).device  # which also says which GPU it is
-        except (AssertionError, RuntimeError) as error:
-            raise ValueError(f"cannot use the device {device!r}: {error}") from error
-        self.buffer, self._resident = buffer, None
+        if (own := hooks(buffer)._device()) is not None:
+            raise ValueError(f"this buffer's own batches are on {own} already; draw from it")
+        self.buffer, self.device, self._resident = buffer, to_device(device), None
         self._stager = Stager(self.device)
         if to_flag("resident", resident):
             if not isinstance(buffer, ReplayBuffer):

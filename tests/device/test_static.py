@@ -1,0 +1,124 @@
+"""Adding, drawing and setting priorities read nothing back, so they compile and can be captured."""
+
+import contextlib
+
+import pytest
+
+from replaymem import Field, History, Rollout
+from replaymem._util.nested import leaves, map_arrays
+
+ENVS = 4
+OBS = {"plain": Field((3,), "float32", store="float16"), "history": Field((6,), "float32")}
+ACTION, EXTRAS = Field((2,), "float32", store="bfloat16"), {"cost": Field((), "float32")}
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch.*", "ignore:.*DeviceBuf")
+
+
+def make_loop(torch, kind, device, alpha, has_finals=True):
+    """A buffer, and a function that adds a step, draws in every static way and sets priorities."""
+    options = {"frame_stack": {"history": History(2, [2, 1])}, "summed": ["cost"], "seed": 0}
+    buffer = kind(
+        6 * ENVS, OBS, ACTION, EXTRAS, num_envs=ENVS, device=device, alpha=alpha, **options
+    )
+    first = {key: torch.zeros(ENVS, *field.shape, device=device) for key, field in OBS.items()}
+    rollout = Rollout(buffer, first)
+
+    def loop(action, reward, obs, terminated, truncated, final_obs, cost, beta):
+        finals = final_obs if has_finals else None
+        rollout.step(action, reward, obs, terminated, truncated, finals, {"cost": cost})
+        batch = buffer.sample((2, 8), n_step=3, gamma=0.5, beta=beta)
+        if alpha is not None:
+            buffer.update_priorities(batch.ids, batch.reward.abs())
+        return batch.as_dict(), buffer.sample_windows(4, 3, before=1, pad=True).as_dict()
+
+    return buffer, loop
+
+
+def random_steps(torch, device, count):
+    generator = torch.Generator().manual_seed(0)
+
+    def some(*shape):  # of so few values that some histories are shifts
+        return (torch.rand(ENVS, *shape, generator=generator) < 0.2).float() * 1.3
+
+    for step in range(count):
+        obs, finals = ({key: some(*field.shape) for key, field in OBS.items()} for _ in range(2))
+        obs["plain"][step % ENVS] *= 1e6 if step % 5 == 4 else 1  # which overflows
+        values = some(2), some() + 1, obs, some() > 0, some() > 0, finals, some()
+        yield map_arrays(lambda tensor: tensor.to(device), (*values, torch.tensor(step / count)))
+
+
+def assert_agree(torch, loop, plain_loop, device):
+    for step in random_steps(torch, device, 25):
+        torch.testing.assert_close(loop(*step), plain_loop(*step), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("alpha", [None, 0.6])
+@pytest.mark.parametrize("tensors", ["meta", "fake"])
+def test_they_need_no_values(extra, torch, kind, alpha, tensors):
+    mode = extra("torch._subclasses.fake_tensor").FakeTensorMode(allow_non_fake_inputs=True)
+    device = "meta" if tensors == "meta" else "cpu"
+    (step,) = random_steps(torch, device, 1)
+    with mode if tensors == "fake" else contextlib.nullcontext():
+        buffer, loop = make_loop(torch, kind, device, alpha)
+        batch, _ = loop(*step)
+        envs = torch.arange(ENVS, device=device)
+        buffer.add_vector(step[2], *step[:2], *step[2:5], envs, {"cost": step[6]})
+        buffer.end_episode(step[3])
+        rows, _ = buffer.walk(batch["ids"], envs[:1], check=False)
+        assert buffer.take(rows).obs["history"].shape == batch["obs"]["history"].shape == (2, 8, 6)
+        with pytest.raises(RuntimeError, match="must wait for the device"):
+            buffer.sample_windows(4, 3)
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        batch["ids"].sum().item()
+
+
+@pytest.mark.parametrize(
+    ("backend", "alpha", "has_finals"),
+    [
+        ("eager", None, False),
+        ("aot_eager", 0.6, True),
+        pytest.param("inductor", None, False, marks=pytest.mark.slow),
+        pytest.param("inductor", 0.6, True, marks=pytest.mark.slow),
+    ],
+)
+def test_they_compile_whole_and_once(torch, kind, device, backend, alpha, has_finals):
+    torch.compiler.reset()
+    (ours, loop), (plain, plain_loop) = (
+        make_loop(torch, kind, device, alpha, has_finals) for _ in range(2)
+    )
+    compiled = torch.compile(loop, fullgraph=True, backend=backend)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_agree(torch, compiled, plain_loop, device)
+    assert ours.stats() == plain.stats()
+    assert min(ours.stats()[name] for name in ["left_out", "evicted_early"]) > 0
+
+
+def replayed(torch, loop, device):
+    """`loop` as a recording of its operations on fixed tensors, which runs none of its Python."""
+    (inputs,) = random_steps(torch, device, 1)
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = loop(*inputs)
+
+    def replay(*step):
+        for fixed, new in zip(leaves(inputs), leaves(step), strict=True):
+            fixed.copy_(new)
+        graph.replay()
+        return outputs
+
+    if device == "cuda":
+        return replay
+    return torch.fx.experimental.proxy_tensor.make_fx(loop)(*inputs)
+
+
+@pytest.mark.parametrize("alpha", [None, 0.6])
+def test_a_replayed_graph_follows_the_growing_buffer(extra, torch, kind, device, alpha):
+    extra("torch.fx.experimental.proxy_tensor")
+    (ours, loop), (plain, plain_loop) = (make_loop(torch, kind, device, alpha) for _ in range(2))
+    (first,) = random_steps(torch, device, 1)
+    loop(*first), plain_loop(*first)
+    replay = replayed(torch, loop, device)
+    if device == "cpu":  # where recording also runs it
+        plain_loop(*first)
+    assert_agree(torch, replay, plain_loop, device)
+    assert ours.stats() == plain.stats()
