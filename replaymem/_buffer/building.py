@@ -12,6 +12,8 @@ from .._core.values.columns import Column, Schema
 from .._options import description
 from .._options.spec import Spec
 from .._util.nested import tuple_like
+from ..fields import History
+from .fitting import warn_unless_histories_shift
 
 _ROOTS = ("obs", "action", "extras")
 
@@ -48,6 +50,7 @@ def lay_out(
 def build(spec: Spec, layout: Layout, seed: np.random.SeedSequence, file: Any = None) -> Engine:
     engine = Engine(layout, seed, spec["alpha"], file, spec["limit"])
     engine.description = spec["fields"]
+    engine.check_stacks = warn_unless_histories_shift
     return engine
 
 
@@ -55,7 +58,8 @@ def _schema(name: str, fields: Any, depth: Any, axis: Any) -> Schema:
     if not isinstance(fields, dict | tuple):
         if fields.store.name == "bfloat16":
             raise ValueError(f"{name} is stored as bfloat16, which only a DeviceBuffer can do")
-        column = Column(name, fields.shape, fields.dtype, fields.store, depth, axis == -1)
+        depth, terms = (depth.length, depth.terms) if isinstance(depth, History) else (depth, None)
+        column = Column(name, fields.shape, fields.dtype, fields.store, depth, axis == -1, terms)
         return Schema(name, column)
     parts = {key: _schema(f"{name}[{key!r}]", fields[key], depth[key], axis[key]) for key in depth}
     return Schema(name, parts if isinstance(fields, dict) else tuple_like(fields, parts.values()))

@@ -73,7 +73,7 @@ def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray ou
     if rows.max() >= len(source):
         raise IndexError(f"index {rows.max()} is out of range for {len(source)} rows")
     cdef size_t size = source.nbytes // len(source)
-    cdef Format format = Format(1, size, size, size, 0, NULL)
+    cdef Format format = Format(1, size, size, size, 0, NULL, NULL)
     cdef Gather gather = Gather.create(len(rows), 1)
     gather.add(&format, data(source), size, <const uint32_t*>data(rows), 1, data(out))
     with nogil:

@@ -31,8 +31,11 @@ class Format(NamedTuple):
             )
 
 
-CHECKPOINT = Format("replaymem.checkpoint", "checkpoint", 2)
-DIRECTORY = Format("replaymem ring", "directory", 2)
+HISTORY_TERMS = "history_terms"
+_BUFFER_FEATURES = frozenset([HISTORY_TERMS])
+
+CHECKPOINT = Format("replaymem.checkpoint", "checkpoint", 2, _BUFFER_FEATURES)
+DIRECTORY = Format("replaymem ring", "directory", 2, _BUFFER_FEATURES)
 MEMORY_PICKLE = Format("replaymem.memory", "pickled ReplayMemory", 2)
 PREFERENCES = Format("replaymem.prefs", "preference database", 1)
 STATISTICS = Format("replaymem.stats", "statistics file", 1)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .._files.versions import HISTORY_TERMS
 from .._util.coerce import to_count, to_flag, to_real
 from ..limit import RateLimit
 from . import description
@@ -122,6 +123,12 @@ def arguments(spec: Spec) -> dict[str, Any]:
         **{name: description.unpack(spec["fields"][name])[0] for name in ["action", "extras"]},
         **{name: spec[name] for name in ["capacity", "num_envs", "alpha"]},
     }
+
+
+def to_manifest(spec: Spec) -> dict[str, Any]:
+    """With what it `needs`, if an older release would misread it."""
+    has_terms = any("terms" in leaf for _, leaf in description.leaves("obs", spec["fields"]["obs"]))
+    return spec | ({"needs": [HISTORY_TERMS]} if has_terms else {})
 
 
 def from_manifest(manifest: dict[str, Any]) -> tuple[Spec, np.random.SeedSequence]:

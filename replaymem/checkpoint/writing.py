@@ -10,6 +10,7 @@ import numpy as np
 from .._files.archive import Form
 from .._files.versions import CHECKPOINT
 from .._options.description import frame_shape
+from .._options.spec import to_manifest
 from ..blocks import Export
 from .members import EPISODES, leaves, row_forms
 from .scattering import ScatteringWriter
@@ -19,7 +20,8 @@ def write(file: BinaryIO, export: Export, report: Callable[[], object] = tuple) 
     """`report` is called as the work goes on, and stops it by raising."""
     writer = ScatteringWriter(file, CHECKPOINT)
     writer.add_together(_forms(export), ((report(), block)[1] for block in export.added))
-    writer.finish(export.spec | {"counters": export.counters, "random_state": export.random_state})
+    state = {"counters": export.counters, "random_state": export.random_state}
+    writer.finish(to_manifest(export.spec) | state)
 
 
 def _forms(export: Export) -> dict[str, Form]:

@@ -214,6 +214,8 @@ def _describe_field(leaf: dict[str, Any]) -> str:
     text = f"{leaf['dtype']} {tuple(leaf['shape'])}"
     if leaf["store"] != leaf["dtype"]:
         text += f", stored as {leaf['store']}"
-    if leaf["frame_stack"] > 1:
+    if "terms" in leaf:
+        text += f", a history of {leaf['frame_stack']} steps of the terms {leaf['terms']}"
+    elif leaf["frame_stack"] > 1:
         text += f", {leaf['frame_stack']} frames on axis {leaf['stack_axis']}"
     return text

@@ -17,7 +17,7 @@ from .._os import limits
 from .._util.coerce import to_count, to_flag, to_real
 from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
-from ..fields import Field
+from ..fields import Field, History
 from .endings import INFER, with_terminals_settled, with_time_limit
 from .readers.columns import nest
 from .steps import Repairs, blocks, find_ends, flag_blocks, read_as, read_states
@@ -69,6 +69,7 @@ class Job:
 
 def _frame_bytes(field: Field, depth: Any) -> int:
     """A `depth` that is no number is the buffer's to refuse."""
+    depth = depth.length if isinstance(depth, History) else depth
     frames = max(int(depth), 1) if isinstance(depth, int | np.integer) else 1
     return field.store.itemsize * math.prod(field.shape) // frames
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from replaymem import Field, ReplayBuffer
+from replaymem import Field, History, ReplayBuffer
 from replaymem._core.store.layout import OLDEST_AGE
 from replaymem._options import spec
 from replaymem.blocks import spec_of
@@ -34,9 +34,16 @@ class Key:
 
     def __init__(self, frame_shape, dtypes, depth, axis):
         self.frame_shape, self.depth, self.axis = frame_shape, depth, axis
+        self.frame_stack = depth
         shape = list(frame_shape)
         shape[axis] *= depth
         self.field = Field(shape, *dtypes)
+
+    def join(self, frames):
+        return np.concatenate(frames, self.axis)
+
+    def split(self, obs):
+        return np.split(obs, self.depth, self.axis)
 
     def frame(self, rng):
         values = rng.integers(0, 2 if self.field.store.kind == "b" else 256, self.frame_shape)
@@ -50,14 +57,29 @@ class Key:
         frame = self.frame(rng)
         pads = {"zeros": np.zeros_like, "repeat": np.copy, "any": lambda _: self.frame(rng)}
         frames = [pads[padding](frame) for _ in range(self.depth - 1)]
-        return np.concatenate([*frames, frame], self.axis)
+        return self.join([*frames, frame])
 
     def shifted(self, obs, rng):
-        frames = np.split(obs, self.depth, self.axis)
+        frames = self.split(obs)
         frame = self.frame(rng)
         if frame.size > 50 and rng.random() < 0.9:  # so that it is stored as a delta, of any size
             frame = np.where(rng.random(frame.shape) < rng.random() ** 4, frame, frames[-1])
-        return np.concatenate([*frames[1:], frame], self.axis)
+        return self.join([*frames[1:], frame])
+
+
+class HistoryKey(Key):
+    """A flat vector that lies term by term."""
+
+    def __init__(self, terms, dtypes, depth):
+        super().__init__((sum(terms),), dtypes, depth, 0)
+        self.frame_stack, self.ends = History(depth, terms), np.cumsum(terms)[:-1]
+
+    def join(self, frames):
+        return np.concatenate([term.ravel() for term in np.split(np.array(frames), self.ends, 1)])
+
+    def split(self, obs):
+        terms = np.split(obs, self.ends * self.depth)
+        return list(np.hstack([term.reshape(self.depth, -1) for term in terms]))
 
 
 keys = st.builds(
@@ -67,6 +89,13 @@ keys = st.builds(
     st.sampled_from([1, 1, 2, 3, 4]),
     st.sampled_from([0, -1]),
 )
+histories = st.builds(
+    HistoryKey,
+    st.sampled_from([[2, 1], [1, 1, 1], [3, 9, 5, 70], [7]]),
+    st.sampled_from(DTYPES),
+    st.sampled_from([1, 2, 3, 5]),
+)
+keys = st.sampled_from([keys] * 3 + [histories]).flatmap(lambda kind: kind)
 nested_keys = st.one_of(
     keys,
     st.fixed_dictionaries({"a": keys, "b": keys}),
@@ -148,7 +177,7 @@ class BufferMachine(EpisodeRules):
             capacity,
             **fields,
             num_envs=num_envs,
-            frame_stack=option_by_key(keys, "depth"),
+            frame_stack=option_by_key(keys, "frame_stack"),
             stack_axis=option_by_key(keys, "axis"),
             alpha=alpha,
             seed=seed,
@@ -495,8 +524,7 @@ class BufferMachine(EpisodeRules):
             expected = starts * key.depth
             for step in steps:
                 old, new = (
-                    tuple(np.split(leaves(obs)[index], key.depth, key.axis))
-                    for obs in (step.obs, step.next_obs)
+                    tuple(key.split(leaves(obs)[index])) for obs in (step.obs, step.next_obs)
                 )
                 expected += 1 if as_bytes(old[1:]) == as_bytes(new[:-1]) else key.depth
             used = self.buffer._engine.usage()[1]
@@ -508,13 +536,16 @@ TestBufferMachine = pytest.mark.hypothesis(BufferMachine.TestCase)
 
 
 @pytest.mark.parametrize(
-    ("dtypes", "depth", "axis"), list(itertools.product(DTYPES, [1, 2, 3, 4], [0, -1]))
+    ("dtypes", "depth", "axis"), list(itertools.product(DTYPES, [1, 2, 3, 4], [0, -1, "terms"]))
 )
 def test_every_dtype_with_every_stacking(dtypes, depth, axis):
     """The machine's pairs of options are random; these must all be met."""
     for frame_shape, compress in [((6, 1), False), ((2, 37, 3), False), ((3, 37, 3), True)]:
         machine = BufferMachine()
-        key = Key(frame_shape, dtypes, depth, axis)
+        if axis == "terms":
+            key = HistoryKey([*frame_shape, 17, 9, 5], dtypes, depth)
+        else:
+            key = Key(frame_shape, dtypes, depth, axis)
         machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", 0, compress, "private", set())
         for turn in range(4):
             machine.add_while_the_others_stall(turn, [{}, {"jump": True}, {}, {}])

@@ -14,6 +14,7 @@ from examples import actor_learner
 from replaymem import Field, Mixture, RateLimit, ReplayBuffer, hindsight
 from replaymem.integrations.ray import ShardedBuffer
 
+from ..buffer.test_history import EPISODE, NINE, TERMS, one_episode
 from ..support.buffer_model import as_bytes
 from ..support.helpers import assert_frequencies, pairs, walk
 from ..support.protocol_machine import (
@@ -220,6 +221,16 @@ def test_the_largest_priority_outlasts_a_checkpoint_in_every_shard(buffer, tmp_p
     buffer.save(tmp_path / "saved")
     with ShardedBuffer.load(tmp_path / "saved") as loaded:
         assert loaded.priorities(loaded.extend([8], [0], [0], [9], [0], env=1)).tolist() == [7]
+
+
+def test_a_history_is_stored_once_in_every_shard(tmp_path):
+    with ShardedBuffer(18, NINE, Field((), "int64"), frame_stack=TERMS) as buffer:
+        for _ in range(2):
+            buffer.add_episode(EPISODE, range(4), range(4))
+        buffer.save(tmp_path)
+    with ShardedBuffer.load(tmp_path) as loaded:
+        assert loaded.get(loaded.ids()).next_obs.tolist() == EPISODE[1:] * 2
+        assert loaded.nbytes == 2 * one_episode().nbytes
 
 
 def test_format_1_opens(data):

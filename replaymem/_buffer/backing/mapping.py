@@ -16,7 +16,9 @@ def start(
 ) -> Engine:
     """`token` tells this buffer from any that is later put in its place."""
     state = {"entropy": seed.entropy, "spawn_key": list(seed.spawn_key)}
-    manifest = options | layout.describe() | {"random_state": state, "token": token}
+    manifest = (
+        spec.to_manifest(options) | layout.describe() | {"random_state": state, "token": token}
+    )
     file.write_preface(manifest, layout.placement.first_extent)
     return building.build(options, layout, seed, file)
 

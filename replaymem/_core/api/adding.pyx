@@ -49,6 +49,9 @@ cnp.import_array()
 cdef Column GOES_ON_FLAG = Column("goes_on", (), bool)
 cdef object ZERO = 0
 
+cdef enum:
+    TRIAL_ROWS = 1000  # by which stacks are judged
+
 cdef struct Addition:
     const uint8_t* terminated
     const uint8_t* truncated
@@ -178,6 +181,9 @@ cdef inline int _check_writable(Engine engine) except -1:
     if engine.ring.env_count == 0:
         raise ValueError("this buffer belongs to a ReplayMemory, and only the memory's "
                          "add_episode can change which rows it holds")
+    if engine.check_stacks is not None and engine.ring.header.head >= TRIAL_ROWS:
+        check, engine.check_stacks = engine.check_stacks, None
+        check(engine)
     return 0
 
 

@@ -27,6 +27,10 @@ cdef extern from "interleave.h" nogil:
     void rm_interleave(char* stack, const char* frames, const uint32_t* slots,
                        const uint32_t* upcoming, size_t depth, size_t unit, size_t groups)
 
+cdef extern from "terms.h" nogil:
+    void rm_join_terms(char* history, const char* frames, const uint32_t* slots,
+                       const uint32_t* upcoming, size_t depth, size_t size, const size_t* terms)
+
 cdef extern from "pool.h" nogil:
     int RM_MAX_HELPERS
     void rm_pool_init()
@@ -118,8 +122,12 @@ cdef inline void _copy_interleaved(const Copy* copy, size_t start, size_t stop,
         # Joined at the far end of its output, a stack can be widened in place.
         narrow = out + format.depth * (format.wide_size - format.size)
         ahead = frame + format.depth if frame + format.depth < end else frame
-        rm_interleave(narrow, copy.source, copy.index + frame, copy.index + ahead, format.depth,
-                      format.unit, format.size // format.unit)
+        if format.terms == NULL:
+            rm_interleave(narrow, copy.source, copy.index + frame, copy.index + ahead, format.depth,
+                          format.unit, format.size // format.unit)
+        else:
+            rm_join_terms(narrow, copy.source, copy.index + frame, copy.index + ahead, format.depth,
+                          format.size, format.terms)
         if format.widen != NULL:
             format.widen(out, narrow, format.depth * format.items)
         frame += format.depth

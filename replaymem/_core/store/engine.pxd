@@ -27,6 +27,7 @@ cdef class Engine:
     cdef tuple summed  # the indexes of the `row_columns` that n-step windows sum
     cdef public dict description  # of the fields, as the buffer's files give them
     cdef public object original  # None unless this is a private copy of a ring that others use
+    cdef public object check_stacks  # None, or what an add calls when there are rows to judge by
     cdef public bint repairs  # only tests turn this off
     cdef object _seed  # the SeedSequence that the streams of children branch from
     cdef size_t _forks  # how many children there have been

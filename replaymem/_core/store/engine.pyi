@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypedDict, final, type_check_only
 
@@ -24,6 +25,7 @@ class Engine:
     description: dict[str, Any]
     original: Any
     repairs: bool
+    check_stacks: Callable[[Engine], None] | None
     def __new__(
         cls,
         layout: Layout,

@@ -24,6 +24,7 @@ cdef class Column:
     cdef readonly cnp.dtype dtype, store  # as it is returned, and as it is kept
     cdef Shape dims  # `shape`, for C
     cdef Format format
+    cdef cnp.ndarray _terms  # what `format.terms` points to
     cdef size_t items, size  # of one whole value, as stored
     cdef Kernel to_double, from_double  # from `store`, and to a float `dtype`; NULL to copy
 

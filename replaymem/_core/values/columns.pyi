@@ -13,6 +13,7 @@ class Column:
         store: DTypeLike | None = None,
         depth: int = 1,
         stack_last: bool = False,
+        terms: tuple[int, ...] | None = None,
     ) -> Column: ...
     @property
     def name(self) -> str: ...

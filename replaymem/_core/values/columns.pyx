@@ -26,6 +26,10 @@ cnp.import_array()
 cdef extern from "interleave.h" nogil:
     void rm_deinterleave(char* frames, const char* stack, size_t depth, size_t unit, size_t runs)
 
+cdef extern from "terms.h" nogil:
+    void rm_split_terms(char* frames, const char* history, size_t depth, size_t size,
+                        const size_t* terms)
+
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(PyTypeObject*, cnp.dtype, int, cnp.npy_intp*, cnp.npy_intp*,
                                 void*, int, PyObject*)
@@ -127,7 +131,7 @@ cdef class Column:
     """Values of one shape and dtype, stored as `depth` frames of the dtype `store`."""
 
     def __cinit__(self, str name not None, tuple shape not None, dtype, store=None,
-                  size_t depth=1, bint stack_last=False):
+                  size_t depth=1, bint stack_last=False, terms=None):
         self.name, self.shape = name, shape
         self.dtype = np.dtype(dtype)
         self.store = self.dtype if store is None else np.dtype(store)
@@ -150,6 +154,12 @@ cdef class Column:
             self.format.unit = self.dims.dims[self.dims.ndim - 1] // depth * self.store.itemsize
             if self.format.unit == self.format.size:
                 self.format.unit = 0
+        if terms:
+            if min(terms) < 1 or sum(terms) * <object>depth != self.items:
+                raise ValueError(f"{name} is not {depth} steps of the terms {brief(terms)}")
+            self._terms = np.array([term * self.store.itemsize for term in [*terms, 0]], np.uintp)
+            self.format.terms = <const size_t*>data(self._terms)
+            self.format.unit = self.format.terms[0]
 
     @property
     def depth(self):
@@ -202,10 +212,15 @@ cdef class Column:
         cdef Shape length, scalar
         length.ndim, length.dims[0], scalar.ndim = 1, cnp.PyArray_SIZE(stacks), 0
         cdef cnp.ndarray frames = new_array(&length, &scalar, self.store)
-        cdef size_t stack, runs = self.format.size // self.format.unit
-        for stack in range(length.dims[0] // self.items):
-            rm_deinterleave(data(frames) + stack * self.size, data(stacks) + stack * self.size,
-                            self.format.depth, self.format.unit, runs)
+        cdef size_t runs = self.format.size // self.format.unit
+        cdef char* out = data(frames)
+        cdef const char* source = data(stacks)
+        for _ in range(length.dims[0] // self.items):
+            if self.format.terms == NULL:
+                rm_deinterleave(out, source, self.format.depth, self.format.unit, runs)
+            else:
+                rm_split_terms(out, source, self.format.depth, self.format.size, self.format.terms)
+            out, source = out + self.size, source + self.size
         return frames
 
     cdef cnp.ndarray output(self, const Shape* leading, object given):

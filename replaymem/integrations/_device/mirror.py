@@ -27,6 +27,7 @@ class Copy:
         self.shape, self.depth = tuple(leaf["shape"]), leaf["frame_stack"]
         self._stored, self._dtype = (torch_dtype(np.dtype(leaf[key])) for key in ["store", "dtype"])
         self._frame, self._on_last_axis = description.frame_shape(leaf), leaf["stack_axis"] != 0
+        self._terms = leaf.get("terms")
         self.entry_bytes = self._stored.itemsize * math.prod(self._frame)
         self.word = np.dtype(next(f"i{n}" for n in (8, 4, 2, 1) if self.entry_bytes % n == 0))
         self.width = self.entry_bytes // self.word.itemsize
@@ -46,10 +47,21 @@ class Copy:
         values = self._source.index_select(0, index)
         if not self._as_is:
             values = values.view(self._stored)
+            if self._terms:
+                return self._join_terms(values.view(count, self.depth, -1))
             if self._on_last_axis:
                 values = values.view(-1, self.depth, *self._frame).movedim(1, -2).contiguous()
             values = values.view(count, *self.shape)
         return values if self._stored is self._dtype else values.to(self._dtype)
+
+    def _join_terms(self, frames: Any) -> Any:
+        histories = frames.new_empty((len(frames), *self.shape), dtype=self._dtype)
+        start = 0
+        for term in frames.split(self._terms, 2):
+            width = self.depth * term.shape[2]
+            histories[:, start : start + width].view(term.shape).copy_(term)
+            start += width
+        return histories
 
 
 class Mirror:
