@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, extra):
     text = page.read_text(encoding="utf-8")
     for library in re.findall(
-        r"^from .*(stable_baselines3|minari|torchrl)\b.* import", text, re.MULTILINE
+        r"^from .*(stable_baselines3|minari|torchrl|rsl_rl)\b.* import", text, re.MULTILINE
     ):
         extra(library)
     for library in re.findall(r"^import (torch|jax)$", text, re.MULTILINE):
@@ -42,6 +42,6 @@ def anchors(page):
 
 
 def test_the_reference_follows_the_docstrings(extra):
-    for library in ["stable_baselines3", "minari", "ray", "torchrl"]:
+    for library in ["stable_baselines3", "minari", "ray", "torchrl", "rsl_rl"]:
         extra(library)
     assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == write_api.page(), "run `make api`"

@@ -1,8 +1,8 @@
 """Adapters for other libraries. Each submodule is imported on first use, and needs its library.
 
-`gymnasium` records environments. `sb3`, `cleanrl` and `torchrl` replace those projects' buffers.
-`minari` trades datasets, `torch` feeds a `DataLoader`, `jax` makes batches pytrees, and `ray`
-shards a buffer over machines.
+`gymnasium` records environments. `sb3`, `cleanrl`, `torchrl` and `rsl_rl` replace those projects'
+buffers. `minari` trades datasets, `torch` feeds a `DataLoader`, `jax` makes batches pytrees, and
+`ray` shards a buffer over machines.
 """
 
 from importlib import import_module
@@ -14,6 +14,16 @@ __all__ = ["prefetch"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in {"cleanrl", "gymnasium", "jax", "minari", "ray", "sb3", "torch", "torchrl"}:
+    if name in {
+        "cleanrl",
+        "gymnasium",
+        "jax",
+        "minari",
+        "ray",
+        "rsl_rl",
+        "sb3",
+        "torch",
+        "torchrl",
+    }:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
