@@ -1,0 +1,36 @@
+"""asv benchmarks of `DeviceBuffer`, on the CPU."""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+
+from ..workloads import device
+
+_SHAPE = device.Shape(1024, 216, 29, 3, 2048, capacity=1 << 17)
+
+
+class DeviceBuffer:
+    params = (["add", "sample"], [False, True])
+    param_names = ("call", "compiled")
+
+    def setup(self, call: str, is_compiled: bool) -> None:
+        steps, prepare = device.lap(_SHAPE), device.compiled if is_compiled else partial
+        buffer = device.full_buffer(_SHAPE, steps)
+        self.call = {
+            "add": itertools.starmap(prepare(buffer.add_vector), itertools.cycle(steps)).__next__,
+            "sample": partial(prepare(buffer.sample), _SHAPE.batch, _SHAPE.n_step),
+        }[call]
+        self.call()
+
+    def time_call(self, call: str, is_compiled: bool) -> None:
+        self.call()
+
+
+class DeviceRow:
+    unit = "bytes"
+
+    def track_bytes(self) -> float:
+        shape = _SHAPE._replace(envs=16, capacity=16_000)
+        buffer = device.full_buffer(shape, device.stream(shape, 1))
+        return buffer.nbytes / len(buffer)
