@@ -125,13 +125,15 @@ def _as_array(value: Any) -> NDArray[Any]:
     with contextlib.suppress(TypeError, RuntimeError):
         if (array := np.asarray(value)).dtype.kind not in "VO":
             return array
-    return np.asarray(_readable(value))
+    return np.asarray(on_host(value))
 
 
-def _readable(value: Any) -> Any:
-    """With tensors detached and on the host, and float32 for the floats that NumPy lacks."""
+def on_host(value: Any) -> Any:
+    """With arrays in place of any nested tensors, and float32 for the floats that NumPy lacks."""
+    if isinstance(value, Mapping):
+        return {key: on_host(part) for key, part in dict(value).items()}
     if isinstance(value, list | tuple):
-        return list(map(_readable, value))
+        return getattr(value, "_make", list)(map(on_host, value))  # a named tuple keeps its names
     is_narrow = str(getattr(value, "dtype", "")).removeprefix("torch.").startswith(_NARROW_FLOATS)
     if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
         return (value.float() if is_narrow else value).numpy(force=True)
@@ -181,7 +183,7 @@ def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any
 
 def _to_large_integers(name: str, value: Any, store: np.dtype[Any]) -> NDArray[Any]:
     """From the original numbers: NumPy rounds a list that no one integer dtype holds."""
-    exact, limits = np.asarray(_readable(value), object), np.iinfo(store)
+    exact, limits = np.asarray(on_host(value), object), np.iinfo(store)
     items = [np.asarray(item).item() for item in exact.flat]
     for number in items:
         if not limits.min <= number <= limits.max or number != int(number):

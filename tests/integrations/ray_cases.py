@@ -397,3 +397,18 @@ def test_a_vector_step_may_be_of_bfloat16(buffer, extra):
     obs = torch.tensor([50, 60], dtype=torch.bfloat16)
     buffer.add_vector(obs, [0, 0], obs, obs + 1, [0, 0], [0, 0], priority=obs)
     assert {(50, 51), (60, 61)} < set(pairs(buffer))
+
+
+def test_tensors_reach_the_shards_as_arrays(buffer, extra):
+    torch = extra("torch")
+
+    class Unsendable(torch.Tensor):
+        def __reduce_ex__(self, protocol):
+            raise RuntimeError("a shard has no such device")
+
+    two = (torch.tensor([7.0, 8.0], requires_grad=True) * 1).as_subclass(Unsendable)
+    buffer.clear()
+    buffer.add(two[0], two[0], two[0], two[1], True, priority=two[0])
+    buffer.extend(two, two, two, two, [True, True], priority=two)
+    buffer.add_episode(two, two[:1], two[:1])
+    assert sorted(buffer.get(buffer.ids()).next_obs) == [7, 8, 8, 8]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._os.forks import at_fork
-from ..._util.coerce import to_count, to_indexes, to_numbers
+from ..._util.coerce import on_host, to_count, to_indexes, to_numbers
 from ..._util.nested import map_arrays
 from ...buffer import ReplayBuffer
 from ...compose.joined import Joined
@@ -46,6 +46,7 @@ class ShardedAdding(Joined):
                 f"each environment writes to one shard, so num_envs={self._checker.num_envs} would "
                 f"fill only part of {self._count} shards: use fewer shards, or add_episode"
             )
+        calls = on_host(calls)  # a shard may have no GPU, and no PyTorch
         _writer.serial += 1
         stamp = _writer.name, _writer.serial, method
         added = self._cluster.call("add", {shard: (*stamp, *call) for shard, call in calls.items()})
