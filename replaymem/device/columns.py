@@ -83,7 +83,14 @@ def differ(some: Any, others: Any) -> Any:
     """For each value, whether its entries differ in any bit."""
     if some.is_floating_point():
         some, others = (entries.view(_WORDS[some.dtype.itemsize]) for entries in (some, others))
-    return (some != others).flatten(1).any(1)
+    # Compiled for a CPU, a sum of floats is several times as fast as `any`.
+    return (some != others).flatten(1).sum(1, dtype=torch.float32) > 0
+
+
+def settled(*indexes: Any) -> list[Any]:
+    """The same tensors, which a compiler then works out once and not for every value they move."""
+    flat = torch.cat([index.flatten() for index in indexes]).split([of.numel() for of in indexes])
+    return [part.view(index.shape) for part, index in zip(flat, indexes, strict=True)]
 
 
 def _overflows_from(dtype: Any) -> float:

@@ -16,7 +16,7 @@ import torch
 
 from .._options import description
 from .._options.spec import Spec
-from .columns import Column, differ
+from .columns import Column, differ, settled
 from .tree import Tree
 
 # A row's record is int32: its reward's bits, its step and flags, and an entry for each reel.
@@ -160,41 +160,48 @@ class Rings:
         before, env = self.counts.clone(), self.arange(self.envs)
         obs, next_obs, values, spoilt = self._narrow(step)
         stores, spoilt = step.given & ~spoilt, step.given & spoilt
-        is_open = goes_on = before[NEXT_STEP] > 0
-        for number, (reel, group) in enumerate(zip(self.reels, self.groups, strict=True)):
-            newest = self.frame_index(reel, env, before[CURSORS + number] + reel.slots - reel.depth)
-            for field in group:
-                goes_on = goes_on & ~differ(self.frames[field].read(newest), obs[field])
+        rows, is_open = Rows(env, before[HEAD], stores), before[NEXT_STEP] > 0
+        newest = [
+            self.frame_index(reel, env, before[CURSORS + number] + reel.slots - reel.depth)
+            for number, reel in enumerate(self.reels)
+        ]
+        *newest, in_columns, in_records = settled(
+            *newest, self.column_index(rows, to_write=True), self.record_index(rows, to_write=True)
+        )
+        goes_on = is_open
+        for column, state in zip(self.frames, obs, strict=True):
+            goes_on = goes_on & ~differ(column.read(newest[column.reel]), state)
 
         tail = usual_tail = torch.maximum(before[TAIL], before[HEAD] + stores - self.length)
-        plans = []
-        for number, (reel, group) in enumerate(zip(self.reels, self.groups, strict=True)):
-            stack = (obs[group[0]][:, 1:], next_obs[group[0]][:, :-1])
-            shifts = ~differ(*stack) if reel.depth > 1 else torch.ones_like(stores)
-            count = (torch.where(shifts, 1, reel.depth) + ~goes_on * reel.depth) * stores
-            tail = torch.maximum(tail, self._tail_after(before, number, count))
-            plans.append((before[CURSORS + number] + reel.slots - goes_on * reel.depth, shifts))
-        self.counts[TAIL] = tail
-
-        places, cursors = [], []
-        for number, (first, shifts) in enumerate(plans):
-            reel, states = self.reels[number], (obs, next_obs)
+        indexes, places, cursors = [], [], []
+        for number, (reel, (field, *_)) in enumerate(zip(self.reels, self.groups, strict=True)):
+            shifts, cursor = torch.ones_like(stores), before[CURSORS + number]
+            if reel.depth > 1:
+                shifts = ~differ(obs[field][:, 1:], next_obs[field][:, :-1])
+            first = cursor + reel.slots - goes_on * reel.depth
             following = first + torch.where(shifts, 1, reel.depth)
             is_new = ~shifts[:, None] | (self.arange(reel.depth) == reel.depth - 1)
-            writes = (stores & ~goes_on)[:, None], stores[:, None] & is_new
-            for state, slot, written in zip(states, (first, following), writes, strict=True):
-                index = self.frame_index(reel, env, slot)
-                index = torch.where(written, index, reel.slots * self.envs + 1)
-                for field in self.groups[number]:
-                    self.frames[field].entries.index_put_((index,), state[field])
+            for slot, writes in (first, ~goes_on[:, None]), (following, is_new):
+                index, bin = self.frame_index(reel, env, slot), reel.slots * self.envs + 1
+                indexes.append(torch.where(stores[:, None] & writes, index, bin))
+            count = (following + reel.depth - cursor - reel.slots) * stores
+            tail = torch.maximum(tail, self._tail_after(before, number, count))
             places.append(first % reel.slots * 2 + shifts)
-            moved = (following + reel.depth) % reel.slots
-            cursors.append(torch.where(stores, moved, before[CURSORS + number]))
+            cursors.append((cursor + count) % reel.slots)
 
-        rows, steps = Rows(env, before[HEAD], stores), before[NEXT_STEP] * goes_on
-        self._write_rows(rows, step, values, steps, places)
+        self.counts[TAIL] = tail
+        indexes, steps = settled(*indexes), before[NEXT_STEP] * goes_on
+        for column, state, next_state in zip(self.frames, obs, next_obs, strict=True):
+            column.entries.index_put_((indexes[2 * column.reel],), state)
+            column.entries.index_put_((indexes[2 * column.reel + 1],), next_state)
+        for column, entries in zip(self.columns, values, strict=True):
+            column.entries.index_put_((in_columns,), entries[:, 0])
+        bits = (steps << STEP_SHIFT) + step.terminated * TERMINATED + step.truncated * TRUNCATED
+        record = [step.reward.view(torch.int32), bits.int(), *[place.int() for place in places]]
+        self.records.index_put_((in_records,), torch.stack(record, 1))
         if self.tree is not None:
             self._prioritize(self.tree, rows, step.priority, before[TAIL], tail)
+
         ended = step.terminated | step.truncated
         next_step = torch.where(stores, (steps + 1) % LONGEST_EPISODE * ~ended, before[NEXT_STEP])
         counts = [
@@ -229,16 +236,6 @@ class Rings:
         first = self.records[self.record_index(oldest), FRAMES + number] >> 1
         ahead = (first + reel.slots - before[CURSORS + number][:, None]) % reel.slots
         return before[TAIL] + (oldest.live & (ahead < count[:, None])).sum(1)
-
-    def _write_rows(
-        self, rows: Rows, step: Step, values: list[Any], steps: Any, places: list[Any]
-    ) -> None:
-        index = self.column_index(rows, to_write=True)
-        for column, entries in zip(self.columns, values, strict=True):
-            column.entries.index_put_((index,), entries[:, 0])
-        bits = (steps << STEP_SHIFT) + step.terminated * TERMINATED + step.truncated * TRUNCATED
-        record = [step.reward.view(torch.int32), bits.int(), *(place.int() for place in places)]
-        self.records.index_put_((self.record_index(rows, to_write=True),), torch.stack(record, 1))
 
     def _prioritize(self, tree: Tree, new: Rows, priority: Any, old_tail: Any, tail: Any) -> None:
         most = 2 * max(reel.depth for reel in self.reels)

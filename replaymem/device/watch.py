@@ -15,7 +15,7 @@ import torch
 
 from .rings import CURSORS, HEAD, LEFT_OUT, SILENT_RESETS
 
-_SECONDS = 2.0
+_SECONDS, _LONGEST_JOIN = 2.0, 5.0
 _TRIAL_STEPS, _MOST_BROKEN = 100, 0.9  # as for a host buffer
 _ADDS_BETWEEN_LOOKS = 1000
 
@@ -29,10 +29,11 @@ class Watch:
         self.has_values = type(counts) is torch.Tensor and not counts.is_meta
         self._has_thread = self.has_values and counts.device.type in ("cpu", "cuda")
         if self._has_thread:
-            stop, look = threading.Event(), _looker(self._tensors)
-            arguments = weakref.ref(self), look, stop
-            threading.Thread(None, _keep_watch, "replaymem-watch", arguments, daemon=True).start()
-            weakref.finalize(self, stop.set)
+            (stop := threading.Lock()).acquire()  # an Event is not safe in a finalizer
+            arguments = weakref.ref(self), _looker(self._tensors), stop
+            thread = threading.Thread(None, _keep_watch, "replaymem-watch", arguments, daemon=True)
+            thread.start()
+            weakref.finalize(self, _end_watch, thread, stop)
 
     def note_add(self) -> None:
         """Other devices may not be used from a second thread, so there a rare add waits."""
@@ -96,9 +97,16 @@ def _looker(tensors: tuple[Any, ...]) -> Callable[[], list[Any]]:
 
 
 def _keep_watch(
-    reference: weakref.ref[Watch], look: Callable[[], list[Any]], stop: threading.Event
+    reference: weakref.ref[Watch], look: Callable[[], list[Any]], stop: threading.Lock
 ) -> None:
-    while not stop.wait(_SECONDS):
+    while not stop.acquire(timeout=_SECONDS):
         if (watch := reference()) is not None:
             watch.warn(*look())
             del watch
+
+
+def _end_watch(thread: threading.Thread, stop: threading.Lock) -> None:
+    """A thread that dropped a tensor while Python was exiting would abort the process."""
+    stop.release()
+    if thread is not threading.current_thread():
+        thread.join(_LONGEST_JOIN)
