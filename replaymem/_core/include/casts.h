@@ -1,6 +1,5 @@
 /* The conversions that need no float16, under the same contract as half.h. */
-#ifndef RM_CASTS_H
-#define RM_CASTS_H
+#pragma once
 
 #include <math.h>
 #include <stddef.h>
@@ -56,5 +55,3 @@ static rm_kernel rm_find_widening(char from_kind, size_t from_size, char to_kind
     RM_WIDENINGS(RM_MATCH_WIDENING)
     return NULL;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Copies a frame of at least 64 bytes while loading a later one, line for line.
  * The hardware's own prefetcher cannot foresee the jump between frames. */
-#ifndef RM_COPY_H
-#define RM_COPY_H
+#pragma once
 
 #include <stddef.h>
 
@@ -22,12 +21,5 @@
     }
 
 RM_DEFINE_COPY(rm_copy_baseline, 16)
-
-#if defined(__x86_64__)
-__attribute__((target("avx2"))) RM_DEFINE_COPY(rm_copy_avx2, 32)
+RM_AVX2 RM_DEFINE_COPY(rm_copy_avx2, 32)
 #define rm_copy_prefetching (rm_cpu_has(RM_CPU_AVX2) ? rm_copy_avx2 : rm_copy_baseline)
-#else
-#define rm_copy_prefetching rm_copy_baseline
-#endif
-
-#endif

@@ -1,11 +1,12 @@
 /* What an x86-64 processor can do. The compilers' own checks find nothing in a Windows DLL. */
-#ifndef RM_CPU_H
-#define RM_CPU_H
+#pragma once
+
+enum { RM_CPU_KNOWN = 1, RM_CPU_SSE42 = 2, RM_CPU_AVX2 = 4, RM_CPU_F16C = 8, RM_CPU_INTEL = 16 };
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-enum { RM_CPU_KNOWN = 1, RM_CPU_SSE42 = 2, RM_CPU_AVX2 = 4, RM_CPU_F16C = 8, RM_CPU_INTEL = 16 };
+#define RM_AVX2 __attribute__((target("avx2")))
 
 __attribute__((noinline, cold)) static int rm_ask_cpu(void) {
     unsigned leaves, a, b, c, d, saved = 0;
@@ -25,6 +26,7 @@ static inline int rm_cpu_has(int wanted) {
     if (!found) __atomic_store_n(&known, found = rm_ask_cpu(), __ATOMIC_RELAXED);
     return (found & wanted) == wanted;
 }
-#endif
-
+#else /* so that code for AVX2 compiles anywhere, and is never chosen */
+#define RM_AVX2
+#define rm_cpu_has(wanted) 0
 #endif

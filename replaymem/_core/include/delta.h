@@ -7,8 +7,7 @@
  * A delta is the bitmap, itself thinned, and then the masks and the bytes. An unchanged frame takes
  * a 4096th of its size. Words are little-endian.
  */
-#ifndef RM_DELTA_H
-#define RM_DELTA_H
+#pragma once
 
 #include "cpu.h"
 #include "lz4_block.h"
@@ -169,5 +168,3 @@ static int rm_delta_apply(char *frame, size_t size, const char *delta, size_t co
     in = rm_thicken(bitmap, lines, memcpy(head, in, top), in + top, stop);
     return in && rm_thicken((uint8_t *)frame, size, bitmap, in, stop) == stop;
 }
-
-#endif

@@ -4,18 +4,15 @@
  * draws the same rows on every processor. It advances a prefix of the searches
  * and returns its length. `below` is the level to prefetch from, or NULL.
  */
-#ifndef RM_DESCEND_H
-#define RM_DESCEND_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
 #include "cpu.h"
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#if defined(__x86_64__)
 #include <immintrin.h>
-
-#define RM_AVX2 __attribute__((target("avx2")))
 
 /* All ones in the lanes that go right. */
 RM_AVX2 static inline __m256d rm_turn(__m256d *target, __m256d left, __m256d right) {
@@ -64,10 +61,8 @@ RM_AVX2 static size_t rm_descend_avx2(const double *level, const double *below, 
 
 static inline size_t rm_descend(const double *level, const double *below, double *targets,
                                 uint32_t *out, size_t count) {
-#ifdef RM_AVX2
+#if defined(__x86_64__)
     if (rm_cpu_has(RM_CPU_AVX2)) return rm_descend_avx2(level, below, targets, out, count);
 #endif
     return 0;
 }
-
-#endif

@@ -4,8 +4,7 @@
  * one may read from the far end of its own output. A narrowing one returns
  * nonzero if a finite value became infinite. Thread-safe.
  */
-#ifndef RM_HALF_H
-#define RM_HALF_H
+#pragma once
 
 #include <math.h>
 #include <stddef.h>
@@ -94,5 +93,3 @@ static inline float rm_half_value(uint16_t half) {
 
 RM_HALF_KERNELS(f32, float)
 RM_HALF_KERNELS(f64, double)
-
-#endif

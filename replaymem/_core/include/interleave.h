@@ -3,8 +3,7 @@
  * A stack is `groups` runs of `depth` units, one from each frame. The common
  * depths and units are spelled out so that the compiler can vectorise them.
  */
-#ifndef RM_INTERLEAVE_H
-#define RM_INTERLEAVE_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -61,13 +60,8 @@ RM_SPECIALISED void rm_split(size_t depth, size_t unit, size_t groups, char *res
     }
 
 RM_DEFINE_JOIN_FOUR(rm_join_four_baseline)
-
-#if defined(__x86_64__)
-__attribute__((target("avx2"))) RM_DEFINE_JOIN_FOUR(rm_join_four_avx2)
+RM_AVX2 RM_DEFINE_JOIN_FOUR(rm_join_four_avx2)
 #define rm_join_four (rm_cpu_has(RM_CPU_AVX2) ? rm_join_four_avx2 : rm_join_four_baseline)
-#else
-#define rm_join_four rm_join_four_baseline
-#endif
 
 /* Joins the frames at `slots` of a frame array into one stack. Those at `upcoming` come next. */
 static inline void rm_interleave(char *stack, const char *frames, const uint32_t *slots,
@@ -83,5 +77,3 @@ static inline void rm_deinterleave(char *frames, const char *stack, size_t depth
                                    size_t groups) {
     RM_BY_DEPTH_AND_UNIT(rm_split, groups, frames, stack)
 }
-
-#endif

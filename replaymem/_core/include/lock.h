@@ -7,8 +7,7 @@
  * Between processes the lock is robust: when a holder dies, the next to take
  * it gets RM_INHERITED, repairs what it guards, and calls rm_lock_repaired.
  */
-#ifndef RM_LOCK_H
-#define RM_LOCK_H
+#pragma once
 
 #include <errno.h>
 #include <pthread.h>
@@ -114,5 +113,3 @@ static inline void rm_guard_forks(void) {
 
 /* Keeps the stores before it ahead of those after it, as a killed writer leaves them. */
 static inline void rm_order_stores(void) { atomic_signal_fence(memory_order_seq_cst); }
-
-#endif

@@ -4,8 +4,7 @@
  * bytes to repeat. The token's halves are the two lengths, and where one is 15, bytes follow that
  * are added to it, up to the first below 255. The last sequence has only literals.
  */
-#ifndef RM_LZ4_BLOCK_H
-#define RM_LZ4_BLOCK_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -170,5 +169,3 @@ static int rm_lz4_decode(char *frame, size_t size, const char *block, size_t cou
     }
     return 0;
 }
-
-#endif

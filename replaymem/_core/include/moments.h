@@ -3,11 +3,12 @@
  * Deviations are from the block's first row, so that a large mean costs no
  * precision. Both variants add in the same order, and so agree bit for bit.
  */
-#ifndef RM_MOMENTS_H
-#define RM_MOMENTS_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
+
+#include "cpu.h"
 
 typedef void (*rm_summer)(const char *block, size_t rows, size_t stride, size_t columns,
                           double *shift, double *sums, double *squares);
@@ -38,18 +39,12 @@ typedef void (*rm_summer)(const char *block, size_t rows, size_t stride, size_t 
         }                                                                                   \
     }
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#define RM_WIDE __attribute__((target("avx2")))
-#else
-#define RM_WIDE
-#endif
-
 #define RM_SUMMED_TYPES(each)                                                               \
     each('f', float) each('f', double) each('u', uint8_t) each('u', uint16_t)               \
     each('i', int8_t) each('i', int16_t) each('i', int32_t) each('i', int64_t)
 
 #define RM_DEFINE_SUMMERS(kind, type)                                                       \
-    RM_SUMMER(rm_sum_##type, type, ) RM_SUMMER(rm_wide_sum_##type, type, RM_WIDE)
+    RM_SUMMER(rm_sum_##type, type, ) RM_SUMMER(rm_wide_sum_##type, type, RM_AVX2)
 RM_SUMMED_TYPES(RM_DEFINE_SUMMERS)
 
 /* NULL for a type that must be converted to float64 first. */
@@ -60,5 +55,3 @@ static rm_summer rm_find_summer(char kind, size_t itemsize, int wide) {
     RM_SUMMED_TYPES(RM_MATCH_SUMMER)
     return NULL;
 }
-
-#endif

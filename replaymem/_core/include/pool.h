@@ -4,8 +4,7 @@
  * The caller works too and tasks are claimed one by one, so a helper that wakes
  * late costs nothing. One job runs at a time; a second caller works alone.
  */
-#ifndef RM_POOL_H
-#define RM_POOL_H
+#pragma once
 
 #include <pthread.h>
 #include <sched.h>
@@ -127,5 +126,3 @@ static void rm_pool_run(rm_task task, void *context, size_t count) {
     while (atomic_load(&job.helping)) sched_yield();
     pthread_mutex_unlock(&rm_pool.owner);
 }
-
-#endif

@@ -4,8 +4,7 @@
  * page-fault from end to end, which costs ten times the copy that fills it.
  * NumPy calls these with the GIL held.
  */
-#ifndef RM_RECYCLE_H
-#define RM_RECYCLE_H
+#pragma once
 
 #include <numpy/arrayobject.h>
 #include <stdlib.h>
@@ -74,5 +73,3 @@ static void *rm_block_realloc(void *context, void *old, size_t size) {
 
 static PyDataMem_Handler rm_recycler = {
     "replaymem", 1, {NULL, rm_block_malloc, rm_block_calloc, rm_block_realloc, rm_block_free}};
-
-#endif

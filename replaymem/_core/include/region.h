@@ -2,8 +2,7 @@
  *
  * Each returns 0 or an error number, unless it says otherwise.
  */
-#ifndef RM_REGION_H
-#define RM_REGION_H
+#pragma once
 
 #include <errno.h>
 #include <stddef.h>
@@ -130,6 +129,4 @@ static inline int rm_commit_file(char *start, size_t size, int file, int64_t off
 }
 static inline void rm_request_pages(const char *start, size_t size) {}
 static inline long rm_disk_reads(void) { return 0; }
-#endif
-
 #endif

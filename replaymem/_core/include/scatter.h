@@ -1,7 +1,6 @@
 /* Compares and copies values that lie end to end with those in numbered slots.
  * For a few cache lines, a call of the C library costs as much as the work, so it is done in place. */
-#ifndef RM_SCATTER_H
-#define RM_SCATTER_H
+#pragma once
 
 #include <stdint.h>
 #include <string.h>
@@ -70,15 +69,7 @@ enum { RM_SHORT_BYTES = 512 };
 
 RM_DEFINE_SCATTER(rm_scatter_baseline, 16)
 RM_DEFINE_COUNT_EQUAL(rm_count_equal_baseline, 16)
-
-#if defined(__x86_64__)
-__attribute__((target("avx2"))) RM_DEFINE_SCATTER(rm_scatter_avx2, 32)
-__attribute__((target("avx2"))) RM_DEFINE_COUNT_EQUAL(rm_count_equal_avx2, 32)
+RM_AVX2 RM_DEFINE_SCATTER(rm_scatter_avx2, 32)
+RM_AVX2 RM_DEFINE_COUNT_EQUAL(rm_count_equal_avx2, 32)
 #define rm_scatter (rm_cpu_has(RM_CPU_AVX2) ? rm_scatter_avx2 : rm_scatter_baseline)
 #define rm_count_equal (rm_cpu_has(RM_CPU_AVX2) ? rm_count_equal_avx2 : rm_count_equal_baseline)
-#else
-#define rm_scatter rm_scatter_baseline
-#define rm_count_equal rm_count_equal_baseline
-#endif
-
-#endif

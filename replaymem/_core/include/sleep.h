@@ -1,6 +1,5 @@
 /* Sleeps on a word that may lie in shared memory. A sleeper holds nothing, so it may die. */
-#ifndef RM_SLEEP_H
-#define RM_SLEEP_H
+#pragma once
 
 #include <stdint.h>
 #include <time.h>
@@ -27,6 +26,4 @@ static inline void rm_sleep_on(uint32_t *word, double seconds) {
 }
 
 static inline void rm_wake_all(uint32_t *word) { *word = 0; }
-#endif
-
 #endif

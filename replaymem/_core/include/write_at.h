@@ -1,6 +1,5 @@
 /* Writes at an offset, and leaves the file's position alone. Returns a count, or -1 and errno. */
-#ifndef RM_WRITE_AT_H
-#define RM_WRITE_AT_H
+#pragma once
 
 #include <stdint.h>
 #include <stdio.h>
@@ -17,5 +16,3 @@ static inline int64_t rm_write_at(int file, const char *bytes, int64_t size, int
     return pwrite(file, bytes, size, offset);
 #endif
 }
-
-#endif

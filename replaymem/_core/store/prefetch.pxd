@@ -8,7 +8,7 @@ cdef extern from "cpu.h" nogil:
         __asm__ volatile("");  /* GCC deletes a function that only prefetches */
     }
     static inline void rm_touch(const void *address) { (void)*(const volatile char *)address; }
-    #if defined(__x86_64__) && !defined(RM_CHECKED)  /* a checked build tests the loads anywhere */
+    #ifndef RM_CHECKED  /* a checked build tests the loads anywhere */
     #define rm_drops_prefetches() (!rm_cpu_has(RM_CPU_INTEL))
     #else
     #define rm_drops_prefetches() 1
