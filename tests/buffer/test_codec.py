@@ -1,6 +1,7 @@
 """The codec's two formats, against the lz4 package and against a plain reading of the manual."""
 
 import contextlib
+import dataclasses
 import io
 import pickle
 
@@ -10,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replaymem import Field, ReplayBuffer
-from replaymem._core.export.appending import decode_frame
 
 lz4 = pytest.importorskip("lz4.block")
 SIZES = st.sampled_from([256, 257, 511, 1000, 4095, 4097, 7056, 70_001])
@@ -44,6 +44,24 @@ def stored_forms(frames):
     with np.load(io.BytesIO(buffer._capture())) as arrays:
         pieces = np.split(arrays["packed_0"], np.cumsum(arrays["sizes_0"])[:-1])
         return list(zip(map(bytes, pieces), arrays["ages_0"] > 0, strict=True))
+
+
+def decode_frame(stored, size, base=None):
+    """A key frame, or with the frame before it a delta, as the next state of an imported row."""
+    fields = Field((size,), "uint8"), Field((), "int8")
+    source, target = (ReplayBuffer(1, *fields, compress=True) for _ in range(2))
+    source.add_episode(np.zeros((2, size), np.uint8), [0], [0])
+    frames = {
+        "packed_0": np.frombuffer((base or bytes(size)) + stored, np.uint8),
+        "sizes_0": np.array([size, len(stored)], np.uint32),
+        "ages_0": np.array([0, base is not None], np.uint8),
+    }
+
+    def send(export):
+        target._import(dataclasses.replace(export, added=[next(export.added) | frames]))
+
+    source._export(send)
+    return target.get([0]).next_obs.tobytes()
 
 
 def thicken(bitmap, stream, size):

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from ..store.append cimport evict_oldest
-from ..store.codec cimport OLDEST_AGE, Coded, decoding_bytes, padded
+from ..store.codec cimport OLDEST_AGE, decoding_bytes, padded
 from ..store.engine cimport Engine
 from ..store.episodes cimport (
     SILENT_RESET,
@@ -42,7 +42,7 @@ from ..store.states cimport store_frame, store_state
 from ..store.tracks cimport Track, find_position
 from ..store.tree cimport MAX_MASS, has_leaves, mass_of, priority_of
 from ..values.shapes cimport data
-from .feeds cimport Feed, decode_in_scratch, decode_next, store_next
+from .feeds cimport Feed, decode_next, store_next
 
 import numpy as np
 
@@ -406,16 +406,3 @@ cdef class Appender:
         ring.tree.levels[0][position] = mass
         keep_priority(ring, position, priority)
         return 0
-
-
-def decode_frame(bytes stored not None, size_t size, bytes base=None):
-    """A key frame of `size` bytes, or with the frame before it, a delta."""
-    if not 0 < <size_t>len(stored) <= size or (base is not None and <size_t>len(base) != size):
-        raise ValueError("a compressed frame has an impossible size")
-    cdef cnp.ndarray scratch = np.empty(padded(size) + decoding_bytes(size), np.uint8)
-    cdef Feed feed
-    feed.frame_bytes, feed.scratch = size, data(scratch)
-    if base is not None:
-        memcpy(feed.scratch, <const char*>base, size)
-    decode_in_scratch(&feed, Coded(<const char*>stored, len(stored), base is not None))
-    return feed.scratch[:size]
