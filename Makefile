@@ -7,7 +7,8 @@ RUNS ?= 20000
 PINS ?=
 # The commit of each release that was the first to write some format.
 RELEASES := 1991538 768ca1a
-SOURCES := setup.py $(shell find replaymem -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+SOURCES := setup.py replaymem/_core/api/faces.py \
+	$(shell find replaymem -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 CORE := .venvs/build/core
 CORE_TESTS := tests/memory tests/stats/test_running_stats.py \
 	$(filter-out $(addprefix tests/buffer/test_,endurance.py interrupts.py travel.py), \

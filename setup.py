@@ -18,13 +18,14 @@ from setuptools.command.build_ext import build_ext
 
 PACKAGE = Path("replaymem")
 HEADERS = PACKAGE / "_core/include"
+SOURCES = sorted([*PACKAGE.rglob("*.pyx"), PACKAGE / "_core/api/faces.py"])
 MODE = os.environ.get("REPLAYMEM_BUILD", "release")
 ON_WINDOWS = sys.platform == "win32"
 WINDOWS_PYTHON = sys.base_prefix if ON_WINDOWS else os.environ.get("REPLAYMEM_WINDOWS_PYTHON", "")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS = {"release": ["-g0"], "checked": ["-O1", "-g1", "-DRM_CHECKED", *SANITIZERS]}
 # Optimising calls to Python takes most of a build and gains nothing, so each gets what it needs.
-LEVELS = dict.fromkeys(["adding", "buffer", "gather", "reading"], "-O3")
+LEVELS = dict.fromkeys(["adding", "faces", "gather", "reading"], "-O3")
 LEVELS |= dict.fromkeys(["arrays", "contents", "engine", "interrupts", "restore"], "-O1")
 LEVELS |= dict.fromkeys(["gates", "placing"], "-O0")
 # These take GCC long on generated code, and gain nothing that the benchmarks can see.
@@ -73,7 +74,7 @@ extensions = [
         ],
         extra_link_args=["-pthread", *(SANITIZERS if MODE == "checked" else [])],
     )
-    for source in ([] if MODE == "none" else sorted(PACKAGE.rglob("*.pyx")))
+    for source in ([] if MODE == "none" else SOURCES)
 ]
 
 gc.disable()  # Cython would spend a third of its time there

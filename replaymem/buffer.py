@@ -16,13 +16,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from . import checkpoint
 from ._buffer import backing, exporting, importing, travel
 from ._buffer.fitting import warn_if_larger_than_ram
-from ._buffer.rows import Rows
 from ._core.api import reading, updating
+from ._core.api.faces import BufferCore
 from ._core.export import contents, restore
 from ._core.store.engine import Engine
 from ._files.identify import open_file
 from ._options import description, spaces, spec
-from ._util.coerce import to_flag, to_rewards, to_seed
+from ._util.coerce import to_flag, to_seed
 from ._util.pickling import set_attributes
 from .batches import Transitions
 from .blocks import Export, Mark
@@ -36,7 +36,7 @@ _Result = TypeVar("_Result")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
 
-class ReplayBuffer(travel.Traveller, Rows, Hooks):
+class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
     """A ring of transitions that stores every state once, and returns each exactly as added.
 
     All its options combine, and any thread may call any method.
@@ -211,6 +211,9 @@ class ReplayBuffer(travel.Traveller, Rows, Hooks):
         counters = self._engine.counters()
         return np.arange(counters["tail"], counters["head"], dtype=np.int64)
 
+    def _are_live(self, ids: Ids) -> NDArray[np.bool_]:
+        return ids >= self._engine.counters()["tail"]
+
     def epoch(
         self, batch_size: int, *, shuffle: bool = True, n_step: int = 1, gamma: float = 0.99
     ) -> Iterator[Transitions]:
@@ -225,7 +228,7 @@ class ReplayBuffer(travel.Traveller, Rows, Hooks):
             shuffle,
             n_step,
             gamma,
-            lambda ids: ids[ids >= self._engine.counters()["tail"]],
+            self._are_live,
             lambda: np.random.default_rng(self._engine.draw_seed()),
         )
 
@@ -252,18 +255,7 @@ class ReplayBuffer(travel.Traveller, Rows, Hooks):
 
         The new rewards take effect together at the end, so nothing changes if `fn` fails.
         """
-        engine = self._engine
-        counters = engine.counters()
-        first, stop = counters["tail"], counters["head"]
-        chunk = epochs.rows_a_chunk(self.fields)
-        rewards = np.zeros(stop - first, np.float32)
-        for start in range(first, stop, chunk):
-            with engine.paused():  # so that no row goes between choosing and reading it
-                ids = np.arange(max(start, engine.counters()["tail"]), min(start + chunk, stop))
-                batch = self.get(ids)
-            if len(ids):
-                rewards[ids - first] = to_rewards("reward", fn(batch), len(ids))
-        updating.set_rewards(self._engine, first, rewards)
+        epochs.relabel(self, fn, self._are_live)
 
     @overload
     def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ._buffer import memory_pickle, travel
 from ._buffer.fitting import warn_if_larger_than_ram
-from ._core.api.memory import MemoryCore
+from ._core.api.faces import MemoryCore
 from ._core.export import contents
 from ._core.store.layout import MAX_CAPACITY
 from ._util.coerce import to_count, to_dtype, to_numbers, to_shape, to_stored

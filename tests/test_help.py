@@ -1,11 +1,9 @@
 """What `help()` and an editor show of the public names."""
 
-import ast
 import dataclasses
 import inspect
 import typing
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
@@ -50,24 +48,10 @@ def test_those_of_the_heavy_integrations_have_too(extra, path):
     assert list(faults(path)) == []
 
 
-@pytest.mark.parametrize("name", ["buffer", "memory"])
-def test_a_stub_says_what_its_compiled_method_says(name):
-    module = import_module(f"replaymem._core.api.{name}")
-    stub = ast.parse(Path(module.__file__).with_name(f"{name}.pyi").read_text(encoding="utf-8"))
-    methods = [
-        (getattr(getattr(module, kind.name), node.name), node)
-        for kind in stub.body
-        if isinstance(kind, ast.ClassDef)
-        for node in kind.body
-        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
-    ]
-    assert len(methods) >= 4
-    for method, node in methods:
-        assert ast.get_docstring(node) == inspect.cleandoc(method.__doc__)
-        written = {a.arg: a.annotation for a in [*node.args.args[1:], *node.args.kwonlyargs]}
-        for key, text in getattr(method, "__annotations__", {}).items():
-            expected = node.returns if key == "return" else written[key]
-            assert ast.unparse(ast.parse(text)) == ast.unparse(expected)
+def test_the_methods_that_every_step_calls_are_compiled():
+    buffer, memory = replaymem.ReplayBuffer, replaymem.ReplayMemory
+    for method in [buffer.add, buffer.sample, memory.add_episode, memory.batch]:
+        assert not inspect.isfunction(method)
 
 
 def test_batch_fields_have_real_types():

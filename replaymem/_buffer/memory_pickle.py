@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.api.memory import MemoryCore
+from .._core.api.faces import MemoryCore
 from .._core.export import contents
 from .._core.export import restore as restoring
 from .._files.versions import MEMORY_PICKLE

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from .._util.coerce import to_count, to_flag
+from .._util.coerce import to_count, to_flag, to_rewards
 from .._util.nested import leaves
 from ..batches import Transitions
 from ..protocol import Ids, Replay
+
+LiveTest = Callable[[Ids], NDArray[np.bool_]]
 
 _FEWEST_CHECKED = 1024  # ids at a time, so that a long run of evicted ones is soon passed
 _CHUNK_BYTES = 32 << 20
@@ -31,7 +34,7 @@ def begin(
     shuffle: bool,
     n_step: int,
     gamma: float,
-    still_live: Callable[[Ids], Ids],
+    are_live: LiveTest,
     generator: Callable[[], np.random.Generator],
 ) -> Iterator[Transitions]:
     """Checks the arguments and lists the rows now, and not when the first batch is asked for."""
@@ -40,23 +43,37 @@ def begin(
     order = buffer.ids()
     if shuffles:
         generator().shuffle(order)
-    return _batches(order, size, lambda ids: buffer.get(ids, n_step, gamma), still_live)
+    return _batches(order, size, lambda ids: buffer.get(ids, n_step, gamma), are_live)
+
+
+def relabel(buffer: Replay, fn: Callable[[Transitions], ArrayLike], are_live: LiveTest) -> None:
+    """One update at the end makes all the changes, so that none is made if `fn` fails."""
+    ids, done = buffer.ids(), 0
+    rewards = np.empty(len(ids), np.float32)
+    for batch in _batches(ids, rows_a_chunk(buffer.fields), buffer.get, are_live):
+        rows = slice(done, done := done + len(batch))
+        ids[rows] = batch.ids  # which closes the gaps that evicted rows leave
+        rewards[rows] = to_rewards("reward", fn(batch), len(batch))
+    live = are_live(ids[:done])  # the others would count as stale updates
+    ids, rewards = ids[:done][live], rewards[:done][live]
+    buffer.update(ids, reward=rewards)
 
 
 def _batches(
-    order: Ids, size: int, get: Callable[[Ids], Transitions], still_live: Callable[[Ids], Ids]
+    order: Ids, size: int, get: Callable[[Ids], Transitions], are_live: LiveTest
 ) -> Iterator[Transitions]:
     pending, step = order[:0], max(size, _FEWEST_CHECKED)
     while len(order) or len(pending):
         if len(pending) < size and len(order):
-            pending, order = still_live(np.concatenate([pending, order[:step]])), order[step:]
+            ahead, order = np.concatenate([pending, order[:step]]), order[step:]
+            pending = ahead[are_live(ahead)]
             continue
         try:
             batch = get(pending[:size])
         except ValueError:
-            if len(live := still_live(pending)) == len(pending):
+            if (live := are_live(pending)).all():
                 raise
-            pending = live
+            pending = pending[live]
         else:
             pending = pending[size:]
             yield batch

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._util.apportion import apportion
 from .._util.coerce import brief, to_finite, to_indexes, to_seed
 from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays
@@ -144,7 +145,7 @@ class Mixture(Joined):
 
     def _draw(self, method: str, size: int, need: Need, options: dict[str, Any]) -> Any:
         weights = self._weights_once_filled(waits=size > 0)
-        rows, owed = _share_out(size, weights, self._owed or (0.0,) * self._count)
+        rows, owed = apportion(size, weights, self._owed)
         counts = {n: count for n, count in enumerate(rows) if count} or {
             weights.index(max(weights)): 0
         }
@@ -197,20 +198,6 @@ class Mixture(Joined):
 def _in_member(number: int, error: ValueError) -> ValueError:
     own = ", whose own ids these are" if str(error).startswith("ids holds") else ""
     return ValueError(f"{error} (in member {number} of the mixture{own})")
-
-
-def _share_out(
-    size: int, weights: list[int], owed: tuple[float, ...]
-) -> tuple[list[int], tuple[float, ...]]:
-    """Each member's rows, which is its share rounded up or down, and what it is owed after that."""
-    whole = sum(weights)
-    counts, remainders = map(list, zip(*(divmod(size * w, whole) for w in weights), strict=True))
-    behind = [old + remainder / whole for old, remainder in zip(owed, remainders, strict=True)]
-    ranked = sorted(range(len(counts)), key=lambda n: (not remainders[n], -behind[n]))
-    for number in ranked[: size - sum(counts)]:
-        counts[number] += 1
-        behind[number] -= 1
-    return counts, tuple(behind)
 
 
 def _check_alike(buffers: tuple[Replay, ...]) -> None:

@@ -241,8 +241,8 @@ cdef int add_vector(Engine engine, obs, action, reward, next_obs, terminated, tr
     return 0
 
 
-def extend(Engine engine not None, obs, action, reward, next_obs, terminated, truncated, env,
-           extras, priority, goes_on):
+cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, truncated, env,
+                   extras, priority, goes_on):
     _check_writable(engine)
     cdef int64_t chosen = to_count("env", env, 0, engine.ring.env_count - 1)
     reward = to_numbers("reward", reward)
@@ -271,7 +271,7 @@ def extend(Engine engine not None, obs, action, reward, next_obs, terminated, tr
     return np.arange(first, first + count, dtype=np.int64)
 
 
-def add_episode(Engine engine not None, obs, action, reward, terminated, extras, priority):
+cdef object add_episode(Engine engine, obs, action, reward, terminated, extras, priority):
     _check_writable(engine)
     reward = to_numbers("reward", reward)
     if reward.ndim != 1 or len(reward) == 0:
@@ -300,7 +300,7 @@ def add_episode(Engine engine not None, obs, action, reward, terminated, extras,
     _write(engine, _add_episode, &addition)
 
 
-def end_episode(Engine engine not None, env):
+cdef object end_episode(Engine engine, env):
     cdef EnvRange envs = EnvRange(0, engine.ring.env_count)
     if env is not None:  # a ReplayMemory has no environment, and answers as one
         envs.start = to_count("env", env, 0, max(<int64_t>envs.stop - 1, 0))
@@ -309,6 +309,6 @@ def end_episode(Engine engine not None, env):
         engine.write_unseen(_end_episodes, &envs, False)
 
 
-def clear(Engine engine not None):
+cdef object clear(Engine engine):
     _check_writable(engine)
     engine.write(_clear, NULL, has_leaves(&engine.ring.tree))

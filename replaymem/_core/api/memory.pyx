@@ -1,6 +1,5 @@
-"""The compiled methods of `ReplayMemory`."""
+"""Adds episodes to a `ReplayMemory`, and reads its batches."""
 
-cimport cython
 cimport numpy as cnp
 from cpython.dict cimport PyDict_GetItemWithError, PyDict_SetItem
 from cpython.ref cimport PyObject
@@ -33,13 +32,8 @@ from ..values.columns cimport DETACH_BYTES, FRESH, MAX_VALUE_AXES, Column, Schem
 from ..values.shapes cimport MAX_AXES, Shape, data, is_plain, set_length
 from .staging cimport stage_episode
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
-
 import numpy as np
 from numpy.random import get_bit_generator
-from numpy.typing import ArrayLike
 
 from ..._util.coerce import to_indexes, to_shape
 from ...batches import Batch
@@ -60,11 +54,6 @@ cdef struct Selection:
     uint32_t* next_states
     float* rewards
     float* masks
-
-
-cdef inline int64_t _size(const Ring* ring) noexcept nogil:
-    # Nothing but an add evicts, so `head` alone gives this, and no lock is needed.
-    return min(ring.header.head, ring.capacity)
 
 
 cdef inline void _write_masks(Ring* ring, uint32_t count) noexcept nogil:
@@ -124,134 +113,64 @@ cdef int _read_size(Shape* shape, object size) except -1:
     return _check_axes(shape.ndim)
 
 
-@cython.auto_pickle(False)
-cdef class MemoryCore:
-    cdef Engine _held
-    cdef object _stats
-    cdef public object _buffer
-
-    def _allocate(self, capacity, tuple state_shape, action_dim, dtype, eager, seed):
-        obs = Schema("obs", Column("state", state_shape, dtype))
-        action = Schema("action", Column("action", (action_dim,), np.float32))
-        layout = Layout(capacity, obs, action, Schema("extras", {}), masked=True, eager=eager)
-        cdef Engine engine = Engine(layout, seed)
-        cdef Ring* ring = &engine.ring
-        # What sets its ring apart from a buffer's: writable masks, and the old order of slots.
-        ring.mask_offset, ring.header.has_cuts, ring.frames.eager = layout.mask_offset, True, eager
-        if not commit_slots(ring, ring.frames, eager):
-            raise engine.region.shortage("there is no room for the buffer's states")
-        self._held, self._stats, self._buffer = engine, Counter(), None
-
-    cdef inline Engine _ready(self):
-        if self._held is None:
-            raise RuntimeError("ReplayMemory.__init__ has not been called")
-        return self._held
-
-    def _adopt(self, MemoryCore other not None):
-        self._held, self._stats, self._buffer = other._ready(), other._stats, None
-
-    @property
-    def _engine(self):
-        return self._ready()
-
-    cdef inline int _count(self, str key, Py_ssize_t amount) except -1:
-        stats = self._stats
-        cdef PyObject* counted = PyDict_GetItemWithError(stats, key)
-        return PyDict_SetItem(stats, key, amount if counted == NULL else <object>counted + amount)
-
-    @property
-    def stats(self) -> Counter[str]:
-        """A `Counter` of calls (`>add_episode`, `>batch`), steps and evicted episode ends."""
-        return self._stats
-
-    @stats.setter
-    def stats(self, stats):
-        if not isinstance(stats, dict):
-            raise TypeError(f"stats must be a Counter, got {type(stats).__name__}")
-        self._stats = stats
-
-    def add_episode(
-        self, initial_state: ArrayLike,
-        action_reward_state_sequence: Iterable[tuple[ArrayLike, ArrayLike, ArrayLike]],
-    ) -> None:
-        """Append an episode, overwriting the oldest transitions once the memory is full.
-
-        Parameters
-        ----------
-        initial_state : array_like
-            The state that the episode starts in.
-        action_reward_state_sequence : iterable of (action, reward, state)
-            Each action with the reward and the state that followed it. The last is terminal.
-
-        Raises
-        ------
-        ValueError
-            If the episode is empty or a value does not fit. The memory is unchanged.
-        """
-        cdef Engine engine = self._ready()
-        cdef cnp.ndarray states, actions, rewards
-        states, actions, rewards = stage_episode(
-            <Column>engine.obs_columns[0], <Column>engine.row_columns[0], REWARD, initial_state,
-            action_reward_state_sequence)
-        cdef NewSteps steps
-        steps.count, steps.priorities = cnp.PyArray_DIM(rewards, 0), NULL
-        steps.states[0], steps.columns[0] = data(states), data(actions)
-        steps.rewards = <const float*>data(rewards)
-        cdef int64_t evicted_ends = engine.write(
-            _add, &steps, steps.count * engine.step_bytes >= DETACH_BYTES)
-        self._count(">add_episode", 1)
-        self._count(">add", steps.count)
-        if evicted_ends:
-            self._count("cache_evicted_s2", evicted_ends)
-
-    def size(self) -> int:
-        """The number of transitions held."""
-        return _size(&self._ready().ring)
-
-    def random_indexes(self, n: int | Sequence[int] | None = 1) -> Any:
-        """Ring positions, drawn as `np.random.randint(0, size, n)`; `[]` if there are none."""
-        cdef Shape shape
-        _read_size(&shape, n)
-        cdef int64_t size = _size(&self._ready().ring)
-        if size == 0:
-            return []
-        cdef cnp.ndarray positions = POSITION.output(&shape, FRESH)
-        draw_global(get_bit_generator(), <int64_t*>data(positions), cnp.PyArray_SIZE(positions),
-                    size)
-        if n is None:
-            return positions.item()
-        return positions if sizeof(long) == 8 else positions.astype("l")  # as randint on Windows
-
-    def batch(self, batch_size: int | Sequence[int] | None = None,
-              idxs: ArrayLike | None = None) -> Batch:
-        """Copy transitions out of the memory.
-
-        Parameters
-        ----------
-        batch_size : int, tuple of int or None
-            How many to draw, uniformly and with replacement, from NumPy's global stream.
-            None gives one transition with no batch axis.
-        idxs : array_like of int, optional
-            Ring positions to take instead of drawing.
-
-        Returns
-        -------
-        Batch
-            Fresh arrays. An empty memory gives arrays of zero rows.
-        """
-        cdef Engine engine = self._ready()
-        if idxs is None:
-            idxs = self.random_indexes(batch_size)  # by name, so that a subclass can replace it
-        elif batch_size is not None:
-            raise TypeError("pass batch_size or idxs, not both")
-        if not (is_plain(idxs) and cnp.PyArray_TYPE(<cnp.ndarray>idxs) == cnp.NPY_INT64):
-            idxs = to_indexes("idxs", idxs)
-        batch = _gather(engine, <cnp.ndarray>idxs)
-        self._count(">batch", 1)
-        return batch
+cdef inline int _count(stats, str key, Py_ssize_t amount) except -1:
+    cdef PyObject* counted = PyDict_GetItemWithError(stats, key)
+    return PyDict_SetItem(stats, key, amount if counted == NULL else <object>counted + amount)
 
 
-cdef object _gather(Engine engine, cnp.ndarray wanted):
+cdef Engine allocate(capacity, tuple state_shape, action_dim, dtype, eager, seed):
+    obs = Schema("obs", Column("state", state_shape, dtype))
+    action = Schema("action", Column("action", (action_dim,), np.float32))
+    layout = Layout(capacity, obs, action, Schema("extras", {}), masked=True, eager=eager)
+    cdef Engine engine = Engine(layout, seed)
+    cdef Ring* ring = &engine.ring
+    # What sets its ring apart from a buffer's: writable masks, and the old order of slots.
+    ring.mask_offset, ring.header.has_cuts, ring.frames.eager = layout.mask_offset, True, eager
+    if not commit_slots(ring, ring.frames, eager):
+        raise engine.region.shortage("there is no room for the buffer's states")
+    return engine
+
+
+cdef int add_episode(Engine engine, stats, initial_state, sequence) except -1:
+    cdef cnp.ndarray states, actions, rewards
+    states, actions, rewards = stage_episode(
+        <Column>engine.obs_columns[0], <Column>engine.row_columns[0], REWARD, initial_state,
+        sequence)
+    cdef NewSteps steps
+    steps.count, steps.priorities = cnp.PyArray_DIM(rewards, 0), NULL
+    steps.states[0], steps.columns[0] = data(states), data(actions)
+    steps.rewards = <const float*>data(rewards)
+    cdef int64_t evicted_ends = engine.write(
+        _add, &steps, steps.count * engine.step_bytes >= DETACH_BYTES)
+    _count(stats, ">add_episode", 1)
+    _count(stats, ">add", steps.count)
+    if evicted_ends:
+        _count(stats, "cache_evicted_s2", evicted_ends)
+    return 0
+
+
+cdef Py_ssize_t size(Engine engine) noexcept:
+    # Nothing but an add evicts, so `head` alone gives this, and no lock is needed.
+    return min(engine.ring.header.head, engine.ring.capacity)
+
+
+cdef object random_indexes(Engine engine, n):
+    cdef Shape shape
+    _read_size(&shape, n)
+    cdef int64_t held = size(engine)
+    if held == 0:
+        return []
+    cdef cnp.ndarray positions = POSITION.output(&shape, FRESH)
+    draw_global(get_bit_generator(), <int64_t*>data(positions), cnp.PyArray_SIZE(positions), held)
+    if n is None:
+        return positions.item()
+    return positions if sizeof(long) == 8 else positions.astype("l")  # as randint on Windows
+
+
+cdef object batch(Engine engine, stats, idxs):
+    if not (is_plain(idxs) and cnp.PyArray_TYPE(<cnp.ndarray>idxs) == cnp.NPY_INT64):
+        idxs = to_indexes("idxs", idxs)
+    cdef cnp.ndarray wanted = <cnp.ndarray>idxs
     cdef Column state = <Column>engine.obs_columns[0], action = <Column>engine.row_columns[0]
     cdef Ring* ring = &engine.ring
     cdef Shape shape
@@ -278,5 +197,6 @@ cdef object _gather(Engine engine, cnp.ndarray wanted):
                data(next_states))
     if read_batch(engine, _resolve, &selection, gather, 0) == REFUSED:
         raise IndexError(f"position {selection.chosen.refused} holds no transition: "
-                         f"the memory holds {_size(ring)} of {ring.capacity}")
+                         f"the memory holds {size(engine)} of {ring.capacity}")
+    _count(stats, ">batch", 1)
     return new_tuple(Batch, (states, actions, rewards, masks, next_states))

@@ -254,7 +254,7 @@ cdef object sample(Engine engine, batch_size, n_step, gamma, beta, out):
     return _read_transitions(engine, &request, out)
 
 
-def get(Engine engine not None, ids, n_step, gamma):
+cdef object get(Engine engine, ids, n_step, gamma):
     cdef cnp.ndarray wanted = to_id_list(ids)
     cdef TransitionRequest request
     cdef ById chosen = by_id(<const int64_t*>data(wanted))
@@ -406,7 +406,7 @@ cdef object _draw_windows(Engine engine, StepRequest* request, bint pad, dict pi
     return batch
 
 
-def take(Engine engine not None, ids, fields, mask):
+cdef object take(Engine engine, ids, fields, mask):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
     picks = pick(fields, engine.layout.paths)
     cdef Shape steps
@@ -423,8 +423,8 @@ def take(Engine engine not None, ids, fields, mask):
     return batch
 
 
-def sample_windows(Engine engine not None, batch_size, length, before, across, pad, fields, beta,
-                   out):
+cdef object sample_windows(Engine engine, batch_size, length, before, across, pad, fields, beta,
+                           out):
     cdef StepRequest request
     request.windows = Windows(_count("batch_size", batch_size, 0), _count("before", before, 0),
                               _count("length", length, 1), to_flag("across", across), NULL, NULL,
@@ -436,7 +436,7 @@ def sample_windows(Engine engine not None, batch_size, length, before, across, p
                          out)
 
 
-def sample_sequences(Engine engine not None, batch_size, length, pad, beta):
+cdef object sample_sequences(Engine engine, batch_size, length, pad, beta):
     cdef StepRequest request
     request.windows = Windows(_count("batch_size", batch_size, 0), 0, _count("length", length, 1),
                               False, NULL, NULL, NULL)
@@ -444,7 +444,7 @@ def sample_sequences(Engine engine not None, batch_size, length, pad, beta):
     return _draw_windows(engine, &request, pad, SEQUENCE_PICKS, None)
 
 
-def sample_ids(Engine engine not None, count, after, across, newest, beta):
+cdef object sample_ids(Engine engine, count, after, across, newest, beta):
     cdef AnchorRequest request
     request.count = _count("count", count, 0)
     cdef Need need = Need(_count("after", after, 0), to_flag("across", across), False, INT32_MAX)
@@ -469,7 +469,7 @@ def sample_ids(Engine engine not None, count, after, across, newest, beta):
     return ids, weight
 
 
-def locate(Engine engine not None, ids):
+cdef object locate(Engine engine, ids):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
     shape = (<object>wanted).shape
     env, episode, step, before, after = [np.empty(shape, np.int64) for _ in range(5)]
@@ -485,7 +485,7 @@ def locate(Engine engine not None, ids):
     return Locations(env, episode, step, before, after, may_grow)
 
 
-def walk(Engine engine not None, ids, offsets, across):
+cdef object walk(Engine engine, ids, offsets, across):
     cdef bint follows_env = to_flag("across", across)
     cdef cnp.ndarray wanted, steps
     wanted, steps = to_walks(ids, offsets)
@@ -504,7 +504,7 @@ def walk(Engine engine not None, ids, offsets, across):
     return rows, valid
 
 
-def priorities(Engine engine not None, ids):
+cdef object priorities(Engine engine, ids):
     cdef cnp.ndarray wanted = to_indexes("ids", ids), found = np.ones_like(wanted, np.float64)
     cdef size_t count = cnp.PyArray_SIZE(wanted)
     cdef Gather memory = Gather.create(count, 0)

@@ -13,7 +13,6 @@ from ..store.journal cimport (
     make_room_for_notes,
     note_bytes,
     note_old,
-    note_reward,
     wait_for_save,
 )
 from ..store.lock cimport rm_order_stores
@@ -32,7 +31,7 @@ from ..store.ring cimport (
 )
 from ..store.tree cimport refresh_leaves
 from ..values.columns cimport DETACH_BYTES, read_shape
-from ..values.shapes cimport Shape, data, is_plain, set_length
+from ..values.shapes cimport Shape, data, is_plain
 from .accepting cimport accept_rewards, alpha_of, bad_priority, bytes_of, copied, weigh_priority
 
 import numpy as np
@@ -56,10 +55,6 @@ cdef struct Overwrite:
     Py_ssize_t unissued  # the index of an id that was refused
     bint rehearses
     Rewrite rewrite
-
-cdef struct Relabelling:
-    int64_t first, count
-    const float* rewards
 
 
 cdef inline void _log_changes(Ring* ring, const uint32_t* leaves, size_t count) noexcept nogil:
@@ -168,20 +163,6 @@ cdef int64_t _overwrite(Ring* ring, void* pointer) noexcept nogil:
     return rewrite_rows(ring, &request.rewrite)
 
 
-cdef int64_t _relabel(Ring* ring, void* request) noexcept nogil:
-    cdef const Relabelling* change = <Relabelling*>request
-    cdef int64_t id, stop = change.first + change.count
-    cdef int64_t unread = (min(stop, ring.header.saving.stop)
-                           - max(change.first, ring.header.saving.unread))
-    if unread > 0 and not make_room_for_notes(ring, unread, note_bytes(sizeof(float))):
-        return wait_for_save(ring)
-    ring.header.relabelled = True
-    for id in range(max(change.first, ring.header.tail), min(stop, ring.header.head)):
-        note_reward(ring, id)
-        row_at(ring, position_of(ring, id)).reward = change.rewards[id - change.first]
-    return 0
-
-
 def update(Engine engine not None, ids, reward, extras, bint rehearses):
     """A rehearsal refuses what the real call would, and changes nothing."""
     cdef cnp.ndarray rewards, wanted = to_indexes("ids", ids)
@@ -212,12 +193,3 @@ def update(Engine engine not None, ids, reward, extras, bint rehearses):
     if written == REFUSED:
         raise _never_issued(engine, rewrite.ids[request.unissued])
     return written
-
-
-def set_rewards(Engine engine not None, int64_t first_id, rewards):
-    """Overwrite the rewards of consecutive ids, skipping those that are gone."""
-    cdef Shape rows
-    set_length(&rows, len(rewards))
-    cdef cnp.ndarray checked = accept_rewards(rewards, &rows)
-    cdef Relabelling change = Relabelling(first_id, len(checked), <const float*>data(checked))
-    engine.write(_relabel, &change, True)

@@ -37,6 +37,7 @@ cdef class Engine:
     cdef int64_t* _writes
     cdef object __weakref__
 
+    cpdef int64_t size(self) except -1
     cdef int64_t peek(self, Operation operation, void* request) except? PAUSED
     cdef int64_t inspect(self, Operation operation, void* request, bint slow) except? PAUSED
     cdef int64_t write(self, Operation operation, void* request, bint slow) except? PAUSED

@@ -472,6 +472,9 @@ cdef class Engine:
         """Whether this thread is in such a block."""
         return self._gates.held(SAVE_GATE) is not None
 
+    cpdef int64_t size(self) except -1:
+        return self.inspect(count_rows, NULL, False)
+
     @property
     def is_empty(self):
         """Unlike a count of its rows, this is no read that a pause must keep true."""

@@ -8,7 +8,7 @@ from libc.string cimport memcpy, memset
 
 from .limit cimport ADDS, SAVES, must_wait, rm_wake_all
 from .lock cimport rm_order_stores
-from .ring cimport ADD_WAITS, JOURNAL_LISTS, SAVE_WAITS, Ring, Row, Saving, position_of, row_at
+from .ring cimport ADD_WAITS, JOURNAL_LISTS, SAVE_WAITS, Ring, Saving, position_of, row_at
 from .room cimport commit_slots
 from .slots cimport Slots
 
@@ -100,10 +100,6 @@ cdef inline void note_old(Ring* ring, int64_t id, uint32_t start, uint32_t size)
     rm_order_stores()
     newest[0] = name
     rm_order_stores()
-
-
-cdef inline void note_reward(Ring* ring, int64_t id) noexcept nogil:
-    note_old(ring, id, sizeof(Row) - sizeof(float), sizeof(float))
 
 
 cdef inline void restore_noted(const Ring* ring, int64_t first, size_t count, char* records,

@@ -5,7 +5,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
-from .journal cimport is_unread, make_room_for_notes, note_bytes, note_old, note_reward
+from .journal cimport is_unread, make_room_for_notes, note_bytes, note_old
 from .lock cimport rm_order_stores
 from .ring cimport (
     MAX_FIELDS,
@@ -42,7 +42,7 @@ cdef inline bint note_rewrite(Ring* ring, const Rewrite* change) noexcept nogil:
         return False
     for index in range(change.count):
         if change.rewards != NULL:
-            note_reward(ring, change.ids[index])
+            note_old(ring, change.ids[index], sizeof(Row) - sizeof(float), sizeof(float))
         for number in range(change.column_count):
             note_old(ring, change.ids[index], change.columns[number].offset,
                      change.columns[number].size)

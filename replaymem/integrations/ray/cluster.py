@@ -60,8 +60,8 @@ class Cluster:
             self.restore_from(checkpoint)
         for_ray = _ACTOR_OPTIONS | dict(actor_options or {}) | {"max_restarts": -1}
         kind, self._actors = ray.remote(shard.Shard).options(**for_ray), []
-        capacities = apportion(options["capacity"], [1] * count)
-        envs = apportion(options["num_envs"], [1] * count)
+        capacities, _ = apportion(options["capacity"], [1] * count)
+        envs, _ = apportion(options["num_envs"], [1] * count)
         for number, word in enumerate(shard_seeds(seed, count)):
             own = options | {"capacity": capacities[number], "num_envs": max(envs[number], 1)}
             self._actors.append(kind.remote(notebook_name, self.name, number, count, own, word))

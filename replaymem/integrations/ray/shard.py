@@ -185,17 +185,6 @@ class Shard:
         masses = np.maximum(buffer.priorities(anchors) ** (buffer.alpha or 0), sys.float_info.min)
         return Drawn(renumbered(batch, 1, self._first_id), masses, stream)
 
-    def live_between(self, start: int, stop: int) -> Any:
-        """The rows that are still here, of those from one id up to another."""
-        return self.read("get", np.arange(max(start, self.span()[0]), stop), {})
-
-    def set_rewards(self, first: int, rewards: NDArray[np.float32]) -> None:
-        if first < self._first_id:
-            raise RuntimeError(f"shard {self._number} restarted during relabel; run it again")
-        ids = np.arange(first, first + len(rewards))
-        live = ids >= self.span()[0]
-        self._buffer.update(ids[live] - self._first_id, reward=rewards[live])
-
     def stats(self) -> dict[str, Any]:
         stats = self._buffer.stats() | {"restarts": self._restarts}
         stats["stale_updates"] += self._stale

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..._options import spec
 from ..._util.apportion import apportion
-from ..._util.coerce import to_count, to_flag, to_real, to_rewards, to_seed
+from ..._util.coerce import to_count, to_flag, to_real, to_seed
 from ..._util.errors import NothingToDrawError
 from ..._util.interrupts import holding
 from ...batches import Transitions
@@ -163,7 +163,7 @@ class ShardedBuffer(ShardedAdding):
         if need.newest is not None:
             stats = self._cluster.call_all("stats")
             if need.newest < sum(part["size"] for part in stats):
-                parts = apportion(need.newest, [part["added"] for part in stats])
+                parts, _ = apportion(need.newest, [part["added"] for part in stats])
                 return {shard: need._replace(newest=rows) for shard, rows in enumerate(parts)}
         return dict.fromkeys(range(self.shards), need._replace(newest=None))
 
@@ -200,32 +200,24 @@ class ShardedBuffer(ShardedAdding):
         spans = enumerate(self._cluster.call_all("span"))
         return np.concatenate([np.arange(*span) * self.shards + shard for shard, span in spans])
 
+    def _are_live(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        oldest = np.array([start for start, _ in self._cluster.call_all("span")])
+        return np.asarray(ids // self.shards >= oldest[ids % self.shards])
+
     def epoch(
         self, batch_size: int, *, shuffle: bool = True, n_step: int = 1, gamma: float = 0.99
     ) -> Iterator[Transitions]:
         """As `ReplayBuffer.epoch`. Without `shuffle`, the rows come in the order of `ids`."""
-
-        def still_live(ids: NDArray[np.int64]) -> NDArray[np.int64]:
-            oldest = np.array([start for start, _ in self._cluster.call_all("span")])
-            return np.extract(ids // self.shards >= oldest[ids % self.shards], ids)
-
         return epochs.begin(
-            self, batch_size, shuffle, n_step, gamma, still_live, lambda: self._stream
+            self, batch_size, shuffle, n_step, gamma, self._are_live, lambda: self._stream
         )
 
     def relabel(self, fn: Callable[[Transitions], ArrayLike]) -> None:
         """As `ReplayBuffer.relabel`. The rows come here for `fn` to see."""
-        changes, reach = {}, epochs.rows_a_chunk(self.fields)
-        for shard, (first, stop) in enumerate(self._cluster.call_all("span")):
-            rewards = np.zeros(stop - first, np.float32)
-            for start in range(first, stop, reach):
-                chunk = {shard: (start, min(start + reach, stop))}
-                batch = self._cluster.call("live_between", chunk)[shard]
-                if len(places := batch.ids - first):
-                    given = fn(self._named(shard, batch))
-                    rewards[places] = to_rewards("reward", given, len(places))
-            changes[shard] = first, rewards
-        self._cluster.call("set_rewards", changes)
+        restarts = self.stats()["restarts"]
+        epochs.relabel(self, fn, self._are_live)
+        if self.stats()["restarts"] != restarts:  # its rows came back with their old rewards
+            raise RuntimeError("a shard restarted during relabel; run it again")
 
     def stats(self) -> dict[str, Any]:
         """As `ReplayBuffer.stats`, over all shards, and with how many `restarts` they have had."""
