@@ -278,7 +278,7 @@ cdef object sample(Engine engine, batch_size, n_step, gamma, beta, out):
     return _read_transitions(engine, &request, &rows, out)
 
 
-def get(Engine engine not None, ids, n_step, gamma):
+cdef object get(Engine engine, ids, n_step, gamma):
     cdef cnp.ndarray wanted = to_id_list(ids)
     cdef TransitionRequest request
     cdef ById chosen = by_id(<const int64_t*>data(wanted))
@@ -434,7 +434,7 @@ cdef object _draw_windows(Engine engine, StepRequest* request, const Shape* anch
     return batch
 
 
-def take(Engine engine not None, ids, fields, mask):
+cdef object take(Engine engine, ids, fields, mask):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
     picks = pick(fields, engine.layout.paths)
     cdef Shape steps
@@ -451,8 +451,8 @@ def take(Engine engine not None, ids, fields, mask):
     return batch
 
 
-def sample_windows(Engine engine not None, batch_size, length, before, across, pad, fields, beta,
-                   out):
+cdef object sample_windows(Engine engine, batch_size, length, before, across, pad, fields, beta,
+                           out):
     cdef StepRequest request
     cdef Shape anchors
     cdef size_t count = _read_batch_shape("batch_size", batch_size, &anchors, &request.choice)
@@ -465,7 +465,7 @@ def sample_windows(Engine engine not None, batch_size, length, before, across, p
                          pick(fields, engine.layout.paths), out)
 
 
-def sample_sequences(Engine engine not None, batch_size, length, pad, beta):
+cdef object sample_sequences(Engine engine, batch_size, length, pad, beta):
     cdef StepRequest request
     cdef Shape anchors
     cdef size_t count = _read_batch_shape("batch_size", batch_size, &anchors, &request.choice)
@@ -474,7 +474,7 @@ def sample_sequences(Engine engine not None, batch_size, length, pad, beta):
     return _draw_windows(engine, &request, &anchors, pad, SEQUENCE_PICKS, None)
 
 
-def sample_ids(Engine engine not None, count, after, across, newest, beta):
+cdef object sample_ids(Engine engine, count, after, across, newest, beta):
     cdef AnchorRequest request
     cdef Shape rows
     request.count = _read_batch_shape("count", count, &rows, &request.choice)
@@ -499,7 +499,7 @@ def sample_ids(Engine engine not None, count, after, across, newest, beta):
     return ids, weight
 
 
-def locate(Engine engine not None, ids):
+cdef object locate(Engine engine, ids):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
     shape = (<object>wanted).shape
     env, episode, step, before, after = [np.empty(shape, np.int64) for _ in range(5)]
@@ -515,7 +515,7 @@ def locate(Engine engine not None, ids):
     return Locations(env, episode, step, before, after, may_grow)
 
 
-def walk(Engine engine not None, ids, offsets, across):
+cdef object walk(Engine engine, ids, offsets, across):
     cdef bint follows_env = to_flag("across", across)
     cdef cnp.ndarray wanted, steps
     wanted, steps = to_walks(ids, offsets)
@@ -534,7 +534,7 @@ def walk(Engine engine not None, ids, offsets, across):
     return rows, valid
 
 
-def priorities(Engine engine not None, ids):
+cdef object priorities(Engine engine, ids):
     cdef cnp.ndarray wanted = to_indexes("ids", ids), found = np.ones_like(wanted, np.float64)
     cdef size_t count = cnp.PyArray_SIZE(wanted)
     cdef Gather memory = Gather.create(count, 0)
