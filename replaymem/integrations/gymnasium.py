@@ -12,9 +12,11 @@ from .._options.spaces import check_shapes, is_envpool
 from .._util.coerce import to_count
 from .._util.nested import map_arrays
 from .._util.optional import needs
-from ..buffer import ReplayBuffer
+from ..compose.rollout import Rollout
 from ..protocol import hooks
+from . import _same_step
 from ._interventions import intervention, intervention_at, may_intervene, replaced
+from ._same_step import copied
 
 with needs("Record", "gymnasium"):
     import gymnasium
@@ -34,8 +36,12 @@ class Record:
     that reports a person's action in place of the given one, as HIL-SERL's and LeRobot's do, then
     the person's is stored.
 
+    Environments that reset within a step, such as Isaac Lab's and ManiSkill's, go through a
+    `Rollout`, whose rule holds if they give no final observation.
+
     Parameters
     ----------
+    buffer : ReplayBuffer or DeviceBuffer
     first_env : int
         The buffer's `env` number for the first environment, when several wrappers share a buffer.
     extras : callable, optional
@@ -43,6 +49,7 @@ class Record:
         both have a row for each environment, and one that reset has the info of its last step.
     """
 
+    env: Any
     _extras: Any = None  # for a wrapper that was pickled without it
 
     def __new__(cls, env: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -50,14 +57,12 @@ class Record:
             return super().__new__(cls)
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise TypeError(f"env must be a gymnasium.Env or VectorEnv, got {type(env).__name__}")
-        if is_envpool(env):
-            return super().__new__(_RecordPool)
-        return super().__new__(_RecordVector if isinstance(env, VectorEnv) else _RecordSingle)
+        return super().__new__(_recorder_of(env))
 
     def __init__(
         self,
         env: Any,
-        buffer: ReplayBuffer,
+        buffer: Any,
         *,
         first_env: int = 0,
         extras: Callable[[Any], Mapping[str, Any]] | None = None,
@@ -66,7 +71,7 @@ class Record:
         self.buffer, self._first = buffer, to_count("first_env", first_env)
         self._fields = buffer.fields
         self._refuse_a_copy()
-        needed = self._first + (env.num_envs if isinstance(env, VectorEnv) else 1)
+        needed = self._first + self._count()
         if needed > buffer.num_envs:
             raise ValueError(f"the buffer needs num_envs={needed}, and has {buffer.num_envs}")
         if not (extras is None or callable(extras)):
@@ -77,12 +82,16 @@ class Record:
         if extras is not None and not self._fields["extras"]:
             raise ValueError("the buffer has no extras to fill")
         self._extras = extras
-        check_shapes(env, self._fields)
+        if not isinstance(self, _RecordSimulator):  # whose wrappers tell only a batch's spaces
+            check_shapes(env, self._fields)
         self._obs: Any = None
         self._start()
 
     def _start(self) -> None:
         raise NotImplementedError
+
+    def _count(self) -> int:
+        return int(self.env.num_envs) if isinstance(self.env, VectorEnv) else 1
 
     def _refuse_a_copy(self) -> None:
         """Asked at every call, since a wrapper can be forked or pickled after it is built."""
@@ -101,7 +110,7 @@ class Record:
 
     def _refuse_other_units(self) -> None:
         """Gymnasium's wrappers convert an action on its way in, but not one that is reported."""
-        inner = self.env  # type: ignore[attr-defined]
+        inner = self.env
         while type(inner).__module__.startswith("gymnasium.wrappers."):
             if (name := type(inner).__name__) in _CONVERTING:
                 raise ValueError(
@@ -110,17 +119,53 @@ class Record:
                 )
             inner = inner.env
 
+    def _executed(self, actions: Any, rows: Any, info: dict[str, Any]) -> Any:
+        for place, row in enumerate(rows):
+            if (executed := intervention_at(info, row)) is not None:
+                self._refuse_other_units()
+                actions = self._each(
+                    "action", lambda a, b, n=place: replaced(a, n, b), actions, executed
+                )
+        return actions
+
     def _each(self, name: str, function: Callable[..., Any], *values: Any) -> Any:
         """Apply a function to the corresponding arrays of observations, or of actions."""
         return map_arrays(lambda _, *arrays: function(*arrays), self._fields[name], *values)
 
 
-def _copied(value: Any) -> NDArray[Any]:
-    return np.asarray(value).copy()
+def _recorder_of(env: Any) -> type[Any]:
+    if is_envpool(env):
+        return _RecordPool
+    if not isinstance(env, VectorEnv):
+        is_simulator = getattr(env.unwrapped, "is_vector_env", False)
+        return _RecordSimulator if is_simulator else _RecordSingle
+    is_plain = _mode_of(env) == AutoresetMode.SAME_STEP and not hasattr(env.unwrapped, "ale")
+    return _RecordSameStep if is_plain else _RecordVector
 
 
-class _RecordSingle(Record, gymnasium.Wrapper):
+def _mode_of(env: Any) -> Any:
+    # ALE and SyncVectorEnv write their mode into metadata that other instances share.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError(f"{env} does not declare metadata['autoreset_mode']")
+    return AutoresetMode(mode)
+
+
+def _check_info(info: Any) -> None:
+    if not isinstance(info, dict):
+        raise TypeError("info must be a dict: put Record inside DictInfoToList")
+
+
+class _Wrapper(gymnasium.Wrapper):
+    @property
+    def spec(self) -> Any:
+        return self.env.spec  # a buffer is no part of how to make the environment again
+
+
+class _RecordSingle(Record, _Wrapper):
     def _start(self) -> None:
+        if not hasattr(self.buffer, "add"):
+            raise TypeError(f"a {type(self.buffer).__name__} needs a vector environment")
         inner, self._ended = self.env, False
         while isinstance(inner, gymnasium.Wrapper) and not isinstance(
             inner, gymnasium.wrappers.Autoreset
@@ -128,25 +173,21 @@ class _RecordSingle(Record, gymnasium.Wrapper):
             inner = inner.env
         self._autoresets = isinstance(inner, gymnasium.wrappers.Autoreset)
 
-    @property
-    def spec(self) -> Any:
-        return self.env.spec  # a buffer is no part of how to make the environment again
-
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         self._refuse_a_copy()
         self._end_episodes([0])
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs, self._ended = self._each("obs", _copied, obs), False
+        self._obs, self._ended = self._each("obs", copied, obs), False
         return obs, info
 
     def step(self, action: Any) -> Any:
         if self._obs is None:
             raise gymnasium.error.ResetNeeded(_NOT_RESET)
         self._refuse_a_copy()
-        taken = self._each("action", _copied, action)
+        taken = self._each("action", copied, action)
         next_obs, reward, terminated, truncated, info = result = self.env.step(action)
         obs, real = self._obs, not (self._autoresets and self._ended)
-        self._obs, self._ended = self._each("obs", _copied, next_obs), terminated or truncated
+        self._obs, self._ended = self._each("obs", copied, next_obs), terminated or truncated
         try:
             if real:
                 if (executed := intervention(info)) is not None:
@@ -161,16 +202,69 @@ class _RecordSingle(Record, gymnasium.Wrapper):
         return result
 
 
+class _RecordRollout(Record):
+    """For environments that all step together, and reset within the step."""
+
+    _rollout: Rollout | None = None  # without one, the next step starts a new one from `_obs`
+
+    def _start(self) -> None:
+        pass
+
+    def _rollout_from(self, obs: Any) -> Rollout:
+        count = self._count()
+        envs = None if count == self.buffer.num_envs else self._first + np.arange(count)
+        return Rollout(self.buffer, obs, envs=envs)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        mask = _same_step.reset_mask(options, self._count())  # first: the environment pops it
+        self._refuse_a_copy()
+        obs, info = self.env.reset(seed=seed, options=options)
+        _check_info(info)
+        if not getattr(self.buffer, "closed", False):
+            rollout, self._rollout, self._obs = self._rollout, None, None  # in case it refuses
+            if rollout is not None:
+                rollout.reset(obs, mask)
+            self._rollout = rollout or self._rollout_from(obs)
+        return obs, info
+
+    def step(self, actions: Any) -> Any:
+        if self._rollout is None and self._obs is None:
+            raise gymnasium.error.ResetNeeded(_NOT_RESET)
+        self._refuse_a_copy()
+        taken = self._each("action", copied, actions)
+        obs, *outcome, info = result = self.env.step(actions)
+        try:
+            self._rollout = rollout = self._rollout or self._rollout_from(self._obs)
+            reward, terminated, truncated, was_reset = _same_step.outcome(info, *outcome)
+            final_obs = _same_step.final_obs(self.env, info, obs, self._fields["obs"])
+            if may_intervene(info):
+                taken = self._executed(taken, range(self._count()), info)
+            extras = self._extras and self._extras(_same_step.before_resets(info, was_reset))
+            rollout.step(taken, reward, obs, terminated, truncated, final_obs, extras)
+        except BaseException:
+            self._rollout, self._obs = None, self._each("obs", copied, obs)
+            self._end_episodes(range(self._count()))  # no window may pass over the missing steps
+            raise
+        return result
+
+
+class _RecordSameStep(_RecordRollout, VectorWrapper):
+    """Gymnasium's same-step mode, which is also ManiSkill's."""
+
+
+class _RecordSimulator(_RecordRollout, _Wrapper):
+    """Isaac Lab's environments are many, although they are no `VectorEnv`."""
+
+    def _count(self) -> int:
+        return int(self.env.unwrapped.num_envs)
+
+
 class _RecordVector(Record, VectorWrapper):
     """Rows are routed by `info["env_id"]` under ALE, whose batches may be of any environments."""
 
     def _start(self) -> None:
-        inner, count = self.env.unwrapped, self.env.num_envs
-        # ALE and SyncVectorEnv write their mode into metadata that other instances share.
-        mode = getattr(inner, "autoreset_mode", None) or self.env.metadata.get("autoreset_mode")
-        if mode is None:
-            raise ValueError(f"{self.env} does not declare metadata['autoreset_mode']")
-        self._mode, self._ale = AutoresetMode(mode), hasattr(inner, "ale")
+        count = self.env.num_envs
+        self._mode, self._ale = _mode_of(self.env), hasattr(self.env.unwrapped, "ale")
         if self._ale and self._extras and self._mode == AutoresetMode.SAME_STEP:
             raise ValueError(
                 "in SameStep mode, ALE loses the info of an episode's last step; for extras, use "
@@ -180,6 +274,12 @@ class _RecordVector(Record, VectorWrapper):
         self._envs = np.arange(count)  # whose rows came last, and so whose actions go next
         self._acted, self._ended = np.zeros(count, bool), np.zeros(count, bool)
         self._episode_start = np.zeros(count, np.int64)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases pickled this class for every mode."""
+        self.__dict__.update(state)
+        if type(self) is _RecordVector and self._mode == AutoresetMode.SAME_STEP and not self._ale:
+            self.__class__ = _RecordSameStep
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         mask = (options or {}).get("reset_mask")  # read first: the environment pops it
@@ -234,8 +334,7 @@ class _RecordVector(Record, VectorWrapper):
         return kept
 
     def _route(self, info: Any) -> None:
-        if not isinstance(info, dict):
-            raise TypeError("info must be a dict: put Record inside DictInfoToList")
+        _check_info(info)
         if self._ale:
             self._envs = np.array(info["env_id"], np.int64)
 
@@ -249,7 +348,7 @@ class _RecordVector(Record, VectorWrapper):
         returned, reward, terminated, truncated, info = result
         self._route(info)
         envs, ended = self._envs, np.logical_or(terminated, truncated)
-        was_reset = self._were_reset(ended, info)
+        was_reset = self._were_reset(info)
         rows = np.flatnonzero(
             self._acted[envs] & ((self._mode == AutoresetMode.SAME_STEP) | ~was_reset)
         )
@@ -258,9 +357,7 @@ class _RecordVector(Record, VectorWrapper):
         self._remember(returned, info)  # before the add, which may refuse
         self._ended[envs] = ended
         next_obs = self._each("obs", lambda kept: kept[envs[rows]], self._obs)
-        for place in np.flatnonzero(was_reset[rows]):
-            if "final_obs" not in info:
-                raise ValueError("an environment reset within the step, and info has no final_obs")
+        for place in np.flatnonzero(was_reset[rows]):  # only in ALE's SameStep mode
             final = info["final_obs"][rows[place]]
             self._each("obs", lambda a, b, n=place: a.__setitem__(n, b), next_obs, final)
         action = self._each("action", lambda kept: kept[envs[rows]], self._action)
@@ -271,40 +368,27 @@ class _RecordVector(Record, VectorWrapper):
             if len(rows):
                 action = self._executed(action, rows, info) if may_intervene(info) else action
                 steps = obs, action, reward, next_obs, terminated, truncated
-                extras = self._extras and self._extras_at(rows, info, was_reset)
+                extras = self._extras and self._extras_at(rows, info)
                 self.buffer.add_vector(*steps, envs=self._first + envs[rows], extras=extras)
         except Exception:
             self._end_episodes(envs[rows])  # no window may pass over the missing steps
             raise
         return result
 
-    def _executed(self, actions: Any, rows: Any, info: dict[str, Any]) -> Any:
-        for place, row in enumerate(rows):
-            if (executed := intervention_at(info, row)) is not None:
-                self._refuse_other_units()
-                actions = self._each(
-                    "action", lambda a, b, n=place: replaced(a, n, b), actions, executed
-                )
-        return actions
-
-    def _were_reset(self, ended: Any, info: Any) -> Any:
+    def _were_reset(self, info: Any) -> Any:
         if self._ale:  # with life_loss_info, an end need not reset
             return _episode_starts(info) != self._episode_start[self._envs]
-        if self._mode == AutoresetMode.SAME_STEP:
-            return ended
         return self._ended[self._envs] & (self._mode == AutoresetMode.NEXT_STEP)
 
-    def _extras_at(self, rows: Any, info: dict[str, Any], was_reset: Any) -> Any:
+    def _extras_at(self, rows: Any, info: dict[str, Any]) -> Any:
         def at_rows(values: Any) -> Any:
-            if np.shape(values)[:1] != was_reset.shape:
+            if np.shape(values)[:1] != self._envs.shape:
                 raise ValueError(
                     f"an extra has shape {np.shape(values)}, and needs a row for each of the "
-                    f"{len(was_reset)} environments"
+                    f"{len(self._envs)} environments"
                 )
             return np.asarray(values)[rows]
 
-        if "final_info" in info:
-            info = _before_resets(info, info["final_info"], was_reset)
         return map_arrays(at_rows, dict(self._extras(info)))
 
 
@@ -353,22 +437,8 @@ class _RecordPool(_RecordVector):
         super()._route(info)
         self._envs = np.array(info["env_id"], np.int64)
 
-    def _were_reset(self, ended: Any, info: Any) -> Any:
+    def _were_reset(self, info: Any) -> Any:
         return self._ended[self._envs] | (info["elapsed_step"] == 0)  # a lost life keeps the count
-
-
-def _before_resets(info: dict[str, Any], final: dict[str, Any], was_reset: Any) -> dict[str, Any]:
-    """Where an environment reset within the step, its row of `info` is of the reset."""
-    merged: dict[str, Any] = {}
-    for key in (info | final).keys() - {"final_info", "_final_info", "final_obs", "_final_obs"}:
-        own, last = info.get(key), final.get(key)
-        if own is None or last is None:  # an outer wrapper's key is not among the final ones
-            merged[key] = last if own is None else own
-        elif isinstance(own, dict):
-            merged[key] = _before_resets(own, last, was_reset)
-        else:
-            merged[key] = np.where(was_reset.reshape(-1, *[1] * (np.ndim(own) - 1)), last, own)
-    return merged
 
 
 def _episode_starts(info: dict[str, Any]) -> Any:
