@@ -22,6 +22,12 @@ def test_the_torch_dqn_learns(extra):
     assert extra("examples.torch_dqn").train(steps=2000) > 60
 
 
+@pytest.mark.slow
+def test_fast_td3_learns(extra):
+    extra("torch").set_num_threads(1)
+    assert extra("examples.fast_td3").train() > 35  # doing nothing scores 7
+
+
 def test_sb3_trains_on_atari(extra):
     extra("cv2")
     model = extra("examples.sb3_atari").train(steps=300, buffer_size=1000)
