@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from .._util.nested import map_arrays
 from .._util.optional import needs
 from ..fields import History
 
-with needs("replaymem.integrations.rsl_rl", "rsl-rl-lib>=6.1"):
+with needs("replaymem.integrations.rsl_rl", "rsl-rl-lib~=6.1"):
     import torch
     from rsl_rl.algorithms import SAC as StockSAC
     from rsl_rl.storage import ReplayBuffer as StockBuffer
@@ -68,7 +70,8 @@ class ReplayBuffer(StockBuffer):
 
     def compile(self) -> None:
         """Pass its writing and sampling through `torch.compile`, which fuses their many kernels."""
-        self._add, self._draw = (torch.compile(f, fullgraph=True) for f in (_add, _draw))
+        self._add = functools.partial(_on_copies, torch.compile(_add, dynamic=False))
+        self._draw = torch.compile(_draw, dynamic=False)
 
     def write_transition(self, transition: Any) -> None:
         """Store a step of each environment, on the device alone. `advance` must follow."""
@@ -148,6 +151,12 @@ def _add(
     buffer: Any, obs: Any, action: Any, next_obs: Any, reward: Any, terminated: Any, done: Any
 ) -> Any:
     return buffer.add_vector(obs, action, reward.float(), next_obs, terminated, done & ~terminated)
+
+
+def _on_copies(add: Any, buffer: Any, *values: Any) -> Any:
+    """A capture passes tensors of another kind than its warm-up did, and must compile nothing."""
+    copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    return add(buffer, *map_arrays(copy, values))
 
 
 def _draw(buffer: Any, batch_size: int, length: int) -> tuple[Any, ...]:

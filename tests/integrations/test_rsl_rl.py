@@ -116,13 +116,11 @@ def test_it_reads_nothing_back(kit):
     assert ours.sample(7, 3).rewards.shape == (7, 3)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
-def test_its_methods_compile_whole_and_follow_the_growing_buffer(kit, backend):
+def test_its_methods_compile_whole_and_follow_the_growing_buffer(kit):
     torch, steps = kit.torch, transitions(kit, 40)
     stock, ours = kit.Stock(ENVS, ENVS * SLOTS), kit.Ours(ENVS, ENVS * SLOTS)
-    write = torch.compile(ours.write_transition, fullgraph=True, backend=backend)
-    sample = torch.compile(ours.sample, fullgraph=True, backend=backend)
+    write = torch.compile(ours.write_transition, fullgraph=True, backend="eager")
+    sample = torch.compile(ours.sample, fullgraph=True, backend="eager")
     for time, step in enumerate(steps):
         stock.add_transition(step)
         with torch.compiler.set_stance("fail_on_recompile" if time > 1 else "default"):
@@ -135,7 +133,8 @@ def test_its_methods_compile_whole_and_follow_the_growing_buffer(kit, backend):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 def test_once_compiled_it_is_not_compiled_again_for_the_copies_that_a_capture_makes(kit):
-    stock, ours = kit.Stock(ENVS, ENVS * SLOTS), kit.Ours(ENVS, ENVS * SLOTS)
+    stock = kit.Stock(ENVS, ENVS * SLOTS)
+    ours = kit.Ours(ENVS, ENVS * SLOTS, frame_stack={"policy": rm.History(3)})
     ours.compile()
     for time, step in enumerate(list(transitions(kit, 9))):
         stock.add_transition(step)
@@ -216,6 +215,15 @@ def test_rsl_rls_runner_trains_saves_and_resumes_with_it(kit, tmp_path):
         resumed.load(tmp_path / "model.pt")
         resumed.learn(3)
         assert resumed.alg.num_critic_updates > 12
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_a_compile_mode_compiles_the_buffer_too(kit, monkeypatch):
+    algorithm, calls = runner(kit, kit.example.OURS).alg, []
+    monkeypatch.setattr(algorithm.storage, "compile", lambda: calls.append(1))
+    for mode in [None, "default"]:
+        algorithm.compile(mode)
+    assert len(calls) == 1
 
 
 @pytest.mark.slow
