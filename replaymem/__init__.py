@@ -7,7 +7,7 @@ from .buffer import ReplayBuffer
 from .compose.hindsight import hindsight
 from .compose.mixture import Mixture
 from .compose.rollout import Rollout
-from .fields import Field, History
+from .fields import Field, History, Text
 from .limit import RateLimit
 from .memory import ReplayMemory
 from .prefs import PrefBuffer, PrefDB, Segment
@@ -32,6 +32,7 @@ __all__ = [
     "Segment",
     "Sequences",
     "Steps",
+    "Text",
     "Transitions",
     "datasets",
     "discounted_returns",

@@ -1,4 +1,4 @@
-"""`Field`, the shape and dtype of one array in a transition, and `History`, a way to stack it."""
+"""`Field` and `Text`, which describe one value of a transition, and `History`, a way to stack it."""
 
 from __future__ import annotations
 
@@ -66,6 +66,25 @@ class Field:
     def __repr__(self) -> str:
         store = "" if self.store.name == self.dtype.name else f", store={self.store.name!r}"
         return f"Field({self.shape}, {self.dtype.name!r}{store})"
+
+
+class Text(Field):
+    """A field of `str`, for extras. Each distinct text is stored once, however many rows have it.
+
+    A batch has the texts in an array of objects. Where a call takes a value for each of several
+    rows, one `str` serves them all. A text can have up to 1 MiB as UTF-8.
+
+    Examples
+    --------
+    >>> Text()
+    Text()
+    """
+
+    def __init__(self) -> None:
+        vars(self).update(shape=(), dtype=np.dtype(object), store=np.dtype(object))
+
+    def __repr__(self) -> str:
+        return "Text()"
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)

@@ -3,7 +3,7 @@
 A description is what a checkpoint's manifest holds: ``{"dict": {...}}``, ``{"tuple": [...]}``
 or a leaf with the keys shape, dtype, store, frame_stack and stack_axis. A named tuple's also has
 the key ``"named"``. A leaf whose history lies term by term also has ``"terms"``, and its frame is
-one step's terms side by side.
+one step's terms side by side. The dtype and store of a `Text` are ``"text"``.
 """
 
 from __future__ import annotations
@@ -16,11 +16,12 @@ from typing import Any
 
 from .._util import named_tuples
 from .._util.coerce import brief, to_count
-from ..fields import MAX_FRAME_STACK, Field, History
+from ..fields import MAX_FRAME_STACK, Field, History, Text
 
 Description = dict[str, Any]
 
 _MAX_NESTING = 16
+_TEXT = "text"
 
 _field = functools.lru_cache(maxsize=1024)(Field)
 
@@ -29,6 +30,10 @@ def describe(
     name: str, fields: Any, frame_stack: Any = 1, stack_axis: Any = 0, nesting: int = 0
 ) -> Description:
     """Check nested fields and their stacking, and describe them."""
+    if isinstance(fields, Text):
+        if not name.startswith("extras"):
+            raise ValueError(f"{name} is a Text, and only extras can hold text")
+        return _describe_leaf(name, fields, 1, 0) | {"dtype": _TEXT, "store": _TEXT}
     if isinstance(fields, Field):
         return _describe_leaf(name, fields, frame_stack, stack_axis)
     if nesting == _MAX_NESTING:
@@ -122,7 +127,8 @@ def _check_history(name: str, shape: tuple[int, ...], history: History) -> None:
 def unpack(description: Description) -> tuple[Any, Any, Any]:
     """The fields, frame_stack and stack_axis that `describe` turns into this description."""
     if "shape" in description:
-        field = Field(description["shape"], description["dtype"], description["store"])
+        form = description["shape"], description["dtype"], description["store"]
+        field = Text() if is_text(description) else Field(*form)
         stack = description["frame_stack"]
         if "terms" in description:
             stack = History(stack, description["terms"])
@@ -135,6 +141,8 @@ def unpack(description: Description) -> tuple[Any, Any, Any]:
 def fields_of(description: Description) -> Any:
     """The fields alone, of a description that has been checked. Samplers ask for every batch."""
     if "shape" in description:
+        if is_text(description):
+            return Text()
         return _field(tuple(description["shape"]), description["dtype"], description["store"])
     children = _children(description).items()
     return _nest(description, {key: fields_of(child) for key, child in children})
@@ -159,6 +167,10 @@ def leaves(name: str, description: Description) -> Iterator[tuple[str, Descripti
     else:
         for key, child in _children(description).items():
             yield from leaves(f"{name}[{key!r}]", child)
+
+
+def is_text(leaf: Description) -> bool:
+    return bool(leaf["dtype"] == _TEXT)
 
 
 def frame_shape(leaf: Description) -> tuple[int, ...]:

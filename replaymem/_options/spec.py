@@ -105,7 +105,7 @@ def _check_summed(summed: Any, extras: description.Description) -> list[str]:
         if not isinstance(name, str) or name not in known:
             raise ValueError(f"summed names {reprlib.repr(name)}, but the extras are {list(known)}")
         for path, leaf in description.leaves(f"extras[{name!r}]", known[name]):
-            if np.dtype(leaf["dtype"]).kind != "f":
+            if description.is_text(leaf) or np.dtype(leaf["dtype"]).kind != "f":
                 raise ValueError(f"summed names {path}, which is {leaf['dtype']} and not a float")
     return [name for name in known if name in names]
 
