@@ -2,21 +2,22 @@
 
 from . import datasets, integrations
 from ._core.returns import discounted_returns
-from .batches import Batch, Locations, Sequences, Steps, Transitions
+from .batches import Batch, Episodes, Locations, Sequences, Steps, Transitions
 from .buffer import ReplayBuffer
 from .compose.hindsight import hindsight
 from .compose.mixture import Mixture
+from .compose.replay import Replay
 from .compose.rollout import Rollout
 from .fields import Field, History, Text
 from .limit import RateLimit
 from .memory import ReplayMemory
 from .prefs import PrefBuffer, PrefDB, Segment
-from .protocol import Replay
 from .stats import RunningStats
 from .threads import set_threads
 
 __all__ = [
     "Batch",
+    "Episodes",
     "Field",
     "History",
     "Locations",

@@ -289,3 +289,51 @@ class Locations(Arrays[Any]):
     """How many live rows of the episode lie after it."""
     open: NDArray[np.bool_]
     """Whether the episode may still grow."""
+
+
+@pytree
+@dataclasses.dataclass(slots=True, eq=False)
+class Episodes(Arrays[Any]):
+    """An entry for each episode that has live rows, as `ReplayBuffer.episodes` gives it.
+
+    ``pandas.DataFrame(episodes.as_dict())`` makes a table of it.
+
+    Attributes
+    ----------
+    id, env : int64
+        As `episode` and `env` in `Locations`.
+    oldest : int64
+        The id of its oldest live row.
+    length : int64
+        How many live rows it has.
+    returns : float64
+        The sum of their rewards.
+    terminated, truncated : bool
+        The flags of its newest row.
+    open : bool
+        Whether it may still grow.
+    whole : bool
+        Whether none of it has been evicted.
+    """
+
+    id: NDArray[np.int64]
+    """The id of its first row, even once that is evicted."""
+    env: NDArray[np.int64]
+    """The environment that added it, or -1."""
+    oldest: NDArray[np.int64]
+    """The id of its oldest live row."""
+    length: NDArray[np.int64]
+    """How many live rows it has."""
+    returns: NDArray[np.float64]
+    """The sum of their rewards."""
+    terminated: NDArray[np.bool_]
+    """Whether its newest row reached a terminal state."""
+    truncated: NDArray[np.bool_]
+    """Whether it was cut off at its newest row."""
+    open: NDArray[np.bool_]
+    """Whether it may still grow."""
+    whole: NDArray[np.bool_]
+    """Whether none of it has been evicted."""
+
+    def __len__(self) -> int:
+        return len(self.id)

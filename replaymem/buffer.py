@@ -27,16 +27,17 @@ from ._util.pickling import set_attributes
 from .batches import BatchSize, Transitions
 from .blocks import Export, Mark
 from .compose import epochs
+from .compose.replay import Derived
 from .fields import Field, History
 from .limit import RateLimit
-from .protocol import Hooks, Ids, Replay
+from .protocol import BasicReplay, Hooks, Ids
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 _Result = TypeVar("_Result")
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
 
-class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
+class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
     """A ring of transitions that stores every state once, and returns each exactly as added.
 
     All its options combine, and any thread may call any method.
@@ -349,7 +350,7 @@ class ReplayBuffer(travel.Traveller, BufferCore, Hooks):
             updating.update(self._engine, ids, values.get("reward"), values.get("extras"), True)
 
     def _sample_goals(self, batch_size: BatchSize, **options: Any) -> Any:
-        has_own_rule = type(self).sample is Replay.sample  # type: ignore[comparison-overlap]
+        has_own_rule = type(self).sample is BasicReplay.sample  # type: ignore[comparison-overlap]
         return None if has_own_rule else reading.sample_goals(self._engine, batch_size, **options)
 
     def _wait_to_draw(self, deadline: float) -> float | None:

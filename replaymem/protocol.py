@@ -1,4 +1,4 @@
-"""`Replay`: what every buffer answers, and so all that mixtures, hindsight and loaders ask."""
+"""What every buffer answers, and so all that mixtures, views, hindsight and loaders ask."""
 
 from __future__ import annotations
 
@@ -14,27 +14,13 @@ from ._util.batching import batch_sizes, end_to_end, in_shape
 from ._util.coerce import to_batch_shape, to_count, to_flag, to_id_list, to_real
 from ._util.nested import map_arrays
 from ._util.tensors import join
-from .batches import BatchSize, Locations, Sequences, Steps, Transitions
+from .batches import BatchSize, Episodes, Locations, Sequences, Steps, Transitions
 
 Ids = NDArray[np.int64]
 
 
-class Replay(Protocol):
-    """What every buffer answers. Each member means what it does in `ReplayBuffer`.
-
-    A subclass writes `fields`, `ids`, `sample_ids`, `locate`, `walk`, `take`, `update` and `seed`,
-    and the rest follows from those. If it has a method `paused`, each draw runs in one pause.
-    A batch size that is a shape calls `sample_ids` once for each batch.
-
-    Attributes
-    ----------
-    fields : dict
-        The fields of its transitions, under the keys obs, action and extras.
-    alpha : float or None
-        The exponent of its priorities. The default is None, which says that it has none.
-    summed : tuple of str
-        The extras that n-step windows sum. The default is none.
-    """
+class BasicReplay(Protocol):
+    """The members of `Replay` that any class must have to pass for one."""
 
     if TYPE_CHECKING:  # read-only, so that a property will do as well as an attribute
 
@@ -194,7 +180,9 @@ class Replay(Protocol):
         return in_shape(runs, shape)
 
 
-def _sample_each_batch(buffer: Replay, shape: tuple[int, ...], **options: Any) -> tuple[Ids, Any]:
+def _sample_each_batch(
+    buffer: BasicReplay, shape: tuple[int, ...], **options: Any
+) -> tuple[Ids, Any]:
     """The ids and weights of the batches, end to end."""
     if len(shape) == 1:
         return buffer.sample_ids(shape[0], **options)
@@ -219,6 +207,9 @@ class Hooks:
 
         Several batches come end to end.
         """
+
+    def _list_episodes(self) -> Episodes | None:
+        """What `episodes` gives, if it has a faster way to find that. Otherwise None."""
 
     def _device(self) -> Any:
         """Where its tensors lie, or None if it takes and gives NumPy arrays."""
@@ -251,7 +242,7 @@ class Hooks:
 
 
 _NO_HOOKS = Hooks()
-_MEMBERS = ["fields", *(name for name in vars(Replay) if not name.startswith("_")), "__len__"]
+_MEMBERS = ["fields", *(name for name in vars(BasicReplay) if not name.startswith("_")), "__len__"]
 
 
 def hooks(buffer: object) -> Hooks:

@@ -251,3 +251,12 @@ def test_a_windows_history_is_part_of_its_clip_and_a_reset_is_not():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             steps[0]
+
+
+@pytest.mark.parametrize("build", [compiled, plain])
+def test_every_buffer_lists_its_episodes(build):
+    for buffer in [one := filled(filled(build())), Mixture([one])]:
+        table = buffer.episodes()
+        assert (table.id.tolist(), table.length.tolist()) == ([0, 6], [1, 6])
+        assert table.returns == pytest.approx([5 / 3, 5])
+        assert buffer.episode(6).ids.tolist() == list(range(6, 12))

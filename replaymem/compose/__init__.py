@@ -1,1 +1,1 @@
-"""What is made of any `Replay`: mixtures, hindsight and epochs."""
+"""What is made of any `Replay`: mixtures, views, hindsight and epochs."""

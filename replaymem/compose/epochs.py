@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._util.coerce import to_count, to_flag, to_rewards
 from .._util.nested import leaves
 from ..batches import Transitions
-from ..protocol import Ids, Replay
+from ..protocol import BasicReplay, Ids
 
 LiveTest = Callable[[Ids], NDArray[np.bool_]]
 
@@ -29,7 +29,7 @@ def rows_a_chunk(fields: dict[str, Any]) -> int:
 
 
 def begin(
-    buffer: Replay,
+    buffer: BasicReplay,
     batch_size: int,
     shuffle: bool,
     n_step: int,
@@ -46,7 +46,9 @@ def begin(
     return _batches(order, size, lambda ids: buffer.get(ids, n_step, gamma), are_live)
 
 
-def relabel(buffer: Replay, fn: Callable[[Transitions], ArrayLike], are_live: LiveTest) -> None:
+def relabel(
+    buffer: BasicReplay, fn: Callable[[Transitions], ArrayLike], are_live: LiveTest
+) -> None:
     """One update at the end makes all the changes, so that none is made if `fn` fails."""
     ids, done = buffer.ids(), 0
     rewards = np.empty(len(ids), np.float32)

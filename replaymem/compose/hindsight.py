@@ -15,7 +15,7 @@ from .._util.coerce import brief, to_batch_shape, to_real, to_rewards, to_stored
 from .._util.nested import map_arrays
 from .._util.tensors import place, to_host
 from ..batches import BatchSize, Transitions, WithGoals
-from ..protocol import Replay, check_replay, hooks, pause
+from ..protocol import BasicReplay, check_replay, hooks, pause
 
 Key = str | int | tuple[str | int, ...]
 
@@ -23,7 +23,7 @@ _STRATEGIES = ["future", "final", "episode"]
 
 
 def hindsight(
-    buffer: Replay,
+    buffer: BasicReplay,
     batch_size: BatchSize,
     reward_fn: Callable[[Any, Any], ArrayLike],
     *,
@@ -93,14 +93,14 @@ def hindsight(
     return in_shape(Transitions(*transitions), shape)
 
 
-def draw_goals(buffer: Replay, batch_size: BatchSize, **options: Any) -> WithGoals:
+def draw_goals(buffer: BasicReplay, batch_size: BatchSize, **options: Any) -> WithGoals:
     """Several batches come end to end."""
     drawn: WithGoals | None = hooks(buffer)._sample_goals(batch_size, **options)
     return _find_goals(buffer, batch_size, **options) if drawn is None else drawn
 
 
 def _find_goals(
-    buffer: Replay, size: BatchSize, strategy: str, share: float, achieved: Any, **options: Any
+    buffer: BasicReplay, size: BatchSize, strategy: str, share: float, achieved: Any, **options: Any
 ) -> WithGoals:
     """A buffer's own stream is out of reach, so the goals come from NumPy's global one."""
     if strategy not in _STRATEGIES:

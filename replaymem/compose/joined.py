@@ -30,8 +30,9 @@ from .._util.nested import map_arrays, match_fields
 from .._util.tensors import place
 from ..batches import BatchSize, Locations, Sequences, Steps, Transitions
 from ..fields import Field
-from ..protocol import Hooks, Ids, Replay
+from ..protocol import BasicReplay, Hooks, Ids
 from .hindsight import draw_goals
+from .replay import Replay
 
 Calls = Mapping[int, tuple[Ids, dict[str, Any]]]  # for each member, its own ids and the keywords
 
@@ -227,7 +228,7 @@ class Joined(Hooks, Replay):
         ask("_rehearse", self._split(ids, values))
 
 
-def draw(member: Replay, method: str, size: int, options: dict[str, Any]) -> Any:
+def draw(member: BasicReplay, method: str, size: int, options: dict[str, Any]) -> Any:
     """One member's part of a draw, as a batch."""
     if method == "goals":
         return draw_goals(member, size, **options)

@@ -18,7 +18,7 @@ from .._util.coerce import brief, to_finite, to_indexes, to_seed
 from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays
 from .._util.tensors import join, to_host
-from ..protocol import Hooks, Ids, Replay, check_replay, hooks, pause
+from ..protocol import BasicReplay, Hooks, Ids, check_replay, hooks, pause
 from .joined import Calls, Joined, Need, draw, total_stats
 
 _FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 10 tie as written
@@ -53,7 +53,7 @@ class Mixture(Joined):
 
     _owed: tuple[float, ...] = ()  # the fractions of a row that each member is behind its share
 
-    def __init__(self, buffers: Iterable[Replay], shares: ArrayLike | None = None) -> None:
+    def __init__(self, buffers: Iterable[BasicReplay], shares: ArrayLike | None = None) -> None:
         if not isinstance(buffers, Iterable):
             raise TypeError(f"buffers must be a list of buffers, got {type(buffers).__name__}")
         self._buffers = tuple(buffers)
@@ -218,7 +218,7 @@ def _in_member(number: int, error: ValueError) -> ValueError:
     return ValueError(f"{error} (in member {number} of the mixture{own})")
 
 
-def _check_alike(buffers: tuple[Replay, ...]) -> None:
+def _check_alike(buffers: tuple[BasicReplay, ...]) -> None:
     if not buffers:
         raise ValueError("a mixture needs at least one buffer")
     forms = []

@@ -17,6 +17,7 @@ from .._util.coerce import to_flag
 from .._util.nested import leaves, match_fields
 from ..blocks import Export, Mark
 from ..buffer import Fields, ReplayBuffer
+from ..compose.replay import Derived
 from ..protocol import Hooks
 from . import exporting, fitting, importing
 from .inputs import fields_like, to_bytes
@@ -28,7 +29,7 @@ _Self = TypeVar("_Self", bound="DeviceBuffer")
 _Result = TypeVar("_Result")
 
 
-class DeviceBuffer(Writes, Hooks):
+class DeviceBuffer(Writes, Derived, Hooks):
     """A buffer that lies wholly on one PyTorch device, and stores every state once.
 
     Its methods mean what `ReplayBuffer`'s do, and take and give tensors. `add_vector`, `sample` and

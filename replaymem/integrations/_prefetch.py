@@ -16,11 +16,11 @@ from .._util.coerce import to_batch_shape, to_count, to_flag
 from .._util.pytrees import load_torch
 from .._util.waiting import while_waiting
 from ..batches import BatchSize
-from ..protocol import Replay, hooks
+from ..protocol import BasicReplay, hooks
 
 
 def prefetch(
-    buffer: Replay,
+    buffer: BasicReplay,
     batch_size: BatchSize,
     *,
     count: int | None = None,
@@ -55,7 +55,10 @@ def prefetch(
         method = "sample_windows"
         to_count("length", options.get("length"), 1)
     sample = getattr(buffer, method)
-    known = inspect.signature(getattr(Replay, method)).parameters.keys() - {"self", "batch_size"}
+    known = inspect.signature(getattr(BasicReplay, method)).parameters.keys() - {
+        "self",
+        "batch_size",
+    }
     to_batch_shape("batch_size", batch_size)
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"{unknown[0]} is not one of the options {', '.join(sorted(known))}")

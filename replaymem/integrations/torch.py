@@ -12,7 +12,7 @@ from .._util.pytrees import load_torch
 from ..batches import BatchSize
 from ..compose.mixture import Mixture
 from ..limit import RateLimit
-from ..protocol import Replay, hooks
+from ..protocol import BasicReplay, hooks
 from ._preference_loss import preference_loss
 from ._prefetch import prefetch, this_threads
 
@@ -43,7 +43,7 @@ class ReplayDataset(IterableDataset):
 
     def __init__(
         self,
-        buffer: Replay,
+        buffer: BasicReplay,
         batch_size: BatchSize,
         *,
         count: int | None = None,

@@ -10,7 +10,7 @@ from ..._util.coerce import to_batch_shape
 from ..._util.errors import WouldWaitError
 from ..._util.nested import map_arrays
 from ...batches import BatchSize, Steps, Transitions
-from ...protocol import Replay
+from ...protocol import BasicReplay
 from .mirror import Mirror
 from .parcels import arrays_of, send_copies
 
@@ -64,7 +64,7 @@ class Resident:
             self._buffer.get([], n_step, gamma)  # which refuses what `sample` would
             ids, weight = self._buffer.sample_ids(batch_size, beta=beta)
             ids, weight = ids.ravel(), weight.ravel()
-            batch = Replay.get(self._numbers, ids, n_step, gamma)  # type: ignore[arg-type]
+            batch = BasicReplay.get(self._numbers, ids, n_step, gamma)  # type: ignore[arg-type]
             batch.weight, last, sums = weight, batch.next_obs, list(batch.extras)
             batch.obs = batch.next_obs = None
             wanted = dict(self._copies)

@@ -9,7 +9,7 @@ from ..._util.coerce import to_batch_shape, to_flag
 from ...batches import BatchSize
 from ...buffer import ReplayBuffer
 from ...device.inputs import to_device
-from ...protocol import Replay, check_replay, hooks
+from ...protocol import BasicReplay, check_replay, hooks
 from .mirror import ADVICE
 from .resident import Resident
 from .staged import Stager
@@ -39,7 +39,7 @@ class DeviceSampler:
         If the mirror does not fit.
     """
 
-    def __init__(self, buffer: Replay, device: Any, *, resident: bool = False) -> None:
+    def __init__(self, buffer: BasicReplay, device: Any, *, resident: bool = False) -> None:
         check_replay("buffer", buffer)
         if (own := hooks(buffer)._device()) is not None:
             raise ValueError(f"this buffer's own batches are on {own} already; draw from it")

@@ -14,7 +14,7 @@ from ..._util.coerce import to_count, to_real
 from ..._util.optional import needs
 from ...batches import Transitions
 from ...buffer import ReplayBuffer as _Buffer
-from ...protocol import Replay, check_replay, pause
+from ...protocol import BasicReplay, check_replay, pause
 from .._stock_ring import StockRing
 from .preloading import copy_episodes
 
@@ -186,7 +186,7 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
         super()._adopt(other)
         self._last_reset, self._scaled_until = None, 0
 
-    def preload(self, source: Replay, *, actions: Literal["env", "scaled"] = "env") -> None:
+    def preload(self, source: BasicReplay, *, actions: Literal["env", "scaled"] = "env") -> None:
         """Add every step of another buffer, such as a dataset of demonstrations.
 
         Episodes and flags are kept, and of the extras and observed keys those that this buffer

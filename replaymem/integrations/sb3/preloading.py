@@ -14,12 +14,12 @@ from ..._util.nested import map_arrays
 from ...buffer import ReplayBuffer
 from ...compose.epochs import rows_a_chunk
 from ...fields import Field
-from ...protocol import Replay, pause
+from ...protocol import BasicReplay, pause
 
 Scaling = Callable[[NDArray[Any]], NDArray[Any]]
 
 
-def copy_episodes(source: Replay, target: ReplayBuffer, scale: Scaling) -> None:
+def copy_episodes(source: BasicReplay, target: ReplayBuffer, scale: Scaling) -> None:
     """Whole or not at all. They become episodes of the target's first environment."""
     if source is target:
         raise ValueError("a buffer cannot be preloaded from itself")
@@ -32,7 +32,7 @@ def copy_episodes(source: Replay, target: ReplayBuffer, scale: Scaling) -> None:
             _copy(source, target, scale)
 
 
-def _copy(source: Replay, target: ReplayBuffer, scale: Scaling) -> None:
+def _copy(source: BasicReplay, target: ReplayBuffer, scale: Scaling) -> None:
     where, fields = source.locate(ids := source.ids()), target.fields
     order = np.lexsort([where.step, where.episode])
     ids, is_last = ids[order], where.after[order] == 0
