@@ -89,6 +89,8 @@ def differ(some: Any, others: Any) -> Any:
 
 def settled(*indexes: Any) -> list[Any]:
     """The same tensors, which a compiler then works out once and not for every value they move."""
+    if not (indexes and torch.compiler.is_compiling()):
+        return list(indexes)
     flat = torch.cat([index.flatten() for index in indexes]).split([of.numel() for of in indexes])
     return [part.view(index.shape) for part, index in zip(flat, indexes, strict=True)]
 

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from .._util.nested import leaves, map_arrays, tuple_like
-from .._util.picking import Picks
+from .._util.picking import Picks, pick
 from ..batches import Steps, Transitions
 from . import walking
-from .columns import Column
+from .columns import Column, settled
 from .rings import BITS, FRAMES, REWARD, STEP_SHIFT, TERMINATED, TRUNCATED, Rings, Rows
+
+_EVERYTHING = pick(None, {})
 
 
 class Gatherer:
@@ -28,76 +30,74 @@ class Gatherer:
         offsets = rings.arange(length + 1)
         ones = torch.ones_like(offsets, dtype=self._exact)
         powers = torch.where(offsets > 0, ones * gamma, ones).cumprod(0)
-        index = rings.column_index(rows)[..., None]
-        extras = map_arrays(lambda column: column.gather(index), self.columns["extras"])
-        last, first = rows, rings.records[rings.record_index(rows)]
         if length == 1:
-            final, steps, reward = first, rows.live.long(), _rewards(first).contiguous()
+            first = final = rings.records[rings.record_index(rows)]
+            steps, reward, span = rows.live.long(), _rewards(first).contiguous(), None
         else:
             records, reached = walking.following(rings, rows, length)
             steps = walking.count_steps(records, reached)
             within = offsets[:-1] < steps[..., None]
             reward = _total(_rewards(records), within, powers[:-1])
             last = Rows(rows.env, rows.number + steps - 1, rows.live)
-            final = rings.records[rings.record_index(last)]
+            first, final = records[..., 0, :], rings.records[rings.record_index(last)]
             span = Rows(rows.env[..., None], rows.number[..., None] + offsets[:-1], within)
-            for name in self._summed:
-                extras[name] = self._sums(self.columns["extras"][name], span, powers[:-1])
+        values = self._values(rows, first, final, _EVERYTHING)
+        for name in self._summed if span else ():
+            values["extras"][name] = self._sums(self.columns["extras"][name], span, powers[:-1])
         terminated = final[..., BITS] & TERMINATED != 0
         return Transitions(
-            obs=self._states(rows, first, False, True),
-            action=map_arrays(lambda column: column.gather(index), self.columns["action"]),
+            **values,
             reward=reward,
-            next_obs=self._states(last, final, True, True),
             terminated=terminated,
             truncated=final[..., BITS] & TRUNCATED != 0,
             discount=torch.where(terminated | ~rows.live, 0, powers[steps]).float(),
             weight=weight,
             ids=rings.ids_of(rows),
-            extras=extras,
             steps=steps.int(),
         )
 
-    def _sums(self, columns: Any, span: Rows, powers: Any) -> Any:
+    def _sums(self, columns: Any, span: Any, powers: Any) -> Any:
         index = self._rings.column_index(span)[..., None]
         return map_arrays(lambda column: _total(column.gather(index), span.live, powers), columns)
 
     def steps(self, rows: Rows, picks: Mapping[str, Picks], mask: Any, weight: Any) -> Steps:
-        rings = self._rings
-        records, index = (
-            rings.records[rings.record_index(rows)],
-            rings.column_index(rows)[..., None],
-        )
-
-        def values(name: str) -> Any:
-            return _picked(self.columns[name], picks[name], lambda column: column.gather(index))
-
+        records = self._rings.records[self._rings.record_index(rows)]
+        bits = records[..., BITS]
         return Steps(
-            obs=self._states(rows, records, False, picks["obs"]),
-            action=values("action"),
+            **self._values(rows, records, records, picks),
             reward=_rewards(records).contiguous() if picks["reward"] else None,
-            next_obs=self._states(rows, records, True, picks["next_obs"]),
-            terminated=records[..., BITS] & TERMINATED != 0 if picks["terminated"] else None,
-            truncated=records[..., BITS] & TRUNCATED != 0 if picks["truncated"] else None,
-            extras=values("extras"),
-            ids=rings.ids_of(rows),
-            first=rows.live & (records[..., BITS] >> STEP_SHIFT == 0),
+            terminated=bits & TERMINATED != 0 if picks["terminated"] else None,
+            truncated=bits & TRUNCATED != 0 if picks["truncated"] else None,
+            ids=self._rings.ids_of(rows),
+            first=rows.live & (bits < 1 << STEP_SHIFT),
             mask=mask & rows.live,
             weight=weight,
         )
 
-    def _states(self, rows: Rows, records: Any, is_next: bool, picks: Picks) -> Any:
+    def _values(self, rows: Rows, first: Any, final: Any, picks: Mapping[str, Picks]) -> Any:
+        """The fields, of which `next_obs` is that of the records `final`."""
         rings, indexes = self._rings, {}
-        for number, reel in enumerate(rings.reels if picks else []):
-            place = records[..., FRAMES + number].long()
-            first = place >> 1
-            if is_next:
-                first = first + (
-                    1 if reel.depth == 1 else reel.depth - place % 2 * (reel.depth - 1)
-                )
-            index = rings.frame_index(reel, rows.env, first)
-            indexes[number] = torch.where(rows.live[..., None], index, reel.slots * rings.envs)
-        return _picked(self.columns["obs"], picks, lambda of: of.gather(indexes[of.reel]))
+        if picks["action"] or picks["extras"]:
+            indexes["values", 0] = rings.column_index(rows)[..., None]
+        for name, records in ("obs", first), ("next_obs", final):
+            for number, reel in enumerate(rings.reels if picks[name] else []):
+                place = records[..., FRAMES + number].long()
+                slot = place >> 1
+                if name == "next_obs":
+                    slot = slot + (
+                        1 if reel.depth == 1 else reel.depth - place % 2 * (reel.depth - 1)
+                    )
+                index = rings.frame_index(reel, rows.env, slot)
+                blank = reel.slots * rings.envs
+                indexes[name, number] = torch.where(rows.live[..., None], index, blank)
+        indexes = dict(zip(indexes, settled(*indexes.values()), strict=True))
+
+        def gathered(name: str, kind: str) -> Any:
+            columns = self.columns[name.removeprefix("next_")]
+            return _picked(columns, picks[name], lambda of: of.gather(indexes[kind, of.reel]))
+
+        kinds = {"obs": "obs", "next_obs": "next_obs", "action": "values", "extras": "values"}
+        return {name: gathered(name, kind) for name, kind in kinds.items()}
 
 
 def _rewards(records: Any) -> Any:

@@ -151,9 +151,8 @@ class Rings:
 
     def frame_index(self, reel: Reel, env: Any, first: Any) -> Any:
         """Of the frames of the states whose oldest are at the slots `first`, on one more axis."""
-        return (first[..., None] + self.arange(reel.depth)) % reel.slots * self.envs + env[
-            ..., None
-        ]
+        slots = first[..., None] + self.arange(reel.depth) if reel.depth > 1 else first[..., None]
+        return slots % reel.slots * self.envs + env[..., None]
 
     def add(self, step: Step) -> Any:
         """Returns the new ids. It evicts, writes and then counts, so Ctrl-C leaves no wrong row."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,57 +10,11 @@ from numpy.typing import NDArray
 
 from ..._options import description
 from ...blocks import Block, Export, Exporting, Mark
-from .parcels import send_copies, torch_dtype
+from ...device.columns import Column
+from .parcels import send_copies
 
 ADVICE = "use resident=False, which sends each batch from the host"
 _SPARE_SLOTS = 1 / 128  # each episode has one state more than it has rows
-
-
-class Copy:
-    """One field's frames by slot, or its values by position.
-
-    It is written as the widest integers that fit, which any dtype can be.
-    """
-
-    def __init__(self, leaf: description.Description) -> None:
-        self.shape, self.depth = tuple(leaf["shape"]), leaf["frame_stack"]
-        self._stored, self._dtype = (torch_dtype(np.dtype(leaf[key])) for key in ["store", "dtype"])
-        self._frame, self._on_last_axis = description.frame_shape(leaf), leaf["stack_axis"] != 0
-        self._terms = leaf.get("terms")
-        self.entry_bytes = self._stored.itemsize * math.prod(self._frame)
-        self.word = np.dtype(next(f"i{n}" for n in (8, 4, 2, 1) if self.entry_bytes % n == 0))
-        self.width = self.entry_bytes // self.word.itemsize
-        # Narrow values move faster as words, and PyTorch cannot index some of the others.
-        self._as_is = self.depth == 1 and leaf["store"] in ("float32", "float64", "int32", "int64")
-        self.hold(())
-
-    def hold(self, entries: Any) -> None:
-        self.entries = self._source = entries
-        if self._as_is and self.width and len(entries):
-            self._source = entries.view(self._stored).view(len(entries), *self._frame)
-
-    def gather(self, index: Any) -> Any:
-        """`index` has `depth` entries for each value."""
-        if not (self.width and (count := index.shape[0] // self.depth)):
-            return index.new_empty((index.shape[0] // self.depth, *self.shape), dtype=self._dtype)
-        values = self._source.index_select(0, index)
-        if not self._as_is:
-            values = values.view(self._stored)
-            if self._terms:
-                return self._join_terms(values.view(count, self.depth, -1))
-            if self._on_last_axis:
-                values = values.view(-1, self.depth, *self._frame).movedim(1, -2).contiguous()
-            values = values.view(count, *self.shape)
-        return values if self._stored is self._dtype else values.to(self._dtype)
-
-    def _join_terms(self, frames: Any) -> Any:
-        histories = frames.new_empty((len(frames), *self.shape), dtype=self._dtype)
-        start = 0
-        for term in frames.split(self._terms, 2):
-            width = self.depth * term.shape[2]
-            histories[:, start : start + width].view(term.shape).copy_(term)
-            start += width
-        return histories
 
 
 class Mirror:
@@ -81,7 +34,7 @@ class Mirror:
             raise ValueError("its frames are compressed")
         self._capacity, self._envs = export.spec["capacity"], export.spec["num_envs"]
         self.frames, actions, extras = (
-            [Copy(leaf) for _, leaf in description.leaves(name, export.spec["fields"][name])]
+            [Column(leaf) for _, leaf in description.leaves(name, export.spec["fields"][name])]
             for name in ["obs", "action", "extras"]
         )
         self.columns = actions + extras
@@ -97,7 +50,7 @@ class Mirror:
 
     def slots(self, positions: NDArray[np.int32], of_next: bool) -> list[NDArray[np.int32]]:
         """For each field, those of the frames of the rows' states or next states."""
-        return [states[positions, int(of_next)].ravel() for states in self._states]
+        return [states[positions, int(of_next)] for states in self._states]
 
     def catch_up(self) -> None:
         self._move_to_current_stream()
@@ -136,7 +89,7 @@ class Mirror:
         copies, grows = self.frames + self.columns, self._is_allocated
         self._is_allocated, self._mark = False, Mark()
         for copy in copies:
-            copy.hold(())
+            copy.entries = ()
         counts = [self._capacity] * len(copies)
         for field, slots in enumerate(used):
             full = self._capacity + self.frames[field].depth * (self._envs + 1)
@@ -145,20 +98,15 @@ class Mirror:
                 full = max(min(slots * self._capacity // max(rows, 1), most), slots)
             counts[field] = int(full * (1 + _SPARE_SLOTS * (8 if grows else 1)))
         try:
-            with torch.inference_mode(False):  # or they could be written only in that mode
-                made = [
-                    torch.empty(
-                        (count, copy.width), dtype=torch_dtype(copy.word), device=self._device
-                    )
-                    for count, copy in zip(counts, copies, strict=True)
-                ]
+            for copy, count in zip(copies, counts, strict=True):
+                copy.allocate(count, self._device)
         except RuntimeError as error:
+            for copy in copies:
+                copy.entries = ()
             size = sum(n * copy.entry_bytes for n, copy in zip(counts, copies, strict=True))
             raise MemoryError(
                 f"a mirror of {size / 1e9:,.2f} GB does not fit on {self._device}; {ADVICE}"
             ) from error
-        for copy, entries in zip(copies, made, strict=True):
-            copy.hold(entries)
         self._is_allocated = True
 
     def _write(self, block: Block, positions: NDArray[np.int32]) -> None:
@@ -167,9 +115,9 @@ class Mirror:
             named.append((f"frames_{n}", copy, block[f"slots_{n}"]))
         copies, arrays = [], list[Any]()
         for name, copy, entries in named:
-            if name in block and copy.width:
+            if name in block and len(block[name]):
                 copies.append(copy)
-                arrays += entries.astype(np.int64), block[name].view(copy.word)
+                arrays += entries.astype(np.int64), block[name].view(np.uint8)
         sent = iter(send_copies(arrays, self._device))
         for copy in copies:
-            copy.entries.index_copy_(0, next(sent), next(sent).view(-1, copy.width))
+            copy.entries.index_copy_(0, next(sent), copy.from_bytes(next(sent)))

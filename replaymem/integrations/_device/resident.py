@@ -97,7 +97,7 @@ class Resident:
         """Send a batch, and gather into it the fields whose copies are `wanted`."""
         mirror, positions = self.mirror, self.mirror.positions(ids)
         slots = mirror.slots(positions, False) + mirror.slots(mirror.positions(last_ids), True)
-        sent = iter(send_copies([*arrays_of(batch), positions, *slots], self._device))
+        sent = iter(send_copies([*arrays_of(batch), positions[:, None], *slots], self._device))
         batch = batch.map(lambda _: next(sent))
         at, *indexes = sent
 
