@@ -8,9 +8,9 @@ from libc.stdint cimport UINT32_MAX, int64_t, uint32_t
 from .read.choose.global_stream cimport draw_global
 from .read.gather cimport Gather
 from .store.stream cimport Stream, next_below
-from .values.columns cimport new_array
+from .values.columns cimport new_array, read_shape
 from .values.format cimport Format
-from .values.shapes cimport Shape, data, is_plain, set_length
+from .values.shapes cimport Shape, data, is_plain
 
 import os
 
@@ -61,15 +61,14 @@ cdef class Draws:
         return drawn
 
 
-def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray out not None):
-    """`out[:] = source[index]`, for contiguous arrays of one dtype and a uint32 index."""
-    if not (is_plain(source) and is_plain(out) and cnp.PyArray_ISWRITEABLE(out)
-            and source.dtype == out.dtype and not source.dtype.hasobject
-            and (<object>out).shape == (len(index), *(<object>source).shape[1:])):
-        raise ValueError("take needs contiguous numeric arrays that match")
-    cdef cnp.ndarray rows = index.astype("uint32", casting="equiv").reshape(len(index))
+def take(cnp.ndarray source not None, index):
+    """`source[index]`, for a contiguous array. A large result has recycled memory."""
+    if not is_plain(source) or source.dtype.hasobject:
+        raise ValueError("take needs a contiguous numeric array")
+    cdef cnp.ndarray rows = index.astype(np.uint32).ravel()
+    out = empty(index.shape + (<object>source).shape[1:], source.dtype)
     if len(rows) == 0:
-        return
+        return out
     if rows.max() >= len(source):
         raise IndexError(f"index {rows.max()} is out of range for {len(source)} rows")
     cdef size_t size = source.nbytes // len(source)
@@ -78,6 +77,7 @@ def take(cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray ou
     gather.add(&format, data(source), size, <const uint32_t*>data(rows), 1, data(out))
     with nogil:
         gather.run()
+    return out
 
 
 def discount_backward(cnp.ndarray values not None, cnp.ndarray ends not None,
@@ -99,12 +99,12 @@ def discount_backward(cnp.ndarray values not None, cnp.ndarray ends not None,
                 returns[index] += gamma * later
 
 
-def empty_bytes(Py_ssize_t size):
-    """An uninitialised uint8 array, from recycled memory if it is large."""
-    cdef Shape length, scalar
-    set_length(&length, size)
+def empty(shape, dtype):
+    """As `np.empty`, from recycled memory if it is large."""
+    cdef Shape dims, scalar
+    read_shape(&dims, shape)
     scalar.ndim = 0
-    return new_array(&length, &scalar, cnp.PyArray_DescrFromType(cnp.NPY_UINT8))
+    return new_array(&dims, &scalar, np.dtype(dtype))
 
 
 def write_at(int descriptor, list offsets not None, list arrays not None):

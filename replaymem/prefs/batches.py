@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.arrays import empty_bytes, take
+from .._core.arrays import empty, take
 from .._util import tensors
 from .._util.batching import Arrays, all_of
 from .._util.coerce import to_numbers
@@ -73,8 +72,9 @@ def stack_preferences(
     lengths = np.array(list(map(_steps, segments)))
     masks = np.arange(lengths.max()) < lengths[:, None]
     stacked = _stack("a segment", segments)
-    left, right = places.reshape(-1, 2).T.astype(np.uint32)
-    return PrefBatch(_take(stacked, left), _take(stacked, right), labels, masks[left], masks[right])
+    sides = places.reshape(-1, 2).T
+    left, right = (map_arrays(functools.partial(take, index=side), stacked) for side in sides)
+    return PrefBatch(left, right, labels, masks[sides[0]], masks[sides[1]])
 
 
 def as_label(pref: Any) -> float:
@@ -145,20 +145,7 @@ def _stack(name: str, values: Sequence[Any]) -> Any:
     if values[0].ndim == 0:
         return np.array(values)
     shape = (len(values), max(map(len, values)), *values[0].shape[1:])
-    stacked = _empty(shape, np.result_type(*{value.dtype for value in values}))
+    stacked = empty(shape, np.result_type(*{value.dtype for value in values}))
     for row, value in zip(stacked, values, strict=True):
         row[: len(value)], row[len(value) :] = value, 0
     return stacked
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    return empty_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-
-
-def _take(stacked: Any, index: NDArray[np.uint32]) -> Any:
-    def rows(array: NDArray[Any]) -> NDArray[Any]:
-        out = _empty((len(index), *array.shape[1:]), array.dtype)
-        take(array, index, out)
-        return out
-
-    return map_arrays(rows, stacked)

@@ -44,9 +44,7 @@ def _draw_windows(
 def _gather(values: NDArray[Any], windows: NDArray[np.int64]) -> NDArray[Any]:
     if not (type(values) is np.ndarray and values.flags.carray and values.dtype.isnative):
         return np.asarray(values[windows])
-    out = np.empty((windows.size, *values.shape[1:]), values.dtype)
-    take(values, windows.reshape(-1).astype(np.uint32), out)
-    return out.reshape(*windows.shape, *values.shape[1:])
+    return take(values, windows)
 
 
 def _as_clips(firsts: Iterable[int], columns: Mapping[str, NDArray[Any]]) -> list[Clip]:

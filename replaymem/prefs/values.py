@@ -19,7 +19,7 @@ import xxhash
 import zstandard
 from numpy.typing import NDArray
 
-from .._core.arrays import empty_bytes
+from .._core.arrays import empty
 
 MAX_BYTES = 4 << 30
 _MAX_NESTING = 64
@@ -117,7 +117,8 @@ def pack(value: Any) -> bytes:
     header = len(structure).to_bytes(4, "little") + structure
     if size == 0:
         return header
-    return header + _codecs.compressor.compress(np.concatenate(pieces, out=empty_bytes(size)).data)
+    joined = np.concatenate(pieces, out=empty([size], np.uint8))
+    return header + _codecs.compressor.compress(joined.data)
 
 
 def seal(blob: bytes) -> bytes:
@@ -166,7 +167,7 @@ def unpack(blob: bytes, stacked: bool = False) -> Any:
         size = zstandard.frame_content_size(frame) if frame else 0
         if not 0 <= size <= MAX_BYTES:
             raise ValueError(f"it expands past the limit of {MAX_BYTES:,} bytes")
-        data = empty_bytes(size)
+        data = empty([size], np.uint8)
         if size and _codecs.decompressor.stream_reader(frame, len(frame)).readinto(data) != size:
             raise ValueError("it is cut short")
         return _build(structure, [data], stacked)
