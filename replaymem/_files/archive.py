@@ -129,19 +129,26 @@ class Member:
 
     def __init__(self, reader: ArchiveReader, start: int, form: Form) -> None:
         self._reader, self.position, (self._dtype, self._shape) = reader, start, form
+        self._room = np.empty(0, np.uint8)
 
     def __len__(self) -> int:
         """In bytes."""
         return np.dtype(self._dtype).itemsize * math.prod(self._shape)
 
     def read(self, count: int) -> NDArray[Any]:
-        values = np.empty((count, *self._shape[1:]), self._dtype)
+        return self._fill(np.empty((count, *self._shape[1:]), self._dtype))
+
+    def read_bytes(self, count: int) -> NDArray[np.uint8]:
+        """Good until the next call, since fresh pages would cost more than filling them."""
+        size = count * np.dtype(self._dtype).itemsize * math.prod(self._shape[1:])
+        if size > len(self._room):
+            self._room = np.empty(size, np.uint8)
+        return self._fill(self._room[:size])
+
+    def _fill(self, values: NDArray[Any]) -> NDArray[Any]:
         self._reader.read_at(self.position, _bytes_of(values))
         self.position += values.nbytes
         return values
-
-    def read_bytes(self, count: int) -> NDArray[np.uint8]:
-        return self.read(count).reshape(-1).view(np.uint8)
 
 
 class ArchiveReader:

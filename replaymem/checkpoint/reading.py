@@ -71,17 +71,16 @@ class _Frames:
     def __init__(
         self, reader: Reader, field: int, leaf: Description, rows: int, episodes: int
     ) -> None:
-        self._field, self._depth, shape = field, leaf["frame_stack"], frame_shape(leaf)
+        self._field, self._depth, shape = field, int(leaf["frame_stack"]), frame_shape(leaf)
         self.frame_bytes = np.dtype(leaf["store"]).itemsize * math.prod(shape)
         is_packed = reader.has(f"packed_{field}")
         has_deltas = is_packed and reader.manifest["version"] > 1
-        self._shifts, self._bases = np.broadcast_to(False, rows), np.zeros(episodes, np.uint8)
+        self._shifts, self._bases = np.zeros(0, bool), np.zeros(episodes, np.uint8)
         if self._depth > 1:
             self._shifts = reader.member(f"shifted_{field}", np.bool_, (rows,)).read(rows)
         if has_deltas:
             self._bases = reader.member(f"bases_{field}", np.uint8, (episodes,)).read(episodes)
-        shifted = int(np.count_nonzero(self._shifts))
-        count = (episodes + rows - shifted) * self._depth + shifted + int(self._bases.sum())
+        count = self._count(rows, episodes)
         self._sizes = self._ages = None
         if not is_packed:
             self.values = reader.member(f"frames_{field}", leaf["store"], (count, *shape))
@@ -93,13 +92,17 @@ class _Frames:
             raise ValueError(f"packed_{field} is too small for frames of shape {shape}")
         self.values = reader.member(f"packed_{field}", np.uint8, (size,))
 
-    def count(self, starts: NDArray[np.bool_]) -> NDArray[np.int64]:
-        """For each of the next rows, how many frames it and those before it bring."""
-        brought = np.where(self._shifts[: len(starts)], 1, self._depth)
-        brought[starts] += self._depth + self._bases[: np.count_nonzero(starts)].astype(np.int64)
-        return np.cumsum(brought, dtype=np.int64)
+    def _count(self, rows: int, episodes: int) -> int:
+        """How many frames the next rows bring, if they begin so many episodes."""
+        shifted, bases = int(np.count_nonzero(self._shifts[:rows])), self._bases[:episodes]
+        return (episodes + rows - shifted) * self._depth + shifted + int(bases.sum())
 
-    def read(self, rows: int, episodes: int, frames: int) -> Block:
+    def bytes_of(self, starts: NDArray[np.bool_]) -> int:
+        """Those of the next rows' frames, if none is compressed."""
+        return self._count(len(starts), int(np.count_nonzero(starts))) * self.frame_bytes
+
+    def read(self, rows: int, episodes: int) -> Block:
+        frames = self._count(rows, episodes)
         shifts, self._shifts = self._shifts[:rows], self._shifts[rows:]
         bases, self._bases = self._bases[:episodes], self._bases[episodes:]
         members = {"shifted": shifts} if self._depth > 1 else {}
@@ -108,7 +111,7 @@ class _Frames:
         else:
             sizes, self._sizes = self._sizes[:frames], self._sizes[frames:]
             ages = np.zeros(frames, np.uint8) if self._ages is None else self._ages.read(frames)
-            packed = self.values.read(int(sizes.sum(dtype=np.int64)))
+            packed = self.values.read_bytes(int(sizes.sum(dtype=np.int64)))
             members |= {"bases": bases, "sizes": sizes, "ages": ages, "packed": packed}
         return {f"{name}_{self._field}": array for name, array in members.items()}
 
@@ -122,16 +125,15 @@ def _blocks(
 ) -> Iterator[Block]:
     row_bytes = sum(map(len, by_row.values())) // max(len(starts), 1)
     most = _BLOCK_BYTES // (row_bytes + sum(field.frame_bytes for field in fields))
-    while len(ahead := starts[: min(most + 1, _BLOCK_ROWS)]):
-        counts = [field.count(ahead) for field in fields]
-        sizes = sum(count * field.frame_bytes for count, field in zip(counts, fields, strict=True))
-        rows = max(int(np.searchsorted(sizes, _BLOCK_BYTES)), 1)
-        oldest = first + np.flatnonzero(ahead[:rows])  # where format 1 takes episodes to begin
+    while rows := min(most + 1, _BLOCK_ROWS, len(starts)):
+        while rows > 1 and sum(f.bytes_of(starts[:rows]) for f in fields) > 2 * _BLOCK_BYTES:
+            rows //= 2  # since they bring several frames each
+        oldest = first + np.flatnonzero(starts[:rows])  # where format 1 takes episodes to begin
         block: Block = {"episode_first": oldest, "episode_step": np.zeros_like(oldest)}
         block |= {name: member.read(len(oldest)) for name, member in by_episode.items()}
         for name, member in by_row.items():
             block[name] = (member.read_bytes if name.startswith("column") else member.read)(rows)
-        for count, field in zip(counts, fields, strict=True):
-            block |= field.read(rows, len(oldest), int(count[rows - 1]))
+        for field in fields:
+            block |= field.read(rows, len(oldest))
         yield block
         first, starts = first + rows, starts[rows:]

@@ -36,7 +36,7 @@ from ..store.ring cimport (
     rows_between,
     states_of,
 )
-from ..store.room cimport has_room_for_steps, make_room_for_steps
+from ..store.room cimport make_room_for_steps
 from ..store.slots cimport Slots
 from ..store.states cimport store_frame, store_state
 from ..store.tracks cimport Track, find_position
@@ -102,6 +102,7 @@ cdef class Appender:
     cdef bint _recodes
     cdef double _alpha, _saved_alpha, _largest
     cdef size_t _episode, _mask, _state_bytes
+    cdef size_t _spare_steps  # room is made for small rows in advance; 1 less than a power of two
     cdef list _arrays, _free_tracks
     cdef Strand* _strands
     cdef uint32_t* _buckets  # by the low bits of an awaited id, 1 + a track that awaits one
@@ -135,6 +136,7 @@ cdef class Appender:
         self._feeds = <Feed*>self._zeros(ring.obs_count * sizeof(Feed))
         self._free_tracks = None
         self._state_bytes = sum([c.depth * c.frame_bytes for c in engine.obs_columns])
+        self._spare_steps = 63 if self._state_bytes <= 4096 else 0
         if self._recodes:
             self._next_state = <char*>self._zeros(self._state_bytes)
 
@@ -148,6 +150,8 @@ cdef class Appender:
         block = dict(block)  # which keeps its arrays alive
         self._open(block)
         for index in range(self._block.rows):
+            if index & self._spare_steps == 0:
+                self._make_room(1)
             track = self._claim(self._id)
             track = track - 1 if track else self._begin_episode()
             strand = self._strands + track
@@ -295,7 +299,6 @@ cdef class Appender:
         cdef Row* before = NULL
         cdef int field
         if self._id >= self._kept_from:
-            self._make_room(1)
             position = head_position(ring)
             row = row_at(ring, position)
             if strand.last != NO_ROW:
@@ -325,8 +328,8 @@ cdef class Appender:
         strand.last, ring.header.head = self._id, self._id + 1
         return 0
 
-    cdef inline int _make_room(self, size_t steps) except -1:
-        if not (has_room_for_steps(self._ring, steps) or make_room_for_steps(self._ring, steps)):
+    cdef int _make_room(self, size_t steps) except -1:
+        if not make_room_for_steps(self._ring, steps + self._spare_steps):
             raise self._engine.region.shortage("there is no room for the buffer's states")
         return 0
 
