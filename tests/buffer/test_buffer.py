@@ -107,6 +107,20 @@ def test_rows_added_during_a_relabel_keep_their_rewards():
     assert buffer.get(buffer.ids()).reward.tolist() == [2, 3, -1, -1]
 
 
+def test_rows_evicted_during_a_relabel_are_passed_over_and_are_no_stale_updates():
+    buffer = scalar_buffer(10_000)
+    buffer.add_episode(np.arange(10_001), np.zeros(10_000), np.ones(10_000))
+
+    def meddle(batch):
+        if batch.ids[0] == 0:
+            buffer.add_episode(np.arange(6001), np.zeros(6000), np.ones(6000))
+        return -batch.ids
+
+    buffer.relabel(meddle)
+    assert buffer.get(buffer.ids()).reward.tolist() == [*range(-6000, -10_000, -1), *[1] * 6000]
+    assert buffer.stats()["stale_updates"] == 0
+
+
 def test_nbytes_counts_each_frame_once():
     buffer = ReplayBuffer(10**6, Field((4, 84, 84), "uint8"), Field((), "int8"), frame_stack=4)
     assert buffer.nbytes == 0
