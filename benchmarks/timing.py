@@ -26,17 +26,19 @@ class Row(NamedTuple):
     unit: str = "µs"
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(however_large: bool = False) -> None:
     """Stop glibc returning large blocks to the system.
 
     Left alone it sometimes does, and then a rival's batch takes ten times as long in page
     faults. Rivals are measured at their best.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 32 << 20)
+        mallopt(mmap_threshold, 32 << 20)  # the most that it allows
+        if however_large:
+            mallopt(mmap_max, 0)
 
 
 def median_microseconds(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ..timing import Call, Row, race
+from ..timing import Call, Row, keep_freed_memory, race
 from ..workloads.device import GAMMA, SHAPES, Shape, Step, compiled, fill, full_buffer, lap, stream
 
 Prepare = Callable[[Callable[..., Any], list[Step]], Call]
@@ -152,6 +152,7 @@ def against_layouts(shape: Shape, device: str, prepare: Prepare) -> Iterator[Row
 
 
 def on_a_cpu() -> Iterator[Row]:
+    keep_freed_memory(however_large=True)
     for shape in SHAPES:
         yield from against_rsl_rl(shape, "cpu", {"compiled": _compiled, "eager": _eager})
 
