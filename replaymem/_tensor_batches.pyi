@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .batches import Sequences, Steps, Transitions
+from .batches import Chunks, Sequences, Steps, Transitions
 
 class TensorTransitions(Transitions):
     obs: Tensor | Any
@@ -40,3 +40,13 @@ class TensorSequences(Sequences):
     mask: Tensor
     weight: Tensor
     ids: Tensor
+
+class TensorChunks(Chunks):
+    obs: Tensor | Any
+    action: Tensor | Any
+    reward: Tensor | Any
+    next_obs: Tensor | Any
+    terminated: Tensor | Any
+    truncated: Tensor | Any
+    ids: Tensor
+    weight: Tensor

@@ -17,7 +17,12 @@ from ._util.pickling import set_attributes
 from ._util.pytrees import pytree
 
 if TYPE_CHECKING:
-    from ._tensor_batches import TensorSequences, TensorSteps, TensorTransitions  # noqa: F401
+    from ._tensor_batches import (  # noqa: F401
+        TensorChunks,
+        TensorSequences,
+        TensorSteps,
+        TensorTransitions,
+    )
 
 BatchSize = int | tuple[int, ...]  # a shape stands for several batches of its last length
 
@@ -248,6 +253,49 @@ class Sequences(Arrays["TensorSequences"]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
+
+
+@pytree
+@dataclasses.dataclass(slots=True, eq=False)
+class Chunks(Arrays["TensorChunks"]):
+    """Fields at their own offsets, from `ReplayBuffer.sample_at` or `ReplayBuffer.take_at`.
+
+    What `offsets` left out is None, or absent from its dict.
+
+    Attributes
+    ----------
+    obs, action, reward, next_obs, terminated, truncated, extras : shape (B, offsets, ...)
+    ids : int64, shape (B,)
+        The rows from which the offsets count.
+    weight : float32, shape (B,)
+        The importance weight, over the batch's largest. From `take_at`, all ones.
+    masks : dict of bool arrays, shape (B, offsets)
+        Under each key of `offsets`: false where the nearest step of the episode is repeated.
+    """
+
+    obs: NDArray[Any] | Any
+    """The observations at their offsets: an array, or a dict or tuple of them."""
+    action: NDArray[Any] | Any
+    """The actions at their offsets: an array, or a dict or tuple of them."""
+    reward: NDArray[np.float32] | Any
+    """The rewards at their offsets."""
+    next_obs: NDArray[Any] | Any
+    """The observations that the steps at their offsets lead to."""
+    terminated: NDArray[np.bool_] | Any
+    """Whether the steps at their offsets reached a terminal state."""
+    truncated: NDArray[np.bool_] | Any
+    """Whether the episode was cut off at the steps at their offsets."""
+    extras: dict[str, Any] | Any
+    """The further values at their offsets, by name."""
+    ids: NDArray[np.int64]
+    """The rows from which the offsets count, for `update` and `update_priorities`."""
+    weight: NDArray[np.float32]
+    """The importance weight, over the batch's largest."""
+    masks: dict[Any, Any]
+    """Under each key of `offsets`: false where the nearest step of the episode is repeated."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
 
 def _clip(batch: Steps | Sequences, obs: Any, steps: Any) -> dict[str, Any]:

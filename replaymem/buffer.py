@@ -24,7 +24,7 @@ from ._files.identify import open_file
 from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
 from ._util.pickling import set_attributes
-from .batches import BatchSize, Transitions
+from .batches import BatchSize, Steps, Transitions
 from .blocks import Export, Mark
 from .compose import epochs
 from .compose.replay import Derived
@@ -340,6 +340,20 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
     def attach(cls: type[_Self], handle: str) -> _Self:
         """Join a shared buffer, with a random stream of one's own."""
         return cls.__new__(cls)._hold(backing.attach(handle))
+
+    def _sample_with_finals(
+        self,
+        size: BatchSize,
+        length: int,
+        before: int,
+        across: bool,
+        pad: bool,
+        fields: Any,
+        beta: float,
+    ) -> Steps:
+        """For the compiled `sample_windows`, which lies below the protocol."""
+        options = {"before": before, "across": across, "pad": pad, "fields": fields, "beta": beta}
+        return BasicReplay.sample_windows(self, size, length, finals=True, **options)
 
     # What `Hooks` declares, and explains.
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from . import _finals
 from ._util.batching import batch_sizes, end_to_end, in_shape
 from ._util.coerce import to_batch_shape, to_count, to_flag, to_id_list, to_real
 from ._util.nested import map_arrays
@@ -74,7 +75,7 @@ class BasicReplay(Protocol):
         reward: ArrayLike | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> int:
-        """Overwrite the rewards of rows, and any of their extras. Returns how many were live."""
+        """Overwrite the rewards and extras of rows, but for the id -1. Counts the live ones."""
 
     @abstractmethod
     def seed(self, seed: int | None) -> None:
@@ -139,7 +140,7 @@ class BasicReplay(Protocol):
         n_step, gamma = to_count("n_step", n_step, 1), to_real("gamma", gamma, 1)
         shape = to_batch_shape("batch_size", batch_size)
         with pause(self):
-            ids, weight = _sample_each_batch(self, shape, beta=beta)
+            ids, weight = sample_each_batch(self, shape, beta=beta)
             batch = self.get(ids, n_step, gamma)
         batch.weight = weight
         return in_shape(batch, shape)
@@ -152,15 +153,20 @@ class BasicReplay(Protocol):
         before: int = 0,
         across: bool = False,
         pad: bool = False,
+        finals: bool = False,
         fields: Iterable[Any] | None = None,
         beta: float = 0.4,
     ) -> Steps:
         """Draw rows, and copy the `length` steps that start at each, and `before` earlier ones."""
         shape, length = to_batch_shape("batch_size", batch_size), to_count("length", length, 1)
-        offsets = np.arange(-to_count("before", before), length)
-        after = 0 if to_flag("pad", pad) else length - 1
+        before, pad = to_count("before", before), to_flag("pad", pad)
+        if to_flag("finals", finals):
+            form = _finals.Form(length, before, to_flag("across", across), pad, beta)
+            with pause(self):
+                return _finals.draw(self, hooks(self), shape, form, fields)
+        offsets, after = np.arange(-before, length), 0 if pad else length - 1
         with pause(self):
-            ids, weight = _sample_each_batch(self, shape, after=after, across=across, beta=beta)
+            ids, weight = sample_each_batch(self, shape, after=after, across=across, beta=beta)
             rows, valid = self.walk(ids[:, None], offsets, across=across)
             steps = self.take(rows, fields, mask=valid)
         steps.weight = weight
@@ -180,7 +186,7 @@ class BasicReplay(Protocol):
         return in_shape(runs, shape)
 
 
-def _sample_each_batch(
+def sample_each_batch(
     buffer: BasicReplay, shape: tuple[int, ...], **options: Any
 ) -> tuple[Ids, Any]:
     """The ids and weights of the batches, end to end."""

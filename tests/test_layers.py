@@ -14,8 +14,8 @@ PACKAGE = Path(replaymem.__file__).parent
 LAYERS = [
     ["_util"], ["_os", "batches"], ["_core.values"], ["_core.store"], ["_core.read"],
     ["_core.arrays", "_core.moments", "_core.returns", "_core.api", "_core.export"],
-    ["_files", "fields", "limit", "threads"], ["_options", "formats"], ["blocks"], ["protocol"],
-    ["checkpoint", "compose"], ["_buffer"], ["buffer"], ["memory", "mixture"],
+    ["_files", "fields", "limit", "threads"], ["_options", "formats"], ["blocks", "_finals"],
+    ["protocol"], ["checkpoint", "compose"], ["_buffer"], ["buffer"], ["memory", "mixture"],
     ["datasets", "device"], ["prefs", "stats", "training"], ["integrations"],
     ["compat", "cli"], ["__main__"],
 ]  # fmt: skip

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -92,6 +93,8 @@ def load_jax(purpose: str) -> Any:
         parts = {name: getattr(batch, name) for name in names_of(type(batch))}
         for name in _IDS:
             check_fits_jax(name, parts.get(name))
+        if type(parts.get("masks")) is dict:  # whose names and paths JAX would fail to sort
+            parts["masks"] = OrderedDict(parts["masks"])
         return [(jax.tree_util.GetAttrKey(name), part) for name, part in parts.items()], None
 
     def register(kind: type) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._finals import NO_ROW
 from .._util.batching import Arrays, in_shape
 from .._util.coerce import (
     to_batch_shape,
@@ -28,9 +29,10 @@ from .._util.coerce import (
 )
 from .._util.nested import map_arrays, match_fields
 from .._util.tensors import place
-from ..batches import BatchSize, Locations, Sequences, Steps, Transitions
+from ..batches import BatchSize, Chunks, Locations, Sequences, Steps, Transitions
 from ..fields import Field
 from ..protocol import BasicReplay, Hooks, Ids
+from . import chunks
 from .hindsight import draw_goals
 from .replay import Replay
 
@@ -109,6 +111,7 @@ class Joined(Hooks, Replay):
         before: int = 0,
         across: bool = False,
         pad: bool = False,
+        finals: bool = False,
         fields: Iterable[Any] | None = None,
         beta: float = 0.4,
     ) -> Steps:
@@ -117,7 +120,30 @@ class Joined(Hooks, Replay):
         need = Need(0 if to_flag("pad", pad) else after, to_flag("across", across))
         options = {"length": length, "before": before, "across": across, "pad": pad}
         options |= {"fields": _listed(fields), "beta": beta}  # type: ignore[dict-item]
+        if to_flag("finals", finals):
+            return self._sample_with_finals(batch_size, options | {"finals": True})
         batch: Steps = self._draw_shaped("sample_windows", batch_size, need, options)
+        return batch
+
+    def _sample_with_finals(self, size: BatchSize, options: dict[str, Any]) -> Steps:
+        """Each member draws its part."""
+        batch: Steps = self._draw_shaped("sample_windows", size, Need(), options)
+        return batch
+
+    def sample_at(
+        self, batch_size: BatchSize, offsets: chunks.Offsets, *, after: int = 0, beta: float = 0.4
+    ) -> Chunks:
+        """As `ReplayBuffer.sample_at`."""
+        chunks.plan(offsets)
+        need = Need(to_count("after", after, 0, _MOST))
+        options = {"offsets": dict(offsets), "after": after, "beta": beta}
+        batch: Chunks = self._draw_shaped("sample_at", batch_size, need, options)
+        return batch
+
+    def take_at(self, ids: Any, offsets: chunks.Offsets) -> Chunks:
+        """As `ReplayBuffer.take_at`."""
+        chunks.plan(offsets)
+        batch: Chunks = self._read("take_at", to_indexes("ids", ids), {}, offsets=dict(offsets))
         return batch
 
     def sample_ids(
@@ -155,6 +181,14 @@ class Joined(Hooks, Replay):
             own = members == number
             calls[number] = rows[own], map_arrays(lambda a, o=own: part(a, o), values) | options
         return calls
+
+    def _split_change(self, ids: Ids, values: dict[str, Any]) -> Calls:
+        """As `_split`, without the entries whose id is -1."""
+        if ids.min(initial=0) < NO_ROW:  # which a member might get as -1
+            raise ValueError(f"ids holds {ids.min()}, which was never issued")
+        if (real := ids != NO_ROW).all():
+            return self._split(ids, values)
+        return self._split(ids[real], map_arrays(lambda a: None if a is None else a[real], values))
 
     def _read(self, method: str, ids: Ids, values: dict[str, Any], **options: Any) -> Any:
         replies = self._ask(method, self._split(ids, values, **options))
@@ -208,7 +242,7 @@ class Joined(Hooks, Replay):
             for name, value in [("reward", reward), ("extras", extras)]
         }
         self._rehearse(named, **values)
-        return sum(self._ask("update", self._split(named, values)).values())
+        return sum(self._ask("update", self._split_change(named, values)).values())
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """As `ReplayBuffer.update_priorities`."""
@@ -219,19 +253,21 @@ class Joined(Hooks, Replay):
                 f"priorities must be finite and not negative, got {values[bad][0]} "
                 f"for id {named[bad][0]}"
             )
-        calls = self._split(named, {"priorities": values})
+        calls = self._split_change(named, {"priorities": values})
         self._prioritize("_rehearse", calls)
         self._prioritize("update_priorities", calls)
 
     def _rehearse(self, ids: Ids, **values: Any) -> None:
         ask = self._prioritize if "priorities" in values else self._ask
-        ask("_rehearse", self._split(ids, values))
+        ask("_rehearse", self._split_change(ids, values))
 
 
-def draw(member: BasicReplay, method: str, size: int, options: dict[str, Any]) -> Any:
+def draw(member: BasicReplay, method: str, size: BatchSize, options: dict[str, Any]) -> Any:
     """One member's part of a draw, as a batch."""
     if method == "goals":
         return draw_goals(member, size, **options)
+    if method == "sample_at" and not hasattr(member, method):
+        return chunks.sample_at(member, size, **options)
     drawn = getattr(member, method)(size, **options)
     return _Anchors(*drawn) if method == "sample_ids" else drawn
 
@@ -240,8 +276,7 @@ def renumbered(reply: Any, stride: int, first: int) -> Any:
     """What a read or a draw gave, with ``id * stride + first`` in place of each id."""
 
     def renumber(ids: Any) -> Any:
-        ids = ids * stride + first
-        return ids if isinstance(ids, np.ndarray | np.generic) else ids.clamp(min=-1)  # no row
+        return (ids * stride + first) | (ids >> 63)  # -1, which names no row, stays -1
 
     if isinstance(reply, tuple):  # a walk
         return renumber(reply[0]), reply[1]

@@ -19,6 +19,7 @@ from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays
 from .._util.tensors import join, to_host
 from ..protocol import BasicReplay, Hooks, Ids, check_replay, hooks, pause
+from .chunks import take_at
 from .joined import Calls, Joined, Need, draw, total_stats
 
 _FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 10 tie as written
@@ -146,6 +147,8 @@ class Mixture(Joined):
             try:
                 if method == "_rehearse" and not isinstance(buffer, Hooks):
                     buffer.update(ids)  # of nothing, which at least checks the ids
+                elif method == "take_at":  # which a member need not have
+                    replies[number] = take_at(buffer, ids, **options)
                 else:
                     replies[number] = getattr(buffer, method)(ids, **options)
             except ValueError as error:
@@ -200,8 +203,8 @@ class Mixture(Joined):
         return None
 
     def _uncount(self, ids: Ids) -> None:
-        draws = ids if ids.ndim == 1 else ids[:, 0]  # a window counts once
-        for number, (own, _) in self._split(to_host(draws), {}).items():
+        draws = to_host(ids) if ids.ndim == 1 else to_host(ids).max(1)  # a window counts once
+        for number, (own, _) in self._split_change(draws, {}).items():
             hooks(self._buffers[number])._uncount(own)
 
     def _prioritize(self, method: str, calls: Calls) -> None:

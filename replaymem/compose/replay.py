@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..batches import Episodes, Steps
+from ..batches import BatchSize, Chunks, Episodes, Steps
 from ..protocol import BasicReplay
-from . import episodes
+from . import chunks, episodes
 
 if TYPE_CHECKING:
     from typing import Protocol
@@ -35,6 +35,36 @@ class Derived(Protocol):
             If there is no such episode, or all of it has been evicted.
         """
         return episodes.read_episode(self, id)
+
+    def sample_at(
+        self: Any,
+        batch_size: BatchSize,
+        offsets: chunks.Offsets,
+        *,
+        after: int = 0,
+        beta: float = 0.4,
+    ) -> Chunks:
+        """Draw rows as `sample` does, and copy each field at its own offsets from them.
+
+        An offset that would leave the live rows of its episode repeats the nearest of them, and
+        there the field's entry in `masks` is false.
+
+        Parameters
+        ----------
+        batch_size : int, or a shape
+        offsets : dict
+            A list of offsets for each name or path to copy, which are as for `take`. An example is
+            ``{("obs", "pixels"): [-1, 0], "action": range(16)}``.
+        after : int
+            Draw only rows that have so many live steps after them in their episode.
+        beta : float
+            The exponent of the importance weights.
+        """
+        return chunks.sample_at(self, batch_size, offsets, after, beta)
+
+    def take_at(self: Any, ids: Any, offsets: chunks.Offsets) -> Chunks:
+        """What `sample_at` would give for the rows with these ids, with weight 1."""
+        return chunks.take_at(self, ids, offsets)
 
 
 class Replay(Derived, BasicReplay, Protocol):

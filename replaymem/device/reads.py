@@ -17,6 +17,7 @@ from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays, paths_of
 from .._util.picking import pick
 from ..batches import Locations, Sequences
+from ..protocol import BasicReplay
 from . import choosing, fitting, walking
 from .columns import FLAG
 from .gathering import Gatherer
@@ -179,10 +180,16 @@ class Reads:
         before: int = 0,
         across: bool = False,
         pad: bool = False,
+        finals: bool = False,
         fields: Iterable[Any] | None = None,
         beta: Any = 0.4,
     ) -> TensorSteps:
-        """As `ReplayBuffer.sample_windows`. With `pad`, it reads nothing back."""
+        """As `ReplayBuffer.sample_windows`. Only with `pad` and no `finals` does it never wait."""
+        if to_flag("finals", finals):
+            options = {"before": before, "across": across, "pad": pad, "beta": beta}
+            draw: Any = BasicReplay.sample_windows
+            steps = draw(self, batch_size, length, finals=True, fields=fields, **options)
+            return cast("TensorSteps", steps)
         picks = pick(fields, self._paths)
         with self.paused():
             rows, valid, weight = self._draw_windows(batch_size, length, before, across, pad, beta)

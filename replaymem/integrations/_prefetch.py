@@ -16,6 +16,8 @@ from .._util.coerce import to_batch_shape, to_count, to_flag
 from .._util.pytrees import load_torch
 from .._util.waiting import while_waiting
 from ..batches import BatchSize
+from ..compose import chunks
+from ..compose.replay import Replay
 from ..protocol import BasicReplay, hooks
 
 
@@ -46,7 +48,8 @@ def prefetch(
     windows : bool
         Give the `Steps` of `ReplayBuffer.sample_windows`, which then takes the options.
     **options
-        Passed to `ReplayBuffer.sample`, or with ``length=`` to `ReplayBuffer.sample_sequences`.
+        Passed to `ReplayBuffer.sample`, or with ``length=`` to `ReplayBuffer.sample_sequences`, or
+        with ``offsets=`` to `ReplayBuffer.sample_at`.
     """
     if "out" in options:
         raise TypeError("out= cannot be prefetched: the next batch would overwrite the one in use")
@@ -54,11 +57,12 @@ def prefetch(
     if to_flag("windows", windows):
         method = "sample_windows"
         to_count("length", options.get("length"), 1)
-    sample = getattr(buffer, method)
-    known = inspect.signature(getattr(BasicReplay, method)).parameters.keys() - {
-        "self",
-        "batch_size",
-    }
+    elif "offsets" in options:
+        method = "sample_at"
+        chunks.plan(options["offsets"])
+    is_lacking = method == "sample_at" and not hasattr(buffer, method)
+    sample = functools.partial(chunks.sample_at, buffer) if is_lacking else getattr(buffer, method)
+    known = inspect.signature(getattr(Replay, method)).parameters.keys() - {"self", "batch_size"}
     to_batch_shape("batch_size", batch_size)
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"{unknown[0]} is not one of the options {', '.join(sorted(known))}")

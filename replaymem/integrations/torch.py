@@ -2,44 +2,76 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._os.forks import at_fork
+from .._util.coerce import to_count, to_indexes
 from .._util.optional import needs
 from .._util.pytrees import load_torch
-from ..batches import BatchSize
+from .._util.tensors import to_host
+from ..batches import BatchSize, Chunks
+from ..compose import chunks
 from ..compose.mixture import Mixture
 from ..limit import RateLimit
-from ..protocol import BasicReplay, hooks
+from ..protocol import BasicReplay, Ids, check_replay, hooks, pause
 from ._preference_loss import preference_loss
 from ._prefetch import prefetch, this_threads
 
 with needs("This integration", "torch"):
     import torch
-    from torch.utils.data import IterableDataset, get_worker_info
+    from torch.utils.data import Dataset, IterableDataset, get_worker_info
+    from torch.utils.data._utils import collate  # where `default_collate` says to register
 
     from ..device.buffer import DeviceBuffer
     from ._device.sampler import DeviceSampler
 
-__all__ = ["DeviceBuffer", "DeviceSampler", "ReplayDataset", "preference_loss"]
+__all__ = ["ChunkDataset", "DeviceBuffer", "DeviceSampler", "ReplayDataset", "preference_loss"]
 
 load_torch("ReplayDataset")
 
-_datasets: set[weakref.ref[ReplayDataset]] = set()
+_datasets: set[weakref.ref[_Watching]] = set()
 
 
-class ReplayDataset(IterableDataset):
+class _Watching:
+    """A dataset that can tell, in a worker, whether its copy of the buffer has gone stale."""
+
+    buffer: BasicReplay
+    # For each private buffer, its count of writes in shared memory, and that when it was copied.
+    _tallies: tuple[tuple[Any, int], ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._watch()
+
+    def _watch(self) -> None:
+        _datasets.add(weakref.ref(self, _datasets.discard))
+
+    def _note_copy(self) -> None:
+        tallies = [hooks(part)._count_writes(_new_tally) for part in _parts(self.buffer)]
+        self._tallies = tuple((each.base, int(each[0])) for each in tallies if each is not None)
+
+    def _unless_stale(self, batch: Any) -> Any:
+        if any(int(tally) != copied_at for tally, copied_at in self._tallies):
+            raise RuntimeError(
+                "the buffer has changed, and this worker draws from an older copy of it; build "
+                "the buffer with shared=True, or use num_workers=0"
+            )
+        return batch
+
+
+class ReplayDataset(_Watching, IterableDataset):
     """Prefetched batches of tensors, for a ``DataLoader(dataset, batch_size=None)``.
 
     It takes the arguments of `prefetch`. A loader's workers split `count` between them, and draw
     from streams of their own. Unless the buffer is shared, each has a copy from when it started,
     and raises `RuntimeError` if a `ReplayBuffer` in the original changes.
     """
-
-    # For each private buffer, its count of writes in shared memory, and that when it was copied.
-    _tallies: tuple[tuple[Any, int], ...] = ()
 
     def __init__(
         self,
@@ -53,7 +85,7 @@ class ReplayDataset(IterableDataset):
         self.buffer, self.batch_size, self.count = buffer, batch_size, count
         self._options = {"device": device, **options}
         prefetch(buffer, batch_size, count=count, **options)  # refuses bad arguments now
-        _datasets.add(weakref.ref(self, _datasets.discard))
+        self._watch()
 
     def __iter__(self) -> Iterator[Any]:
         count, worker = self.count, get_worker_info()
@@ -85,21 +117,85 @@ class ReplayDataset(IterableDataset):
         options = self._options | {"device": None if device is None else this_threads(device)}
         return vars(self) | {"_options": options}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        _datasets.add(weakref.ref(self, _datasets.discard))
 
-    def _note_copy(self) -> None:
-        tallies = [hooks(part)._count_writes(_new_tally) for part in _parts(self.buffer)]
-        self._tallies = tuple((each.base, int(each[0])) for each in tallies if each is not None)
+class ChunkDataset(_Watching, Dataset):
+    """A map-style dataset over `ReplayBuffer.take_at`, which gives `Chunks` of tensors.
 
-    def _unless_stale(self, batch: Any) -> Any:
-        if any(int(tally) != copied_at for tally, copied_at in self._tallies):
-            raise RuntimeError(
-                "the buffer has changed, and this worker draws from an older copy of it; build "
-                "the buffer with shared=True, or use num_workers=0"
-            )
-        return batch
+    A ``DataLoader`` reads each batch in one call, and needs no `collate_fn`. Entry `n` is always
+    the row ``dataset.ids[n]``, of those that were live when the dataset was built. Reading one that
+    has since been evicted raises `ValueError`. Unless the buffer is shared, each of a loader's
+    workers has a copy from when it started, and raises `RuntimeError` if a `ReplayBuffer` in the
+    original changes.
+
+    Parameters
+    ----------
+    buffer : Replay
+    offsets : dict
+        As for `ReplayBuffer.sample_at`.
+    after : int
+        Have only the rows that so many live steps follow in their episode.
+    """
+
+    def __init__(self, buffer: BasicReplay, offsets: chunks.Offsets, *, after: int = 0) -> None:
+        check_replay("buffer", buffer)
+        after = to_count("after", after)
+        self.buffer = buffer
+        self.offsets = {key: moves for moves, keys in chunks.plan(offsets) for key in keys}
+        self._read(np.arange(0))  # refuses bad paths now
+        with pause(buffer):
+            ids = to_host(buffer.ids())
+            self.ids: Ids = ids[to_host(buffer.walk(ids, after)[1])] if after else ids
+        self._watch()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> Sequence[Any]:
+        if (is_worker := get_worker_info() is not None) and hooks(self.buffer)._device():
+            raise ValueError("a worker cannot follow a buffer on a device; use num_workers=0")
+        ids = self.ids[to_indexes("indexes", indexes)]
+        try:
+            batch = self._read(ids)
+        except ValueError as error:
+            if "ids holds" not in str(error):
+                raise
+            raise ValueError(
+                f"the buffer has lost rows of this dataset; build another: {error}"
+            ) from error
+        return _Items(self._unless_stale(batch) if is_worker else batch)
+
+    def _read(self, ids: Ids) -> Any:
+        own = getattr(self.buffer, "take_at", functools.partial(chunks.take_at, self.buffer))
+        return own(ids, self.offsets).torch(hooks(self.buffer)._device() or "cpu")
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._note_copy()
+        return dict(vars(self))
+
+
+class _Items(Sequence[Any]):
+    """A batch, as the list of items that a `collate_fn` expects."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Items(self.batch.map(operator.itemgetter(index)))
+        return self.batch.map(operator.itemgetter(index))
+
+
+def _collate(items: Sequence[Any], **_: Any) -> Any:
+    """Single items come from such datasets as a `ConcatDataset`."""
+    if isinstance(items, _Items):
+        return items.batch
+    return Chunks.concatenate(item.map(operator.itemgetter(None)) for item in items)
 
 
 def _parts(buffer: Any) -> list[Any]:
@@ -125,3 +221,4 @@ def _before_fork() -> None:
 
 
 at_fork(before=_before_fork)
+collate.default_collate_fn_map[Chunks] = _collate

@@ -145,7 +145,7 @@ def test_bad_episode(buffer, obs_rows, reward, message):
         ([3, 0], [2, np.inf], "got inf for id 0"),
         ([3, 4], [2, 1e200], "to the power alpha"),
         ([0, 3, 6], [2, 2, 2], "6, which was never issued"),
-        ([-1], [2], "never issued"),
+        ([-2], [2], "never issued"),
         ([3, 4], np.ones((2, 1)), r"priorities has shape \(2, 1\), expected \(2,\)"),
         ([3.0], [2], "ids must be integers"),
         ([3], None, "priorities must be numbers"),

@@ -37,7 +37,7 @@ STEPS |= {"terminated": [0, 0], "extras": {"cost": [1, 2], "state": (np.ones((2,
     ("call", "message"),
     [
         (lambda b: b.update([1, 4], reward=[9, 9]), "4, which was never issued"),
-        (lambda b: b.update([1, -1], reward=[9, 9]), "-1, which was never issued"),
+        (lambda b: b.update([-1, 1, -2], reward=[9, 9, 9]), "-2, which was never issued"),
         (lambda b: b.update([1, 2], reward=9), r"reward has shape \(\), expected \(2,\)"),
         (lambda b: b.update([[1, 2]], reward=[[9, np.nan]]), "finite, got nan at index 0, 1"),
         (lambda b: b.update([1], reward=[9], extras={"costs": [1]}), "unknown key 'costs'"),

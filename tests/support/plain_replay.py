@@ -93,7 +93,7 @@ class PlainReplay(Replay):
 
     def update(self, ids, *, reward=None, extras=None):
         ids = np.ravel(ids).tolist()
-        if not all(0 <= id < self.added for id in ids):
+        if not all(-1 <= id < self.added for id in ids):
             raise ValueError("ids holds one that was never issued")
         for index, id in enumerate(ids):
             if row := self.rows.get(id):

@@ -23,6 +23,7 @@ NEVER_ISSUED = 10**6
 
 picks = st.lists(st.integers(0, 99), max_size=4)
 sizes, reaches = st.integers(0, 9), st.integers(1, 4)
+offset_lists = st.lists(st.integers(-4, 4), min_size=1, max_size=3)
 fives = st.sampled_from([5, 5, (2, 5)])
 
 
@@ -60,6 +61,13 @@ class Row:
 
 def column(rows, name, dtype):
     return np.vectorize(lambda row: getattr(row, name), [dtype])(np.array(rows, object))
+
+
+def as_step(row, is_final, arrived, is_valid):
+    """What a window with final steps has at one place."""
+    own = [-1, row.at + 1, 0, 0] if is_final else [row.id, row.at, row.action, row.cost]
+    arriving = [arrived.reward, arrived.terminated, arrived.truncated] if arrived else [0, 0, 0]
+    return [*own, *arriving, not arrived, is_valid]
 
 
 def each_batch(batches, shape):
@@ -247,6 +255,78 @@ class ProtocolMachine(RuleBasedStateMachine):
             self.check_steps(steps, [[row for row, _ in window] for window in windows])
             assert steps.mask.tolist() == [[valid for _, valid in window] for window in windows]
 
+    def steps_with_finals(self, row, across):
+        """Of each step: its row, whether it is the final one after that, and what arrived."""
+        steps, line = [], self.line(row, across)
+        for earlier, own in zip([None, *line], line, strict=False):
+            if own.step == 0 or earlier:
+                steps.append((own, False, earlier if own.step else None))
+            if own.terminated or own.truncated:
+                steps.append((own, True, own))
+        return steps
+
+    @rule(
+        size=fives,
+        length=reaches,
+        before=st.integers(0, 2),
+        across=st.booleans(),
+        pad=st.booleans(),
+    )
+    def sample_windows_with_finals(self, size, length, before, across, pad):
+        windows = {}  # by the observation that they start with
+        for row in self.live:
+            steps = self.steps_with_finals(row, across)
+            for start in range(len(steps) - (0 if pad else length - 1)):
+                places = range(start - before, start + length)
+                window = [
+                    (*steps[min(max(n, 0), len(steps) - 1)], 0 <= n < len(steps)) for n in places
+                ]
+                windows[steps[start][0].at + steps[start][1]] = window
+        able = {self.group(window[0][0].lane) for window in windows.values()}
+        options = {"before": before, "across": across, "pad": pad, "beta": BETA}
+        try:
+            drawn = self.replay.sample_windows(size, length, finals=True, **options)
+        except ValueError as error:
+            assert "evicted" not in str(error)  # noqa: PT017
+            assert not able or able != {self.group(row.lane) for row in self.live}
+            return
+        for batch in each_batch(drawn, size):
+            expected = [windows[at] for at in batch.obs["at"][:, before].tolist()]
+            starts = column([window[before][0] for window in expected], "id", np.int64)
+            self.check_draw(starts, batch.weight, 5)
+            columns = batch.ids, batch.obs["at"], batch.action, batch.extras["cost"]
+            columns += batch.reward, batch.terminated, batch.truncated, batch.first, batch.mask
+            assert np.stack(columns, 2).tolist() == [[as_step(*s) for s in w] for w in expected]
+
+    @rule(size=fives, near=offset_lists, far=offset_lists, after=st.integers(0, 2))
+    def sample_at(self, size, near, far, after):
+        offsets = {("obs", "at"): near, ("obs", "goal"): far, "action": far, "reward": near}
+        drawn = self.drawn(
+            lambda: self.replay.sample_at(size, offsets, after=after, beta=BETA), after
+        )
+        for chunks in each_batch(drawn, size):
+            self.check_chunks(chunks, self.check_draw(chunks.ids, chunks.weight, 5, after), offsets)
+
+    @only_if(lambda self: self.live)
+    @rule(numbers=picks, near=offset_lists, far=offset_lists)
+    def take_at(self, numbers, near, far):
+        rows, ids = self.picked(numbers, self.live)
+        offsets = {("obs", "at"): near, "action": far, "reward": far}
+        self.check_chunks(chunks := self.replay.take_at(ids, offsets), rows, offsets)
+        assert_identical(chunks.ids, ids)
+        assert_identical(chunks.weight, np.ones(len(rows), np.float32))
+
+    def check_chunks(self, chunks, rows, offsets):
+        assert (chunks.masks.keys(), chunks.next_obs) == (offsets.keys(), None)
+        for key, name, found in [
+            (("obs", "at"), "at", chunks.obs["at"]),
+            ("action", "action", chunks.action),
+            ("reward", "reward", chunks.reward),
+        ]:
+            reached = [[self.reach(row, offset) for offset in offsets[key]] for row in rows]
+            assert found.tolist() == [[getattr(row, name) for row, _ in each] for each in reached]
+            assert chunks.masks[key].tolist() == [[valid for _, valid in each] for each in reached]
+
     @rule(size=fives, length=reaches, pad=st.booleans())
     def sample_sequences(self, size, length, pad):
         after = 0 if pad else length - 1
@@ -311,6 +391,19 @@ class ProtocolMachine(RuleBasedStateMachine):
             if row in self.live and row.lane.writer.alpha is not None:
                 row.priority, group = value, self.group(row.lane)
                 self.largest[group] = max(self.largest.get(group, 1), value)
+
+    @only_if(lambda self: self.live)
+    @rule(number=st.integers(0, 99))
+    def update_beside_the_id_of_a_final_step(self, number):
+        (row,), _ = self.picked([number], self.live)
+        ids, stale = [[-1, row.id], [-1, -1]], self.replay.stats().get("stale_updates")
+        assert self.replay.update(ids, reward=[[1, 2], [3, 4]]) == 1
+        row.reward = 2
+        if self.replay.alpha is not None:
+            self.replay.update_priorities(ids, [[999, row.priority], [999, 999]])
+        assert self.replay.stats().get("stale_updates") == stale
+        with pytest.raises(ValueError, match="never issued"):
+            self.replay.update([row.id, -1, -2], reward=[5, 6, 7])
 
     @only_if(lambda self: self.live)
     @rule(numbers=picks, odd=st.booleans())

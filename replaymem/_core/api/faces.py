@@ -15,6 +15,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..._util.coerce import to_flag
 from ...batches import Batch, BatchSize, Locations, Sequences, Steps, Transitions
 from ..store.engine import Engine
 from . import adding, memory, reading, updating
@@ -158,7 +159,7 @@ class BufferCore:
         """Set the priorities of rows. Of repeated ids the last wins.
 
         An id that has been evicted is ignored, and counted in ``stats()["stale_updates"]``.
-        A priority that is negative or not finite refuses the whole call.
+        The id -1 is skipped. A priority that is negative or not finite refuses the whole call.
         """
         updating.update_priorities(self._open(), ids, priorities, False)
 
@@ -309,6 +310,7 @@ class BufferCore:
         before: int = 0,
         across: bool = False,
         pad: bool = False,
+        finals: bool = False,
         fields: Iterable[Any] | None = None,
         beta: float = 0.4,
         out: Steps | None = None,
@@ -329,6 +331,10 @@ class BufferCore:
             Follow the environment through its resets, which `first` marks.
         pad : bool
             Draw any row, and not only those that start `length` live steps.
+        finals : bool
+            Make each episode's final observation a step of its own, with the id -1, and zeros for
+            its action and extras. Each step then has the reward and flags of arriving at it, which
+            are zero on a first step. There is no `next_obs`, and `out` is refused.
         fields : list, optional
             What to copy, as for `take`.
         beta : float
@@ -336,6 +342,10 @@ class BufferCore:
         out : Steps, optional
             An earlier batch of the same shape and fields, whose arrays are filled and returned.
         """
+        if finals is not False and to_flag("finals", finals):
+            if out is not None:
+                raise ValueError("out= cannot be filled with finals=True")
+            return self._sample_with_finals(batch_size, length, before, across, pad, fields, beta)
         return reading.sample_windows(
             self._open(), batch_size, length, before, across, pad, fields, beta, out
         )
@@ -360,8 +370,9 @@ class BufferCore:
         """Overwrite the rewards of rows, and any of their extras.
 
         Each value leads with the shape of `ids`. Of repeated ids the last wins. An id that has
-        been evicted is skipped, and counted in ``stats()["stale_updates"]``. Whoever reads a row
-        finds these values all old or all new, even if this process is killed.
+        been evicted is skipped, and counted in ``stats()["stale_updates"]``. The id -1 is just
+        skipped. Whoever reads a row finds these values all old or all new, even if this process is
+        killed.
 
         Returns
         -------

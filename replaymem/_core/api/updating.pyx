@@ -40,6 +40,9 @@ from ..._util.coerce import to_indexes, to_stored
 
 cnp.import_array()
 
+cdef enum:
+    NO_ROW = -1  # the id of a final step, which an update skips
+
 cdef struct Change:
     int64_t id
     Priority priority
@@ -88,10 +91,11 @@ cdef int64_t _apply(Ring* shared, void* request) noexcept nogil:
     cdef int64_t id, tail = ring.header.tail, head = ring.header.head
     cdef uint32_t start = position_of(&ring, tail)
     cdef double* masses = ring.tree.levels[0]
-    cdef size_t index, live = 0
+    cdef size_t index, live = 0, skipped = 0
     for index in range(update.count):
         id = update.changes[index].id
-        if not 0 <= id < head:
+        skipped += id == NO_ROW
+        if not NO_ROW <= id < head:
             (<Update*>request).refused_id = id
             return REFUSED
         if id >= tail:
@@ -111,7 +115,7 @@ cdef int64_t _apply(Ring* shared, void* request) noexcept nogil:
             keep_priority(&ring, update.leaves[live], update.changes[index].priority.value)
             raise_ceiling(ring.header, update.changes[index].priority)
             live += 1
-    ring.header.stale_updates += update.count - live
+    ring.header.stale_updates += update.count - live - skipped
     refresh_leaves(&shared.tree, update.leaves, live)
     return 0
 
@@ -152,15 +156,23 @@ cpdef int update_priorities(Engine engine, ids, priorities, bint rehearses) exce
 
 cdef int64_t _overwrite(Ring* ring, void* pointer) noexcept nogil:
     cdef Overwrite* request = <Overwrite*>pointer
-    request.unissued = find_unissued(ring, request.rewrite.ids, request.rewrite.count)
-    if request.unissued >= 0:
-        return REFUSED
+    cdef const int64_t* ids = request.rewrite.ids
+    cdef size_t start = 0, skipped = 0
+    cdef Py_ssize_t found = find_unissued(ring, ids, request.rewrite.count)
+    while found >= 0:
+        request.unissued = start + found
+        if ids[request.unissued] != NO_ROW:
+            return REFUSED
+        start, skipped = request.unissued + 1, skipped + 1
+        found = find_unissued(ring, ids + start, request.rewrite.count - start)
     if request.rehearses:
         return 0
     if is_saving(ring) and not note_rewrite(ring, &request.rewrite):
         return wait_for_save(ring)
     ring.header.relabelled |= request.rewrite.rewards != NULL
-    return rewrite_rows(ring, &request.rewrite)
+    cdef size_t written = rewrite_rows(ring, &request.rewrite)
+    ring.header.stale_updates -= skipped  # it took them for evicted
+    return written
 
 
 def update(Engine engine not None, ids, reward, extras, bint rehearses):

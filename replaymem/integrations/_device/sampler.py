@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, cast
 from ..._util.coerce import to_batch_shape, to_flag
 from ...batches import BatchSize
 from ...buffer import ReplayBuffer
+from ...compose import chunks
+from ...compose.joined import draw
 from ...device.inputs import to_device
 from ...protocol import BasicReplay, check_replay, hooks
 from .mirror import ADVICE
@@ -15,7 +17,7 @@ from .resident import Resident
 from .staged import Stager
 
 if TYPE_CHECKING:
-    from ..._tensor_batches import TensorSequences, TensorSteps, TensorTransitions
+    from ..._tensor_batches import TensorChunks, TensorSequences, TensorSteps, TensorTransitions
 
 
 class DeviceSampler:
@@ -73,13 +75,17 @@ class DeviceSampler:
         before: int = 0,
         across: bool = False,
         pad: bool = False,
+        finals: bool = False,
         fields: Iterable[Any] | None = None,
         beta: float = 0.4,
     ) -> TensorSteps:
-        """As `ReplayBuffer.sample_windows`."""
+        """As `ReplayBuffer.sample_windows`. With `finals`, they are gathered on the host."""
         fields = list(fields) if isinstance(fields, Iterator) else fields
         options: dict[str, Any] = {"before": before, "across": across, "pad": pad, "beta": beta}
-        if self._resident is not None:
+        if to_flag("finals", finals):
+            options |= {"fields": fields, "finals": True}
+            steps = self._stager.send(self.buffer.sample_windows(batch_size, length, **options))
+        elif self._resident is not None:
             steps = self._resident.sample_windows(batch_size, length, fields, **options)
         else:
             form, sample = repr([batch_size, length, before, fields]), self.buffer.sample_windows
@@ -92,6 +98,14 @@ class DeviceSampler:
         """As `ReplayBuffer.sample_sequences`. They are gathered on the host, even with a mirror."""
         batch = self.buffer.sample_sequences(batch_size, length, pad, beta)
         return cast("TensorSequences", self._stager.send(batch))
+
+    def sample_at(
+        self, batch_size: BatchSize, offsets: chunks.Offsets, *, after: int = 0, beta: float = 0.4
+    ) -> TensorChunks:
+        """As `ReplayBuffer.sample_at`. They are gathered on the host, even with a mirror."""
+        options = {"offsets": offsets, "after": after, "beta": beta}
+        batch = draw(self.buffer, "sample_at", batch_size, options)
+        return cast("TensorChunks", self._stager.send(batch))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`, with tensors on any device. It waits for those."""

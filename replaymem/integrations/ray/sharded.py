@@ -19,16 +19,17 @@ from ..._util.batching import batch_sizes
 from ..._util.coerce import to_count, to_flag, to_real, to_seed
 from ..._util.errors import NothingToDrawError
 from ..._util.interrupts import holding
-from ...batches import Transitions, WithGoals
+from ...batches import BatchSize, Steps, Transitions, WithGoals
 from ...buffer import Fields, ReplayBuffer
 from ...compose import epochs
 from ...compose.joined import Calls, Need, merge, total_stats
-from ...protocol import importance_weights
+from ...protocol import BasicReplay, importance_weights
 from . import checkpoints
 from .adding import ShardedAdding
 from .cluster import Cluster, shard_seeds
 
 _MAX_SHARDS = 1024
+_MOST_TRIES = 32
 
 
 class ShardedBuffer(ShardedAdding):
@@ -164,6 +165,16 @@ class ShardedBuffer(ShardedAdding):
             except (TypeError, ValueError):  # a shard has refused the options
                 self._stream.bit_generator.state = before
                 raise
+
+    def _sample_with_finals(self, size: BatchSize, options: dict[str, Any]) -> Steps:
+        """From here, since no shard knows the mass of its final steps. Shards cannot be paused."""
+        for _ in range(_MOST_TRIES - 1):
+            try:
+                return BasicReplay.sample_windows(self, size, **options)
+            except ValueError as error:
+                if "ids holds" not in str(error):  # or else a row was evicted on the way
+                    raise
+        return BasicReplay.sample_windows(self, size, **options)
 
     def _share_out(self, need: Need) -> dict[int, Need]:
         """The shards' rows have no common order, so each takes its part of `newest` as it fills."""

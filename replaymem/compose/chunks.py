@@ -1,0 +1,101 @@
+"""Reads each field at its own offsets from some rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._util.coerce import brief, to_batch_shape, to_indexes
+from .._util.nested import tuple_like
+from .._util.picking import NAMES
+from ..batches import BatchSize, Chunks
+from ..protocol import BasicReplay, Ids, hooks, pause, sample_each_batch
+
+Offsets = Mapping[Any, Any]
+
+_FARTHEST = 2**31 - 1
+
+
+class _Read(NamedTuple):
+    """The fields that have the same offsets, which one walk and one copy serve."""
+
+    moves: Ids
+    keys: list[Any]
+
+
+def sample_at(
+    buffer: BasicReplay, batch_size: BatchSize, offsets: Offsets, after: int = 0, beta: float = 0.4
+) -> Chunks:
+    shape, reads = to_batch_shape("batch_size", batch_size), plan(offsets)
+    with pause(buffer):
+        ids, weight = sample_each_batch(buffer, shape, after=after, beta=beta)
+        try:
+            return _read(buffer, ids.reshape(shape), weight.reshape(shape), reads)
+        except BaseException:
+            hooks(buffer)._uncount(ids)
+            raise
+
+
+def take_at(buffer: BasicReplay, ids: Any, offsets: Offsets) -> Chunks:
+    reads = plan(offsets)
+    with pause(buffer):
+        rows = buffer.take(ids, [])
+        return _read(buffer, rows.ids, rows.weight, reads)
+
+
+def plan(offsets: Offsets) -> list[_Read]:
+    """Refuses bad offsets. Whether a path leads anywhere is for `take` to say."""
+    if not isinstance(offsets, Mapping):
+        raise TypeError(
+            f"offsets must be a dict such as {{'obs': [-1, 0], 'action': range(16)}}, "
+            f"got {brief(offsets)}"
+        )
+    if not offsets:
+        raise ValueError("offsets names no field")
+    reads: dict[bytes, _Read] = {}
+    paths = [key if isinstance(key, tuple) and key else (key,) for key in offsets]
+    for path, (key, given) in zip(paths, offsets.items(), strict=True):
+        if path[0] not in NAMES:
+            raise ValueError(
+                f"offsets has the key {brief(key)}; each must be one of {list(NAMES)}, or a path "
+                "such as ('obs', 'pixels')"
+            )
+        moves = _to_moves(key, given)
+        reads.setdefault(moves.tobytes(), _Read(moves, []))[1].append(key)
+    for one, other in itertools.permutations(paths, 2):
+        if other[: len(one)] == one:
+            raise ValueError(f"offsets names {brief(other)} twice, since it lies in {brief(one)}")
+    return list(reads.values())
+
+
+def _to_moves(key: Any, given: Any) -> Ids:
+    if type(given) is range and given and max(abs(given.start), abs(given.stop)) <= _FARTHEST:
+        return np.arange(given.start, given.stop, given.step, dtype=np.int64)
+    moves = to_indexes(f"offsets[{key!r}]", given)
+    if moves.ndim != 1 or not len(moves):
+        raise ValueError(f"offsets[{key!r}] must list one or more integers, got {brief(given)}")
+    return moves
+
+
+def _read(buffer: BasicReplay, ids: Any, weight: Any, reads: list[_Read]) -> Chunks:
+    parts, masks, starts = dict.fromkeys(NAMES), {}, ids[..., None]
+    for moves, keys in reads:
+        rows, valid = buffer.walk(starts, moves)
+        steps = buffer.take(rows, keys)
+        for number, key in enumerate(keys):
+            masks[key] = valid | False if number else valid  # an array of its own
+        for name in {key[0] if isinstance(key, tuple) else key for key in keys}:
+            parts[name] = _united(parts[name], getattr(steps, name))
+    return Chunks(**parts, ids=ids, weight=weight, masks=masks)
+
+
+def _united(some: Any, others: Any) -> Any:
+    """Two picks of one field, which share no array."""
+    if some is None or others is None:
+        return others if some is None else some
+    if isinstance(some, dict):
+        return {key: _united(some.get(key), others.get(key)) for key in some | others}
+    return tuple_like(some, map(_united, some, others))
