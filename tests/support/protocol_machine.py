@@ -387,7 +387,9 @@ class ProtocolMachine(RuleBasedStateMachine):
                 self.replay.update_priorities(ids, values)
             return
         self.replay.update_priorities(ids, values)
-        for row, value in zip(rows, values.tolist(), strict=True):
+        changes = list(zip(rows, values.tolist(), strict=True))
+        # On a device, a value that a later one replaces never becomes the largest.
+        for row, value in dict(changes).items() if self.on_device else changes:
             if row in self.live and row.lane.writer.alpha is not None:
                 row.priority, group = value, self.group(row.lane)
                 self.largest[group] = max(self.largest.get(group, 1), value)
