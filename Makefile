@@ -40,10 +40,11 @@ soak: $(CORE) .venvs/test/ready
 
 endurance: $(CORE) .venvs/test/ready
 	.venvs/test/bin/python -m tests.endurance 100000000
-	for place in shared "shared compress" directory; do \
+	for place in shared "shared compress" "shared text" "directory text"; do \
 		.venvs/test/bin/python -m tests.crashes 1000 $$place || exit; done
 	for place in shared directory; do \
 		.venvs/test/bin/python -m tests.update_crashes 1000 $$place || exit; \
+		.venvs/test/bin/python -m tests.update_crashes 1000 $$place text || exit; \
 		.venvs/test/bin/python -m tests.vector_crashes 1000 $$place || exit; done
 
 # On a copy of the tree, so that the usual core stays in place. It needs GCC.

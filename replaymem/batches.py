@@ -210,7 +210,7 @@ class Sequences(Arrays["TensorSequences"]):
         Step t leads from ``obs[:, t]`` to ``obs[:, t + 1]``.
     action, reward, terminated, truncated, extras : shape (B, L, ...)
     mask : bool, shape (B, L)
-        False where a step is padding, which is all zeros.
+        False where a step is padding, which is all zeros and empty texts.
     weight, ids : shape (B,)
         Those of the first steps.
     """
@@ -226,7 +226,7 @@ class Sequences(Arrays["TensorSequences"]):
     truncated: NDArray[np.bool_]
     """Whether the episode was cut off at each step."""
     mask: NDArray[np.bool_]
-    """False where a step is padding, which is all zeros."""
+    """False where a step is padding, which is all zeros and empty texts."""
     weight: NDArray[np.float32]
     """Each run's importance weight, over the batch's largest."""
     ids: NDArray[np.int64]
@@ -299,9 +299,15 @@ class Chunks(Arrays["TensorChunks"]):
 
 
 def _clip(batch: Steps | Sequences, obs: Any, steps: Any) -> dict[str, Any]:
+    def rows(array: Any) -> Any:
+        """Texts become a list, which a file can hold."""
+        if not tensors.is_text(array):
+            return array[steps]
+        return array[tuple(map(tensors.to_host, steps))].tolist()
+
     clip = {"obs": obs}
     for name in ["action", "reward", "extras"] if batch.extras else ["action", "reward"]:
-        clip[name] = map_arrays(operator.itemgetter(steps), getattr(batch, name))
+        clip[name] = map_arrays(rows, getattr(batch, name))
     return {name: unnamed(part) for name, part in clip.items()}  # files name no class
 
 

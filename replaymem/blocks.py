@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 __all__: list[str] = []
 
 # Flat arrays under the names of a checkpoint's members, which docs/formats.md describes. Columns
-# and frames are bytes. A block is good only until the next is taken.
+# and frames are bytes, but a column of text is an array of `str` objects. A block is good only
+# until the next is taken.
 Block = dict[str, NDArray[Any]]
 _Result = TypeVar("_Result")
 

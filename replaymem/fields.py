@@ -1,4 +1,4 @@
-"""`Field` and `Text`, which describe one value of a transition, and `History`, a way to stack it."""
+"""`Field` and `Text`, which describe a value of a transition, and `History`, a way to stack it."""
 
 from __future__ import annotations
 

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 from . import _finals
 from ._util.batching import batch_sizes, end_to_end, in_shape
 from ._util.coerce import to_batch_shape, to_count, to_flag, to_id_list, to_real
-from ._util.nested import map_arrays
-from ._util.tensors import join
+from ._util.nested import leaves, map_arrays
+from ._util.tensors import join, padding_of
 from .batches import BatchSize, Episodes, Locations, Sequences, Steps, Transitions
 
 Ids = NDArray[np.int64]
@@ -180,7 +180,8 @@ class BasicReplay(Protocol):
         steps = end_to_end(self.sample_windows(batch_size, length, pad=bool(pad), beta=beta), shape)
         padding, starts = ~steps.mask, steps.ids[:, 0].copy()
         columns = steps.action, steps.reward, steps.terminated, steps.truncated
-        map_arrays(lambda a: a.__setitem__(padding, 0), (steps.next_obs, columns, steps.extras))
+        for array in leaves((steps.next_obs, columns, steps.extras)):
+            array[padding] = padding_of(array)
         obs = map_arrays(lambda a, b: np.concatenate([a[:, :1], b], 1), steps.obs, steps.next_obs)
         runs = Sequences(obs, *columns, steps.mask, steps.weight, starts, steps.extras)
         return in_shape(runs, shape)

@@ -1,6 +1,6 @@
 """Kills writers, samplers and a saver of a shared buffer at random moments, and checks every row.
 
-Run as `python -m tests.crashes KILLS [shared|directory] [compress] [no-repair]`.
+Run as `python -m tests.crashes KILLS [shared|directory] [compress] [text] [no-repair]`.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaymem import Field, ReplayBuffer, set_threads
+from replaymem import Field, ReplayBuffer, Text, set_threads
 
 from .support.kills import counters, kill_at_random
 
@@ -29,8 +29,19 @@ def stacks(step, env):
     return np.where(np.arange(WIDTH) <= frames[..., None] * 13 % WIDTH // 2, values, BACKGROUND)
 
 
+def texts(step, env):
+    """One that is the row's own, of any length, and one that rows of both writers share."""
+    return {"own": f"{step} of {env} " * (step % 41), "shared": str(step // 3 % 150)}
+
+
+def extras(buffer, step, env):
+    return texts(step, env) if buffer.fields["extras"] else None
+
+
 def check(batch, n_step):
     step, env = batch.action.T
+    for key, found in batch.extras.items():
+        assert found.tolist() == [texts(*row)[key] for row in batch.action.tolist()]
     taken = batch.reward.astype(int)
     assert ((taken >= 1) & (taken <= np.minimum(n_step, EPISODE - step % EPISODE))).all()
     assert (batch.obs == stacks(step, env)).all()
@@ -43,9 +54,10 @@ def write(buffer, env, done, rng):
     while True:
         first = int(done[env])
         obs = stacks(np.arange(first, first + 500), env)
+        given = [extras(buffer, step, env) for step in range(first, first + 499)]
         for n, step in enumerate(range(first, first + 499)):
             ended = (step + 1) % EPISODE == 0
-            buffer.add(obs[n], np.array([step, env]), 1, obs[n + 1], ended, env=env)
+            buffer.add(obs[n], np.array([step, env]), 1, obs[n + 1], ended, False, env, given[n])
             done[env] = step + 1
 
 
@@ -98,7 +110,7 @@ def audit(buffer, done):
 
 def run(kills, buffer, path):
     done = counters(WRITERS + SAMPLERS + 1)
-    buffer.add(stacks(0, 0), [0, 0], 1, stacks(1, 0), False)
+    buffer.add(stacks(0, 0), [0, 0], 1, stacks(1, 0), False, extras=extras(buffer, 0, 0))
     done[0] = 1
     workers = [partial(write, buffer)] * WRITERS + [partial(sample, buffer)] * SAMPLERS
     workers.append(partial(save, buffer, path))
@@ -116,6 +128,7 @@ def main(kills, *flags):
             CAPACITY,
             Field((DEPTH, WIDTH), "int64"),
             Field((2,), "int64"),
+            extras={"own": Text(), "shared": Text()} if "text" in flags else None,
             num_envs=WRITERS,
             frame_stack=DEPTH,
             alpha=1,

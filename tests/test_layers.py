@@ -25,7 +25,8 @@ STAGES = {
     "choose": ["_core.read.choose"],
     "expand": ["_core.read.expand"],
     "gather": [
-        f"_core.read.{name}" for name in ["frames", "scalars", "sums", "gather", "plans", "unpack"]
+        f"_core.read.{name}"
+        for name in ["frames", "scalars", "sums", "gather", "plans", "unpack", "fetch_texts"]
     ],
 }
 DECLARING = ["protocol", "blocks"]  # the underscore members of their classes are open to all

@@ -1,6 +1,6 @@
 """Kills processes inside `update`, `paused`, `save` and rate-limited calls, and checks every row.
 
-Run as `python -m tests.update_crashes KILLS [shared|directory] [no-repair]`.
+Run as `python -m tests.update_crashes KILLS [shared|directory] [text] [no-repair]`.
 """
 
 import sys
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaymem import Field, RateLimit, ReplayBuffer, set_threads
+from replaymem import Field, RateLimit, ReplayBuffer, Text, set_threads
 
 from .support.kills import counters, kill_at_random
 
@@ -19,28 +19,37 @@ LIMIT = RateLimit(samples_per_add=4, min_size=2 * LENGTH, slack=30)
 WIDE = Field((WIDTH,), "int32")
 
 
-def stamped(stamps):
+def spelled(stamps):
+    return [f"{stamp:.0f} " * (1 + int(stamp) % 150) for stamp in stamps.flat]
+
+
+def stamped(buffer, stamps):
     """The reward and extras of rows, every value of which is that row's stamp."""
     wide = np.repeat(np.int32(stamps)[..., None], WIDTH, -1)
-    return {"reward": stamps, "extras": {"first": wide, "last": wide}}
+    text = {"text": spelled(stamps)} if "text" in buffer.fields["extras"] else {}
+    return {"reward": stamps, "extras": {"first": wide, "last": wide} | text}
 
 
 def check(steps):
-    for values in steps.extras.values():
-        assert (values == steps.reward[..., None]).all(), "a row is torn"
+    for key in ["first", "last"]:
+        assert (steps.extras[key] == steps.reward[..., None]).all(), "a row is torn"
+    if "text" in steps.extras:
+        assert steps.extras["text"].ravel().tolist() == spelled(steps.reward), "a row is torn"
     assert (steps.next_obs == steps.obs + 1).all()
 
 
 def add(buffer, who, done, rng):
     while True:
         obs = RUN * done[who] + np.arange(RUN)
-        buffer.extend(obs, obs, next_obs=obs + 1, terminated=np.zeros(RUN), **stamped(obs % 999))
+        values = stamped(buffer, obs % 999)
+        buffer.extend(obs, obs, next_obs=obs + 1, terminated=np.zeros(RUN), **values)
         done[who] += 1
 
 
 def write_back(buffer, who, done, rng):
     ids = np.zeros(999, np.int64)
-    values = stamped(rng.integers(1 << 20, size=len(ids)))  # large, so that most kills land inside
+    # Large, so that most kills land inside.
+    values = stamped(buffer, rng.integers(1 << 20, size=len(ids)))
     while True:
         steps = buffer.sample_windows(WINDOWS, LENGTH, across=True)
         check(steps)
@@ -83,6 +92,7 @@ def audit(buffer):
 def main(kills, *flags):
     set_threads(1)
     options = {"extras": {"first": WIDE, "last": WIDE}, "alpha": 1, "limit": LIMIT, "shared": True}
+    options["extras"] |= {"text": Text()} if "text" in flags else {}
     with tempfile.TemporaryDirectory() as folder:
         options["directory"] = folder if "directory" in flags else None
         with ReplayBuffer(CAPACITY, *[Field((), "int64")] * 2, **options) as buffer:
@@ -93,6 +103,9 @@ def main(kills, *flags):
             workers.append(partial(save, buffer, Path(folder, "saved")))
             done = counters(len(workers))
             kill_at_random(int(kills), workers, done, partial(audit, buffer))
+            used = buffer.nbytes
+            buffer._engine.rebuild()
+            assert buffer.nbytes == used, "slots leaked"
     print(f"{int(kills):,} kills during {done[1:3].sum():,} updates: every row was right")
 
 

@@ -84,4 +84,7 @@ def _changed(engine: Engine, since: Mark, now: Mark, tail: int, part: str) -> It
     ids, views = ids[ids < since.head], views_of(engine, part)
     rows = _BLOCK_BYTES // engine.layout.packing.record_bytes + 1
     for some in (ids[first : first + rows] for first in range(0, len(ids), rows)):
-        yield {"ids": some} | {name: view[some % capacity].ravel() for name, view in views.items()}
+        block = {name: view[some % capacity].ravel() for name, view in views.items()}
+        if part == "extras" and engine.layout.text_columns:
+            block |= contents.texts(engine, some)
+        yield {"ids": some} | block

@@ -15,7 +15,7 @@ from .._core.export.appending import LARGEST_MASS, Appender
 from .._core.store.engine import Engine
 from .._options import spec
 from .._util.coerce import to_count, to_real
-from ..blocks import Export, Exporting
+from ..blocks import Block, Export, Exporting
 from . import backing, building
 from .exporting import views_of
 
@@ -70,14 +70,18 @@ def take_in(engine: Engine, export: Export) -> None:
     appender = Appender(engine, tail, first, head, recodes, saved["alpha"], largest)
     for part in ["extras", "reward", "priority"] if first > tail else []:
         _overwrite(engine, export, part)
+    dropped = head - first - engine.layout.capacity
     for block in export.added:
-        appender.append(block)
+        appender.append(_with_texts_stored(engine, block, max(dropped, 0)))
+        dropped -= len(block["next"])
     # A file without this counter is from when only a written mask terminated such a row.
     may_have_cuts = first > tail or appender.terminates_in_mid_episode
     counters["has_cuts"] = counters.get("has_cuts", 1) and may_have_cuts
     restore.restore_counters(engine, counters)
     restore.restore_random_state(engine, export.random_state)
     appender.finish()
+    if engine.layout.text_columns:
+        restore.recount_texts(engine)
     if _terms(engine.limit) != _terms(saved["limit"]):
         restore.restart_limit(engine)
 
@@ -86,9 +90,20 @@ def _overwrite(engine: Engine, export: Export, part: str) -> None:
     for block in export.changed(part):
         if part == "priority" and engine.alpha != export.spec["alpha"]:
             raise ValueError("later rows need the alpha of the earlier")
+        block = _with_texts_stored(engine, block) if part == "extras" else block
         positions = block["ids"] % engine.layout.capacity
         for name, view in views_of(engine, part).items():
             view[positions] = block[name].reshape(len(positions), *view.shape[1:])
+
+
+def _with_texts_stored(engine: Engine, block: Block, dropped: int = 0) -> Block:
+    """The texts of the first rows take no room, if so many will be dropped."""
+    block = dict(block)
+    for number in engine.layout.text_columns:
+        texts = block[name := f"column_{number}"].copy()
+        texts[:dropped] = ""
+        block[name] = restore.store_texts(engine, name, texts)
+    return block
 
 
 def _largest_mass(priority: float, alpha: float) -> float:

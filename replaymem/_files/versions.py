@@ -31,8 +31,8 @@ class Format(NamedTuple):
             )
 
 
-HISTORY_TERMS = "history_terms"
-_BUFFER_FEATURES = frozenset([HISTORY_TERMS])
+HISTORY_TERMS, TEXT = "history_terms", "text"
+_BUFFER_FEATURES = frozenset([HISTORY_TERMS, TEXT])
 
 CHECKPOINT = Format("replaymem.checkpoint", "checkpoint", 2, _BUFFER_FEATURES)
 DIRECTORY = Format("replaymem ring", "directory", 2, _BUFFER_FEATURES)

@@ -173,6 +173,16 @@ def is_text(leaf: Description) -> bool:
     return bool(leaf["dtype"] == _TEXT)
 
 
+def refuse_text(holder: str, extras: Any) -> None:
+    """For one whose batches are all tensors. `extras` are nested fields."""
+    for name, leaf in leaves("extras", describe("extras", extras)):
+        if is_text(leaf):
+            raise ValueError(
+                f"{name} is a Text, and {holder} holds only numbers; keep a number in its place, "
+                "or use replaymem.ReplayBuffer"
+            )
+
+
 def frame_shape(leaf: Description) -> tuple[int, ...]:
     shape = list(leaf["shape"])
     if shape:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._files.versions import HISTORY_TERMS
+from .._files.versions import HISTORY_TERMS, TEXT
 from .._util.coerce import to_count, to_flag, to_real
 from ..limit import RateLimit
 from . import description
@@ -128,7 +128,10 @@ def arguments(spec: Spec) -> dict[str, Any]:
 def to_manifest(spec: Spec) -> dict[str, Any]:
     """With what it `needs`, if an older release would misread it."""
     has_terms = any("terms" in leaf for _, leaf in description.leaves("obs", spec["fields"]["obs"]))
-    return spec | ({"needs": [HISTORY_TERMS]} if has_terms else {})
+    extras = description.leaves("extras", spec["fields"]["extras"])
+    has_text = any(description.is_text(leaf) for _, leaf in extras)
+    needs = [HISTORY_TERMS] * has_terms + [TEXT] * has_text
+    return spec | ({"needs": needs} if needs else {})
 
 
 def from_manifest(manifest: dict[str, Any]) -> tuple[Spec, np.random.SeedSequence]:

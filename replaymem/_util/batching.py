@@ -20,7 +20,8 @@ _Self = TypeVar("_Self", bound="Arrays[Any]")
 
 
 def to_torch(device: Any) -> Callable[[Any], Any]:
-    return functools.partial(load_torch("batch.torch()").as_tensor, device=device)
+    load_torch("batch.torch()")
+    return functools.partial(tensors.to_torch, device=device)
 
 
 def _nested_to_cpu(nested: Any) -> Any:
@@ -103,7 +104,10 @@ class Arrays(Generic[_Tensors]):
         return cls(*map(tensors.join, names_of(cls), columns))
 
     def torch(self, device: Any = "cpu") -> _Tensors:
-        """The same batch as PyTorch tensors on `device`. On the CPU they share its memory."""
+        """The same batch as PyTorch tensors on `device`. On the CPU they share its memory.
+
+        Text stays in NumPy arrays of objects, here and in `pin_memory` and `jax`.
+        """
         if type(device) is not str or device != "cpu":
             return cast(_Tensors, self.map(to_torch(device)))
         share = load_torch("batch.torch()").from_numpy  # twice as fast, where it will do

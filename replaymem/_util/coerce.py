@@ -158,6 +158,8 @@ def to_finite(name: str, value: Any) -> NDArray[np.float64]:
 
 def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any]) -> NDArray[Any]:
     """A fresh contiguous array of exactly `shape`, refusing what `store` cannot hold."""
+    if store.hasobject:
+        return to_texts(name, value, shape)
     array = to_numbers(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
@@ -179,6 +181,28 @@ def to_stored(name: str, value: Any, shape: tuple[int, ...], store: np.dtype[Any
     if lost.any():
         raise ValueError(f"{name} holds {array[lost].flat[0]}, which {store} cannot hold")
     return stored
+
+
+def to_objects(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[np.object_]:
+    """For texts: a fresh array of exactly `shape`, or with no axes if one value serves them all."""
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise ValueError(f"{name} has masked values, which cannot be stored")
+    try:
+        array = np.array(value, object)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be str, got {brief(value)}") from error
+    if array.shape not in (shape, ()):
+        raise ValueError(f"{name} has shape {array.shape}, expected {shape} or one str")
+    return array
+
+
+def to_texts(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[np.object_]:
+    """A fresh array of exactly `shape`, of `str` alone."""
+    array = to_objects(name, value, shape)
+    for text in array.flat:
+        if not isinstance(text, str):
+            raise ValueError(f"{name} must be str, got {type(text).__name__} {brief(text)}")
+    return np.broadcast_to(array, shape).copy()
 
 
 def _to_large_integers(name: str, value: Any, store: np.dtype[Any]) -> NDArray[Any]:

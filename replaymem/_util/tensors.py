@@ -11,8 +11,24 @@ import numpy as np
 from .nested import tuple_like
 
 
+def is_text(array: Any) -> bool:
+    """No tensor can hold text, so each conversion leaves such an array as it is."""
+    return type(array) is np.ndarray and array.dtype.hasobject
+
+
+def padding_of(array: Any) -> Any:
+    """What stands for nothing in it."""
+    return "" if is_text(array) else 0
+
+
+def to_torch(array: Any, device: Any) -> Any:
+    return array if is_text(array) else sys.modules["torch"].as_tensor(array, device=device)
+
+
 def pin(array: Any) -> Any:
     """As a tensor in pinned memory. One on another device stays there."""
+    if is_text(array):
+        return array
     torch = sys.modules["torch"]
     tensor = torch.as_tensor(array, device=array.device if torch.is_tensor(array) else "cpu")
     return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
@@ -25,7 +41,7 @@ def to_host(array: Any) -> Any:
 
 def place(array: Any, device: Any) -> Any:
     """As a tensor on a buffer's device, if it has one."""
-    return array if device is None else sys.modules["torch"].as_tensor(array, device=device)
+    return array if device is None else to_torch(array, device)
 
 
 def to_jax(array: Any, device: Any) -> Any:
@@ -33,7 +49,8 @@ def to_jax(array: Any, device: Any) -> Any:
     jax = sys.modules["jax"]
     if isinstance(array, jax.Array):
         return jax.device_put(array, device)
-    array = np.asarray(array)
+    if is_text(array := np.asarray(array)):
+        return array.copy()
     check_fits_jax("the batch", array)
     placed = jax.device_put(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)), device)
     if isinstance(placed, jax.core.Tracer):
@@ -87,7 +104,10 @@ def lengthen(array: Any, more: int) -> Any:
     if array.ndim < 2 or not more:
         return array
     library, shape = _library_of(array), (len(array), more, *array.shape[2:])
-    zeros = array.new_zeros(shape) if library == "torch" else np.zeros(shape, array.dtype)
+    if library == "torch":
+        zeros = array.new_zeros(shape)
+    else:
+        zeros = np.full(shape, padding_of(array), array.dtype)
     return sys.modules[library].concatenate([array, zeros], axis=1)
 
 

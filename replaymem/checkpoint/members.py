@@ -19,15 +19,20 @@ EPISODES: dict[str, Any] = {
 
 def row_forms(spec: dict[str, Any], rows: int) -> dict[str, Form]:
     """The dtype and shape of the members that come before the episodes, in the file's order."""
-    columns = [leaf for name in ["action", "extras"] for leaf in leaves(spec, name)]
     forms: dict[str, Form] = {"reward": (np.float32, (rows,))}
-    for number, leaf in enumerate(columns):
-        forms[f"column_{number}"] = leaf["store"], (rows, *leaf["shape"])
+    for number, leaf in enumerate(row_leaves(spec)):
+        store = np.uint32 if description.is_text(leaf) else leaf["store"]
+        forms[f"column_{number}"] = store, (rows, *leaf["shape"])
     if spec["alpha"] is not None:
         forms["mass"] = forms["priority"] = np.float64, (rows,)
     forms["next"] = np.uint32, (rows,)
     forms["terminated"] = forms["truncated"] = np.bool_, (rows,)
     return forms
+
+
+def row_leaves(spec: dict[str, Any]) -> list[description.Description]:
+    """Those of the columns."""
+    return leaves(spec, "action") + leaves(spec, "extras")
 
 
 def leaves(spec: dict[str, Any], name: str) -> list[description.Description]:

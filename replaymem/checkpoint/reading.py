@@ -15,6 +15,7 @@ from .._options import spec
 from .._options.description import Description, frame_shape
 from ..blocks import Block, Export
 from .members import EPISODES, leaves, row_forms
+from .texts import with_texts
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 1 << 14
 _BEST_RATIO = 256 * 16  # LZ4's, on the key frames alone
@@ -45,6 +46,7 @@ class Reader(ArchiveReader):
         fields = [_Frames(self, *each, rows, count) for each in enumerate(leaves(options, "obs"))]
         self.check_as_read(max([*by_row.values(), *(f.values for f in fields)], key=len))
         blocks = _blocks(counters["tail"], starts, by_row, by_episode, fields)
+        blocks = with_texts(self, options, blocks)
         return Export(options, counters, self.manifest["random_state"], counters["tail"], blocks)
 
     def _members_of(self, forms: dict[str, Any]) -> dict[str, Member]:

@@ -14,14 +14,16 @@ from .._options.spec import to_manifest
 from ..blocks import Export
 from .members import EPISODES, leaves, row_forms
 from .scattering import ScatteringWriter
+from .texts import Numbering
 
 
 def write(file: BinaryIO, export: Export, report: Callable[[], object] = tuple) -> None:
     """`report` is called as the work goes on, and stops it by raising."""
-    writer = ScatteringWriter(file, CHECKPOINT)
-    writer.add_together(_forms(export), ((report(), block)[1] for block in export.added))
+    writer, texts = ScatteringWriter(file, CHECKPOINT), Numbering(export.spec)
+    blocks = ((report(), texts.numbered(block))[1] for block in export.added)
+    writer.add_together(_forms(export), blocks)
     state = {"counters": export.counters, "random_state": export.random_state}
-    writer.finish(to_manifest(export.spec) | state)
+    writer.finish(to_manifest(export.spec) | state | texts.write(writer))
 
 
 def _forms(export: Export) -> dict[str, Form]:

@@ -326,7 +326,7 @@ def _listed(fields: Any) -> Any:
 
 def _to_array(leading: tuple[int, ...], name: str, field: Field, value: Any) -> Any:
     shape = (*leading, *field.shape)
-    if field.dtype.kind in "iu":  # NumPy alone would round some lists of large ones
+    if field.dtype.kind in "iuO":  # NumPy alone would round some lists of large integers
         return to_stored(name, value, shape, field.dtype)
     if (array := to_numbers(name, value)).shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, expected {shape}")

@@ -84,7 +84,8 @@ def from_arrays(
     """A buffer with consecutive steps, from arrays that have a row for each.
 
     The arrays are read a block at a time, so they may be memory maps or h5py's datasets. `obs`,
-    `action` and `next_obs` may be dicts or tuples of them. A missing reward is 0.
+    `action` and `next_obs` may be dicts or tuples of them. A missing reward is 0. An extra that has
+    a `str` for each step, or is one for them all, becomes a `Text`.
 
     Without `next_obs`, a step leads to the following row of `obs`, which may have one more row for
     the very last state. With it, a change of state that has no flag is a truncation. `capacity`,
@@ -102,10 +103,14 @@ def from_arrays(
     parts = map_arrays(_sliceable, (obs, action, reward, terminated, truncated, next_obs))
     if not isinstance(extras, Mapping | None):
         raise TypeError("extras must be a dict of arrays")
-    by_path = {path: _sliceable(() if a is None else a) for path, a in paths_in(extras or {})}
+    given = {path: () if a is None else a for path, a in paths_in(extras or {})}
+    texts = {path: np.array(a, object) for path, a in given.items() if _is_text(a)}
+    by_path = {path: texts[path] if path in texts else _sliceable(a) for path, a in given.items()}
 
     def read(job: Job, **options: Any) -> ReplayBuffer:
         table = Table(job.name, *parts)
+        table.texts = texts.keys()
+        by_path.update({p: np.broadcast_to(a, table.rows) for p, a in texts.items() if not a.ndim})
         for path, array in by_path.items():
             if array.shape[:1] != (table.rows,):
                 raise ValueError(
@@ -133,6 +138,14 @@ def _refuse_lists_of_episodes(obs: Any, action: Any, reward: Any) -> None:
             f"the lists are ambiguous: they may hold {counts[0]:,} episodes, or as many steps. "
             "Join episodes with np.concatenate and flag their ends, or join steps with np.stack"
         )
+
+
+def _is_text(values: Any) -> bool:
+    """By its first value. The buffer refuses any later one that is not."""
+    if isinstance(values, str):
+        return True
+    is_column = isinstance(values, list | tuple) or getattr(values, "ndim", None) == 1
+    return is_column and isinstance(next(iter(values), None), str)
 
 
 def _sliceable(array: Any) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 
 from .._files.identify import listed
 from .._util.nested import leaves, map_arrays
-from ..fields import Field
+from .._util.tensors import is_text
+from ..fields import Field, Text
 from .readers.columns import can_be_kept, in_natural_order
 from .table import Table, row_shapes
 
@@ -42,7 +43,8 @@ class Survey:
         self.rows, self.envs = self.rows + table.rows, max(self.envs, table.envs)
 
     def _widen(self, table: Table, offered: dict[str, Any]) -> None:
-        extras = {p: a for p, a in offered.items() if can_be_kept(a) and a.shape[0] == table.rows}
+        kept = {p: a for p, a in offered.items() if p in table.texts or can_be_kept(a)}
+        extras = {p: a for p, a in kept.items() if a.shape[0] == table.rows}
         if self.obs is None:
             fitting = _within_the_limits(extras, len(leaves(table.action)))
             first = table.obs, table.action, {p: a for p, a in extras.items() if p in fitting}
@@ -52,7 +54,7 @@ class Survey:
             self.obs = _widened(self.obs, table.next_obs, "")
         self.action = _widened(self.action, table.action, f"{table.name} has actions")
         self.extras = {
-            path: _widened(field, extras[path], "")
+            path: field if path in table.texts else _widened(field, extras[path], "")
             for path, field in self.extras.items()
             if path in extras and extras[path].shape[1:] == field.shape
         }
@@ -74,7 +76,10 @@ def why_left_out(paths: Collection[str]) -> str:
 
 
 def fields_for(nested: Any) -> Any:
-    return map_arrays(lambda array: Field(array.shape[1:], array.dtype.newbyteorder("=")), nested)
+    def field_for(array: Any) -> Field:
+        return Text() if is_text(array) else Field(array.shape[1:], array.dtype.newbyteorder("="))
+
+    return map_arrays(field_for, nested)
 
 
 def _widened(fields: Any, arrays: Any, subject: str) -> Any:

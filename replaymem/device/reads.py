@@ -35,6 +35,7 @@ _FARTHEST = 2**31 - 1
 
 class Reads:
     def _build(self, spec: Spec, device: Any, seed: Any, slots: list[int] | None = None) -> None:
+        description.refuse_text("a DeviceBuffer", description.fields_of(spec["fields"]["extras"]))
         start, envs = to_seed(seed), spec["num_envs"]
         if spec["capacity"] < envs:
             raise ValueError(f"capacity must be at least num_envs, which is {envs:,}")

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import operator
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from typing import Any
 
 from .._util.coerce import to_batch_shape, to_count, to_flag
 from .._util.pytrees import load_torch
+from .._util.tensors import is_text
 from .._util.waiting import while_waiting
 from ..batches import BatchSize
 from ..compose import chunks
@@ -94,7 +94,8 @@ def _for_current_stream(
     current_stream = load_torch("device=").cuda.current_stream
     with contextlib.closing(batches):
         for batch in batches:
-            batch.map(operator.methodcaller("record_stream", current_stream(device)))
+            stream = current_stream(device)
+            batch.map(lambda a, stream=stream: is_text(a) or a.record_stream(stream))
             yield batch
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .._options.description import refuse_text
 from .._options.spaces import fields_of, narrowed, stack_axes
 from .._util.coerce import to_count
 from .._util.nested import map_arrays
@@ -54,6 +55,7 @@ class StockRing:
             stack_axis=stack_axes(obs, frame_stack) if stack_axis is None else stack_axis,
             **options,
         )
+        refuse_text("this buffer", self._buffer.fields["extras"])
 
     @property
     def buffer(self) -> ReplayBuffer:
@@ -69,6 +71,7 @@ class StockRing:
 
     def _adopt(self, other: ReplayBuffer) -> None:
         check_replay("buffer", other, "paused", "capacity", "num_envs", "add_vector")
+        refuse_text("this buffer", other.fields["extras"])
         for name, fits, needed in [
             ("capacity", other.capacity // self.n_envs == self.buffer_size, self._buffer.capacity),
             ("num_envs", other.num_envs >= self.n_envs, self.n_envs),

@@ -382,12 +382,15 @@ class _RecordVector(Record, VectorWrapper):
 
     def _extras_at(self, rows: Any, info: dict[str, Any]) -> Any:
         def at_rows(values: Any) -> Any:
+            if isinstance(values, str):  # one text serves them all
+                return values
             if np.shape(values)[:1] != self._envs.shape:
                 raise ValueError(
                     f"an extra has shape {np.shape(values)}, and needs a row for each of the "
                     f"{len(self._envs)} environments"
                 )
-            return np.asarray(values)[rows]
+            array = np.asarray(values)  # whose own strings would drop NULs, and take in numbers
+            return (np.array(values, object) if array.dtype.kind == "U" else array)[rows]
 
         return map_arrays(at_rows, dict(self._extras(info)))
 

@@ -15,6 +15,7 @@ from .._options.spaces import check_shapes, spaces_of
 from .._os.atomic import create_folder_atomically
 from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
+from .._util.tensors import is_text
 from ..batches import Transitions
 from ..blocks import spec_of
 from ..buffer import ReplayBuffer
@@ -184,6 +185,8 @@ def _episode(steps: Transitions) -> Any:
 def _are_joinable(info: Any, next_info: Any) -> bool:
     """Whether each step's `info` is the `next_info` of the one before, so that none is lost."""
     if not (isinstance(info, dict) and isinstance(next_info, dict)):
+        return False
+    if any(map(is_text, leaves((info, next_info)))):
         return False
     forms = map_arrays(lambda array: Field(array.shape[1:], array.dtype), (info, next_info))
     return forms[0] == forms[1] and all(

@@ -73,8 +73,12 @@ def stack_preferences(
     masks = np.arange(lengths.max()) < lengths[:, None]
     stacked = _stack("a segment", segments)
     sides = places.reshape(-1, 2).T
-    left, right = (map_arrays(functools.partial(take, index=side), stacked) for side in sides)
+    left, right = (map_arrays(functools.partial(_take, index=side), stacked) for side in sides)
     return PrefBatch(left, right, labels, masks[sides[0]], masks[sides[1]])
+
+
+def _take(array: NDArray[Any], index: NDArray[Any]) -> Any:
+    return array[index] if tensors.is_text(array) else take(array, index)
 
 
 def as_label(pref: Any) -> float:
@@ -100,6 +104,8 @@ def _as_arrays(segment: Any, name: str = "a segment", field: bool = False) -> An
         return {key: _as_arrays(part, f"{name}[{key!r}]", True) for key, part in segment.items()}
     if isinstance(segment, tuple):
         return tuple(_as_arrays(part, name, True) for part in segment)
+    if field and isinstance(segment, list) and {*map(type, segment)} == {str}:
+        return np.array(segment, object)
     array = to_numbers(name, segment)
     if array.ndim == 0 and not field:
         raise ValueError(f"{name} must have an axis of steps, got {reprlib.repr(segment)}")
@@ -145,7 +151,8 @@ def _stack(name: str, values: Sequence[Any]) -> Any:
     if values[0].ndim == 0:
         return np.array(values)
     shape = (len(values), max(map(len, values)), *values[0].shape[1:])
-    stacked = empty(shape, np.result_type(*{value.dtype for value in values}))
+    dtype = np.result_type(*{value.dtype for value in values})
+    stacked = np.empty(shape, dtype) if dtype.hasobject else empty(shape, dtype)
     for row, value in zip(stacked, values, strict=True):
-        row[: len(value)], row[len(value) :] = value, 0
+        row[: len(value)], row[len(value) :] = value, tensors.padding_of(stacked)
     return stacked

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from replaymem import Mixture, ReplayBuffer, hindsight
 from replaymem.blocks import spec_of
 
-from ..support.buffer_model import as_bytes, leaves, map_leaves, stack
+from ..support.buffer_model import as_bytes, leaves, made_up, map_leaves, stack
 from ..support.machines import only_if
 
 NAMES = ["obs", "action", "reward", "next_obs", "terminated", "truncated", "extras"]
@@ -134,7 +134,7 @@ class EpisodeRules(RuleBasedStateMachine):
 
     def new_values(self, count, rewards, keys):
         def values(field):
-            return (self.rng.random((count, *field.shape)) * 9).round().astype(field.dtype)
+            return made_up(field, self.rng, (count,))
 
         fields = self.model.fields["extras"]
         extras = {key: map_leaves(values, fields[key]) for key in keys if key in fields}

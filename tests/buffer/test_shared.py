@@ -28,7 +28,7 @@ def crash(*arguments, script="crashes"):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("options", ["shared", "shared compress", "directory"])
+@pytest.mark.parametrize("options", ["shared", "shared compress", "shared text", "directory text"])
 def test_kills_at_random_moments_harm_no_row(options):
     result = crash(os.environ.get("KILLS", "100"), *options.split())
     assert result.returncode == 0, result.stderr
@@ -41,9 +41,9 @@ def test_without_recovery_the_same_kills_do_harm():
     assert "AssertionError" in result.stderr or result.returncode < 0
 
 
-@pytest.mark.parametrize("place", ["shared", "directory"])
-def test_kills_in_updates_pauses_and_waits_tear_no_row_and_hang_nobody(place):
-    result = crash(os.environ.get("KILLS", "40"), place, script="update_crashes")
+@pytest.mark.parametrize("options", ["shared text", "directory"])
+def test_kills_in_updates_pauses_and_waits_tear_no_row_and_hang_nobody(options):
+    result = crash(os.environ.get("KILLS", "40"), *options.split(), script="update_crashes")
     assert result.returncode == 0, result.stderr
 
 

@@ -12,12 +12,20 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from replaymem import Field, History, ReplayBuffer
+from replaymem import Field, History, ReplayBuffer, Text
 from replaymem._core.store.layout import OLDEST_AGE
 from replaymem._options import spec
 from replaymem.blocks import spec_of
 
-from ..support.buffer_model import ListBuffer, as_bytes, leaves, map_leaves, stack
+from ..support.buffer_model import (
+    ListBuffer,
+    as_bytes,
+    leaves,
+    made_up,
+    map_leaves,
+    padding_like,
+    stack,
+)
 from ..support.machines import only_if
 from ..support.saves import held_save
 from .episode_rules import EpisodeRules, betas
@@ -110,6 +118,7 @@ EXTRAS = [
     {},
     {"log_prob": Field((), "float64"), "hidden": (Field((80,), "float32"),)},
     {"log_prob": Field((), "float32", "uint8"), "hidden": {"cell": Field((2, 3), "float16")}},
+    {"log_prob": Field((), "float32"), "hidden": (Text(), {"n": Field((), "uint8"), "t": Text()})},
 ]
 priorities = st.sampled_from([None, None, None, 0, 0.5, 7])
 moves = st.fixed_dictionaries(
@@ -173,6 +182,8 @@ class BufferMachine(EpisodeRules):
             "action": action,
             "extras": extras,
         }
+        self.texts = {key for key, part in extras.items() if Text() in leaves(part)}
+        summed = summed - self.texts
         self.buffer = ReplayBuffer(
             capacity,
             **fields,
@@ -211,7 +222,7 @@ class BufferMachine(EpisodeRules):
             return first(key) if jump and self.rng.random() < 0.5 else key.shifted(obs, self.rng)
 
         def any_value(field):
-            return (self.rng.random(field.shape) * 9).round().astype(field.dtype)
+            return made_up(field, self.rng)
 
         if silent_reset or env not in self.current:
             self.current[env] = map_leaves(first, self.keys)
@@ -368,7 +379,7 @@ class BufferMachine(EpisodeRules):
         chosen = [self.model.window(id, length) for id in clips.ids]
 
         def padded(values, count):
-            return stack(values + [map_leaves(np.zeros_like, values[0])] * (count - len(values)))
+            return stack(values + [map_leaves(padding_like, values[0])] * (count - len(values)))
 
         obs = [padded([w[0].obs, *[step.next_obs for step in w]], length + 1) for w in chosen]
         assert as_bytes(clips.obs) == as_bytes(stack(obs))
@@ -436,24 +447,23 @@ class BufferMachine(EpisodeRules):
         with held_save(self.buffer, path := Path(self.folder.name, "during.npz")) as go_on:
             for _ in range(2):
                 self.relabel()
-                self.overwrite_every_row()
+                self.overwrite_every_row(but=self.texts)  # an update of those waits for the save
                 if self.alpha is not None and len(ids):
                     self.update_priorities([(age, self.rng.random()) for age in range(len(ids))])
             room = self.buffer.capacity - len(ids)
             self.add_while_the_others_stall(0, moves[:room])
             go_on()
+            self.overwrite_every_row()
             self.add_while_the_others_stall(0, moves[room:])
             if clears:
                 self.clear()
         assert pickle.dumps(ReplayBuffer.load(path)) == pickle.dumps(before)
 
-    def overwrite_every_row(self):
-        for step in self.model.steps:
-            step.extras = self.act("overwritten")["extras"]
-        if self.model.steps:
-            self.buffer.update(
-                self.buffer.ids(), extras=stack([s.extras for s in self.model.steps])
-            )
+    def overwrite_every_row(self, but=()):
+        keys = [key for key in self.model.fields["extras"] if key not in but]
+        ids = self.buffer.ids()
+        extras = self.new_values(len(ids), False, keys)[1]
+        assert self.buffer.update(ids, extras=extras) == self.model.update(ids, None, extras)
 
     @only_if(lambda self: self.buffer.shared)
     @rule(leave_first=st.booleans())
@@ -530,6 +540,14 @@ class BufferMachine(EpisodeRules):
             used = self.buffer._engine.usage()[1]
             bases = OLDEST_AGE * cut * (f"chunks_{index}" in used)  # what live deltas still need
             assert expected <= used[f"frames_{index}"] <= expected + bases
+
+    @invariant()
+    def stores_each_text_once(self):
+        values = [leaf for step in self.model.steps for leaf in leaves(step.extras)]
+        texts = {leaf.item() for leaf in values if leaf.dtype == object}
+        chunks = sum(-(-len(text.encode(errors="surrogatepass")) // 32) for text in texts)
+        used = self.buffer._engine.usage()[1]
+        assert (used.get("texts", 0), used.get("text_chunks", 0)) == (len(texts), chunks)
 
 
 TestBufferMachine = pytest.mark.hypothesis(BufferMachine.TestCase)

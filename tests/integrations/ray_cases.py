@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.ray_sandbox import local_ray
 from examples import actor_learner
-from replaymem import Field, Mixture, RateLimit, ReplayBuffer, hindsight
+from replaymem import Field, Mixture, RateLimit, ReplayBuffer, Text, hindsight
 from replaymem.integrations.ray import ShardedBuffer
 
 from ..buffer.test_history import EPISODE, NINE, TERMS, one_episode
@@ -50,6 +50,17 @@ def buffer():
 def kill(ray, buffer, shard):
     pid = ray.get(buffer._cluster._actors[shard].__ray_call__.remote(lambda _: os.getpid()))
     os.kill(pid, signal.SIGKILL)
+
+
+def test_text_reaches_its_shard_and_comes_back():
+    with ShardedBuffer(40, *SCALARS, extras={"task": Text()}, num_envs=2) as buffer:
+        for task in [["a\0", "\ud800"], "both"]:
+            step = [0, 1], [0, 0], [0, 0], [0, 1], [False] * 2, [False] * 2
+            buffer.add_vector(*step, extras={"task": task})
+        buffer.add_episode([0, 1], [0], [0], extras={"task": "whole"})
+        buffer.update([2], extras={"task": "new"})
+        found = buffer.take(np.sort(buffer.ids())).extras["task"].tolist()
+        assert found == ["a\0", "\ud800", "new", "both", "whole"]
 
 
 def test_it_holds_what_one_buffer_holds():

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from replaymem import Field
+from replaymem import Field, Text
+
+TEXTS = ["", "\0", "pick up the cup\0", "\ud83d\ude00 is not \U0001f600", "x" * 32, "x" * 33]
 
 
 def map_leaves(function, first, *rest):
@@ -28,11 +30,32 @@ def stack(values):
 
 
 def as_bytes(nested):
-    return [(leaf.dtype, leaf.shape, leaf.tobytes()) for leaf in map(np.asarray, leaves(nested))]
+    return [
+        (leaf.dtype, leaf.shape, leaf.tolist() if leaf.dtype == object else leaf.tobytes())
+        for leaf in map(np.asarray, leaves(nested))
+    ]
 
 
 def as_stored(field: Field, value):
+    if isinstance(field, Text):
+        return np.array(value, object)
     return np.asarray(value).astype(field.store).astype(field.dtype)
+
+
+def made_up(field, rng, leading=()):
+    """Small whole numbers; or texts, of which some recur and some never do."""
+    numbers = (rng.random((*leading, *field.shape)) * 9).round()
+    if not isinstance(field, Text):
+        return numbers.astype(field.dtype)
+    texts = [
+        TEXTS[n] if n < len(TEXTS) else "é" * rng.integers(70) + str(rng.random())
+        for n in map(int, np.ravel(numbers))
+    ]
+    return np.array(texts, object).reshape(leading)
+
+
+def padding_like(array):
+    return np.full_like(array, "" if np.asarray(array).dtype == object else 0)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t
 from ..store.engine cimport Engine
 from ..store.ring cimport NewSteps, Priority
 from ..store.tree cimport MAX_MASS, mass_of
-from ..values.columns cimport Column, Schema, stored_bytes
+from ..values.columns cimport Column, Schema, Texts, stored_bytes
 from ..values.shapes cimport Shape, data
 
 cdef Column REWARD, TERMINATED_FLAG, TRUNCATED_FLAG
@@ -30,6 +30,8 @@ cdef inline cnp.ndarray copied(cnp.ndarray array):
 
 
 cdef inline const char* bytes_of(object array, object column, size_t rows) except NULL:
+    if (<Column>column).is_text:
+        return <const char*>(<Texts>array).new.slots
     # Converting a later argument can run any code, and that can resize an earlier one.
     if <size_t>cnp.PyArray_NBYTES(<cnp.ndarray>array) != rows * (<Column>column).size:
         raise ValueError(f"{column.name} was resized while it was being written")

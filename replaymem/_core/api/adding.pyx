@@ -39,6 +39,7 @@ from .accepting cimport (
     point_at,
     point_at_plain,
 )
+from .with_texts cimport write_with_texts
 
 import numpy as np
 
@@ -159,8 +160,17 @@ cdef inline bint _is_slow(Engine engine, size_t steps) noexcept:
     return steps * engine.step_bytes >= DETACH_BYTES or engine.ring.backing.on_disk
 
 
-cdef int64_t _write(Engine engine, Operation operation, Addition* addition) except -1:
-    cdef int64_t result = engine.write(operation, addition, _is_slow(engine, addition.steps.count))
+cdef inline int64_t _write(Engine engine, Operation operation, Addition* addition,
+                           list leaves) except -1:
+    """`leaves` is what `addition` points at, or None if it has no extras."""
+    cdef bint slow = _is_slow(engine, addition.steps.count)
+    cdef int first = engine.ring.obs_count
+    cdef int64_t result
+    if engine.ring.texts == NULL:
+        result = engine.write(operation, addition, slow)
+    else:
+        result = write_with_texts(engine, operation, addition, slow,
+                                  leaves[first:first + engine.ring.column_count], NULL, NULL)
     if result == REFUSED:
         raise RuntimeError("obs changed while it was being added, so only some steps were")
     return result
@@ -212,10 +222,11 @@ cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated
     addition.steps.priorities = NULL
     if priority is not None:
         _priorities = accept_priorities(engine, &addition.steps, priority, &ONE_STEP)
+    cdef list leaves = None
     if extras is not None or not point_at_plain(engine, &addition.steps, ONE_VALUE, obs, action,
                                                 next_obs):
-        _copies = accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
-    engine.write(_add_step, &addition, _is_slow(engine, 1))
+        leaves = accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
+    _write(engine, _add_step, &addition, leaves)
     return 0
 
 
@@ -240,10 +251,11 @@ cdef int add_vector(Engine engine, obs, action, reward, next_obs, terminated, tr
     addition.steps.priorities = NULL
     if priority is not None:
         _priorities = accept_priorities(engine, &addition.steps, priority, &rows)
+    cdef list leaves = None
     if extras is not None or not point_at_plain(engine, &addition.steps, addition.steps.count, obs,
                                                 action, next_obs):
-        _copies = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
-    _write(engine, _add_steps, &addition)
+        leaves = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
+    _write(engine, _add_steps, &addition, leaves)
     return 0
 
 
@@ -268,12 +280,12 @@ cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, tru
         outcomes[1] if goes_on is None else outcomes[1] & ~GOES_ON_FLAG.accept(goes_on, &rows))
     cdef cnp.ndarray joins = np.roll(~ends, 1)
     addition.ends = <const uint8_t*>data(ends)
-    _copies = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
+    leaves = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
     if is_metered(engine.ring.backing):
         find_joins(&engine.ring, &addition.steps, <uint8_t*>data(joins))
         addition.joins = <const uint8_t*>data(joins)
         addition.episodes = 1 + np.count_nonzero(~joins[1:])
-    first = _write(engine, _extend, &addition)
+    first = _write(engine, _extend, &addition, leaves)
     return np.arange(first, first + count, dtype=np.int64)
 
 
@@ -303,7 +315,7 @@ cdef object add_episode(Engine engine, obs, action, reward, terminated, extras, 
     addition.terminated = NULL if flags is None else <uint8_t*>data(flags)
     point_at(&addition.steps, engine, leaves, addition.steps.count + 1)
     chain_states(&engine.ring, &addition.steps)
-    _write(engine, _add_episode, &addition)
+    _write(engine, _add_episode, &addition, leaves)
 
 
 cdef object end_episode(Engine engine, env):

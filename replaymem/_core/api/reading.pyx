@@ -341,7 +341,7 @@ cdef void _zero_masked(char* out, size_t window_bytes, size_t step_bytes, const 
         memset(out + window * window_bytes - masked * step_bytes, 0, masked * step_bytes)
 
 
-cdef int _pad_with_zeros(list arrays, const Windows* windows, int step_axis) except -1:
+cdef int _pad_with_zeros(list arrays, const Windows* windows, int step_axis, mask) except -1:
     """In place of the last step, which a window repeats where it cannot go on."""
     cdef cnp.ndarray array
     cdef char* out
@@ -349,6 +349,9 @@ cdef int _pad_with_zeros(list arrays, const Windows* windows, int step_axis) exc
     if memchr(windows.valid, False, count * length) == NULL:
         return 0
     for array in arrays:
+        if cnp.PyArray_TYPE(array) == cnp.NPY_OBJECT:
+            array[~mask] = ""
+            continue
         out, size = data(array), cnp.PyArray_NBYTES(array) // count
         step = size // cnp.PyArray_DIM(array, step_axis)
         if size * count < DETACH_BYTES:
@@ -408,7 +411,7 @@ cdef object _read_steps(Engine engine, StepRequest* request, const Shape* steps,
     if not as_sequences:
         return Steps(obs, action, reward, next_obs, terminated, truncated, extras, ids, first, mask,
                      weight)
-    _pad_with_zeros([*states, *columns, reward, terminated, truncated], windows, anchors.ndim)
+    _pad_with_zeros([*states, *columns, reward, terminated, truncated], windows, anchors.ndim, mask)
     return Sequences(obs, action, reward, terminated, truncated, mask, weight, ids, extras)
 
 

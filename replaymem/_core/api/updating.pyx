@@ -1,7 +1,7 @@
 """Overwrites the priorities, rewards and extras of a `ReplayBuffer`'s live rows."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from ..read.gather cimport Gather
 from ..read.plans cimport DETACH_STEPS
@@ -30,9 +30,10 @@ from ..store.ring cimport (
     row_at,
 )
 from ..store.tree cimport refresh_leaves
-from ..values.columns cimport DETACH_BYTES, read_shape
+from ..values.columns cimport DETACH_BYTES, Texts, read_shape
 from ..values.shapes cimport Shape, data, is_plain
 from .accepting cimport accept_rewards, alpha_of, bad_priority, bytes_of, copied, weigh_priority
+from .with_texts cimport write_with_texts
 
 import numpy as np
 
@@ -175,6 +176,13 @@ cdef int64_t _overwrite(Ring* ring, void* pointer) noexcept nogil:
     return written
 
 
+cdef cnp.ndarray _last_of_each(ids):
+    """Whether no later entry has the same id."""
+    last = np.zeros(ids.size, bool)
+    last[ids.size - 1 - np.unique(ids.ravel()[::-1], return_index=True)[1]] = True
+    return last
+
+
 def update(Engine engine not None, ids, reward, extras, bint rehearses):
     """A rehearsal refuses what the real call would, and changes nothing."""
     cdef cnp.ndarray rewards, wanted = to_indexes("ids", ids)
@@ -199,9 +207,15 @@ def update(Engine engine not None, ids, reward, extras, bint rehearses):
                 leaf, engine.row_columns[index], rewrite.count)
             rewrite.column_count += 1
             size += rewrite.count * engine.ring.columns[index].size
-    cdef int64_t written = engine.write(
-        _overwrite, &request,
-        size >= DETACH_BYTES or rewrite.count >= DETACH_STEPS or engine.ring.backing.on_disk)
+    cdef bint slow = (size >= DETACH_BYTES or rewrite.count >= DETACH_STEPS
+                      or engine.ring.backing.on_disk)
+    cdef int64_t written
+    if engine.ring.texts == NULL or rehearses or Texts not in map(type, leaves):
+        written = engine.write(_overwrite, &request, slow)
+    else:
+        wins = _last_of_each(wanted)
+        written = write_with_texts(engine, _overwrite, &request, slow, leaves, rewrite.ids,
+                                   <const uint8_t*>data(wins))
     if written == REFUSED:
         raise _never_issued(engine, rewrite.ids[request.unissued])
     return written

@@ -1,16 +1,31 @@
-"""NumPy views of a ring's memory, by position or by slot, which take no lock; and its masses."""
+"""NumPy views of a ring's memory, by position or by slot, which take no lock.
+
+It also gives the ring's masses and texts.
+"""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t
 
 from ..read.choose.stretch cimport Stretch, cover_newest
+from ..read.gather cimport Gather
+from ..read.plans cimport plan_columns, read_batch
 from ..store.engine cimport Engine
 from ..store.episodes cimport step_of
-from ..store.ring cimport LINK_SHIFT, NO_MEMORY, Ring, Row, position_of, row_count, states_of
+from ..store.ring cimport (
+    LINK_SHIFT,
+    NO_MEMORY,
+    REFUSED,
+    Ring,
+    Row,
+    position_of,
+    row_count,
+    states_of,
+)
 from ..store.slots cimport Slots
 from ..store.starts cimport Starts, find_starts
 from ..store.tree cimport has_leaves, total_mass
 from ..values.columns cimport Column
+from ..values.shapes cimport data
 
 import numpy as np
 
@@ -162,3 +177,20 @@ def drawable_mass(Engine engine not None, uint32_t after, bint across, uint32_t 
     if engine.inspect(_weigh, &weighing, False) == NO_MEMORY:
         raise MemoryError("not enough memory to list the windows")
     return weighing.mass
+
+
+cdef int64_t _if_live(Ring* ring, void* oldest) noexcept nogil:
+    return (<int64_t*>oldest)[0] if (<int64_t*>oldest)[0] >= ring.header.tail else REFUSED
+
+
+def texts(Engine engine not None, ids):
+    """A block's members that are text, for some ids that have been issued."""
+    cdef cnp.ndarray positions = (ids % engine.ring.capacity).astype(np.uint32)
+    cdef int64_t oldest = ids.min()
+    cdef list arrays = [np.empty(len(ids), object) if column.is_text else None
+                        for column in engine.row_columns]
+    cdef Gather gather = Gather.create(len(ids), 0)
+    plan_columns(engine, gather, arrays, <uint32_t*>data(positions), 1)
+    if read_batch(engine, _if_live, &oldest, gather, len(ids)) == REFUSED:
+        raise RuntimeError("rows were lost while they were being saved")
+    return {f"column_{number}": arrays[number] for number in engine.layout.text_columns}

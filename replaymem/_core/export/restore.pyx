@@ -2,14 +2,18 @@
 
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t
 
+from ..api.with_texts cimport hold_texts
 from ..store cimport tree
 from ..store.append cimport refresh_tree
 from ..store.engine cimport Engine
 from ..store.episodes cimport Episode, Index, Place, episode_at, episode_of
-from ..store.repair cimport mend_links, reindex
+from ..store.repair cimport mend_links, rebuild_texts, reindex
 from ..store.ring cimport Ring, advance, link_of, position_of, row_at, row_count
 from ..store.room cimport commit_slots
 from ..store.slots cimport Slots, release_slot
+from ..values.columns cimport Texts
+from ..values.format cimport NewTexts
+from ..values.shapes cimport Shape, set_length
 
 import numpy as np
 
@@ -57,6 +61,23 @@ def restore_counters(Engine engine not None, counters):
     header.counted_from = to_count("counted_from", counters.get("counted_from", 0), 0, header.head)
     if tree.has_leaves(&engine.ring.tree):
         refresh_tree(&engine.ring)
+
+
+def store_texts(Engine engine not None, str name not None, values):
+    """Store a block's texts. Returns their column as the rows keep it, in bytes."""
+    cdef Shape rows
+    set_length(&rows, len(values))
+    cdef Texts texts = Texts.accept(name, values, &rows)
+    cdef NewTexts* new = &texts.new
+    if not hold_texts(&engine.ring, &new, 1):
+        raise engine.region.shortage("there is no room for the buffer's texts")
+    return np.frombuffer((<char*>new.slots)[:new.rows * sizeof(uint32_t)], np.uint8)
+
+
+def recount_texts(Engine engine not None):
+    """Free those that no live row has."""
+    if not rebuild_texts(&engine.ring):
+        raise ValueError("its texts do not fit its rows")
 
 
 def restore_random_state(Engine engine not None, state):

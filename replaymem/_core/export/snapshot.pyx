@@ -30,6 +30,8 @@ from .listing cimport BLOCK_BYTES, BLOCK_ROWS, Block, FrameList, list_block
 
 import numpy as np
 
+from .contents import texts
+
 cnp.import_array()
 
 
@@ -237,10 +239,13 @@ cdef class Snapshot:
         with nogil:
             _split_records(ring, block, &self._out)
             _copy_listed(ring, block, &self._out)
+        members = self._members()
+        if ring.texts != NULL:
+            members |= texts(self._engine, np.arange(block.first, block.first + block.rows))
         block.first += block.rows
         if self._reading.guards:
             self._engine.inspect(_mark_read, &block.first, False)
-        return self._members()
+        return members
 
     cdef dict _members(self):
         cdef const Block* block = &self._reading.block

@@ -21,6 +21,8 @@ cdef struct Copy:
 cdef class Gather:
     cdef size_t samples, nbytes  # of the batch
     cdef size_t run_length  # if samples are consecutive steps, how many in a row
+    cdef list text_arrays  # by column, if it has texts, which `read_with_texts` fills
+    cdef const uint32_t* positions  # of their rows
     cdef Copy* _copies
     cdef size_t _copy_count
     cdef size_t _block  # how many samples a thread takes at a time

@@ -220,6 +220,7 @@ cdef void _copy_block(void* gather, size_t block, int worker) noexcept nogil:
 
 @cython.final
 @cython.freelist(4)
+@cython.no_gc
 @cython.auto_pickle(False)
 cdef class Gather:
     """The copies that fill one batch, and the scratch memory that holds their indexes."""

@@ -8,6 +8,7 @@ from ..store.ring cimport PAUSED, Operation
 from ..store.slots cimport Slots
 from ..values.columns cimport DETACH_BYTES, Column
 from ..values.shapes cimport data
+from .fetch_texts cimport read_with_texts
 from .frames cimport Indexes
 from .gather cimport Gather, run_gather
 
@@ -41,6 +42,9 @@ cdef inline int plan_columns(Engine engine, Gather gather, list arrays, const ui
     for index in range(engine.ring.column_count):
         if arrays[index] is None:
             continue
+        if (<Column>engine.row_columns[index]).is_text:
+            gather.text_arrays, gather.positions = arrays, positions
+            continue
         gather.add(&(<Column>engine.row_columns[index]).format,
                    engine.ring.rows + engine.ring.columns[index].offset, engine.ring.stride,
                    positions, steps, data(<cnp.ndarray>arrays[index]))
@@ -50,5 +54,7 @@ cdef inline int plan_columns(Engine engine, Gather gather, list arrays, const ui
 cdef inline int64_t read_batch(Engine engine, Operation resolve, void* request, Gather gather,
                                size_t steps) except? PAUSED:
     """`resolve` chooses, expands to at most `steps` steps in all, and lists the frames."""
-    return engine.read(resolve, request, run_gather, <void*>gather,
-                       steps >= DETACH_STEPS or gather.nbytes >= DETACH_BYTES)
+    cdef bint slow = steps >= DETACH_STEPS or gather.nbytes >= DETACH_BYTES
+    if gather.text_arrays is not None:
+        return read_with_texts(engine, resolve, request, gather, slow)
+    return engine.read(resolve, request, run_gather, <void*>gather, slow)

@@ -496,7 +496,7 @@ cdef class Engine:
 
     def usage(self):
         """The live rows, and the slots that each of the layout's pools uses, at one moment."""
-        cdef uint32_t[2 * MAX_FIELDS + 3] used
+        cdef uint32_t[2 * MAX_FIELDS + 5] used
         rows = self.inspect(_count_slots, used, False)
         return rows, {pool.name: used[index] for index, pool in enumerate(self.layout.pools)}
 

@@ -15,15 +15,19 @@ MAX_CAPACITY = 1_000_000_000  # a link has 30 bits
 MAX_FIELDS = 256  # of observations, and as many others
 PACKED_SIZES = range(256, 0x7E000000)  # smaller frames would gain nothing; LZ4 takes no larger
 OLDEST_AGE = 15  # the most deltas that lead from a key frame to another frame
+MAX_TEXT_BYTES = 1 << 20
 LINK_BYTES = 4  # each slot has one, beside its contents
 
 # The sizes of the structs that a file holds. The engine checks them against its own.
 SIZES = {"FreeList": 64, "Track": 32, "Place": 8, "Episode": 32, "Node": 64, "Row": 8, "Packed": 8}
+SIZES |= {"Text": 24}
 HEADER_BYTES = 4096  # most of it is spare
 
 _PAGE, _HUGE_PAGE = 1 << 16, 1 << 21
 _MAX_SLOTS = 2**31 - 1
 _PRIORITY_BYTES = 8
+_TEXT_CHUNK_BYTES = 32
+_TEXTS_A_CALL, _TEXT_BYTES_A_CALL = 1 << 24, 1 << 30  # that there is room for beyond the rows' own
 _ROWS_A_NODE = 15  # it has 16, and a sixteenth as many nodes lie above
 _NODES_A_TRACK = 16  # those that are partly filled, at both ends of every level
 _SPARE_POOLS = 64  # for what later releases add to a stored buffer
@@ -102,6 +106,7 @@ class Layout:
             for index, path in enumerate(self.paths["extras"], len(self.paths["action"]))
             if path[0] in self.summed
         )
+        self.text_columns = tuple(n for n, column in enumerate(self.row_columns) if column.is_text)
         if max(len(self.obs_columns), len(self.row_columns)) > MAX_FIELDS:
             raise ValueError(
                 f"a buffer can have {MAX_FIELDS} observation fields at most, and as many others"
@@ -149,7 +154,7 @@ class Layout:
         return end
 
     def _list_pools(self) -> list[Pool]:
-        """In the engine's order: the index's two, each field's frames, any chunks, the journal."""
+        """In the engine's order: the index's two, frames, any chunks and texts, the journal."""
         rows = self.capacity + 1  # a row is begun before the one that it evicts is gone
         nodes = nodes_for(rows, self.track_count)
         frames, chunks = [], []
@@ -169,7 +174,17 @@ class Layout:
             if size:
                 chunks.append(Pool(f"chunks_{field}", size, most * -(-column.frame_bytes // size)))
         index = Pool("episodes", SIZES["Episode"], rows), Pool("nodes", SIZES["Node"], nodes)
-        return [*index, *frames, *chunks, _JOURNAL]
+        return [*index, *frames, *chunks, *self._list_text_pools(), _JOURNAL]
+
+    def _list_text_pools(self) -> list[Pool]:
+        """A write stores its texts before it releases any, so every row may have two."""
+        if not (most := 2 * self.capacity * len(self.text_columns)):
+            return []
+        chunks = (most * MAX_TEXT_BYTES + _TEXT_BYTES_A_CALL) // _TEXT_CHUNK_BYTES
+        return [
+            Pool("texts", SIZES["Text"], most + _TEXTS_A_CALL),
+            Pool("text_chunks", _TEXT_CHUNK_BYTES, chunks),
+        ]
 
     def _fixed_sizes(self, pool_count: int) -> dict[str, int]:
         return {

@@ -8,6 +8,7 @@ from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ..values.columns cimport Column
+from ..values.format cimport MAX_TEXT_BYTES
 from .codec cimport OLDEST_AGE, encoding_bytes, padded
 from .episodes cimport Episode, Place
 from .packed cimport Packed
@@ -25,6 +26,7 @@ from .region cimport (
 from .ring cimport MAX_FIELDS, Header, Ring, Row, Span
 from .room cimport commit_slots
 from .slots cimport FreeList, Slots
+from .texts cimport Text
 from .tracks cimport NODE_ENTRIES, Track
 from .tree cimport lay_out_tree
 
@@ -50,11 +52,11 @@ cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows"
                              "mass_log", "rewrite_log", "undo")
 
 assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
-assert _layout.OLDEST_AGE == OLDEST_AGE
+assert _layout.OLDEST_AGE == OLDEST_AGE and _layout.MAX_TEXT_BYTES == MAX_TEXT_BYTES
 assert _layout.SIZES == {
     "FreeList": sizeof(FreeList), "Track": sizeof(Track),
     "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
-    "Row": sizeof(Row), "Packed": sizeof(Packed)}
+    "Row": sizeof(Row), "Packed": sizeof(Packed), "Text": sizeof(Text)}
 
 
 def create_memory_file(bytes name not None):
@@ -194,6 +196,18 @@ cdef int _place_frames(Ring* ring, layout) except -1:
     return 0
 
 
+cdef int _place_texts(Ring* ring, layout) except -1:
+    ring.is_text = <bint*>PyMem_Calloc(ring.column_count, sizeof(bint))
+    if ring.is_text == NULL:
+        raise MemoryError()
+    for index in layout.text_columns:
+        ring.is_text[index] = True
+    ring.texts = ring.journal - 2
+    ring.texts.chunks = ring.journal - 1
+    ring.texts.capped = ring.texts.chunks.capped = True  # one call may bring any number
+    return 0
+
+
 cdef Region place_ring(Ring* ring, layout, file):
     """Fill in a zeroed ring. Nothing is committed."""
     cdef Region region = _region_for(layout, file)
@@ -225,6 +239,8 @@ cdef Region place_ring(Ring* ring, layout, file):
         ring.undo_bytes = region.sections[UNDO].start
     _place_pools(ring, region, layout)
     _place_frames(ring, layout)
+    if layout.text_columns:
+        _place_texts(ring, layout)
     return region
 
 
@@ -278,3 +294,4 @@ cdef void free_ring(Ring* ring) noexcept:
         PyMem_Free(ring.pools[pool].scratch)
     PyMem_Free(ring.pools)
     PyMem_Free(ring.columns)
+    PyMem_Free(ring.is_text)

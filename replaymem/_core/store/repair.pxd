@@ -1,10 +1,11 @@
-# Recomputes all that follows from the live rows: free lists, tracks and the sum tree.
+# Recomputes all that follows from the live rows: free lists, tracks, texts' uses and the tree.
 #
 # It serves a lock whose holder died, and a directory that is opened again. It trusts nothing, needs
 # no memory, and may itself be cut short and run again. O(rows). Needs the ring's lock.
 
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
+from ..values.format cimport MAX_TEXT_BYTES
 from .episodes cimport Episode, Index, Place, episode_at, episode_of, steps_before
 from .packed cimport Packed, age_at, age_of, chunks_for, packed_at, size_of
 from .rewrite cimport undo_rewrite
@@ -20,9 +21,11 @@ from .ring cimport (
     row_at,
     row_count,
     states_of,
+    text_of,
 )
 from .slots cimport NO_SLOT, Slots, link_at, release_slot
 from .states cimport oldest_frame
+from .texts cimport Text, fill_buckets, text_at
 from .tracks cimport Track, find_position, push_row
 from .tree cimport MAX_MASS, Arc, has_leaves, mend_tree
 
@@ -227,6 +230,40 @@ cdef inline bint bases_fit(const Ring* ring, int field) noexcept nogil:
     return True
 
 
+cdef inline bint _use_text(Slots* texts, uint32_t slot) noexcept nogil:
+    if slot >= texts.free.high_water:
+        return False
+    cdef Text* text = text_at(texts, slot)
+    cdef uint32_t chunk = text.first_chunk
+    text.uses += 1
+    for _ in range(chunks_for(texts, text.size) if text.uses == 1 else 0):
+        if not _claim(texts.chunks, chunk):
+            return False
+        chunk = link_at(texts.chunks, chunk)
+    return text.size <= MAX_TEXT_BYTES
+
+
+cdef inline bint rebuild_texts(Ring* ring) noexcept nogil:
+    cdef uint32_t age, slot, tail = position_of(ring, ring.header.tail)
+    cdef Slots* texts = ring.texts
+    cdef int column
+    _unmark(texts.chunks)
+    for slot in range(texts.free.high_water):
+        text_at(texts, slot).uses = 0
+    for age in range(row_count(ring)):
+        for column in range(ring.column_count):
+            if ring.is_text[column] and not _use_text(
+                    texts, text_of(ring, advance(ring, tail, age), column)):
+                return False
+    _free_unmarked(texts.chunks)
+    texts.free.count = 0
+    for slot in range(texts.free.high_water):
+        if not text_at(texts, slot).uses:
+            release_slot(texts, slot)
+    fill_buckets(texts)
+    return True
+
+
 cdef inline bint rebuild(Ring* ring) noexcept nogil:
     """False if the rows themselves are damaged, which no death of a writer can cause."""
     if not (undo_rewrite(ring) and mend_links(ring) and reindex(ring)):
@@ -235,4 +272,6 @@ cdef inline bint rebuild(Ring* ring) noexcept nogil:
     for field in range(ring.obs_count):
         if not (rebuild_frames(ring, field) and bases_fit(ring, field)):
             return False
+    if ring.texts != NULL and not rebuild_texts(ring):
+        return False
     return not has_leaves(&ring.tree) or mend_masses(ring, False)

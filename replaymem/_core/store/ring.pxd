@@ -85,7 +85,7 @@ cdef struct Ring:
     int64_t lap_start  # an id at position 0, which spares most adds a division
     uint32_t env_count  # 0 if only whole episodes are added
     int obs_count, column_count, pool_count
-    Slots* pools  # the index's two, then `frames`, the chunks of compressed frames, and `journal`
+    Slots* pools  # the index's two, `frames`, their chunks, `texts`, their chunks, and `journal`
     Slots* journal
     Slots* frames  # by observation field
     Span* columns  # where each lies in a record
@@ -99,6 +99,8 @@ cdef struct Ring:
     uint32_t rewrite_log_size  # a power of two, or 0
     char* undo_bytes  # NULL in private memory, which no process outlives
     Limit limit
+    Slots* texts  # NULL unless a column is of text
+    bint* is_text  # by column
 
 # Steps to append, as contiguous arrays in their stored form, with frames oldest first.
 cdef struct NewSteps:
@@ -221,6 +223,13 @@ cdef inline void touch_rows(const Ring* ring, const uint32_t* positions,
 cdef inline uint32_t* states_of(const Row* row, int field) noexcept nogil:
     """The slots of a row's state and next state."""
     return <uint32_t*>(row + 1) + 2 * field
+
+
+cdef inline uint32_t text_of(const Ring* ring, uint32_t position, int column) noexcept nogil:
+    """The slot of a row's text."""
+    cdef uint32_t slot = 0
+    memcpy(&slot, <const char*>row_at(ring, position) + ring.columns[column].offset, sizeof(slot))
+    return slot
 
 
 cdef inline uint32_t link_of(const Row* row) noexcept nogil:

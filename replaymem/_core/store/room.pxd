@@ -100,6 +100,10 @@ cdef inline bint make_room_for_steps(Ring* ring, uint64_t count) noexcept nogil:
             and _have_slots(ring, ring.index.nodes, count * MOST_NODES_A_ROW))
 
 
+cdef inline bint make_room_for_texts(Ring* ring, uint64_t texts, uint64_t chunks) noexcept nogil:
+    return _have_slots(ring, ring.texts, texts) and _have_slots(ring, ring.texts.chunks, chunks)
+
+
 cdef inline uint64_t _chunks_of(Slots* slots, const char* frames, size_t count) noexcept nogil:
     """At most, since a delta takes no more than a key frame."""
     cdef uint64_t chunks = 0

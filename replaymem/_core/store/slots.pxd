@@ -1,5 +1,5 @@
 # A pool: an array of equal slots with a first-in first-out free list. It holds the frames of one
-# observation field, the chunks of its compressed frames, or the index's episodes or nodes.
+# observation field, texts, the chunks of either, or the index's episodes or nodes.
 #
 # `links` serves both kinds of slot: a free one links to the next free one, a used frame to the
 # frame before it, and a used chunk to the chunk after it. Needs the ring's lock.
@@ -30,7 +30,7 @@ cdef struct Slots:
     uint32_t eager  # fresh slots are preferred to freed ones up to here
     uint32_t reserved
     bint capped  # whether adds could need more than `reserved`
-    # The rest is for frames.
+    # The rest is for frames, though texts have `chunks` too.
     size_t frame_bytes
     uint32_t depth
     Slots* chunks  # NULL unless frames are compressed; then a slot holds a Packed

@@ -1,7 +1,7 @@
 cimport cython
 cimport numpy as cnp
 
-from .format cimport Format, Kernel
+from .format cimport Format, Kernel, NewTexts
 from .shapes cimport Shape, data, is_plain
 
 cdef enum:
@@ -22,6 +22,7 @@ cdef class Column:
     cdef readonly str name  # as errors call it
     cdef readonly tuple shape
     cdef readonly cnp.dtype dtype, store  # as it is returned, and as it is kept
+    cdef readonly bint is_text  # then it returns objects, and keeps the slot of each
     cdef Shape dims  # `shape`, for C
     cdef Format format
     cdef cnp.ndarray _terms  # what `format.terms` points to
@@ -33,6 +34,18 @@ cdef class Column:
     cdef cnp.ndarray output(self, const Shape* leading, object given)
     cdef cnp.ndarray _to_stored(self, object value, const Shape* leading)
     cdef cnp.ndarray _split_frames(self, cnp.ndarray stacks)
+
+
+@cython.final
+cdef class Texts:
+    cdef NewTexts new
+    cdef size_t nbytes
+    cdef dict _numbers  # of the distinct texts
+    cdef list _encoded
+
+    @staticmethod
+    cdef Texts accept(str name, object value, const Shape* leading)
+    cdef Py_ssize_t _number(self, str name, object text) except -1
 
 
 @cython.final

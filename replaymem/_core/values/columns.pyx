@@ -4,11 +4,14 @@ cimport cython
 cimport numpy as cnp
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
+from cpython.unicode cimport PyUnicode_AsEncodedString, PyUnicode_FromObject
+from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
-from .format cimport Kernel
+from .format cimport MAX_TEXT_BYTES, Encoded, Kernel
 from .kernels cimport choose_kernels, narrowing, rm_use_vector, widening
 from .shapes cimport MAX_AXES, Shape, data, has_shape, is_plain, item_count
 
@@ -17,8 +20,9 @@ from collections.abc import Mapping
 from math import prod
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-from ..._util.coerce import brief, to_stored
+from ..._util.coerce import brief, to_objects, to_stored
 
 cnp.import_array()
 
@@ -135,6 +139,9 @@ cdef class Column:
         self.name, self.shape = name, shape
         self.dtype = np.dtype(dtype)
         self.store = self.dtype if store is None else np.dtype(store)
+        self.is_text = self.dtype.type_num == cnp.NPY_OBJECT
+        if self.is_text:
+            self.store = np.dtype(np.uint32)
         if len(shape) > MAX_VALUE_AXES:
             raise ValueError(f"{name} has {len(shape)} axes, and the limit is {MAX_VALUE_AXES}")
         if prod([max(length, 1) for length in shape]) * <object>self.dtype.itemsize >= 1 << 40:
@@ -226,6 +233,9 @@ cdef class Column:
     cdef cnp.ndarray output(self, const Shape* leading, object given):
         """A fresh array to gather into, or `given` once it is known to fit."""
         if given is FRESH:
+            if self.is_text:
+                return cnp.PyArray_EMPTY(leading.ndim, <cnp.npy_intp*>leading.dims, cnp.NPY_OBJECT,
+                                         False)
             return new_array(leading, &self.dims, self.dtype)
         if (cnp.PyArray_Check(given) and cnp.PyArray_ISCARRAY(<cnp.ndarray>given)
                 and cnp.PyArray_EquivTypes((<cnp.ndarray>given).descr, self.dtype)
@@ -236,6 +246,58 @@ cdef class Column:
         raise ValueError(
             f"out: {self.name} must be a writable, contiguous {self.dtype} array of shape "
             f"{_dims(leading) + self.shape}, got {came}")
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Texts:
+    """What a column of text accepts, where any other gives an array."""
+
+    @staticmethod
+    cdef Texts accept(str name, object value, const Shape* leading):
+        cdef Texts texts = Texts.__new__(Texts)
+        cdef size_t row, rows = 1, number = 0
+        cdef int axis
+        for axis in range(leading.ndim):
+            rows *= leading.dims[axis]
+        cdef list given = ([value] if isinstance(value, str)
+                           else to_objects(name, value, _dims(leading)).ravel().tolist())
+        cdef size_t count = len(given)
+        texts._numbers, texts._encoded = {}, []
+        texts.new.each = <Encoded*>PyMem_Calloc(count, sizeof(Encoded))
+        texts.new.which = <uint32_t*>PyMem_Calloc(3 * rows, sizeof(uint32_t))
+        if texts.new.each == NULL or texts.new.which == NULL:
+            raise MemoryError(f"not enough memory for {name}")
+        texts.new.slots, texts.new.displaced = texts.new.which + rows, texts.new.which + 2 * rows
+        for row in range(rows):
+            if row == 0 or (row < count and given[row] is not given[row - 1]):
+                number = texts._number(name, given[row])
+            texts.new.which[row] = number
+            texts.new.each[number].uses += 1
+        texts.new.rows = rows
+        return texts
+
+    cdef Py_ssize_t _number(self, str name, object text) except -1:
+        if not isinstance(text, str):
+            raise ValueError(f"{name} must be str, got {type(text).__name__} {brief(text)}")
+        text = PyUnicode_FromObject(text)  # a subclass may have its own idea of equality
+        cdef size_t number = self._numbers.setdefault(text, self.new.distinct)
+        if number < self.new.distinct:
+            return number
+        cdef bytes encoded = PyUnicode_AsEncodedString(text, "utf-8", "surrogatepass")
+        if len(encoded) > MAX_TEXT_BYTES:
+            raise ValueError(f"{name} has {len(encoded):,} bytes as UTF-8, and the limit is "
+                             f"{MAX_TEXT_BYTES:,}")
+        self._encoded.append(encoded)
+        self.new.each[number] = Encoded(
+            encoded, 0, len(encoded), <uint32_t><unsigned long long>xxh3_64_intdigest(encoded), 0)
+        self.new.distinct += 1
+        self.nbytes += len(encoded)
+        return number
+
+    def __dealloc__(self):
+        PyMem_Free(self.new.each)
+        PyMem_Free(self.new.which)
 
 
 @cython.final
@@ -293,10 +355,13 @@ cdef class Schema:
         return tuple(parts) if self._named is None else self._named._make(parts)
 
     cdef int accept(self, object value, const Shape* leading, list leaves) except -1:
-        """Check `value`, and append each leaf's array in its stored form."""
+        """Check `value`, and append each leaf's array in its stored form, or its `Texts`."""
         cdef Py_ssize_t index
         if self._leaf is not None:
-            leaves.append(self._leaf.accept(value, leading))
+            if self._leaf.is_text:
+                leaves.append(Texts.accept(self._name, value, leading))
+            else:
+                leaves.append(self._leaf.accept(value, leading))
         elif self._children or value is not None:
             parts = self._parts(value)
             for index in range(len(self._children)):

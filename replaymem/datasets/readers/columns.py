@@ -112,6 +112,8 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
 
 def widen_exactly(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """NumPy's common dtype for int64 and uint64, or for either and a float, rounds."""
+    if dtype.hasobject:  # text
+        return np.asarray(values)
     array = to_numbers("an array", values)
     if array.dtype.kind in "iu" and dtype.kind in "fc" and array.size:
         largest = max(int(array.min()), int(array.max()), key=abs)

@@ -1,4 +1,4 @@
-"""A copy of a buffer's frames and columns on a device."""
+"""A copy of a buffer's frames and columns on a device. Its texts are left out."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..._options import description
+from ..._options.description import is_text
 from ...blocks import Block, Export, Exporting, Mark
 from ...device.columns import Column
 from .parcels import send_copies
@@ -33,11 +34,13 @@ class Mirror:
         if any(name.startswith("packed") for name in export.lengths):
             raise ValueError("its frames are compressed")
         self._capacity, self._envs = export.spec["capacity"], export.spec["num_envs"]
-        self.frames, actions, extras = (
-            [Column(leaf) for _, leaf in description.leaves(name, export.spec["fields"][name])]
+        obs, actions, extras = (
+            [leaf for _, leaf in description.leaves(name, export.spec["fields"][name])]
             for name in ["obs", "action", "extras"]
         )
-        self.columns = actions + extras
+        numbers = {n: leaf for n, leaf in enumerate(actions + extras) if not is_text(leaf)}
+        self.frames, self.columns = list(map(Column, obs)), list(map(Column, numbers.values()))
+        self._members = [f"column_{n}" for n in numbers]
         # On the host, for each field and position: the slots of the row's state and next state.
         self._states = [np.empty((self._capacity, 2, f.depth), np.int32) for f in self.frames]
 
@@ -110,7 +113,7 @@ class Mirror:
         self._is_allocated = True
 
     def _write(self, block: Block, positions: NDArray[np.int32]) -> None:
-        named = [(f"column_{n}", copy, positions) for n, copy in enumerate(self.columns)]
+        named = [(*each, positions) for each in zip(self._members, self.columns, strict=True)]
         for n, copy in enumerate(self.frames if "next" in block else []):
             named.append((f"frames_{n}", copy, block[f"slots_{n}"]))
         copies, arrays = [], list[Any]()

@@ -27,14 +27,18 @@ class Parcel:
     """Plans where the arrays lie. Each use gets a block of its own, on both sides.
 
     PyTorch reuses a pinned block only once its copy has ended, so nothing here has to wait.
+    Arrays of text lie outside it, and stay on the host.
     """
 
     def __init__(self, forms: Iterable[Form], device: Any) -> None:
         self._device, self._pins, self._bytes = device, device.type == "cuda", 0
         listed = list(forms)
         self._on_host: list[Any] = [None] * len(listed)
+        self._texts = [n for n, (_, dtype) in enumerate(listed) if dtype.hasobject]
+        for number in self._texts:
+            self._on_host[number] = *listed[number], None
         self._cuts = []  # for each dtype, the pieces to cut the block into, and whose they are
-        for dtype in dict.fromkeys(dtype for _, dtype in listed):
+        for dtype in dict.fromkeys(dtype for _, dtype in listed if not dtype.hasobject):
             sizes, owners = list[int](), []
             for number, (shape, own) in enumerate(listed):
                 if own == dtype:
@@ -53,11 +57,17 @@ class Parcel:
         """A new block, and its arrays to fill."""
         block = torch.empty(self._bytes, dtype=torch.uint8, device="cpu", pin_memory=self._pins)
         memory = block.numpy()
-        return block, [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self._on_host]
+        return block, [
+            np.empty(shape, dtype) if at is None else np.ndarray(shape, dtype, memory, at)
+            for shape, dtype, at in self._on_host
+        ]
 
-    def send(self, block: Any) -> list[Any]:
+    def send(self, block: Any, arrays: list[NDArray[Any]]) -> list[Any]:
+        """Takes what `open` gave."""
         sent = block.to(self._device, non_blocking=self._pins)
         tensors: list[Any] = [None] * len(self._on_host)
+        for number in self._texts:
+            tensors[number] = arrays[number]
         for dtype, sizes, owners in self._cuts:
             # Unlike a plain split's, these pieces are separate tensors to autograd.
             pieces = sent.view(dtype).unsafe_split_with_sizes(sizes)
@@ -71,7 +81,7 @@ def send_copies(arrays: list[NDArray[Any]], device: Any) -> list[Any]:
     block, places = parcel.open()
     for place, array in zip(places, arrays, strict=True):
         place[...] = array
-    return parcel.send(block)
+    return parcel.send(block, places)
 
 
 class Pattern:

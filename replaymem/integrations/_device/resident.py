@@ -8,8 +8,9 @@ from typing import Any
 from ..._util.batching import in_shape
 from ..._util.coerce import to_batch_shape
 from ..._util.errors import WouldWaitError
-from ..._util.nested import map_arrays
+from ..._util.nested import leaves, map_arrays, paths_of
 from ...batches import BatchSize, Steps, Transitions
+from ...fields import Text
 from ...protocol import BasicReplay
 from .mirror import Mirror
 from .parcels import arrays_of, send_copies
@@ -33,12 +34,27 @@ class _Numbers:
         return steps
 
 
+class _Texts:
+    """Stands for the copy of a field of text, which only the host has."""
+
+    def __init__(self, buffer: Any, path: tuple[Any, ...]) -> None:
+        self._buffer, self._path = buffer, path
+
+    def take(self, ids: Any) -> Any:
+        found = leaves(self._buffer.take(ids, [self._path]).extras)
+        return next(array for array in found if array is not None)
+
+
 class Resident:
     def __init__(self, buffer: Any, device: Any) -> None:
         self._buffer, self._device, self._numbers = buffer, device, _Numbers(buffer)
         self.mirror, fields = Mirror(buffer, device), buffer.fields
         copies = iter(self.mirror.frames + self.mirror.columns)
-        self._copies = map_arrays(lambda _: next(copies), fields)
+        each = (
+            _Texts(buffer, path) if isinstance(field, Text) else next(copies)
+            for path, field in zip(paths_of(fields), leaves(fields), strict=True)
+        )
+        self._copies = map_arrays(lambda _: next(each), fields)
         self._copies["next_obs"] = self._copies["obs"]
         self._field_of = {copy: field for field, copy in enumerate(self.mirror.frames)}
         self.mirror.catch_up()
@@ -104,6 +120,8 @@ class Resident:
         def gather(copy: Any, first_index: int) -> Any:
             if copy is None:
                 return None
+            if isinstance(copy, _Texts):
+                return copy.take(ids)
             field = self._field_of.get(copy)
             values = copy.gather(at if field is None else indexes[first_index + field])
             return values.unflatten(0, ids.shape) if ids.ndim > 1 else values

@@ -24,7 +24,7 @@ class Stager:
             pattern, parcel = known
             block, arrays = parcel.open()
             sample(*arguments, **options, out=pattern.holding(arrays))
-            return pattern.holding(parcel.send(block))
+            return pattern.holding(parcel.send(block, arrays))
         batch = sample(*arguments, **options)
         if form not in self._known:
             if len(self._known) >= _MOST_FORMS:

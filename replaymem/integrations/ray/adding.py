@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._os.forks import at_fork
-from ..._util.coerce import on_host, to_count, to_indexes, to_numbers
+from ..._util.coerce import on_host, to_count, to_indexes, to_numbers, to_texts
 from ..._util.nested import map_arrays
 from ...buffer import ReplayBuffer
 from ...compose.joined import Joined
+from ...fields import Text
 from .cluster import Cluster
 from .shard import Added
 
@@ -98,14 +99,17 @@ class ShardedAdding(Joined):
         (local_envs, shards), fields = np.divmod(named, self._count), self.fields
         shapes = fields["obs"], fields["action"], None, fields["obs"], None, None, None
         priority = None if priority is None else to_numbers("priority", priority)
+
+        def as_array(field: Any, rows: Any) -> Any:
+            if isinstance(field, Text):
+                return to_texts("a step", rows, named.shape)
+            return to_numbers("a step", rows)
+
+        arrays = map_arrays(as_array, (*shapes, fields["extras"]), (*step, local_envs, extras))
         calls = {}
         for shard in np.unique(shards).tolist():
             own = shards == shard
-            arguments = map_arrays(
-                lambda _, rows, own=own: to_numbers("a step", rows)[own],
-                (*shapes, fields["extras"]),
-                (*step, local_envs, extras),
-            )
+            arguments = map_arrays(operator.itemgetter(own), arrays)
             given = None if priority is None else np.broadcast_to(priority, own.shape)[own]
             calls[shard] = arguments, {"priority": given}
         self._add("add_vector", calls)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._options.description import refuse_text
 from ..._options.spaces import narrowed, stack_axes
 from ..._util.coerce import to_count, to_real, to_stored
 from ..._util.nested import map_arrays
@@ -94,6 +95,8 @@ class ReplayBuffer:
         self.buffer = capacity if isinstance(capacity, _Buffer) else None
         if self.buffer is not None and options:
             raise TypeError(f"a buffer that exists already takes no options, got {list(options)}")
+        if self.buffer is not None:
+            refuse_text("the buffer for TorchRL", self.buffer.fields["extras"])
         if unknown := options.keys() - {"store", *inspect.signature(_Buffer.__init__).parameters}:
             raise TypeError(f"this buffer has no option {min(unknown)!r}")
         size = capacity.capacity if isinstance(capacity, _Buffer) else capacity
