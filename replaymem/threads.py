@@ -6,6 +6,7 @@ import os
 import warnings
 
 from ._core.read.gather import MAX_THREADS, resize_pool
+from ._os.limits import cores
 from ._util.coerce import to_count
 
 _DEFAULT_MOST = 4  # a few cores already fill the memory bus
@@ -30,9 +31,7 @@ def _default_count() -> int:
             RuntimeWarning,
             stacklevel=1,
         )
-    if hasattr(os, "sched_getaffinity"):
-        return min(len(os.sched_getaffinity(0)), _DEFAULT_MOST)
-    return min(os.cpu_count() or 1, _DEFAULT_MOST)
+    return min(cores(), _DEFAULT_MOST)
 
 
 set_threads(_default_count())

@@ -190,9 +190,9 @@ def _of_zip(file: IO[bytes]) -> Kind | None:
     return Kind(f"a NumPy .npz archive of {arrays}", _MAY_CONVERT, tag="npz")
 
 
-def listed(names: list[str]) -> str:
-    some = ", ".join(ascii(name[:40]) for name in names[:_MOST_NAMES]) or "nothing"
-    return some + " and more" * (len(names) > _MOST_NAMES)
+def listed(names: list[str], most: int = _MOST_NAMES) -> str:
+    some = ", ".join(ascii(name[:60]) for name in names[:most]) or "nothing"
+    return some + " and more" * (len(names) > most)
 
 
 def _of_folder(folder: Path) -> Kind:
@@ -200,6 +200,8 @@ def _of_folder(folder: Path) -> Kind:
     has_arrays = any(name.endswith(".npz") and not name.startswith(".") for name in names)
     if ("metadata.json" in names and not has_arrays) or (folder / "data/metadata.json").is_file():
         return MINARI
+    if os.path.lexists(folder / "meta/info.json"):
+        return Kind("a LeRobot dataset", _CONVERTS, tag="lerobot")
     if any(name.startswith("$store$_") for name in names):
         return DQN_REPLAY
     if (folder / "ring").is_file():

@@ -31,6 +31,11 @@ def naming_ulimits(*flags: str) -> str:
     return f" ({', and '.join(found)})" if found else ""
 
 
+def cores() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def memory() -> tuple[int, str]:
     """The most memory that this process can have, and the words for what says so."""
     found = [(_physical_memory(), "the machine has")]

@@ -20,8 +20,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--last",
         choices=["drop", "repeat"],
-        default="drop",
-        help="for a truncated step whose final state is missing (default: drop)",
+        default=None,
+        help="for a truncated step with no final state (default: drop; for robots' data, repeat)",
     )
     group.add_argument(
         "--tolerance", type=float, help="join a next observation to a following row this near"

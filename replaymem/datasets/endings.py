@@ -63,19 +63,26 @@ class _Episodes(NamedTuple):
 
 
 def _find_episodes(table: Table, fields: Any, tolerance: float | None) -> _Episodes:
-    last_rows, terminals = [], []
+    found, terminals = [], []
     for rows in flag_blocks(table) if table.next_obs is None else blocks(table):
         ends = find_ends(table, rows, "repeat")
         if table.next_obs is not None:  # a change of state is an end too
             read_states(table, rows, ends, fields, tolerance, Repairs())
-        last_rows.append(rows.start + np.flatnonzero(ends.ended))
+        found.append(rows.start + np.flatnonzero(ends.ended))
         terminals.append((ends.terminated & ~read_flags(table, "goes_on", rows))[ends.ended])
-    last_row, is_terminal = np.concatenate(last_rows), np.concatenate(terminals)
+    last_row, is_terminal = np.concatenate(found), np.concatenate(terminals)
     by_env = np.argsort(last_row % table.envs, kind="stable")
     turn, env = np.divmod(last_row[by_env], table.envs)
     is_first = np.diff(env, prepend=-1) > 0
     length = np.where(is_first, turn + 1, np.diff(turn, prepend=0))
     return _Episodes(last_row[by_env], length, is_terminal[by_env], is_first & table.is_headless)
+
+
+def last_rows(table: Table, fields: Any, tolerance: float | None) -> NDArray[np.int64]:
+    """The row that ends each episode, be it a step or only a final state."""
+    return _find_episodes(
+        dataclasses.replace(table, has_dummy_ends=False), fields, tolerance
+    ).last_row
 
 
 def with_time_limit(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import operator
 import shutil
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,20 @@ from .._util.coerce import to_count, to_flag, to_real
 from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
 from ..fields import Field, History
+from .cameras import Cameras, has_encoded, has_images, without_encoded
+from .choosing import to_keys, with_episodes, with_keys
 from .endings import INFER, with_terminals_settled, with_time_limit
 from .readers.columns import nest
 from .steps import Repairs, blocks, find_ends, flag_blocks, read_as, read_states
 from .survey import Survey, why_left_out
 from .table import Table, Tables
 from .tally import Tally
+
+_FOR_IMAGES = (
+    ". store=replaymem.Jpeg() (or --jpeg) makes images about 20 times smaller, resize=(height, "
+    "width) shrinks them, and keys= and episodes= take only some cameras or episodes"
+)
+_NOTEBOOKS = ("ipykernel", "google.colab", "marimo")
 
 
 @dataclasses.dataclass
@@ -33,7 +43,8 @@ class Job:
     name: str
     warn: Callable[[str], None]
     capacity: int | None = None
-    last: str = "drop"
+    last: str | None = None
+    """None leaves it to each table."""
     repairs: Repairs = dataclasses.field(default_factory=Repairs)
     tally: Tally | None = None
     """With one, the buffer has room only for a step of each environment, to check their values."""
@@ -41,7 +52,7 @@ class Job:
     def __post_init__(self) -> None:
         if self.capacity is not None:
             self.capacity = to_count("capacity", self.capacity, 1)
-        if self.last not in ("drop", "repeat"):
+        if self.last not in (None, "drop", "repeat"):
             raise ValueError(f"last must be 'drop' or 'repeat', got {self.last!r}")
 
     def build(self, steps: int, *fields: Any, **options: Any) -> ReplayBuffer:
@@ -64,6 +75,8 @@ class Job:
             raise MemoryError(
                 f"{self.name} needs at least {needed / 1e9:,.1f} GB, and {source} "
                 f"{most / 1e9:,.1f} GB; give a smaller capacity{advice}, or compress its frames"
+                + _FOR_IMAGES
+                * any(len(field.shape) > 1 for field in leaves(obs))
             )
 
 
@@ -77,7 +90,8 @@ def _frame_bytes(field: Field, depth: Any) -> int:
 def progress(task: str, total: int | None = None) -> Any:
     from tqdm import tqdm
 
-    return tqdm(desc=task, total=total, unit="step", unit_scale=True, disable=None, delay=1)
+    disable = False if type(sys.stderr).__module__.startswith(_NOTEBOOKS) else None
+    return tqdm(desc=task, total=total, unit="step", unit_scale=True, disable=disable, delay=1)
 
 
 def fill_from_flat(
@@ -87,7 +101,8 @@ def fill_from_flat(
     if after_terminal not in (None, "reset", "continue"):
         raise ValueError(f"after_terminal must be 'reset' or 'continue', got {after_terminal!r}")
     (survey := Survey(False)).add(table)
-    _check_room(job, survey, options)  # before any flag is read
+    if all(options.get(name) is None for name in ["episodes", "keys", "resize"]):
+        _check_room(job, survey, table, options)  # before any flag is read
     settled = with_terminals_settled(table, after_terminal, job.repairs)
     return fill(job, lambda: [settled], **options)
 
@@ -99,47 +114,31 @@ def fill(
     infos: bool = True,
     tolerance: float | None = None,
     time_limit: int | None = INFER,
+    episodes: Any = None,
+    keys: Any = None,
+    resize: Any = None,
+    expected_rows: int = 0,
     **options: Any,
 ) -> ReplayBuffer:
-    def given() -> Iterable[Table]:
-        return filter(operator.attrgetter("rows"), source())
-
-    survey, steps, checked, may_have_limit = Survey(to_flag("infos", infos)), 0, 0, False
+    """With `expected_rows`, rows that cannot fit are refused once the first table is seen."""
+    infos, keys = to_flag("infos", infos), None if keys is None else to_keys(keys)
     tolerance = None if tolerance is None else to_real("tolerance", tolerance)
     if time_limit is not None and time_limit is not INFER:
         time_limit = to_count("time_limit", time_limit, 1)
-    with progress("Counting") as bar:
-        for table in given():
-            survey.add(table)
-            if survey.rows > 2 * checked:  # asking the system costs more than a small table does
-                _check_room(job, survey, options)
-                checked = survey.rows
-            may_have_limit |= table.marks_ends_alike if time_limit is INFER else bool(time_limit)
-            steps += 0 if may_have_limit else _count(table, job.last)
-            bar.update(table.rows)
-    tables: Tables = given
-    left_out = survey.finish()
-    if survey.rows:
-        _check_room(job, survey, options)
-    if may_have_limit:
-        tables = with_time_limit(job.name, given, time_limit, survey.obs, tolerance, job.repairs)
-        steps = sum(_count(table, job.last) for table in tables())
-    if not steps:
-        raise ValueError(f"{job.name} holds no whole transition")
-    if left_out:
-        job.warn(f"{job.name}: {why_left_out(left_out)}")
-    buffer = _build(job, survey, steps, options)
-    with progress("Loading", steps) as bar:
-        for table in tables():
-            table.extras = {path: table.extras[path] for path in survey.extras}
-            for rows in blocks(table):
-                try:
-                    bar.update(_add(job, buffer, table, rows, survey, tolerance))
-                except ValueError as error:
-                    where = f"rows {rows.start:,} to {rows.stop - 1:,} of {table.name}"
-                    raise ValueError(f"{where}: {error}") from error
-            if table.keeps_flags:
-                buffer.end_episode()
+
+    def given() -> Iterable[Table]:
+        tables = filter(operator.attrgetter("rows"), source())
+        return tables if keys is None else (with_keys(table, keys) for table in tables)
+
+    with Cameras(resize) as cameras:
+        load = _Load(job, given, cameras, tolerance, time_limit, options)
+        if episodes is not None:
+            load.choose(episodes)
+        buffer = load.build(infos, expected_rows if episodes is None else 0)
+        if job.tally is not None and has_encoded(load.first):
+            load.tally_undecoded(infos)
+        else:
+            load.add(buffer, load.decoded(buffer.capacity))
     if job.repairs.near_misses:
         raise ValueError(
             f"{job.name}: {job.repairs.near_misses:,} next observations differ from the following "
@@ -150,17 +149,116 @@ def fill(
     return buffer
 
 
-def _check_room(job: Job, survey: Survey, options: dict[str, Any]) -> None:
-    obs = narrowed(survey.obs, options.get("store"))
-    job.check_room(survey.rows - survey.envs, obs, (survey.action, survey.extras), options)
+@dataclasses.dataclass
+class _Load:
+    """The passes over a source's tables."""
+
+    job: Job
+    tables: Tables
+    cameras: Cameras
+    tolerance: float | None
+    time_limit: int | None
+    options: dict[str, Any]
+
+    def choose(self, episodes: Any) -> None:
+        """Where an episode ends is settled by the whole source."""
+        whole, has_limit = Survey(False), False
+        for table in self.tables():
+            whole.add(table)
+            has_limit |= self._may_have_limit(table)
+        if has_limit:
+            self._apply_limit(whole.obs)
+        self.tables = with_episodes(self.job.name, self.tables, episodes, whole.obs, self.tolerance)
+        self.time_limit = None
+
+    def build(self, infos: bool, expected_rows: int) -> ReplayBuffer:
+        job, self.survey = self.job, Survey(infos)
+        self.counts = self._count(expected_rows)
+        if not sum(self.counts):
+            raise ValueError(f"{job.name} holds no whole transition")
+        if self.cameras.size and not has_images(self.first):
+            raise ValueError(f"resize applies to images of uint8, and {job.name} has none")
+        if left_out := self.survey.finish():
+            job.warn(f"{job.name}: {why_left_out(left_out)}")
+        _check_room(job, self.survey, self.first, self.options)
+        obs = _stored(self.survey, self.first, self.options)
+        return _build(job, self.survey, sum(self.counts), obs, self.options)
+
+    def decoded(self, capacity: int) -> Iterator[Table]:
+        """The frames of a table whose rows will all be evicted need no decoding."""
+        evicted = sum(self.counts) - capacity
+        for table, stop in zip(self.tables(), itertools.accumulate(self.counts), strict=True):
+            yield self.cameras.prepared(table, stop > evicted or not has_encoded(table))
+
+    def tally_undecoded(self, infos: bool) -> None:
+        self.survey = Survey(infos)
+        for table in self.tables():
+            self.survey.add(without_encoded(table))
+        self.survey.finish()
+        buffer = _build(self.job, self.survey, 1, self.survey.obs, {})
+        self.add(buffer, map(without_encoded, self.tables()))
+        self.job.repairs.choices.append("its frames were not decoded")
+
+    def add(self, buffer: ReplayBuffer, tables: Iterable[Table]) -> None:
+        with progress("Loading", sum(self.counts)) as bar:
+            for table in tables:
+                table.extras = {path: table.extras[path] for path in self.survey.extras}
+                for rows in blocks(table):
+                    try:
+                        bar.update(_add(self.job, buffer, table, rows, self.survey, self.tolerance))
+                    except ValueError as error:
+                        where = f"rows {rows.start:,} to {rows.stop - 1:,} of {table.name}"
+                        raise ValueError(f"{where}: {error}") from error
+                if table.keeps_flags:
+                    buffer.end_episode()
+
+    def _count(self, expected_rows: int) -> list[int]:
+        """Survey the tables, and give the number of steps in each."""
+        counts: list[int] = []
+        survey, checked, has_limit = self.survey, 0, False
+        with progress("Counting", expected_rows or None) as bar:
+            for table in self.tables():
+                self.first: Table = self.first if counts else table
+                survey.add(self.cameras.prepared(table))
+                if survey.rows > 2 * checked:  # asking the system costs more than a small table
+                    _check_room(self.job, survey, self.first, self.options, expected_rows)
+                    checked = survey.rows
+                has_limit |= self._may_have_limit(table)
+                counts.append(0 if has_limit else _steps_in(table, self.job.last))
+                bar.update(table.rows)
+        if not has_limit:
+            return counts
+        _check_room(self.job, survey, self.first, self.options)
+        self._apply_limit(survey.obs)
+        return [_steps_in(table, self.job.last) for table in self.tables()]
+
+    def _may_have_limit(self, table: Table) -> bool:
+        return table.marks_ends_alike if self.time_limit is INFER else bool(self.time_limit)
+
+    def _apply_limit(self, fields: Any) -> None:
+        self.tables = with_time_limit(
+            self.job.name, self.tables, self.time_limit, fields, self.tolerance, self.job.repairs
+        )
 
 
-def _count(table: Table, last: str) -> int:
+def _stored(survey: Survey, first: Table, options: dict[str, Any]) -> Any:
+    """The observation's fields, as `store` has them kept."""
+    return narrowed(survey.obs, options.get("store"))
+
+
+def _check_room(
+    job: Job, survey: Survey, first: Table, options: dict[str, Any], expected_rows: int = 0
+) -> None:
+    rows, others = max(survey.rows, expected_rows) - survey.envs, (survey.action, survey.needed())
+    job.check_room(rows, _stored(survey, first, options), others, options)
+
+
+def _steps_in(table: Table, last: str | None) -> int:
     return sum(int(find_ends(table, rows, last).kept.sum()) for rows in flag_blocks(table))
 
 
-def _build(job: Job, survey: Survey, steps: int, options: dict[str, Any]) -> ReplayBuffer:
-    obs = narrowed(survey.obs, options.pop("store", None))
+def _build(job: Job, survey: Survey, steps: int, obs: Any, options: dict[str, Any]) -> ReplayBuffer:
+    options.pop("store", None)
     options.setdefault("num_envs", survey.envs)
     options.setdefault("stack_axis", stack_axes(obs, options.get("frame_stack")))
     return job.build(steps, obs, survey.action, extras=nest(survey.extras.items()), **options)

@@ -26,7 +26,7 @@ def load(
     capacity: int | None = None,
     *,
     format: str | None = None,
-    last: str = "drop",
+    last: str | None = None,
     **options: Any,
 ) -> ReplayBuffer:
     """A buffer with the transitions of a file or a folder, which is read a block at a time.
@@ -161,7 +161,7 @@ def _run(
     read: Callable[..., ReplayBuffer],
     name: str,
     capacity: int | None,
-    last: str,
+    last: str | None,
     options: dict[str, Any],
 ) -> ReplayBuffer:
     messages: list[str] = []

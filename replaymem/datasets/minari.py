@@ -16,7 +16,6 @@ from .._util.optional import needs
 from ..buffer import ReplayBuffer
 from .filling import Job, fill
 from .readers.columns import can_be_kept, paths_in
-from .survey import fields_for
 from .table import Table, part_of
 
 STACKS = "replaymem_frame_stacks"
@@ -39,14 +38,11 @@ def read_minari(dataset: Any, job: Job, infos: bool = True, **options: Any) -> R
         _, options["frame_stack"], options["stack_axis"] = description.unpack(metadata[STACKS])
 
     def tables() -> Iterator[Table]:
-        for number, episode in enumerate(filter(len, _episodes(dataset))):
-            table = _table(f"episode {episode.id} of {dataset.id}", episode, infos)
-            if number == 0:  # to count the rows would be to read them all
-                job.check_room(total, fields_for(table.obs), fields_for(table.action), options)
-            yield table
+        for episode in filter(len, _episodes(dataset)):
+            yield _table(f"episode {episode.id} of {dataset.id}", episode, infos)
 
-    buffer = fill(job, tables, **options)
-    if (read := buffer.stats()["added"]) != total:
+    buffer = fill(job, tables, expected_rows=total, **options)
+    if options.get("episodes") is None and (read := buffer.stats()["added"]) != total:
         raise ValueError(f"{dataset.id} gave {read:,} steps, and declares {total:,}")
     return buffer
 

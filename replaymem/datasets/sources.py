@@ -15,6 +15,7 @@ from ..buffer import ReplayBuffer
 from . import layouts, minari
 from .dqn_replay import read_dqn_replay
 from .filling import Job, fill, fill_from_flat
+from .lerobot import read_lerobot
 from .readers import sb3_pickle
 from .readers.columns import holds_rows, open_npz
 from .readers.hdf5 import HDF5File, open_hdf5
@@ -28,6 +29,7 @@ NOUNS = {
     "episodes": "a folder of episodes",
     "event-log": "an event log",
     "imitation": "a file of imitation's trajectories",
+    "lerobot": "a LeRobot dataset",
     "minari": "a Minari dataset",
     "ogbench": "an OGBench file",
     "robomimic": "a robomimic file",
@@ -42,7 +44,10 @@ ONLY_FOR = {
     "time_limit": {"d4rl", "dqn-replay", "event-log", "imitation", "sb3"},
     "tolerance": {"d4rl", "ogbench", "robomimic", "sb3"},
     "infos": NOUNS.keys() - {"checkpoint", "dqn-replay", "event-log"},
-    "store": NOUNS.keys() - {"checkpoint", "dqn-replay", "minari"},
+    "store": NOUNS.keys() - {"checkpoint", "dqn-replay"},
+    "resize": NOUNS.keys() - {"checkpoint", "dqn-replay"},
+    "keys": NOUNS.keys() - {"checkpoint", "dqn-replay", "event-log"},
+    "episodes": NOUNS.keys() - {"checkpoint", "dqn-replay", "sb3"},
     "frame_stack": NOUNS.keys() - {"checkpoint"},
 }
 _WANTED = "a dataset in a known layout"
@@ -83,7 +88,7 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
         raise ValueError(f"{path} is not a regular file, and a dataset is read more than once")
     kind = identify.identify(path)
     tag = _tag_of_unknown(path) if kind is None else kind.tag
-    if path.is_dir() and format in ("episodes", "dqn-replay"):
+    if path.is_dir() and format in ("episodes", "dqn-replay", "lerobot"):
         tag = format
     if tag == "hdf5":
         return _of_hdf5(opened.enter_context(open_hdf5(path)), format)
@@ -99,6 +104,7 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
         "dqn-replay": bound(read_dqn_replay, path),
         "episodes": bound(_read_episodes, path),
         "event-log": _from_tables(layouts.event_log, path),
+        "lerobot": bound(read_lerobot, path),
         "minari": bound(minari.read_untrusted, path),
     }
     if tag in simple:

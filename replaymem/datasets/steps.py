@@ -15,6 +15,7 @@ from .table import Table
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_ROWS = 16384
+_FEWEST_ROWS, _MOST_BYTES = 8, 32 << 20  # each block shares a row with the next
 _ROUNDING = 1e-6  # of a row's largest value: some ulps of float32
 _MOST_RESETS = 3  # with no flag and no step that goes on between them; more are hardly resets
 
@@ -68,7 +69,9 @@ class Ends(NamedTuple):
 
 def blocks(table: Table) -> Iterator[slice]:
     arrays = leaves((table.obs, table.obs, table.action, table.extras))
-    return _slices(table, min(_BLOCK_BYTES // sum(map(row_bytes, arrays)), _BLOCK_ROWS))
+    size = sum(map(row_bytes, arrays))
+    fewest = min(_FEWEST_ROWS, _MOST_BYTES // size)
+    return _slices(table, min(max(_BLOCK_BYTES // size, fewest), _BLOCK_ROWS))
 
 
 def flag_blocks(table: Table) -> Iterator[slice]:
@@ -81,7 +84,7 @@ def _slices(table: Table, rows: int) -> Iterator[slice]:
     return (slice(start, min(start + step, table.rows)) for start in range(0, table.rows, step))
 
 
-def find_ends(table: Table, rows: slice, last: str) -> Ends:
+def find_ends(table: Table, rows: slice, last: str | None) -> Ends:
     """It looks a step ahead, since the step before one that is dropped ends its episode."""
     count, envs = rows.stop - rows.start, table.envs
     ahead = slice(rows.start, min(rows.stop + envs, table.rows))
@@ -92,7 +95,9 @@ def find_ends(table: Table, rows: slice, last: str) -> Ends:
     truncated |= is_last & ~terminated & (not table.keeps_flags)
     ended = (terminated & ~goes_on) | truncated | is_last
     lost = ended & ~(is_last & table.has_final_obs) & (table.next_obs is None)
-    dropped = lost & (table.has_dummy_ends | (~terminated & (last == "drop")))
+    dropped = lost & (
+        table.has_dummy_ends | (~terminated & ((last or table.default_last) == "drop"))
+    )
     if len(table.unknown_ends):
         dropped |= np.isin(np.r_[ahead], table.unknown_ends)
     truncated[:-envs] |= dropped[envs:] & ~ended[:-envs]
@@ -135,6 +140,8 @@ def read_states(
     repairs.repeated_terminated += int((repeated & ends.terminated).sum())
     repairs.repeated_truncated += int((repeated & ~ends.terminated).sum())
     repairs.dropped += 0 if table.has_dummy_ends else int((~ends.kept).sum())
+    if not ends.lost.any():
+        return obs, following
     sources = np.arange(count) + table.envs * ~ends.lost
     return obs, map_arrays(lambda array: array[sources], ahead)
 

@@ -28,9 +28,12 @@ class Survey:
         self._infos = infos
         self._wanted: set[str] = set()
 
+    def needed(self) -> dict[str, Field]:
+        return {path: field for path, field in self.extras.items() if path in self._wanted}
+
     def finish(self) -> set[str]:
         """Drop the extras that no table needs, and name the others that cannot be kept."""
-        self.extras = {path: field for path, field in self.extras.items() if path in self._wanted}
+        self.extras = self.needed()
         return self._wanted - self.extras.keys()
 
     def add(self, table: Table) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._util.nested import leaves, map_arrays
-from .readers.columns import LazyArray, holds_rows, nest
+from .readers.columns import LazyArray, holds_rows, holds_text, nest, rows_of
 
 
 @dataclasses.dataclass
@@ -48,6 +48,8 @@ class Table:
     """Whether each environment's first episode may have lost its first steps."""
     unknown_ends: Any = ()
     """The rows that end an episode for a reason that is unknown, and are dropped."""
+    default_last: str = "drop"
+    """What becomes of a truncated step with no final state, unless the caller says."""
 
     def __post_init__(self) -> None:
         for name in ["obs", "action", "reward", "terminated", "truncated", "next_obs"]:
@@ -111,14 +113,14 @@ def take(columns: dict[str, Any], name: str) -> Any:
 
 
 def part_of(nested: Any, first: int, stop: int | None = None) -> Any:
-    """Some of the rows of each array. One that has no rows of numbers stays as it is."""
+    """Some of the rows of each array. One that has no rows of numbers or text stays as it is."""
 
     def part(array: Any) -> Any:
-        if array is None or not holds_rows(array):
+        if array is None or not (holds_rows(array) or holds_text(array)):
             return array
         count = len(range(array.shape[0])[first:stop])
-        shape = (count, *array.shape[1:])
-        return LazyArray(shape, array.dtype, lambda start, end: array[first + start : first + end])
+        is_lazy = isinstance(array, LazyArray)
+        return array.part(first, count) if is_lazy else rows_of(array, first, count)
 
     return map_arrays(part, nested)
 

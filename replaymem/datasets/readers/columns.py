@@ -65,6 +65,24 @@ class LazyArray:
             self._block = block if kept is None else np.concatenate([kept, block])
         return self._block[start - self._first : stop - self._first]
 
+    def part(self, first: int, count: int) -> LazyArray:
+        return rows_of(self, first, count)
+
+
+class Texts(LazyArray):
+    """A `str` for each row."""
+
+    def __init__(self, rows: int, read: Callable[[int, int], Any]) -> None:
+        super().__init__([rows], np.dtype(object), lambda *span: np.array(read(*span), object))
+
+    def part(self, first: int, count: int) -> Texts:
+        return Texts(count, lambda start, stop: self[first + start : first + stop])
+
+
+def rows_of(array: Any, first: int, count: int) -> LazyArray:
+    shape = (count, *array.shape[1:])
+    return LazyArray(shape, array.dtype, lambda start, stop: array[first + start : first + stop])
+
 
 def row_bytes(array: Any) -> int:
     return int(array.dtype.itemsize * math.prod(array.shape[1:]))
@@ -73,6 +91,10 @@ def row_bytes(array: Any) -> int:
 def holds_rows(array: Any) -> bool:
     """Whether it has a first axis, and numbers in each row."""
     return array.dtype.kind in "biufc" and len(array.shape) > 0 and row_bytes(array) > 0
+
+
+def holds_text(array: Any) -> bool:
+    return isinstance(array, Texts) or (array.dtype.kind == "U" and len(array.shape) == 1)
 
 
 def can_be_kept(array: Any) -> bool:

@@ -1,0 +1,261 @@
+"""Turns the episodes of a LeRobot dataset into tables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._files.identify import listed
+from ..buffer import ReplayBuffer
+from .choosing import chosen_episodes, chosen_keys, to_keys
+from .filling import Job, fill
+from .readers.columns import LazyArray, Texts, holds_rows
+from .readers.images import Images, pictures
+from .readers.lerobot_meta import Episode, Meta
+from .readers.parquet import ParquetFile
+from .readers.video import Video, container_of, to_rgb
+from .table import Table, flags_from, part_of
+
+_OTHER_EPISODES = "choose the episodes that you have with episodes= (or --episodes)"
+
+
+def read_lerobot(
+    root: Path, job: Job, episodes: Any = None, keys: Any = None, **options: Any
+) -> ReplayBuffer:
+    meta = Meta(root)
+    chosen = [meta.episodes[n] for n in chosen_episodes(job.name, episodes, meta.episodes)]
+    declared = meta.info.get("total_episodes")
+    if episodes is None and isinstance(declared, int) and declared > len(chosen):
+        job.warn(
+            f"{meta.path} declares {declared:,} episodes, and the rest of meta lists "
+            f"{len(chosen):,}, which are loaded; if some are missing, download meta again"
+        )
+    wanted = None if keys is None else to_keys(keys)
+    with contextlib.closing(_Dataset(meta, job, wanted, bool(options.get("infos", True)))) as data:
+        rows = sum(episode.length for episode in chosen)
+        tables = functools.partial(map, data.table, [each for each in chosen if each.length])
+        return fill(job, tables, expected_rows=rows, **options)
+
+
+class _Dataset:
+    """Keeps one file of rows open, and one video for each camera."""
+
+    def __init__(self, meta: Meta, job: Job, keys: list[str] | None, infos: bool) -> None:
+        self._meta, self._job, self._keys, self._infos = meta, job, keys, infos
+        self._opened = contextlib.ExitStack()
+        self._file: Any = None
+        self._columns: dict[str, Any] = {}
+        self._spans: dict[int, range] = {}
+        self._videos: dict[str, Video] = {}
+        self._moved: dict[int, str] = {}
+        self._checked: dict[str, Path] = {}
+
+    def close(self) -> None:
+        self._opened.close()
+        for video in self._videos.values():
+            video.close()
+
+    def table(self, episode: Episode) -> Table:
+        rows = self._find(episode)
+        name = f"episode {episode.index} of {self._job.name}"
+        actions, observed, others = self._roles
+
+        def column(key: str) -> Any:
+            if key == "task" and key not in self._file.types:
+                return self._tasks(name, column("task_index"))
+            if self._meta.dtypes.get(key) == "video" and key not in self._file.types:
+                return self._video(name, episode, key, column("timestamp"))
+            if key not in self._columns:
+                self._columns[key] = self._column(key)
+            return part_of(self._columns[key], rows.start, rows.stop)
+
+        reward, done, cut = (
+            column(key) if key in self._file.types else None
+            for key in ["next.reward", "next.done", "next.truncated"]
+        )
+        obs = {key: column(key) for key in observed}
+        extras = {key: obs.pop(key) for key in observed if not holds_rows(obs[key])}
+        extras |= {key: column(key) for key in others if self._infos}
+        action = {key: column(key) for key in actions}
+        action = action.get("action", action.get("actions", action))
+        table = Table(name, obs, action, reward, done, cut, extras=extras, default_last="repeat")
+        if done is not None and cut is not None:  # then `done` marks both kinds of end
+            table.terminated = flags_from(len(rows), lambda at: np.greater(done[at], cut[at]))
+        table.goes_on = table.terminated
+        return table
+
+    @functools.cached_property
+    def _roles(self) -> tuple[list[str], list[str], list[str]]:
+        """The keys of the action, of the observation and of the extras, by the first file."""
+        meta, path = self._meta, self._file.path
+        videos = [key for key, dtype in meta.dtypes.items() if dtype == "video"]
+        keys = list(dict.fromkeys([*self._file.types, *videos, *meta.cameras]))
+        keys = [key for key in keys if key != "__index_level_0__"]
+        keys += ["task"] * ("task" not in keys and "task_index" in keys)
+        actions = [key for key in ["action", "actions"] if key in keys][:1]
+        actions = actions or [key for key in keys if key.startswith(("action.", "actions."))]
+        observed = [
+            key
+            for key in keys
+            if key in meta.cameras
+            or key.partition(".")[0] in ("observation", "observations", "obs", "state")
+        ]
+        if not actions or not observed:
+            lacking = "action" if observed else "observation.state or camera"
+            raise ValueError(
+                f"{path} has no {lacking}, only {listed(keys, 40)}; read it with pyarrow, and pass "
+                "the arrays to replaymem.datasets.from_arrays"
+            )
+        others = [key for key in keys if key not in actions + observed]
+        if self._keys is not None:
+            named = [key for key in self._keys if key not in actions]
+            observed, others = chosen_keys(self._job.name, named, observed, others)
+        elif absent := [key for key in meta.features if key not in keys]:
+            self._job.warn(f"{meta.path} declares {listed(absent)}, which {path} lacks")
+        if depths := [key for key in observed if key in videos and _is_depth(meta.features[key])]:
+            self._job.warn(f"{self._job.name}: left out {listed(depths)}, a video of depths")
+        return actions, [key for key in observed if key not in depths], others
+
+    def _find(self, episode: Episode) -> range:
+        """Open the file that has its rows, and say which they are."""
+        self._open(self._moved.get(episode.index, episode.data))
+        if self._meta.version == 2:
+            rows = range(self._file.rows)
+        else:
+            if episode.index not in self._spans and not self._moved:
+                self._search()
+                self._open(self._moved.get(episode.index, episode.data))
+            rows = self._spans.get(episode.index, range(0))
+        if len(rows) != episode.length:
+            raise ValueError(
+                f"{self._file.path} has {len(rows):,} rows of episode {episode.index}, and meta "
+                f"declares {episode.length:,}; download both again, or {_OTHER_EPISODES}"
+            )
+        return rows
+
+    def _search(self) -> None:
+        """LeRobot joins all files of rows, so it never notices that meta names a wrong one."""
+        for name in self._meta.parquet_files("data"):
+            with contextlib.suppress(ValueError):  # the chosen episodes may not need it
+                self._open(name)
+                self._moved |= dict.fromkeys(self._spans, name)
+
+    def _open(self, name: str) -> None:
+        if self._file is not None and self._file.path == self._meta.folder.root / name:
+            return
+        self._opened.close()
+        self._file, self._columns = None, {}
+        file = ParquetFile(self._meta.folder.file(name, _OTHER_EPISODES), self._opened)
+        self._spans = _spans(file) if self._meta.version == 3 else {}
+        self._file = file
+
+    def _column(self, key: str) -> Any:
+        file = self._file
+        if key not in file.types:
+            raise ValueError(
+                f"{file.path} has no column {key!r}; leave it out with keys= (or --keys)"
+            )
+        if key in self._meta.cameras and file.holds_files(key):
+            values = file.values(key)
+            name = f"{key!r} of {file.path}"
+            read = functools.partial(self._bytes_of, name)
+            return pictures(name, file.rows, lambda *span: map(read, values(*span)))
+        column = file.column(key)
+        if column.shape[1:] != (1,):
+            return column
+        return LazyArray([file.rows], column.dtype, lambda start, stop: column[start:stop][:, 0])
+
+    def _bytes_of(self, name: str, image: Any) -> bytes:
+        data, path = (
+            (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
+        )
+        if isinstance(data, bytes):
+            return data
+        if not isinstance(path, str):
+            raise ValueError(f"{name} has a row with no image; leave it out with keys= (or --keys)")
+        return self._meta.folder.file(path).read_bytes()
+
+    def _tasks(self, name: str, numbers: Any) -> Texts:
+        tasks = self._meta.tasks
+
+        def read(start: int, stop: int) -> list[str]:
+            try:
+                return [
+                    tasks[number]
+                    for number in _one_a_row(name, "task_index", numbers)[start:stop].tolist()
+                ]
+            except KeyError as error:
+                raise ValueError(
+                    f"meta's file of tasks lacks the task_index {error}; add it there, or pass "
+                    "infos=False (or --no-infos)"
+                ) from None
+
+        return Texts(len(numbers), read)
+
+    def _video(self, name: str, episode: Episode, key: str, stamps: Any) -> Images:
+        advice = "leave that camera out with keys= (or --keys)"
+        if (clip := episode.videos.get(key)) is None:
+            raise ValueError(
+                f"{self._meta.path} declares {key!r}, and {name} has no video of it; {advice}"
+            )
+        if clip.file not in self._checked:
+            path = self._meta.folder.file(clip.file, f"{advice}, or {_OTHER_EPISODES}")
+            container_of(path)
+            self._checked[clip.file] = path
+        path, slack = self._checked[clip.file], 0.5 / self._meta.fps
+
+        def frames(start: int, stop: int) -> Iterator[Any]:
+            times = _one_a_row(name, "timestamp", stamps)[:].astype(float)
+            if not (np.isfinite(times).all() and (np.diff(times, prepend=-slack) >= 0).all()):
+                raise ValueError(
+                    f"the timestamps of {name} do not rise from 0, so it has no frames"
+                )
+            if clip.start + times[-1] + slack > clip.stop:  # or it would get the next episode's
+                raise ValueError(
+                    f"it has a row at {times[-1]:.3f} s, and its part of {path} lasts only "
+                    f"{clip.stop - clip.start:.3f} s; {advice}, or choose other episodes="
+                )
+            video = self._opened_video(key, path)
+            if video.shape != shape:
+                raise ValueError(f"{path} has frames of shape {video.shape}, and others {shape}")
+            return video.frames_at(clip.start + times[start:stop], slack)
+
+        shape = (self._videos.get(key) or self._opened_video(key, path)).shape
+        return Images((episode.length, *shape), frames, to_rgb)
+
+    def _opened_video(self, key: str, path: Path) -> Video:
+        if key in self._videos and self._videos[key].path != path:
+            self._videos.pop(key).close()
+        if key not in self._videos:
+            self._videos[key] = Video(path)
+        return self._videos[key]
+
+
+def _is_depth(feature: dict[str, Any]) -> bool:
+    info = feature.get("info") or feature.get("video_info")
+    return isinstance(info, dict) and bool(
+        info.get("is_depth_map") or info.get("video.is_depth_map")
+    )
+
+
+def _one_a_row(name: object, key: str, column: Any) -> Any:
+    if not holds_rows(column) or column.shape[1:] not in [(), (1,)]:
+        raise ValueError(f"{name} needs one number in each row of {key}")
+    return column
+
+
+def _spans(file: ParquetFile) -> dict[int, range]:
+    numbers = _one_a_row(file.path, "episode_index", file.column("episode_index"))[:].ravel()
+    bounds = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), file.rows]
+    spans = {
+        numbers[start].item(): range(start, stop) for start, stop in itertools.pairwise(bounds)
+    }
+    if len(spans) < len(bounds) - 1:
+        raise ValueError(f"{file.path} mixes the rows of its episodes; sort it by its column index")
+    return spans
