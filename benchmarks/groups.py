@@ -29,6 +29,7 @@ GROUPS = {
     "simulator": simulator.compare,
     "limits": buffer.against_limits,
     "windows": episodes.hard_cases,
+    "chunks": episodes.chunks_and_finals,
     "episode-peers": episodes.against_peers,
     "size": buffer.resident_memory,
     "checkpoints": checkpoint.compare,

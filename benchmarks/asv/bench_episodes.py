@@ -35,6 +35,16 @@ class PixelWindows(_Timed):
         self.call = episodes.pixel_windows(episodes.pixel_buffer(), with_next=True)
 
 
+class FinalSteps(_Timed):
+    def setup(self) -> None:
+        self.call = episodes.windows_with_finals(episodes.pixel_buffer())
+
+
+class ActionChunks(_Timed):
+    def setup(self) -> None:
+        self.call = episodes.chunks(episodes.chunk_buffer())
+
+
 class Hindsight(_Timed):
     def setup(self) -> None:
         self.call = episodes.goals()

@@ -29,6 +29,17 @@ def hard_cases() -> Iterator[Row]:
     yield from race("`walk` 256 rows by 1,000, in uneven environments", far, {"by 1": near})
 
 
+def chunks_and_finals() -> Iterator[Row]:
+    buffer = episodes.chunk_buffer()
+    rivals = {"`sample_ids`, two `walk`s and two `take`s": episodes.chunks_by_hand(buffer)}
+    title = "`sample_at`: 64 of 2 images of 96x96x3 and 16 actions"
+    yield from race(title, episodes.chunks(buffer), rivals)
+    buffer = episodes.pixel_buffer()
+    rivals = {"without them, or `next_obs`": episodes.pixel_windows(buffer, with_next=False)}
+    title = "`sample_windows`: 16 of 64 of 64x64x3, with final steps"
+    yield from race(title, episodes.windows_with_finals(buffer), rivals)
+
+
 def _slice_sampler(with_next: bool) -> Call:
     """A row of storage for each environment, and no end flag, so that slices cross episodes."""
     import torch

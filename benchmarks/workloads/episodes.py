@@ -127,3 +127,31 @@ def walks(buffer: ReplayBuffer, offset: int) -> Call:
     """From 256 rows, other ones each time."""
     starts = itertools.cycle(buffer.sample_ids(4096 * 256, after=1000)[0].reshape(-1, 256))
     return lambda: buffer.walk(next(starts), offset)
+
+
+def chunk_buffer() -> ReplayBuffer:
+    """10,000 rows of demonstrations with one camera, as in PushT."""
+    buffer = ReplayBuffer(10_000, Field((96, 96, 3), "uint8"), Field((2,), "float32"), seed=0)
+    frames = np.random.default_rng(0).integers(0, 256, (126, 96, 96, 3), np.uint8)
+    for _ in range(80):
+        buffer.add_episode(frames, np.zeros((125, 2)), np.zeros(125))
+    return buffer
+
+
+def chunks(buffer: ReplayBuffer) -> Call:
+    return partial(buffer.sample_at, 64, {"obs": [-1, 0], "action": range(16)})
+
+
+def chunks_by_hand(buffer: ReplayBuffer) -> Call:
+    def draw() -> Any:
+        ids, _ = buffer.sample_ids(64)
+        rows, valid = buffer.walk(ids[:, None], [-1, 0])
+        history = buffer.take(rows, ["obs"], mask=valid)
+        rows, valid = buffer.walk(ids[:, None], range(16))
+        return history, buffer.take(rows, ["action"], mask=valid)
+
+    return draw
+
+
+def windows_with_finals(buffer: ReplayBuffer) -> Call:
+    return partial(buffer.sample_windows, *PIXEL_WINDOWS, across=True, finals=True)

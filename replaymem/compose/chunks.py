@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from .._util.batching import in_shape
 from .._util.coerce import brief, to_batch_shape, to_indexes
 from .._util.nested import tuple_like
 from .._util.picking import NAMES
@@ -16,14 +16,13 @@ from ..protocol import BasicReplay, Ids, hooks, pause, sample_each_batch
 
 Offsets = Mapping[Any, Any]
 
-_FARTHEST = 2**31 - 1
-
 
 class _Read(NamedTuple):
     """The fields that have the same offsets, which one walk and one copy serve."""
 
     moves: Ids
     keys: list[Any]
+    names: set[str]
 
 
 def sample_at(
@@ -33,7 +32,7 @@ def sample_at(
     with pause(buffer):
         ids, weight = sample_each_batch(buffer, shape, after=after, beta=beta)
         try:
-            return _read(buffer, ids.reshape(shape), weight.reshape(shape), reads)
+            return in_shape(_read(buffer, ids, weight, reads), shape)
         except BaseException:
             hooks(buffer)._uncount(ids)
             raise
@@ -53,43 +52,54 @@ def plan(offsets: Offsets) -> list[_Read]:
             f"offsets must be a dict such as {{'obs': [-1, 0], 'action': range(16)}}, "
             f"got {brief(offsets)}"
         )
+    listed = [(key, _to_moves(key, given)) for key, given in offsets.items()]
+    return _group(tuple(listed))
+
+
+def _to_moves(key: Any, given: Any) -> Any:
+    """Something hashable, whose entries are integers."""
+    if type(given) is range and given:
+        return given
+    if type(given) is list and set(map(type, given)) == {int}:
+        return tuple(given)
+    moves = to_indexes(f"offsets[{key!r}]", given)
+    if moves.ndim != 1 or not len(moves):
+        raise ValueError(f"offsets[{key!r}] must list one or more integers, got {brief(given)}")
+    return tuple(moves.tolist())
+
+
+@functools.lru_cache(maxsize=32)  # a training loop gives the same ones each time
+def _group(offsets: tuple[tuple[Any, Any], ...]) -> list[_Read]:
     if not offsets:
         raise ValueError("offsets names no field")
     reads: dict[bytes, _Read] = {}
-    paths = [key if isinstance(key, tuple) and key else (key,) for key in offsets]
-    for path, (key, given) in zip(paths, offsets.items(), strict=True):
+    paths = [key if isinstance(key, tuple) and key else (key,) for key, _ in offsets]
+    for path, (key, given) in zip(paths, offsets, strict=True):
         if path[0] not in NAMES:
             raise ValueError(
                 f"offsets has the key {brief(key)}; each must be one of {list(NAMES)}, or a path "
                 "such as ('obs', 'pixels')"
             )
-        moves = _to_moves(key, given)
-        reads.setdefault(moves.tobytes(), _Read(moves, []))[1].append(key)
+        moves = to_indexes(f"offsets[{key!r}]", given)
+        read = reads.setdefault(moves.tobytes(), _Read(moves, [], set()))
+        read.keys.append(key)
+        read.names.add(path[0])
     for one, other in itertools.permutations(paths, 2):
         if other[: len(one)] == one:
             raise ValueError(f"offsets names {brief(other)} twice, since it lies in {brief(one)}")
     return list(reads.values())
 
 
-def _to_moves(key: Any, given: Any) -> Ids:
-    if type(given) is range and given and max(abs(given.start), abs(given.stop)) <= _FARTHEST:
-        return np.arange(given.start, given.stop, given.step, dtype=np.int64)
-    moves = to_indexes(f"offsets[{key!r}]", given)
-    if moves.ndim != 1 or not len(moves):
-        raise ValueError(f"offsets[{key!r}] must list one or more integers, got {brief(given)}")
-    return moves
-
-
 def _read(buffer: BasicReplay, ids: Any, weight: Any, reads: list[_Read]) -> Chunks:
     parts, masks, starts = dict.fromkeys(NAMES), {}, ids[..., None]
-    for moves, keys in reads:
+    for moves, keys, names in reads:
         rows, valid = buffer.walk(starts, moves)
         steps = buffer.take(rows, keys)
         for number, key in enumerate(keys):
             masks[key] = valid | False if number else valid  # an array of its own
-        for name in {key[0] if isinstance(key, tuple) else key for key in keys}:
+        for name in names:
             parts[name] = _united(parts[name], getattr(steps, name))
-    return Chunks(**parts, ids=ids, weight=weight, masks=masks)
+    return Chunks(*parts.values(), ids, weight, masks)  # type: ignore[call-arg]
 
 
 def _united(some: Any, others: Any) -> Any:

@@ -140,7 +140,7 @@ class ChunkDataset(_Watching, Dataset):
         check_replay("buffer", buffer)
         after = to_count("after", after)
         self.buffer = buffer
-        self.offsets = {key: moves for moves, keys in chunks.plan(offsets) for key in keys}
+        self.offsets = {k: read.moves.tolist() for read in chunks.plan(offsets) for k in read.keys}
         self._read(np.arange(0))  # refuses bad paths now
         with pause(buffer):
             ids = to_host(buffer.ids())
