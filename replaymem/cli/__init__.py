@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import convert, crowd, inspect, votes
+from . import convert, crowd, inspect, show, votes
 
 __all__ = ["main"]
 
@@ -19,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"replaymem {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     inspect.register(commands)
+    show.register(commands)
     convert.register(commands)
     votes.register(commands)
     crowd.register(commands)

@@ -1,48 +1,40 @@
-"""The episodes in a checkpoint's rows, and a picture of them."""
+"""The episodes of a checkpoint, found without its states, and a table of any episodes."""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._os.atomic import replace_atomically
-from .._util.optional import needs
+from .. import checkpoint
+from ..batches import Episodes
 
 
-class Episodes(NamedTuple):
-    """One entry an episode, in the order of their last steps."""
-
-    returns: NDArray[Any]
-    lengths: NDArray[Any]
-    terminated: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
-    has_start: NDArray[np.bool_]
-    """False where its first steps were evicted."""
-
-    @property
-    def are_whole(self) -> NDArray[np.bool_]:
-        return (self.terminated | self.truncated) & self.has_start
-
-
-def find_episodes(
-    reward: NDArray[np.float32],
-    links: NDArray[Any],
-    terminated: NDArray[np.bool_],
-    truncated: NDArray[np.bool_],
-    first_steps: NDArray[np.int64] | None,
-) -> Episodes:
-    """`first_steps` numbers each episode's oldest row, in the order of those rows."""
-    last, ends = _last_steps(links), np.flatnonzero(links == 0)
-    returns, lengths = np.bincount(last, reward)[ends], np.bincount(last)[ends]
-    has_start = np.ones(len(links), bool)
-    if first_steps is not None:
-        is_oldest = np.ones(len(links), bool)
-        is_oldest[(np.arange(len(links)) + links)[links > 0]] = False
-        has_start[last[is_oldest]] = first_steps == 0
-    return Episodes(returns, lengths, terminated[ends], truncated[ends], has_start[ends])
+def read_episodes(reader: checkpoint.Reader, first: int, rows: int) -> Episodes:
+    """What `episodes` would give once it was loaded. `first` is the id of its oldest row."""
+    links = reader.array("next", np.uint32, (rows,))
+    is_oldest = np.ones(rows, bool)
+    is_oldest[(np.arange(rows) + links)[links > 0]] = False
+    last, oldest = _last_steps(links), first + np.flatnonzero(is_oldest)
+    ends, shape = last[is_oldest], oldest.shape
+    ids, envs = oldest, np.full(shape, -1, np.int64)
+    if reader.manifest["version"] > 1:
+        ids = reader.array("episode_first", np.int64, shape)
+        envs += reader.array("episode_track", np.uint32, shape)
+    episodes = Episodes(
+        id=ids,
+        env=envs,
+        oldest=oldest,
+        length=np.bincount(last)[ends],
+        returns=np.bincount(last, reader.array("reward", np.float32, (rows,)))[ends].astype(float),
+        terminated=reader.array("terminated", np.bool_, (rows,))[ends],
+        truncated=reader.array("truncated", np.bool_, (rows,))[ends],
+        open=np.zeros(shape, bool),
+        whole=ids == oldest,
+    )
+    order = np.argsort(ids)
+    return episodes.map(lambda column: column[order])
 
 
 def _last_steps(links: NDArray[Any]) -> NDArray[np.int64]:
@@ -54,30 +46,27 @@ def _last_steps(links: NDArray[Any]) -> NDArray[np.int64]:
     return last
 
 
-def plot_episodes(episodes: Episodes, title: str, path: Path) -> None:
-    with needs("--plot", "matplotlib"):
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
+def are_complete(episodes: Episodes) -> NDArray[np.bool_]:
+    """Whether each has both its first step and a flagged last one."""
+    return (episodes.terminated | episodes.truncated) & episodes.whole
 
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    top, bottom = figure.subplots(2, sharex=True)
-    ended = episodes.are_whole
-    numbers, window = np.flatnonzero(ended), int(ended.sum()) // 20
-    for axes, name, values in [
-        (top, "return", episodes.returns),
-        (bottom, "length", episodes.lengths),
-    ]:
-        axes.plot(numbers, values[ended], ".", alpha=0.5, label="whole", rasterized=True)
-        axes.plot(np.flatnonzero(~ended), values[~ended], "x", color="grey", label="partial")
-        if window > 1:
-            sums = np.cumsum(np.append(0, values[ended]))
-            means = (sums[window:] - sums[:-window]) / window
-            axes.plot(numbers[window - 1 :], means, label=f"mean of the last {window}")
-        axes.set_ylabel(name)
-        axes.grid(alpha=0.3)
-    bottom.set_xlabel("episode")
-    bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(handles=list(top.lines), loc="outside lower center", ncols=3, frameon=False)
-    with replace_atomically(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower() or "png")
+
+def endings(episodes: Episodes) -> list[str]:
+    flags = [episodes.terminated, episodes.truncated, episodes.open]
+    names: list[str] = np.select(flags, ["terminated", "truncated", "open"], "unfinished").tolist()
+    return names
+
+
+def print_table(episodes: Episodes) -> None:
+    columns = {
+        "id": list(map(str, episodes.id.tolist())),
+        "env": list(map(str, episodes.env.tolist())),
+        "length": [f"{length:,}" for length in episodes.length.tolist()],
+        "return": [f"{total:g}" for total in episodes.returns.tolist()],
+    }
+    cells = [[name, *column] for name, column in columns.items()]
+    widths = [max(map(len, column)) for column in cells]
+    notes = zip(endings(episodes), episodes.whole.tolist(), strict=True)
+    ends = ["end", *(end if is_whole else f"{end}, start evicted" for end, is_whole in notes)]
+    for *row, end in zip(*cells, ends, strict=True):
+        print(*map(str.rjust, row, widths), end, sep="  ")

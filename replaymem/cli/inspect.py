@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +13,28 @@ from numpy.typing import NDArray
 
 from .. import checkpoint
 from .._files import identify
-from .._files.mapped_file import MappedFile
 from .._options import description, spec
-from .._util.interrupts import Descriptor
+from ..batches import Episodes
 from ..blocks import spec_of
-from ..buffer import ReplayBuffer
-from ..datasets.sources import MINARI_PREFIX, NOUNS, open_source
+from ..datasets.sources import NOUNS, open_source
 from ..datasets.tally import Tally
+from ..prefs.tables.spreadsheet import write_table
 from . import inspect_prefs, sources
 from .crowd import add_trusted_flag
-from .episodes import Episodes, find_episodes, plot_episodes
+from .episodes import are_complete, print_table, read_episodes
+from .plots import plot_episodes
 
 
 def register(commands: Any) -> None:
     summary = "describe a saved buffer, a dataset or a preference file, and check its integrity"
     parser = commands.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("file", metavar="FILE", help="a file, a folder, or minari:ID")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument(
+        "--episodes", dest="lists", action="store_true", help="list the episodes, in a table"
+    )
+    parser.add_argument("--csv", action="store_true", help="print that table as CSV")
     parser.add_argument(
         "--plot",
         metavar="IMAGE",
@@ -44,6 +49,8 @@ def register(commands: Any) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     path = Path(options.file)
+    if options.csv and not options.lists:
+        raise ValueError("--csv is for the table of --episodes")
     try:
         report, episodes = _examine(path, options)
     except ValueError as error:
@@ -51,14 +58,17 @@ def _run(options: argparse.Namespace) -> None:
             verdict = "unchecked" if isinstance(error, identify.ForeignFileError) else "failed"
             print(json.dumps({"file": str(path), "integrity": verdict, "error": str(error)}))
         raise
-    if options.plot is not None:
-        if episodes is None:
-            raise ValueError(f"--plot draws episodes, and {path} has none")
+    if episodes is None and (options.plot is not None or options.lists):
+        flag = "--episodes lists" if options.lists else "--plot draws"
+        raise ValueError(f"{flag} episodes, and {path} has none")
+    if episodes is not None and options.plot is not None:
         image = Path(options.plot or f"{path}.png")
-        if image.exists() and path.exists() and image.samefile(path):
-            raise ValueError(f"the plot would overwrite {path}")
+        sources.check_output(image, path)
         plot_episodes(episodes, path.name, image)
         report["plot"] = str(image)
+    if episodes is not None and options.lists:
+        _list(episodes, options)
+        return
     if options.json:
         print(json.dumps(report, indent=2, allow_nan=False))
         return
@@ -68,11 +78,24 @@ def _run(options: argparse.Namespace) -> None:
         print(f"{name:<{max(map(len, lines))}}  {text}")
 
 
+def _list(episodes: Episodes, options: argparse.Namespace) -> None:
+    if options.csv:
+        columns = {name: column.tolist() for name, column in episodes.as_dict().items()}
+        write_table(sys.stdout, list(columns), zip(*columns.values(), strict=True))
+    else:
+        print_table(episodes)
+
+
 def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], Episodes | None]:
-    is_minari = options.file.startswith(MINARI_PREFIX) or options.format == "minari"
-    if not is_minari and (report := inspect_prefs.examine(path, options.trusted)):
+    if not sources.is_minari(options) and (report := inspect_prefs.examine(path, options.trusted)):
         return report, None
-    if not is_minari and identify.identify(path) is identify.BUFFER_DIRECTORY:
+    return examine_steps(options)
+
+
+def examine_steps(options: argparse.Namespace) -> tuple[dict[str, Any], Episodes]:
+    """A report on a source of transitions, and its episodes."""
+    path = Path(options.file)
+    if sources.is_buffer_directory(options):
         return _of_directory(path)
     with open_source(sources.located(options.file, options), options.format) as found:
         given = sources.reading_options(options, found.format)
@@ -83,15 +106,13 @@ def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], E
         job = sources.job_for(options.file, options)
         job.tally = tally = Tally()
         buffer = found.read(job, **given)
-    returns, lengths, *flags = np.array(tally.episodes).reshape(-1, 4).T
-    has_start = np.ones(len(returns), bool)
-    episodes = Episodes(returns, lengths.astype(int), flags[0] != 0, flags[1] != 0, has_start)
+    episodes = tally.episodes()
     report = {
         "file": options.file,
         "kind": "dataset",
         "format": found.format,
         "integrity": "ok",
-        "rows": int(episodes.lengths.sum()),
+        "rows": int(episodes.length.sum()),
         "num_envs": buffer.num_envs,
         "fields": _leaves(spec_of(buffer)["fields"]),
         **_summary(episodes),
@@ -103,38 +124,21 @@ def _examine(path: Path, options: argparse.Namespace) -> tuple[dict[str, Any], E
 def _of_checkpoint(path: Path) -> tuple[dict[str, Any], Episodes]:
     with path.open("rb") as file, checkpoint.Reader(file, str(path)) as reader:
         manifest, size, saved = reader.manifest, reader.size, reader.export()
-        options, rows = saved.spec, saved.counters["head"] - saved.first
-        reward = reader.array("reward", np.float32, (rows,))
-        links = reader.array("next", np.uint32, (rows,))
-        flags = [reader.array(name, np.bool_, (rows,)) for name in ["terminated", "truncated"]]
-        first_steps, count = None, int((links == 0).sum())
-        if manifest["version"] > 1:
-            first_steps = reader.array("episode_step", np.int64, (count,))
-        episodes = find_episodes(reward, links, flags[0], flags[1], first_steps)
+        episodes = read_episodes(reader, saved.first, saved.counters["head"] - saved.first)
         about = {"file": str(path), "kind": "checkpoint", "format": manifest["version"]}
-        return about | _of_buffer(options, rows, size, episodes), episodes
+        return about | _of_buffer(saved.spec, size, episodes), episodes
 
 
 def _of_directory(path: Path) -> tuple[dict[str, Any], Episodes]:
-    file = MappedFile(Descriptor(os.open, path / "ring", os.O_RDONLY), path / "ring")
-    with file.naming_faults():
-        file.read_preface()
-    if file.version == 1:  # to open it would be to change it
-        raise identify.ForeignFileError(
-            f"{path} is a buffer's directory of format 1; ReplayBuffer.open migrates it"
-        )
-    with ReplayBuffer.open(path) as buffer, buffer.paused():
-        ids, options = buffer.ids(), spec_of(buffer)
-        steps, at = buffer.take(ids, ["reward", "terminated", "truncated"]), buffer.locate(ids)
-        links = buffer.walk(ids, 1)[0] - ids
-        size = buffer.nbytes
-    first_steps = at.step[at.before == 0]
-    episodes = find_episodes(steps.reward, links, steps.terminated, steps.truncated, first_steps)
-    about = {"file": str(path), "kind": "directory", "format": file.version}
-    return about | _of_buffer(options, len(ids), size, episodes), episodes
+    buffer, version = sources.open_directory(path)
+    with buffer, buffer.paused():
+        options, size, episodes = spec_of(buffer), buffer.nbytes, buffer.episodes()
+    about = {"file": str(path), "kind": "directory", "format": version}
+    return about | _of_buffer(options, size, episodes), episodes
 
 
-def _of_buffer(options: spec.Spec, rows: int, size: int, episodes: Episodes) -> dict[str, Any]:
+def _of_buffer(options: spec.Spec, size: int, episodes: Episodes) -> dict[str, Any]:
+    rows = int(episodes.length.sum())
     return {
         "integrity": "ok",
         "rows": rows,
@@ -157,8 +161,8 @@ def _summary(episodes: Episodes) -> dict[str, Any]:
         "terminated": int(episodes.terminated.sum()),
         "truncated": int((episodes.truncated & ~episodes.terminated).sum()),
         "unfinished": int((~ended).sum()),
-        "returns": _spread(episodes.returns[episodes.are_whole]),
-        "lengths": _spread(episodes.lengths[episodes.are_whole]),
+        "returns": _spread(episodes.returns[are_complete(episodes)]),
+        "lengths": _spread(episodes.length[are_complete(episodes)]),
     }
 
 

@@ -1,12 +1,17 @@
-"""The flags that say how to read a dataset, which `convert` and `inspect` share."""
+"""The flags that say how to read a dataset, which the commands share, and where a source lies."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from .._files import identify
+from .._files.mapped_file import MappedFile
+from .._util.interrupts import Descriptor
+from ..buffer import ReplayBuffer
 from ..datasets.filling import Job
 from ..datasets.sources import MINARI_PREFIX, NOUNS, ONLY_FOR
 
@@ -63,6 +68,42 @@ def located(source: str, options: argparse.Namespace) -> str:
     if options.root and source.startswith(MINARI_PREFIX):
         return f"{MINARI_PREFIX}{Path(options.root, source.removeprefix(MINARI_PREFIX))}"
     return source
+
+
+def is_minari(options: argparse.Namespace) -> bool:
+    return bool(options.file.startswith(MINARI_PREFIX) or options.format == "minari")
+
+
+def is_buffer_directory(options: argparse.Namespace) -> bool:
+    path = Path(options.file)
+    if is_minari(options) or not path.is_dir():
+        return False
+    return identify.identify(path) is identify.BUFFER_DIRECTORY
+
+
+def open_directory(path: Path) -> tuple[ReplayBuffer, int]:
+    """The buffer that lives there, and the number of its format."""
+    file = MappedFile(Descriptor(os.open, path / "ring", os.O_RDONLY), path / "ring")
+    with file.naming_faults():
+        file.read_preface()
+    if file.version == 1:  # to open it would be to change it
+        raise identify.ForeignFileError(
+            f"{path} is a buffer's directory of format 1; ReplayBuffer.open migrates it"
+        )
+    return ReplayBuffer.open(path), file.version
+
+
+def check_output(target: Path, source: Path) -> None:
+    """A picture or a video may replace any file but those of its source."""
+    place = target.resolve()
+    if not place.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {target.parent} to write to")
+    if not (place.exists() and source.exists()):
+        return
+    # No source keeps pictures at the top of its folder, so those may be drawn again.
+    folders = place.parents[1:] if place.suffix == target.suffix != "" else place.parents
+    if any(source.samefile(path) for path in [place, *folders]):
+        raise ValueError(f"writing {target} would overwrite the source; choose another place")
 
 
 def reading_options(options: argparse.Namespace, format: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from replaymem.cli import main
 from replaymem.datasets import steps as stepping
 from replaymem.prefs import load_dqn_replay
 
+from ..support.commands import assert_listed
 from ..support.helpers import assert_identical, ids_by_episode, run_python, scalar_buffer, walk
 from . import layouts
 from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5, write_npz
@@ -44,6 +45,7 @@ def test_every_layout_gives_the_steps_that_were_played(layout, path, capsys):
     counts = [report[name] for name in ["format", "rows", "terminated", "truncated"]]
     assert counts == [layout.split()[0], 61, 9, 3]
     assert report["returns"]["max"] == pytest.approx(episodes[2].reward.sum())
+    assert_listed(path, buffer, capsys)
 
 
 @pytest.mark.parametrize("last", ["drop", "repeat"])
@@ -331,6 +333,7 @@ def test_the_older_readers_come_through_load(data, capsys):
         assert main(["inspect", str(source), "--json"]) == 0
         report, buffer = json.loads(capsys.readouterr().out), datasets.load(source)
         assert (report["rows"], report["lengths"]["max"]) == (len(buffer), max(lengths(buffer)))
+        assert_listed(source, buffer, capsys)
 
 
 def test_options_reach_the_buffer(path, tmp_path):

@@ -1,0 +1,71 @@
+"""`replaymem show`: a picture of a source's episodes, or a picture or a video of one of them."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ..buffer import ReplayBuffer
+from ..datasets.sources import MINARI_PREFIX, open_source
+from . import inspect, plots, sources
+from .footage import Footage
+from .video import write_video
+
+_VIDEO = ".mp4"
+
+
+def register(commands: Any) -> None:
+    summary = "draw the episodes of a saved buffer or a dataset, or film one of them"
+    parser = commands.add_parser("show", help=summary, description=summary)
+    parser.add_argument("file", metavar="SOURCE", help="a file, a folder, or minari:ID")
+    parser.add_argument(
+        "--episode", metavar="ID", type=int, help="one of the ids of `inspect --episodes`"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help=f"a picture, or a video of the episode's cameras if it ends in {_VIDEO} (default: a "
+        "PNG in this folder, named after the source)",
+    )
+    parser.add_argument("--fps", type=float, default=20, help="of a video (default: 20)")
+    parser.add_argument(
+        "--compress", action="store_true", help="compress frames, so that a large dataset fits"
+    )
+    sources.add_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    source, id = Path(options.file), options.episode
+    name = Path(options.file.removeprefix(MINARI_PREFIX)).resolve().name
+    target = options.output or Path(f"{name}{'' if id is None else f'-episode-{id}'}.png")
+    is_video = target.suffix.lower() == _VIDEO
+    if is_video and id is None:
+        raise ValueError("a video is of one episode; choose it with --episode")
+    if not 0.1 <= options.fps <= 1000:
+        raise ValueError(f"--fps must be from 0.1 to 1,000, got {options.fps:g}")
+    if not is_video:
+        plots.check_format(target)
+    sources.check_output(target, source)
+    if id is None:
+        plots.plot_episodes(inspect.examine_steps(options)[1], name, target)
+    else:
+        with _open(options) as buffer:
+            footage = Footage(buffer, id, for_video=is_video)
+            if is_video:
+                write_video(footage, options.fps, target)
+            else:
+                plots.plot_episode(footage, name, target)
+    print(f"wrote {target}")
+
+
+def _open(options: argparse.Namespace) -> ReplayBuffer:
+    if sources.is_buffer_directory(options):
+        return sources.open_directory(Path(options.file))[0]
+    with open_source(sources.located(options.file, options), options.format) as found:
+        given = sources.reading_options(options, found.format)
+        given |= {"compress": True} if options.compress else {}
+        return found.read(sources.job_for(options.file, options), **given)
