@@ -13,7 +13,7 @@ from .._files.identify import listed
 from .._util.coerce import brief, to_count
 from .._util.nested import paths_of
 from .endings import last_rows
-from .readers.columns import Texts
+from .readers.columns import holds_text, texts_in
 from .table import Table, Tables, part_of
 
 
@@ -106,7 +106,4 @@ def _pruned(nested: Any, paths: list[tuple[Any, ...]]) -> Any:
 
 def _as_text(array: Any) -> Any:
     """A column of NumPy's strings is kept only if it is asked for, since `add` then needs it."""
-    if array.dtype.kind not in "SU" or len(array.shape) != 1:
-        return array
-    read = np.char.decode if array.dtype.kind == "S" else np.asarray
-    return Texts(array.shape[0], lambda start, stop: read(array[start:stop]))
+    return texts_in(array) if holds_text(array) else array

@@ -16,7 +16,7 @@ from .._util.coerce import to_numbers, to_seed
 from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
 from .filling import Job, fill_from_flat
-from .readers.columns import paths_in
+from .readers.columns import paths_in, texts_in
 from .sources import NOUNS, ONLY_FOR, open_source
 from .table import Table
 
@@ -109,13 +109,13 @@ def from_arrays(
 
     def read(job: Job, **options: Any) -> ReplayBuffer:
         table = Table(job.name, *parts)
-        table.texts = texts.keys()
         by_path.update({p: np.broadcast_to(a, table.rows) for p, a in texts.items() if not a.ndim})
         for path, array in by_path.items():
             if array.shape[:1] != (table.rows,):
                 raise ValueError(
                     f"extras[{path!r}] has shape {array.shape}, and needs {table.rows:,} rows"
                 )
+        by_path.update({path: texts_in(by_path[path]) for path in texts})
         table.extras, table.may_hide_resets = by_path, truncated is None and next_obs is None
         return fill_from_flat(job, table, **options)
 

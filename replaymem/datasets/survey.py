@@ -9,9 +9,8 @@ import numpy as np
 
 from .._files.identify import listed
 from .._util.nested import leaves, map_arrays
-from .._util.tensors import is_text
 from ..fields import Field, Text
-from .readers.columns import can_be_kept, in_natural_order
+from .readers.columns import Texts, can_be_kept, in_natural_order
 from .table import Table, row_shapes
 
 _MAX_ROWS = 1_000_000_000
@@ -46,7 +45,7 @@ class Survey:
         self.rows, self.envs = self.rows + table.rows, max(self.envs, table.envs)
 
     def _widen(self, table: Table, offered: dict[str, Any]) -> None:
-        kept = {p: a for p, a in offered.items() if p in table.texts or can_be_kept(a)}
+        kept = {p: a for p, a in offered.items() if isinstance(a, Texts) or can_be_kept(a)}
         extras = {p: a for p, a in kept.items() if a.shape[0] == table.rows}
         if self.obs is None:
             fitting = _within_the_limits(extras, len(leaves(table.action)))
@@ -57,11 +56,15 @@ class Survey:
             self.obs = _widened(self.obs, table.next_obs, "")
         self.action = _widened(self.action, table.action, f"{table.name} has actions")
         self.extras = {
-            path: field if path in table.texts else _widened(field, extras[path], "")
+            path: _widened(field, extras[path], "")
             for path, field in self.extras.items()
-            if path in extras and extras[path].shape[1:] == field.shape
+            if path in extras and _is_like(field, extras[path])
         }
         self._wanted |= offered.keys() - table.needless
+
+
+def _is_like(field: Field, array: Any) -> bool:
+    return array.shape[1:] == field.shape and isinstance(array, Texts) == isinstance(field, Text)
 
 
 def _within_the_limits(paths: Iterable[str], other_fields: int) -> set[str]:
@@ -74,13 +77,16 @@ def _within_the_limits(paths: Iterable[str], other_fields: int) -> set[str]:
 def why_left_out(paths: Collection[str]) -> str:
     return (
         f"left out {listed(in_natural_order(paths))}, since a buffer keeps only numbers of one "
-        f"shape for every step, in up to {_MAX_FIELDS} fields, and no text or long double"
+        f"shape for every step, in up to {_MAX_FIELDS} fields, and no long double. Text is kept "
+        "if keys= (or --keys) names it"
     )
 
 
 def fields_for(nested: Any) -> Any:
     def field_for(array: Any) -> Field:
-        return Text() if is_text(array) else Field(array.shape[1:], array.dtype.newbyteorder("="))
+        if isinstance(array, Texts):
+            return Text()
+        return Field(array.shape[1:], array.dtype.newbyteorder("="))
 
     return map_arrays(field_for, nested)
 
@@ -89,4 +95,9 @@ def _widened(fields: Any, arrays: Any, subject: str) -> Any:
     first = map_arrays(lambda field: list(field.shape), fields)
     if row_shapes(arrays) != first:
         raise ValueError(f"{subject} of shape {row_shapes(arrays)}, and the first had {first}")
-    return map_arrays(lambda f, a: Field(f.shape, np.result_type(f.dtype, a.dtype)), fields, arrays)
+
+    def widened(field: Field, array: Any) -> Field:
+        dtype = np.result_type(field.dtype, array.dtype)
+        return field if dtype == field.dtype else Field(field.shape, dtype)
+
+    return map_arrays(widened, fields, arrays)

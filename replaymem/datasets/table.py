@@ -32,8 +32,6 @@ class Table:
     envs: int = 1
     needless: Collection[str] = ()
     """The extras that say nothing new here, and are kept only if another table needs them."""
-    texts: Collection[str] = ()
-    """The extras that have a `str` for each step, and are kept too."""
     has_dummy_ends: bool = False
     """Whether a truncated row is no step, and is there only for its observation."""
     goes_on: Any = None

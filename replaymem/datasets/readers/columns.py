@@ -79,6 +79,12 @@ class Texts(LazyArray):
         return Texts(count, lambda start, stop: self[first + start : first + stop])
 
 
+def texts_in(array: Any) -> Texts:
+    """For an array of `str`, or of bytes in UTF-8."""
+    read = np.char.decode if array.dtype.kind == "S" else np.asarray
+    return Texts(array.shape[0], lambda start, stop: read(array[start:stop]))
+
+
 def rows_of(array: Any, first: int, count: int) -> LazyArray:
     shape = (count, *array.shape[1:])
     return LazyArray(shape, array.dtype, lambda start, stop: array[first + start : first + stop])
@@ -94,7 +100,7 @@ def holds_rows(array: Any) -> bool:
 
 
 def holds_text(array: Any) -> bool:
-    return isinstance(array, Texts) or (array.dtype.kind == "U" and len(array.shape) == 1)
+    return isinstance(array, Texts) or (array.dtype.kind in "SU" and len(array.shape) == 1)
 
 
 def can_be_kept(array: Any) -> bool:
