@@ -30,6 +30,7 @@ GROUPS = {
     "limits": buffer.against_limits,
     "windows": episodes.hard_cases,
     "chunks": episodes.chunks_and_finals,
+    "views": episodes.views,
     "episode-peers": episodes.against_peers,
     "size": buffer.resident_memory,
     "checkpoints": checkpoint.compare,

@@ -2,7 +2,7 @@
 
 from . import datasets, integrations
 from ._core.returns import discounted_returns
-from .batches import Batch, Chunks, Episodes, Locations, Sequences, Steps, Transitions
+from .batches import Batch, Chunks, Description, Episodes, Locations, Sequences, Steps, Transitions
 from .buffer import ReplayBuffer
 from .compose.hindsight import hindsight
 from .compose.mixture import Mixture
@@ -18,6 +18,7 @@ from .threads import set_threads
 __all__ = [
     "Batch",
     "Chunks",
+    "Description",
     "Episodes",
     "Field",
     "History",

@@ -391,3 +391,36 @@ class Episodes(Arrays[Any]):
 
     def __len__(self) -> int:
         return len(self.id)
+
+
+@pytree
+@dataclasses.dataclass(slots=True, eq=False)
+class Description(Arrays[Any]):
+    """The statistics of each element of a field, as `ReplayBuffer.describe` gives them.
+
+    But for `count`, each is a float64 array of the field's shape, or a dict or tuple of them.
+
+    Attributes
+    ----------
+    count : int
+        How many rows were read.
+    mean, std, min, max
+        NumPy's, of all those rows.
+    q01, q99
+        NumPy's quantiles, of at most 100,000 rows drawn evenly, and of at most 256 MiB.
+    """
+
+    count: int
+    """How many rows were read."""
+    mean: NDArray[np.float64] | Any
+    """Each element's mean."""
+    std: NDArray[np.float64] | Any
+    """Each element's standard deviation."""
+    min: NDArray[np.float64] | Any
+    """Each element's smallest value."""
+    max: NDArray[np.float64] | Any
+    """Each element's largest value."""
+    q01: NDArray[np.float64] | Any
+    """The value that 1% of the rows lie below."""
+    q99: NDArray[np.float64] | Any
+    """The value that 99% of the rows lie below."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from . import checkpoint
 from ._buffer import backing, exporting, importing, travel
 from ._buffer.fitting import warn_if_larger_than_ram
-from ._core.api import reading, updating
+from ._core.api import adding, episodes, reading, updating
 from ._core.api.faces import BufferCore
 from ._core.export import contents, restore
 from ._core.store.engine import Engine
@@ -24,10 +24,11 @@ from ._files.identify import open_file
 from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
 from ._util.pickling import set_attributes
-from .batches import BatchSize, Steps, Transitions
+from .batches import BatchSize, Episodes, Steps, Transitions
 from .blocks import Export, Mark
 from .compose import epochs
 from .compose.replay import Derived
+from .compose.summaries import in_bytes
 from .fields import Field, History
 from .limit import RateLimit
 from .protocol import BasicReplay, Hooks, Ids
@@ -212,27 +213,6 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
         counters = self._engine.counters()
         return np.arange(counters["tail"], counters["head"], dtype=np.int64)
 
-    def _are_live(self, ids: Ids) -> NDArray[np.bool_]:
-        return ids >= self._engine.counters()["tail"]
-
-    def epoch(
-        self, batch_size: int, *, shuffle: bool = True, n_step: int = 1, gamma: float = 0.99
-    ) -> Iterator[Transitions]:
-        """Iterate over batches that hold, once each, the rows that are live as this is called.
-
-        Rows that are evicted before their turn are skipped, and the last batch may be short.
-        Priorities and a rate limit play no part. Without `shuffle`, the oldest rows come first.
-        """
-        return epochs.begin(
-            self,
-            batch_size,
-            shuffle,
-            n_step,
-            gamma,
-            self._are_live,
-            lambda: np.random.default_rng(self._engine.draw_seed()),
-        )
-
     def stats(self) -> dict[str, Any]:
         """Counts of what it holds and has done, ready for `json.dumps`."""
         counters = self._engine.counters()
@@ -256,7 +236,7 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
 
         The new rewards take effect together at the end, so nothing changes if `fn` fails.
         """
-        epochs.relabel(self, fn, self._are_live)
+        epochs.relabel(self, fn)
 
     @overload
     def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
@@ -366,6 +346,48 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
     def _sample_goals(self, batch_size: BatchSize, **options: Any) -> Any:
         has_own_rule = type(self).sample is BasicReplay.sample  # type: ignore[comparison-overlap]
         return None if has_own_rule else reading.sample_goals(self._engine, batch_size, **options)
+
+    def _list_episodes(self) -> Episodes:
+        return episodes.list_episodes(self._engine)
+
+    def _draws_by_priority(self) -> bool:
+        return type(self).sample_ids is BufferCore.sample_ids
+
+    def _sample_among(self, *arguments: Any) -> Any:
+        if self._draws_by_priority():
+            return episodes.sample_among(self._engine, *arguments)
+        return None
+
+    def _are_live(self, ids: Ids) -> NDArray[np.bool_]:
+        return ids >= self._engine.counters()["tail"]
+
+    def _generator(self) -> np.random.Generator:
+        return np.random.default_rng(self._engine.draw_seed())
+
+    def _has_learnt_rewards(self) -> bool:
+        return bool(self._engine.counters()["relabelled"])
+
+    def _takes_copies(self) -> bool:
+        return True
+
+    def _add_copies(
+        self, steps: Steps, priority: Any, previous: int, rehearses: bool = False
+    ) -> int:
+        return adding.add_copies(self._engine, steps, priority, previous, rehearses)
+
+    def _facts(self) -> dict[str, str] | None:
+        if self.closed:
+            return None
+        engine = self._engine
+        rows, slots = engine.usage()
+        place = "" if engine.file is None else f", in {engine.file.path or 'shared memory'}"
+        facts = {
+            "transitions": f"{rows:,} of {self.capacity:,}",
+            "episodes": f"{slots['episodes']:,}",
+            "memory": in_bytes(self.nbytes) + ", compressed" * engine.layout.compress + place,
+            "num_envs": f"{self.num_envs:,}",
+        }
+        return facts if self.limit is None else facts | {"limit": repr(self.limit)}
 
     def _wait_to_draw(self, deadline: float) -> float | None:
         return self._engine.wait_to_draw(deadline)

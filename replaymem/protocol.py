@@ -216,7 +216,54 @@ class Hooks:
         """
 
     def _list_episodes(self) -> Episodes | None:
-        """What `episodes` gives, if it has a faster way to find that. Otherwise None."""
+        """What `episodes` gives, in any order, if it has a faster way to find that."""
+
+    def _draws_by_priority(self) -> bool:
+        """Whether `sample_ids` is known to follow the priorities, and no rule of its own."""
+        return False
+
+    def _sample_among(
+        self,
+        shape: tuple[int, ...],
+        listed: Ids,
+        excludes: bool,
+        weights: NDArray[np.float64] | None,
+        after: int,
+        beta: float,
+    ) -> tuple[Ids, NDArray[np.float32]] | None:
+        """A view's `sample_ids`, if it has a fast way to draw that and finds the rows."""
+
+    def _are_live(self, ids: Ids) -> NDArray[np.bool_] | None:
+        """Which rows are not evicted, if it can tell without listing them all."""
+
+    def _generator(self) -> np.random.Generator | None:
+        """One that follows from its random stream."""
+
+    def _made_of(self) -> tuple[Any, ...]:
+        """The buffers whose rows it gives, if it has none of its own."""
+        return ()
+
+    def _has_learnt_rewards(self) -> bool:
+        """Whether it knows that rewards have been overwritten."""
+        return False
+
+    def _takes_copies(self) -> bool:
+        """Whether it has `_add_copies`."""
+        return False
+
+    def _add_copies(
+        self, steps: Steps, priority: Any, previous: int, rehearses: bool = False
+    ) -> int:
+        """Add steps that belong to no environment, and return the id of the last.
+
+        Those that are `first` start episodes. `previous` is what the copy's last call returned, or
+        -1. A rehearsal refuses what the real call would, and changes nothing.
+        """
+        raise NotImplementedError
+
+    def _facts(self) -> dict[str, str] | None:
+        """Lines for its summary, which take no time and no network to find. None once closed."""
+        return {}
 
     def _device(self) -> Any:
         """Where its tensors lie, or None if it takes and gives NumPy arrays."""
@@ -269,6 +316,21 @@ def check_replay(name: str, buffer: object, *besides: str) -> None:
 def pause(buffer: object) -> contextlib.AbstractContextManager[None]:
     """Holds its writers back, if it can."""
     return getattr(buffer, "paused", contextlib.nullcontext)()
+
+
+def parts_of(buffer: object) -> list[Any]:
+    """The buffers that hold the rows of a mixture or a view, or else the buffer itself."""
+    return [part for each in hooks(buffer)._made_of() for part in parts_of(each)] or [buffer]
+
+
+def are_live(buffer: BasicReplay, ids: Ids) -> NDArray[np.bool_]:
+    """Either answer may come for an id that was never issued."""
+    live = hooks(buffer)._are_live(ids)
+    return np.isin(ids, buffer.ids()) if live is None else live
+
+
+def generator_of(buffer: object) -> np.random.Generator:
+    return hooks(buffer)._generator() or np.random.default_rng()
 
 
 def importance_weights(masses: NDArray[np.float64], beta: float) -> NDArray[np.float32]:

@@ -64,6 +64,14 @@ def mixed(*buffers):
     return Subject(Mixture(buffers), lanes, is_mixed=True)
 
 
+def viewed(subject):
+    """Without an older episode of each environment, which walks through resets would reach."""
+    for lane in subject.lanes:
+        state = {"at": -9, "goal": -9}
+        lane.writer.add(state, -9, 0, state, True, False, lane.env, {"cost": 0, "note": 0})
+    return subject._replace(replay=subject.replay.view(without=subject.replay.episodes().id))
+
+
 SUBJECTS = {  # and ShardedBuffer, in ray_cases.py
     "private": lambda: alone(compiled()),
     "uniform": lambda: alone(compiled(alpha=None)),
@@ -71,6 +79,9 @@ SUBJECTS = {  # and ShardedBuffer, in ray_cases.py
     "plain": lambda: alone(plain()),
     "mixture": lambda: mixed(compiled(), compiled()),
     "mixture with a plain one": lambda: mixed(compiled(), plain()),
+    "view": lambda: viewed(alone(compiled())),
+    "view of a plain one": lambda: viewed(alone(plain())),
+    "view of a mixture": lambda: viewed(mixed(compiled(), compiled(alpha=None))),
 }
 
 
@@ -251,12 +262,3 @@ def test_a_windows_history_is_part_of_its_clip_and_a_reset_is_not():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             steps[0]
-
-
-@pytest.mark.parametrize("build", [compiled, plain])
-def test_every_buffer_lists_its_episodes(build):
-    for buffer in [one := filled(filled(build())), Mixture([one])]:
-        table = buffer.episodes()
-        assert (table.id.tolist(), table.length.tolist()) == ([0, 6], [1, 6])
-        assert table.returns == pytest.approx([5 / 3, 5])
-        assert buffer.episode(6).ids.tolist() == list(range(6, 12))

@@ -56,3 +56,16 @@ class Walk(_Timed):
 
     def setup(self, offset: int) -> None:
         self.call = episodes.walks(episodes.uneven_buffer(), offset)
+
+
+class ListEpisodes(_Timed):
+    def setup(self) -> None:
+        self.call = episodes.many_episodes().episodes
+
+
+class SampleFromAView(_Timed):
+    params = (episodes.VIEWS,)
+    param_names = ("of",)
+
+    def setup(self, which: str) -> None:
+        self.call = episodes.viewed(episodes.many_episodes(), which)

@@ -40,6 +40,18 @@ def chunks_and_finals() -> Iterator[Row]:
     yield from race(title, episodes.windows_with_finals(buffer), rivals)
 
 
+def views() -> Iterator[Row]:
+    for envs, alpha in [(1, None), (64, None), (1, 0.6)]:
+        buffer = episodes.many_episodes(alpha, envs)
+        of = f", of {envs} environments" * (envs > 1) + ", by priority" * (alpha is not None)
+        if alpha is None:
+            rivals: dict[str, Call] = {"`locate(ids())`": lambda b=buffer: b.locate(b.ids())}
+            yield from race(f"`episodes`: 5,000 in 1M rows{of}", buffer.episodes, rivals)
+        for which in episodes.VIEWS:
+            ours, own = episodes.viewed(buffer, which), partial(buffer.sample, 256)
+            yield from race(f"Sample 256 from a view of {which}{of}", ours, {"the buffer": own})
+
+
 def _slice_sampler(with_next: bool) -> Call:
     """A row of storage for each environment, and no end flag, so that slices cross episodes."""
     import torch

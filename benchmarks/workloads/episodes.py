@@ -155,3 +155,29 @@ def chunks_by_hand(buffer: ReplayBuffer) -> Call:
 
 def windows_with_finals(buffer: ReplayBuffer) -> Call:
     return partial(buffer.sample_windows, *PIXEL_WINDOWS, across=True, finals=True)
+
+
+def many_episodes(alpha: float | None = None, num_envs: int = 1) -> ReplayBuffer:
+    """1M rows in about 5,000 episodes, full and past the wrap."""
+    if num_envs == 1:
+        return _of_episodes(1_000_000, [200] * 10, alpha)
+    buffer = ReplayBuffer(1_000_000, STATE, ACTION, num_envs=num_envs, alpha=alpha, seed=0)
+    obs = np.random.default_rng(0).random((num_envs, 17), np.float32)
+    for time in range(1_100_000 // num_envs):
+        ends = (time + np.arange(num_envs)) % 200 == 0
+        buffer.add_vector(obs, obs[:, :6], obs[:, 0], obs, ends, ends & False)
+    return buffer
+
+
+VIEWS = ["1% of the episodes", "all episodes but one", "all episodes, weighted"]
+
+
+def viewed(buffer: ReplayBuffer, which: str) -> Call:
+    """256 transitions from one of `VIEWS`."""
+    ids = buffer.episodes().id
+    options = [
+        {"episodes": ids[::100]},
+        {"without": [ids[len(ids) // 2]]},
+        {"episodes": ids, "weights": 1 + np.arange(len(ids)) % 3},
+    ]
+    return partial(buffer.view(**options[VIEWS.index(which)]).sample, 256)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,15 +13,33 @@ from .._util.tensors import to_host
 from ..batches import Episodes, Steps
 from ..protocol import BasicReplay, Ids, hooks, pause
 
+_Result = TypeVar("_Result")
+
 _ROWS_AT_ONCE = 1 << 16
+_MOST_TRIES = 30
+
+
+def is_about_ids(error: ValueError) -> bool:
+    return str(error).startswith("ids holds")
+
+
+def undisturbed(buffer: BasicReplay, read: Callable[[], _Result]) -> _Result:
+    """Run reads that must agree, in a pause. Without one, they start anew if a row goes."""
+    for _ in range(_MOST_TRIES):
+        try:
+            with pause(buffer):
+                return read()
+        except ValueError as error:
+            if not is_about_ids(error):
+                raise
+    return read()
 
 
 def list_episodes(buffer: BasicReplay) -> Episodes:
     found = hooks(buffer)._list_episodes()
     if found is None:
-        with pause(buffer):
-            found = _from_every_row(buffer)
-    order = np.argsort(found.id)
+        found = undisturbed(buffer, lambda: _from_every_row(buffer))
+    order = np.argsort(found.id, kind="stable")
     return found.map(lambda column: column[order])
 
 
@@ -33,7 +53,8 @@ def _from_every_row(buffer: BasicReplay) -> Episodes:
         rewards[part] = to_host(buffer.take(ids[part], ["reward"]).reward)
     oldest = ids[starts][np.argsort(owners[starts])]
     where = buffer.locate(oldest).map(to_host)
-    ends = buffer.take(buffer.walk(oldest, where.after)[0], ["terminated", "truncated"])
+    newest, _ = buffer.walk(oldest, where.after, across=True)
+    ends = buffer.take(newest, ["terminated", "truncated"])
     returns: Any = np.bincount(np.searchsorted(where.episode, owners), rewards, len(oldest))
     return Episodes(
         id=where.episode,
@@ -49,28 +70,25 @@ def _from_every_row(buffer: BasicReplay) -> Episodes:
 
 
 def read_episode(buffer: BasicReplay, id: Any) -> Steps:
-    wanted = to_count("id", id, -(2**63), 2**63 - 1)
-    with pause(buffer):
-        oldest = _oldest_row(buffer, wanted)
+    wanted = np.array([to_count("id", id, -(2**63), 2**63 - 1)], np.int64)
+
+    def read() -> Steps:
+        oldest = find_oldest_rows(buffer, wanted)
         length = int(buffer.locate(oldest).after[0]) + 1
-        return buffer.take(buffer.walk(oldest, np.arange(length))[0])
+        return buffer.take(buffer.walk(oldest, np.arange(length), across=True)[0])
+
+    return undisturbed(buffer, read)
 
 
-def _oldest_row(buffer: BasicReplay, id: int) -> Ids:
-    """While an episode is whole, that row has its id, so nothing need be listed."""
-    try:
-        if int(buffer.locate([id]).episode[0]) == id:
-            return np.array([id])
-    except ValueError:
-        pass
+def find_oldest_rows(buffer: BasicReplay, ids: Ids) -> Ids:
+    """Of episodes. While they are whole, those rows have their ids, so nothing need be listed."""
+    with contextlib.suppress(ValueError):
+        if (ids >= 0).all() and np.array_equal(to_host(buffer.locate(ids).episode), ids):
+            return ids
     table = list_episodes(buffer)
-    if id not in table.id:
-        raise unknown_episode(id)
-    oldest: Ids = table.oldest[table.id == id]
-    return oldest
-
-
-def unknown_episode(id: int) -> ValueError:
-    return ValueError(
-        f"there is no episode {id}: it has been evicted, or that id is not one of episodes().id"
-    )
+    if len(unknown := ids[~np.isin(ids, table.id)]):
+        raise ValueError(
+            f"there is no episode {unknown[0]}: it has been evicted, or that id was never one of "
+            "episodes().id"
+        )
+    return table.oldest[table.id.searchsorted(ids)]

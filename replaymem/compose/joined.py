@@ -29,7 +29,7 @@ from .._util.coerce import (
 )
 from .._util.nested import map_arrays, match_fields
 from .._util.tensors import place
-from ..batches import BatchSize, Chunks, Locations, Sequences, Steps, Transitions
+from ..batches import BatchSize, Chunks, Episodes, Locations, Sequences, Steps, Transitions
 from ..fields import Field
 from ..protocol import BasicReplay, Hooks, Ids
 from . import chunks
@@ -282,6 +282,8 @@ def renumbered(reply: Any, stride: int, first: int) -> Any:
         return renumber(reply[0]), reply[1]
     if isinstance(reply, Locations):
         reply.episode = renumber(reply.episode)
+    elif isinstance(reply, Episodes):
+        reply.id, reply.oldest = reply.id * stride + first, reply.oldest * stride + first
     elif isinstance(reply, Arrays):
         reply.ids = renumber(reply.ids)  # type: ignore[attr-defined]
     return reply

@@ -18,9 +18,13 @@ from .._util.coerce import brief, to_finite, to_indexes, to_seed
 from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays
 from .._util.tensors import join, to_host
-from ..protocol import BasicReplay, Hooks, Ids, check_replay, hooks, pause
+from ..batches import Episodes
+from ..protocol import BasicReplay, Hooks, Ids, are_live, check_replay, hooks, pause
 from .chunks import take_at
+from .episodes import list_episodes
 from .joined import Calls, Joined, Need, draw, total_stats
+from .replay import Replay, View
+from .selection import Selection
 
 _FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 10 tie as written
 _NO_PAUSE = contextlib.nullcontext()
@@ -135,6 +139,40 @@ class Mixture(Joined):
         if named.min(initial=0) < 0:
             raise ValueError(f"ids holds {named.min()}, which was never issued")
         return named % self._count, named // self._count
+
+    def _narrowed(self, selection: Selection) -> Replay:
+        """A mixture of views keeps the shares, and has the same ids."""
+        views = []
+        for number, member in enumerate(self._buffers):
+            own = selection.of_member(number, self._count)
+            views.append(
+                member._narrowed(own) if isinstance(member, Mixture | View) else View(member, own)
+            )
+        return Mixture(views, self.shares)
+
+    def _list_episodes(self) -> Episodes:
+        tables = map(list_episodes, self._buffers)
+        return Episodes.concatenate([self._named(n, table) for n, table in enumerate(tables)])
+
+    def _are_live(self, ids: Ids) -> NDArray[np.bool_]:
+        rows, members = np.divmod(ids, self._count)
+        live = np.zeros(ids.shape, bool)
+        for number, member in enumerate(self._buffers):
+            live[members == number] = are_live(member, rows[members == number])
+        return live
+
+    def _generator(self) -> np.random.Generator | None:
+        return next(filter(None, (hooks(of)._generator() for of in self._buffers)), None)
+
+    def _made_of(self) -> tuple[Any, ...]:
+        return self._buffers
+
+    def _facts(self) -> dict[str, str] | None:
+        if any(hooks(member)._facts() is None for member in self._buffers):
+            return None
+        members = enumerate(zip(self.shares, self._buffers, strict=True))
+        total = sum(self.shares)
+        return {f"member {n}": f"{share / total:.1%} from {of!r}" for n, (share, of) in members}
 
     def _device(self) -> Any:
         return hooks(self._buffers[0])._device()

@@ -9,16 +9,20 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, BinaryIO, TypeVar
 
+import numpy as np
+
 from .. import checkpoint
 from .._files.identify import open_file
 from .._options import description, spec
 from .._os.atomic import replace_atomically
 from .._util.coerce import to_flag
 from .._util.nested import leaves, match_fields
+from .._util.tensors import to_host
 from ..blocks import Export, Mark
 from ..buffer import Fields, ReplayBuffer
 from ..compose.replay import Derived
-from ..protocol import Hooks
+from ..compose.summaries import in_bytes
+from ..protocol import Hooks, Ids
 from . import exporting, fitting, importing
 from .inputs import fields_like, to_bytes
 from .reads import REFUSED, STALE
@@ -275,6 +279,28 @@ class DeviceBuffer(Writes, Derived, Hooks):
 
     def _device(self) -> Any:
         return self._on
+
+    def _draws_by_priority(self) -> bool:
+        return type(self).sample_ids is Writes.sample_ids
+
+    def _are_live(self, ids: Ids) -> Any:
+        with self.paused():
+            return to_host(self._find(ids, check=False).live)
+
+    def _generator(self) -> np.random.Generator:
+        with self.paused():
+            return np.random.default_rng(self._stream.integers(2).tolist())
+
+    def _has_learnt_rewards(self) -> bool:
+        return self._is_relabelled
+
+    def _facts(self) -> dict[str, str]:
+        size = f"{len(self):,} of " if self._can_wait() else "up to "
+        return {
+            "transitions": f"{size}{self.capacity:,}",
+            "memory": f"{in_bytes(self.nbytes)}, on {self._on}",
+            "num_envs": f"{self.num_envs:,}",
+        }
 
     def _export(
         self,

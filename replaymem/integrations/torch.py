@@ -17,9 +17,8 @@ from .._util.pytrees import load_torch
 from .._util.tensors import to_host
 from ..batches import BatchSize, Chunks
 from ..compose import chunks
-from ..compose.mixture import Mixture
 from ..limit import RateLimit
-from ..protocol import BasicReplay, Ids, check_replay, hooks, pause
+from ..protocol import BasicReplay, Ids, check_replay, hooks, parts_of, pause
 from ._preference_loss import preference_loss
 from ._prefetch import prefetch, this_threads
 
@@ -53,7 +52,7 @@ class _Watching:
         _datasets.add(weakref.ref(self, _datasets.discard))
 
     def _note_copy(self) -> None:
-        tallies = [hooks(part)._count_writes(_new_tally) for part in _parts(self.buffer)]
+        tallies = [hooks(part)._count_writes(_new_tally) for part in parts_of(self.buffer)]
         self._tallies = tuple((each.base, int(each[0])) for each in tallies if each is not None)
 
     def _unless_stale(self, batch: Any) -> Any:
@@ -93,7 +92,7 @@ class ReplayDataset(_Watching, IterableDataset):
             return prefetch(self.buffer, self.batch_size, count=count, **self._options)
         if hooks(self.buffer)._device() is not None:
             raise ValueError("a worker cannot follow a buffer on a device; use num_workers=0")
-        if any(map(_has_private_limit, _parts(self.buffer))):
+        if any(map(_has_private_limit, parts_of(self.buffer))):
             raise ValueError(
                 "a worker's copy of a buffer can never keep to its rate limit; build the buffer "
                 "with shared=True, or use num_workers=0"
@@ -196,13 +195,6 @@ def _collate(items: Sequence[Any], **_: Any) -> Any:
     if isinstance(items, _Items):
         return items.batch
     return Chunks.concatenate(item.map(operator.itemgetter(None)) for item in items)
-
-
-def _parts(buffer: Any) -> list[Any]:
-    """The buffers that a mixture is made of, or else the buffer itself."""
-    if not isinstance(buffer, Mixture):
-        return [buffer]
-    return [part for member in buffer.buffers for part in _parts(member)]
 
 
 def _has_private_limit(buffer: Any) -> bool:

@@ -417,6 +417,42 @@ class BufferMachine(EpisodeRules):
         found = np.stack([rows, valid], axis=-1).tolist()
         assert found == [[[*self.model.walk(id, n, across)] for n in offsets] for id in ids]
 
+    def pick_episodes(self):
+        """The live steps of about half of them, by their ids."""
+        ids = sorted({step.episode for step in self.model.steps})
+        picked = [id for id in ids[:-1] if self.rng.random() < 0.5] + ids[-1:]
+        return {id: [step for step in self.model.steps if step.episode == id] for id in picked}
+
+    @only_if(lambda self: self.model.steps)
+    @rule(window=windows, excludes=st.booleans())
+    def sample_from_a_view(self, window, excludes):
+        picked = self.pick_episodes()
+        view = self.buffer.view(**{"without" if excludes else "episodes": list(picked)})
+        rows = [step for step in self.model.steps if (step.episode in picked) != excludes]
+        assert view.ids().tolist() == [step.id for step in rows]
+        table = self.buffer.episodes()
+        sums = [sum(step.reward for step in steps) for steps in picked.values()]
+        assert table.returns[np.isin(table.id, list(picked))].tolist() == sums
+        if not (drawable := {step.id for step in rows if step.priority}):
+            with pytest.raises(ValueError, match="cannot sample"):
+                view.sample(9)
+            return
+        batch = view.sample(9, **window, beta=1)
+        assert set(batch.ids) <= drawable
+        self.check_transitions(batch, **window)
+        np.testing.assert_allclose(batch.weight, self.model.weights(batch.ids, self.alpha, 1), 1e-5)
+
+    @only_if(lambda self: self.model.steps)
+    @rule()
+    def extend_from_a_view_of_itself(self):
+        picked = self.pick_episodes()
+        self.buffer.extend_from(self.buffer.view(list(picked)))
+        for steps in picked.values():
+            for s in steps:
+                step = s.obs, s.action, s.reward, s.next_obs, s.terminated, s.truncated
+                self.model.add(*step, "episode", s.extras, s.priority, goes_on=True)
+            self.model.end_episode("episode")
+
     @rule()
     def a_pause_refuses_its_own_writes(self):
         with self.buffer.paused(), pytest.raises(RuntimeError, match="has paused it"):

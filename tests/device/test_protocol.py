@@ -7,7 +7,9 @@ from replaymem import Field, Mixture, ReplayBuffer, hindsight
 from replaymem._util.nested import map_arrays
 from replaymem.integrations import prefetch
 
+from ..buffer.test_views import busy
 from ..support import protocol_machine
+from ..support.helpers import assert_frequencies
 from ..support.protocol_machine import ALPHA, CAPACITY, FIELDS, OPTIONS, Lane, Subject
 
 
@@ -31,6 +33,9 @@ class AsArrays:
 
     def __len__(self):
         return len(self.inner)
+
+    def view(self, **options):
+        return AsArrays(self.inner.view(**options))
 
     def priorities(self, ids):
         return to_numpy(self.inner.priorities(ids)).astype(float)
@@ -99,3 +104,23 @@ def test_what_needs_a_host_buffer_says_so(extra, kind, device):
         Mixture([buffer, ReplayBuffer(8, **buffer.fields)])
     with pytest.raises(ValueError, match="already; draw from it"):
         extra("replaymem.integrations.torch").DeviceSampler(buffer, device)
+
+
+def test_views_give_tensors_and_copies_go_through_the_host(extra, kind, device):
+    host = busy(alpha=0.5)
+    buffer, torch = kind.from_buffer(host, device), extra("torch")
+    table = buffer.episodes()
+    assert sorted(table.length) == sorted(host.episodes().length)
+    view = buffer.view(table.id, weights=np.arange(len(table)) % 3)
+    ids = to_numpy(buffer.ids())
+    weights = table.id.searchsorted(to_numpy(buffer.locate(ids).episode)) % 3
+    chances = weights * to_numpy(buffer.priorities(ids)) ** 0.5
+    for batches in [1, 400]:  # by listing, and by rejection
+        drawn = torch.cat([view.sample(20_000 // batches).ids for _ in range(batches)])
+        assert drawn.device == view.ids().device == buffer.device
+        assert_frequencies(to_numpy(drawn), dict(zip(ids.tolist(), chances, strict=True)))
+    goals = Mixture([view, buffer.holdout(0.5)[1]]).sample_windows((2, 4), 3, across=True)
+    assert torch.is_tensor(goals.mask)
+    assert f"400 of {buffer.capacity}" in str(buffer)
+    with pytest.raises(TypeError, match="from_buffer"):
+        buffer.extend_from(host)

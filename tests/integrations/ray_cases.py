@@ -216,6 +216,22 @@ def test_a_checkpoint_resumes_the_stream_and_damage_is_refused(buffer, tmp_path)
         ShardedBuffer.load(tmp_path)
 
 
+def test_it_takes_copies_and_has_views_and_a_summary(buffer, monkeypatch):
+    monkeypatch.setattr("replaymem.compose.epochs._CHUNK_ROWS", 2)
+    rows = pairs(buffer)
+    assert buffer.extend_from(buffer) == 9
+    table = buffer.episodes()
+    copies = buffer.view(table.id[table.env < 0], weights=[1, 2])
+    assert (sorted(table.length), sorted(pairs(copies))) == ([3, 3, 6, 6], rows)
+    assert set(table.id[table.env < 0] % 2) == {0, 1}
+    ids = copies.ids()
+    weights = 1 + (copies.locate(ids).episode > copies.episodes().id[0])
+    assert_frequencies(copies.sample(9999).ids, dict(zip(ids.tolist(), weights, strict=True)))
+    assert "up to 40, in 2 shards" in str(buffer)
+    buffer.close()
+    assert str(copies) == "<view of 2 episodes, weighted, of <ShardedBuffer: closed>>"
+
+
 def test_it_keeps_to_the_protocol():
     options = {"num_envs": 3, "alpha": ALPHA, **OPTIONS}
     with ShardedBuffer(2 * CAPACITY, *FIELDS, **options) as sharded:

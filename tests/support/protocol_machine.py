@@ -1,7 +1,9 @@
 """One state machine for every `Replay`. But for adding, it calls only what the protocol has."""
 
+import copy
 import dataclasses
-from operator import itemgetter
+import itertools
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from replaymem import Field, hindsight
+from replaymem import Field, ReplayBuffer, hindsight
 
 from .helpers import assert_identical
 from .machines import only_if
@@ -83,14 +85,17 @@ class ProtocolMachine(RuleBasedStateMachine):
         super().__init__()
         self.replay, self.lanes, self.is_mixed, self.on_device = subject
         self.issued, self.live, self.largest = [], [], {}
+        self.views, self.hidden = [], []  # the second has the live rows that a view leaves out
         self.replay.seed(0)
 
     def group(self, lane):
         return lane.ring if self.is_mixed else 0
 
     def line(self, row, across=False):
-        same = (other for other in self.live if other.lane is row.lane)
-        return [other for other in same if across or other.episode == row.episode]
+        same = (other for other in self.live + self.hidden if other.lane is row.lane)
+        runs = itertools.groupby(sorted(same, key=attrgetter("action")), self.hidden.__contains__)
+        run = next(rows for rows in (list(rows) for _, rows in runs) if row in rows)
+        return [other for other in run if across or other.episode == row.episode]
 
     def reach(self, row, offset, across=False):
         line = self.line(row, across)
@@ -419,6 +424,80 @@ class ProtocolMachine(RuleBasedStateMachine):
         for read in ["take", "get", "locate", "priorities"]:
             with pytest.raises(ValueError, match="ids holds"):
                 getattr(self.replay, read)(gone)
+
+    def lines(self):
+        """Those of the episodes, by their ids."""
+        return {row.episode: self.line(row) for row in sorted(self.live, key=attrgetter("episode"))}
+
+    @rule()
+    def list_episodes(self):
+        table, lines = self.replay.episodes(), self.lines()
+        expected = []
+        for id, line in lines.items():
+            flags, returns = (line[-1].terminated, line[-1].truncated), sum(r.reward for r in line)
+            start = id, line[0].lane.env, line[0].id, len(line), returns
+            expected.append((*start, *flags, not any(flags), line[0].step == 0))
+            self.check_steps(self.replay.episode(id), line)
+        assert list(zip(*table.as_dict().values(), strict=True)) == expected
+        for id in [row.id for row in self.issued if row.id not in lines][-3:]:
+            with pytest.raises(ValueError, match=f"there is no episode {id}"):
+                self.replay.episode(id)
+
+    @only_if(lambda self: self.live)
+    @rule(numbers=picks, kind=st.sampled_from(["episodes", "weighted", "without"]))
+    def make_a_view(self, numbers, kind):
+        ids = sorted({row.episode for row in self.picked([*numbers[1:], -1], self.live)[0]})
+        options = {"without": ids} if kind == "without" else {"episodes": ids}
+        options |= {"weights": np.arange(len(ids)) + 1} if kind == "weighted" else {}
+        self.views.append((self.replay.view(**options), ids, kind == "without"))
+
+    @only_if(lambda self: self.views)
+    @rule(number=st.integers(0, 99), numbers=picks, length=reaches, across=st.booleans())
+    def look_through_a_view(self, number, numbers, length, across):
+        """It may have been made long ago. It must keep the rules, over its own rows."""
+        inner, (view, ids, excludes) = copy.copy(self), self.views[number % len(self.views)]
+        inner.replay, inner.hidden = view, [r for r in self.live if (r.episode in ids) == excludes]
+        inner.live = [row for row in self.live if row not in inner.hidden]
+        inner.it_holds_the_live_rows()
+        assert bool(len(view)) == bool(view) == bool(inner.live)
+        inner.list_episodes()
+        inner.sample(4, length)
+        inner.sample_windows(5, length, 2, across, pad=number % 2 == 0)
+        inner.sample_windows_with_finals(5, length, 1, across, pad=number % 2 == 0)
+        inner.sample_ids_twice_from_one_seed(3, length - 1, across)
+        if inner.live:
+            inner.locate_and_walk(numbers, across)
+            inner.update_beside_the_id_of_a_final_step(number)
+        for row in inner.hidden[:1]:
+            ids = [*(row.id for row in inner.live), row.id]
+            for call in [view.take, view.get, lambda ids: view.update(ids, reward=ids)]:
+                with pytest.raises(ValueError, match="not in the view"):
+                    call(ids)
+
+    @rule(size=reaches, world=st.integers(1, 3))
+    def pass_over_an_epoch(self, size, world):
+        options = {"n_step": 2, "gamma": GAMMA, "seed": size, "world": world}
+        ranks = [list(self.replay.epoch(size, rank=rank, **options)) for rank in range(world)]
+        assert len(set(map(len, ranks))) == 1
+        batches = [batch.map(np.asarray) for batch in itertools.chain(*ranks)]
+        for batch in batches:
+            self.check_transitions(batch, self.named(batch.ids), 2)
+        assert {id for batch in batches for id in batch.ids} == {row.id for row in self.live}
+
+    @only_if(lambda self: self.live)
+    @rule()
+    def describe_and_copy(self):
+        states, found = column(self.live, "at", float), self.replay.describe(("obs", "at"))
+        assert [found.count, found.mean, found.max, found.q01] == pytest.approx(
+            [len(states), states.mean(), states.max(), np.quantile(states, 0.01)]
+        )
+        target, lines = ReplayBuffer(99, *FIELDS, alpha=ALPHA, **OPTIONS), self.lines().values()
+        rows = list(itertools.chain(*lines))
+        assert target.extend_from(getattr(self.replay, "inner", self.replay)) == len(rows)
+        assert target.episodes().length.tolist() == list(map(len, lines))
+        self.check_ends(copied := target.take(target.ids()), rows)
+        assert_identical(copied.extras["cost"], column(rows, "cost", np.float32))
+        assert_identical(target.priorities(target.ids()), column(rows, "priority", float))
 
 
 def check_protocol(build, examples=15):

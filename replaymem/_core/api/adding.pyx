@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 from libc.float cimport FLT_MAX
-from libc.math cimport fabs
+from libc.math cimport INFINITY, fabs
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from ..store.append cimport (
@@ -12,12 +12,22 @@ from ..store.append cimport (
     clear_ring,
     has_room_for_a_step,
 )
+from ..store.copies cimport append_copy
 from ..store.engine cimport Engine
 from ..store.journal cimport hindrance, is_saving, wait_for_save
 from ..store.limit cimport ADDS, DRAWS, wake
 from ..store.lockstep cimport append_run
 from ..store.region cimport is_metered
-from ..store.ring cimport NO_MEMORY, REFUSED, TERMINATED, TRUNCATED, NewSteps, Operation, Ring
+from ..store.ring cimport (
+    NO_MEMORY,
+    NO_ROW,
+    REFUSED,
+    TERMINATED,
+    TRUNCATED,
+    NewSteps,
+    Operation,
+    Ring,
+)
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
 from ..store.tree cimport has_leaves
 from ..store.usual_step cimport append_usual_step, has_plain_states
@@ -61,6 +71,10 @@ cdef struct Addition:
     const uint8_t* joins  # for `make_room_for_run`, like the next
     Py_ssize_t episodes
     NewSteps steps
+
+cdef struct Copying:
+    Addition addition
+    int64_t previous  # the last row of the copy's earlier part, or NO_ROW
 
 cdef struct EnvRange:
     size_t start, stop
@@ -139,6 +153,29 @@ cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
         return REFUSED
     wake(ring, DRAWS)
     return 0
+
+
+cdef int64_t _add_copies(Ring* ring, void* request) noexcept nogil:
+    """Returns the last new id. To a rate limit, all the parts of a copy are one call."""
+    cdef const Addition* addition = <Addition*>request
+    cdef int64_t previous = (<Copying*>request).previous
+    cdef double slack = ring.limit.slack
+    cdef Py_ssize_t index
+    ring.limit.slack = slack if previous == NO_ROW else INFINITY
+    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    ring.limit.slack = slack
+    if wait:
+        return wait
+    if not make_room_for_run(ring, &addition.steps, addition.episodes, addition.joins):
+        return NO_MEMORY
+    for index in range(addition.steps.count):
+        if not has_room_for_a_step(ring):
+            return REFUSED
+        append_copy(ring, &addition.steps, index, previous if addition.joins[index] else NO_ROW,
+                    _flags(addition, index))
+        previous = ring.header.head - 1
+    wake(ring, DRAWS)
+    return previous
 
 
 cdef int64_t _end_episodes(Ring* ring, void* request) noexcept nogil:
@@ -316,6 +353,28 @@ cdef object add_episode(Engine engine, obs, action, reward, terminated, extras, 
     point_at(&addition.steps, engine, leaves, addition.steps.count + 1)
     chain_states(&engine.ring, &addition.steps)
     _write(engine, _add_episode, &addition, leaves)
+
+
+def add_copies(Engine engine not None, steps, priority, int64_t previous, bint rehearses):
+    """What `Hooks._add_copies` does."""
+    _check_writable(engine)
+    cdef Shape rows
+    cdef Copying copying
+    cdef Addition* addition = &copying.addition
+    addition.steps.count, addition.steps.priorities = len(steps.reward), NULL
+    set_length(&rows, addition.steps.count)
+    _outcomes = _accept_outcomes(addition, &rows, steps.reward, steps.terminated, steps.truncated)
+    if priority is not None:
+        _priorities = accept_priorities(engine, &addition.steps, priority, &rows)
+    leaves = accept_steps(engine, &addition.steps, &rows, steps.obs, steps.action, steps.next_obs,
+                          steps.extras)
+    cdef cnp.ndarray joins = ~GOES_ON_FLAG.accept(steps.first, &rows)
+    if rehearses:
+        return previous
+    find_joins(&engine.ring, &addition.steps, <uint8_t*>data(joins))
+    addition.joins, copying.previous = <const uint8_t*>data(joins), previous
+    addition.episodes = 1 + np.count_nonzero(~joins[1:])
+    return _write(engine, _add_copies, addition, leaves)
 
 
 cdef object end_episode(Engine engine, env):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import secrets
 import threading
@@ -14,11 +15,12 @@ from numpy.typing import NDArray
 from ..._os.forks import at_fork
 from ..._util.coerce import on_host, to_count, to_indexes, to_numbers, to_texts
 from ..._util.nested import map_arrays
+from ...batches import Steps
 from ...buffer import ReplayBuffer
 from ...compose.joined import Joined
 from ...fields import Text
 from .cluster import Cluster
-from .shard import Added
+from .shard import LIFE_SHIFT, Added
 
 
 class _Writer(threading.local):
@@ -42,7 +44,7 @@ class ShardedAdding(Joined):
 
     def _add(self, method: str, calls: Mapping[int, tuple[Any, Any]]) -> dict[int, Added]:
         """Each call has its positional arguments, and then its keywords."""
-        if method != "add_episode" and self._checker.num_envs < self._count:
+        if method not in ["add_episode", "_add_copies"] and self._checker.num_envs < self._count:
             raise ValueError(
                 f"each environment writes to one shard, so num_envs={self._checker.num_envs} would "
                 f"fill only part of {self._count} shards: use fewer shards, or add_episode"
@@ -150,6 +152,29 @@ class ShardedAdding(Joined):
         self._episodes += 1
         episode = obs, action, reward, terminated, extras
         self._add("add_episode", {self._episodes % self._count: (episode, {"priority": priority})})
+
+    def _takes_copies(self) -> bool:
+        return True
+
+    def _add_copies(
+        self, steps: Steps, priority: Any, previous: int, rehearses: bool = False
+    ) -> int:
+        """The episodes go to each shard in turn."""
+        if rehearses:
+            return self._checker._add_copies(steps, priority, previous, True)
+        for start, stop in itertools.pairwise(np.union1d([0, len(steps)], steps.first.nonzero())):
+            rows = operator.itemgetter(slice(start, stop))
+            row, shard = divmod(previous, self._count)
+            if steps.first[start]:
+                self._episodes += 1
+                row, shard = -1, self._episodes % self._count
+            options = {
+                "priority": None if priority is None else rows(priority),
+                "previous": row if row < 0 else row % (1 << LIFE_SHIFT),
+            }
+            added = self._add("_add_copies", {shard: ((steps.map(rows),), options)})
+            previous = added[shard].first_id + self._count * int(stop - start - 1)
+        return previous
 
     def end_episode(self, env: int | None = None) -> None:
         """As `ReplayBuffer.end_episode`."""

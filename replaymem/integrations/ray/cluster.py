@@ -71,6 +71,10 @@ class Cluster:
             self.stop()
             raise ValueError(f"a shard could not start: {error}") from error
 
+    @property
+    def is_stopped(self) -> bool:
+        return not self._actors
+
     def restore_from(self, folder: Path) -> None:
         files = checkpoints.read_manifest(folder)["files"]
         ray.get(self._notebook.write.remote(self.name, "checkpoint", (folder, files)))

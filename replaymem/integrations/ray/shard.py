@@ -81,7 +81,7 @@ class Shard:
         self._life: int = 0 if last is None else last["life"] + 1
         self._restarts: int = 0 if last is None else last["restarts"] + 1
         self._applied: dict[str, int] = {}  # each writer's last add
-        self._extended: dict[str, int] = {}  # the first id that its last `extend` gave
+        self._extended: dict[str, int] = {}  # the first id that its last `extend` or copy gave
         self._stale = 0
         self._ceiling = 0.0  # the largest priority that another shard has seen
         if checkpoint is not None:
@@ -138,6 +138,11 @@ class Shard:
             reply.env = np.where(reply.env < 0, -1, self._named(reply.env))
         return renumbered(reply, 1, self._first_id)
 
+    def episodes(self) -> Any:
+        table = self._buffer.episodes()
+        table.env = np.where(table.env < 0, -1, self._named(table.env))
+        return renumbered(table, 1, self._first_id)
+
     def change(self, method: str, ids: Ids, values: dict[str, Any]) -> Any:
         """An update or its rehearsal. The ids of an earlier life are as stale as evicted ones."""
         self._refuse(ids, (ids < 0) | (ids >= self.span()[1]), "was never issued")
@@ -150,7 +155,7 @@ class Shard:
     def add(self, writer: str, serial: int, method: str, arguments: Any, options: Any) -> Added:
         given = options["priority"] is not None
         if serial > self._applied.get(writer, 0):
-            if method == "extend":
+            if method in ["extend", "_add_copies"]:
                 self._extended[writer] = self._named(self.span()[1])
             priority = {} if given else {"priority": self.ceiling()}
             getattr(self._buffer, method)(*arguments, **options | priority)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..._util.batching import batch_sizes
 from ..._util.coerce import to_count, to_flag, to_real, to_seed
 from ..._util.errors import NothingToDrawError
 from ..._util.interrupts import holding
-from ...batches import BatchSize, Steps, Transitions, WithGoals
+from ...batches import BatchSize, Episodes, Steps, Transitions, WithGoals
 from ...buffer import Fields, ReplayBuffer
 from ...compose import epochs
 from ...compose.joined import Calls, Need, merge, total_stats
@@ -222,18 +222,34 @@ class ShardedBuffer(ShardedAdding):
         oldest = np.array([start for start, _ in self._cluster.call_all("span")])
         return np.asarray(ids // self.shards >= oldest[ids % self.shards])
 
-    def epoch(
-        self, batch_size: int, *, shuffle: bool = True, n_step: int = 1, gamma: float = 0.99
-    ) -> Iterator[Transitions]:
-        """As `ReplayBuffer.epoch`. Without `shuffle`, the rows come in the order of `ids`."""
-        return epochs.begin(
-            self, batch_size, shuffle, n_step, gamma, self._are_live, lambda: self._stream
+    def _list_episodes(self) -> Episodes:
+        tables = enumerate(self._cluster.call_all("episodes"))
+        return Episodes.concatenate([self._named(shard, table) for shard, table in tables])
+
+    def _draws_by_priority(self) -> bool:
+        return True
+
+    def _generator(self) -> np.random.Generator:
+        return self._stream
+
+    def _facts(self) -> dict[str, str] | None:
+        if self._cluster.is_stopped:
+            return None
+        size = f"up to {self.capacity:,}, in {self.shards:,} shards"
+        return {"transitions": size, "num_envs": f"{self.num_envs:,}"}
+
+    def __repr__(self) -> str:
+        """It asks no shard, so that it never waits."""
+        facts = self._facts()
+        size = (
+            "closed" if facts is None else f"{self.capacity:,} transitions in {self.shards} shards"
         )
+        return f"<{type(self).__name__}: {size}>"
 
     def relabel(self, fn: Callable[[Transitions], ArrayLike]) -> None:
         """As `ReplayBuffer.relabel`. The rows come here for `fn` to see."""
         restarts = self.stats()["restarts"]
-        epochs.relabel(self, fn, self._are_live)
+        epochs.relabel(self, fn)
         if self.stats()["restarts"] != restarts:  # its rows came back with their old rewards
             raise RuntimeError("a shard restarted during relabel; run it again")
 
