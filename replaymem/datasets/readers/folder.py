@@ -60,11 +60,13 @@ class Folder:
 
     def _instead(self, name: str) -> str:
         """A missing folder may be there under another name."""
-        parents = Path(name).parents
-        nearest = next((parent for parent in parents if self.names(str(parent))), None)
-        if nearest is None or nearest == parents[0]:
-            return ""
-        return f" ({self.root / nearest} holds {identify.listed(self.names(str(nearest)))})"
+        for missing in reversed(Path(name).parents):
+            if not self.has(str(missing)) and (others := self.names(str(missing.parent))):
+                return (
+                    f", as is the folder {missing.name!r} beside {identify.listed(others)} (if it "
+                    "is one of those, rename it)"
+                )
+        return ""
 
 
 @contextlib.contextmanager
