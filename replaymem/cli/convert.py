@@ -23,7 +23,7 @@ def register(commands: Any) -> None:
         "--frame-stack", type=int, default=argparse.SUPPRESS, help="frames an observation"
     )
     parser.add_argument("--compress", action="store_true", help="compress frames, without loss")
-    sources.add_flags(parser)
+    sources.add_flags(parser, "--episodes")
     parser.set_defaults(run=_run)
 
 

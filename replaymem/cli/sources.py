@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,10 @@ from ..buffer import ReplayBuffer
 from ..datasets.filling import Job
 from ..datasets.sources import MINARI_PREFIX, NOUNS, ONLY_FOR
 
+_FLAGS = {"infos": "no-infos", "episodes": "only-episodes", "store": "jpeg"}
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+
+def add_flags(parser: argparse.ArgumentParser, *episodes_flags: str) -> None:
     # A flag that is not given leaves no value, since None has a meaning for --time-limit.
     group = parser.add_argument_group("reading a dataset", argument_default=argparse.SUPPRESS)
     group.add_argument(
@@ -52,6 +56,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="whether robomimic's observations follow their actions (default: only LIBERO's)",
     )
+    group.add_argument(
+        "--only-episodes",
+        *episodes_flags,
+        dest="episodes",
+        type=numbers,
+        metavar="N,N-M",
+        help="read only these of the source's episodes, such as 0,5-9",
+    )
+    group.add_argument(
+        "--keys",
+        type=lambda text: text.split(","),
+        metavar="KEY,KEY",
+        help="read only these of the observation's keys, or of the extras",
+    )
+    group.add_argument("--resize", type=size, metavar="HxW", help="of images, such as 224x224")
     group.add_argument("--mask", help="which of robomimic's demonstrations, such as train")
     group.add_argument("--suffixes", help="which DQN Replay files, such as 0,1 (default: all)")
     group.add_argument("--no-infos", dest="infos", action="store_false", help="leave extras out")
@@ -62,6 +81,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def steps_or_none(text: str) -> int | None:
     return None if text.lower() == "none" else int(text)
+
+
+def numbers(text: str) -> Iterator[int]:
+    """Lazily, so that a range which is far too long is refused at its first missing episode."""
+    bounds = [part.split("-", 1) for part in text.split(",")]
+    return itertools.chain(*(range(int(ends[0]), int(ends[-1]) + 1) for ends in bounds))
+
+
+def size(text: str) -> tuple[int, int]:
+    height, width = text.lower().split("x")
+    return int(height), int(width)
 
 
 def located(source: str, options: argparse.Namespace) -> str:
@@ -110,7 +140,7 @@ def reading_options(options: argparse.Namespace, format: str) -> dict[str, Any]:
     given = {name: value for name, value in vars(options).items() if name in ONLY_FOR}
     for name in given:
         if format not in ONLY_FOR[name]:
-            flag = "no-infos" if name == "infos" else name.replace("_", "-")
+            flag = _FLAGS.get(name, name.replace("_", "-"))
             raise ValueError(f"--{flag} does not apply to {NOUNS[format]}")
     return given
 

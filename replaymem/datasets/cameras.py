@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -17,7 +18,7 @@ from .._os import limits
 from .._util.coerce import brief, to_count
 from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
-from .readers.columns import LazyArray, row_bytes
+from .readers.columns import row_bytes
 from .readers.images import Images
 from .table import Table
 
@@ -97,17 +98,11 @@ class Cameras(contextlib.AbstractContextManager["Cameras"]):
             return _resized(frame, axis, self.size) if axis and self.size else frame
 
         ahead = min(2 * self._cores + 8, _AHEAD_BYTES // row_bytes(array))
-        frames: Iterator[NDArray[Any]] = iter(())
-        position = -1
 
-        def read(start: int, stop: int) -> NDArray[Any]:
-            nonlocal frames, position
-            if start != position:
-                frames = self._in_parallel(frame_of, source.encoded(start, len(source)), ahead)
-            position = stop
-            return np.stack([next(frames) for _ in range(start, stop)])
+        def frames_from(row: int) -> Iterator[NDArray[Any]]:
+            return self._in_parallel(frame_of, source.encoded(row, len(source)), ahead)
 
-        return LazyArray(shape, array.dtype, read)
+        return _Stream(tuple(shape), array.dtype, frames_from)
 
     def _in_parallel(
         self, work: Callable[[Any], Any], items: Iterable[Any], ahead: int
@@ -119,6 +114,25 @@ class Cameras(contextlib.AbstractContextManager["Cameras"]):
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+
+
+@dataclasses.dataclass
+class _Stream:
+    """Frames that are sliced in order. It keeps the last slice's, which the next may overlap."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    frames_from: Callable[[int], Iterator[NDArray[Any]]]
+    first: int = -1
+    held: list[NDArray[Any]] = dataclasses.field(default_factory=list)
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        start, stop, _ = rows.indices(self.shape[0])
+        if not self.first <= start < self.first + len(self.held) + bool(self.held):
+            self._coming, self.first, self.held = self.frames_from(start), start, []
+        self.held, self.first = self.held[start - self.first :], start
+        self.held += itertools.islice(self._coming, max(stop - start - len(self.held), 0))
+        return np.stack(self.held[: stop - start])
 
 
 def _to_size(resize: Any) -> tuple[int, int]:

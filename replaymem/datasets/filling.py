@@ -179,7 +179,7 @@ class _Load:
         if self.cameras.size and not has_images(self.first):
             raise ValueError(f"resize applies to images of uint8, and {job.name} has none")
         if left_out := self.survey.finish():
-            job.warn(f"{job.name}: {why_left_out(left_out)}")
+            job.warn(f"{job.name}: {why_left_out(left_out, self.first)}")
         _check_room(job, self.survey, self.first, self.options)
         obs = _stored(self.survey, self.first, self.options)
         return _build(job, self.survey, sum(self.counts), obs, self.options)

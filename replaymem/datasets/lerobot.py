@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._files.identify import listed
+from .._util.coerce import to_flag
 from ..buffer import ReplayBuffer
 from .choosing import chosen_episodes, chosen_keys, to_keys
 from .filling import Job, fill
@@ -22,7 +26,7 @@ from .readers.parquet import ParquetFile
 from .readers.video import Video, container_of, to_rgb
 from .table import Table, flags_from, part_of
 
-_OTHER_EPISODES = "choose the episodes that you have with episodes= (or --episodes)"
+_OTHER_EPISODES = "choose other episodes with episodes= (or --only-episodes)"
 
 
 def read_lerobot(
@@ -37,7 +41,9 @@ def read_lerobot(
             f"{len(chosen):,}, which are loaded; if some are missing, download meta again"
         )
     wanted = None if keys is None else to_keys(keys)
-    with contextlib.closing(_Dataset(meta, job, wanted, bool(options.get("infos", True)))) as data:
+    with contextlib.closing(
+        _Dataset(meta, job, wanted, to_flag("infos", options.get("infos", True)))
+    ) as data:
         rows = sum(episode.length for episode in chosen)
         tables = functools.partial(map, data.table, [each for each in chosen if each.length])
         return fill(job, tables, expected_rows=rows, **options)
@@ -216,10 +222,12 @@ class _Dataset:
                 raise ValueError(
                     f"the timestamps of {name} do not rise from 0, so it has no frames"
                 )
-            if clip.start + times[-1] + slack > clip.stop:  # or it would get the next episode's
+            starts = self._starts[clip.file]
+            following = starts[bisect.bisect(starts, clip.start)]
+            if clip.start + times[-1] + slack > following:
                 raise ValueError(
-                    f"it has a row at {times[-1]:.3f} s, and its part of {path} lasts only "
-                    f"{clip.stop - clip.start:.3f} s; {advice}, or choose other episodes="
+                    f"it has a row at {times[-1]:.3f} s, and in {path} the next episode begins "
+                    f"{following - clip.start:.3f} s after it; {advice}, or {_OTHER_EPISODES}"
                 )
             video = self._opened_video(key, path)
             if video.shape != shape:
@@ -228,6 +236,15 @@ class _Dataset:
 
         shape = (self._videos.get(key) or self._opened_video(key, path)).shape
         return Images((episode.length, *shape), frames, to_rgb)
+
+    @functools.cached_property
+    def _starts(self) -> dict[str, list[float]]:
+        """When each video's episodes begin. Writers differ in what they give as an end."""
+        starts: dict[str, list[float]] = collections.defaultdict(lambda: [math.inf])
+        for episode in self._meta.episodes.values():
+            for clip in episode.videos.values():
+                starts[clip.file].append(clip.start)
+        return {file: sorted(times) for file, times in starts.items()}
 
     def _opened_video(self, key: str, path: Path) -> Video:
         if key in self._videos and self._videos[key].path != path:

@@ -10,7 +10,7 @@ import numpy as np
 from .._files.identify import listed
 from .._util.nested import leaves, map_arrays
 from ..fields import Field, Text
-from .readers.columns import Texts, can_be_kept, in_natural_order
+from .readers.columns import Texts, can_be_kept, holds_text, in_natural_order
 from .table import Table, row_shapes
 
 _MAX_ROWS = 1_000_000_000
@@ -74,11 +74,12 @@ def _within_the_limits(paths: Iterable[str], other_fields: int) -> set[str]:
     return set(shallow[: max(_MAX_FIELDS - other_fields, 0)])
 
 
-def why_left_out(paths: Collection[str]) -> str:
+def why_left_out(paths: Collection[str], first: Table) -> str:
+    texts = [path for path, array in first.extras.items() if path in paths and holds_text(array)]
     return (
-        f"left out {listed(in_natural_order(paths))}, since a buffer keeps only numbers of one "
-        f"shape for every step, in up to {_MAX_FIELDS} fields, and no long double. Text is kept "
-        "if keys= (or --keys) names it"
+        f"left out {listed(in_natural_order(paths))}, since a load keeps only numbers of one "
+        f"shape for every step, in up to {_MAX_FIELDS} fields, and no long double"
+        + (f"; to keep the text of {listed(texts)}, name it in keys= (or --keys)" if texts else "")
     )
 
 

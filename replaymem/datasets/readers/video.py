@@ -23,7 +23,7 @@ _FIRST_BOXES = {b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip"}
 _MOST_BOXES = 64  # that are checked: a file in fragments has thousands
 _MOST_THREADS = 16  # of one decoder, each of which holds frames
 _CODECS = "libdav1d,libaom-av1,av1,h264,hevc,mpeg4,vp8,vp9,mjpeg,ffv1,png"
-_local = threading.local()
+_converters = threading.local()
 
 
 def container_of(path: Path) -> str:
@@ -127,9 +127,19 @@ class Video:
 
 
 def to_rgb(frame: Any) -> NDArray[np.uint8]:
+    """By FFmpeg's filter, which heeds the frame's colour space in every release of PyAV."""
     import av
 
-    if not hasattr(_local, "converter"):  # making one costs half as much as using it
-        _local.converter = av.video.reformatter.VideoReformatter()
+    form = (
+        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1:"
+        f"colorspace={int(frame.colorspace)}:range={int(frame.color_range)}"
+    )
     with damaged("a video", av.FFmpegError):
-        return np.asarray(_local.converter.reformat(frame, format="rgb24").to_ndarray())
+        if (graph := vars(_converters).get(form)) is None:
+            graph = av.filter.Graph()
+            filters = {"buffer": form, "scale": "flags=bilinear:threads=1", "format": "rgb24"}
+            nodes = [graph.add(name, options) for name, options in filters.items()]
+            graph.link_nodes(*nodes, graph.add("buffersink")).configure()
+            vars(_converters)[form] = graph
+        graph.vpush(frame)
+        return np.asarray(graph.vpull().to_ndarray())
