@@ -18,7 +18,7 @@ from ._util.batching import batch_sizes, in_shape
 from ._util.errors import NothingToDrawError
 from ._util.nested import map_arrays, paths_of
 from ._util.picking import NAMES, pick
-from ._util.tensors import place, to_host
+from ._util.tensors import padding_of, place, to_host
 from .batches import Locations, Steps
 
 NO_ROW = -1
@@ -164,7 +164,7 @@ def _read(buffer: Any, layout: _Layout, paths: list[tuple[Any, ...]], device: An
             array[at] = values
 
     def blank(array: Any) -> None:
-        put(array, is_final, "" if getattr(array, "dtype", None) == np.dtype(object) else 0)
+        put(array, is_final, padding_of(array))
 
     own = [path for path in paths if path[0] not in _ARRIVING]
     steps: Steps = buffer.take(layout.rows, own, mask=place(layout.mask, device))

@@ -105,10 +105,10 @@ class Footage:
             named = description.leaves(root, described[root])
             for (name, leaf), path in zip(named, paths_of(buffer.fields[root]), strict=True):
                 parts.append(Part(name, (root, *path), leaf))
-        cameras = [part for part in parts if part.is_camera and math.prod(part.shape)]
+        cameras = [part for part in parts if part.is_camera and 0 not in part.shape]
         if for_video and not cameras:
             raise ValueError("no observation is an image, so there is nothing to film")
-        others = [part for part in parts if not part.is_camera and math.prod(part.shape)]
+        others = [part for part in parts if not part.is_camera and 0 not in part.shape]
         self.plotted = [part for part in others if math.prod(part.shape) <= _MOST_NUMBERS]
         self.left_out = [part.name for part in others if part not in self.plotted]
         read = cameras if for_video else self.plotted

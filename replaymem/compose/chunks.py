@@ -99,7 +99,8 @@ def _read(buffer: BasicReplay, ids: Any, weight: Any, reads: list[_Read]) -> Chu
             masks[key] = valid | False if number else valid  # an array of its own
         for name in names:
             parts[name] = _united(parts[name], getattr(steps, name))
-    return Chunks(*parts.values(), ids, weight, masks)  # type: ignore[call-arg]
+    columns: list[Any] = [*parts.values(), ids, weight, masks]
+    return Chunks(*columns)
 
 
 def _united(some: Any, others: Any) -> Any:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from replaymem import Field, Mixture, RateLimit, ReplayBuffer
+from replaymem import Field, Mixture, RateLimit, ReplayBuffer, Text
 from replaymem.integrations import prefetch
 
 from ..support.buffer_model import as_bytes
@@ -86,6 +86,15 @@ def test_only_the_fields_that_are_asked_for_are_read_and_stacks_are_whole():
     steps = buffer.sample_windows(1, 3, finals=True, fields=iter([("obs", "stack"), "action"]))
     assert (list(steps.obs), steps.obs["stack"].tolist()) == (["stack"], [[[1, 1], [1, 2], [2, 3]]])
     assert (steps.action.tolist(), steps.reward, steps.terminated) == ([[5, 6, 0]], None, None)
+
+
+def test_a_final_step_has_no_text_and_its_update_is_skipped():
+    buffer = scalar_buffer(extras={"task": Text()})
+    buffer.add_episode([0, 1, 2], [0, 0], [0, 0], extras={"task": ["lift", "drop"]})
+    steps = buffer.sample_windows(1, 3, finals=True)
+    assert steps.extras["task"].tolist() == [["lift", "drop", ""]]
+    assert buffer.update(steps.ids, extras={"task": [["a", "b", "c"]]}) == 2
+    assert buffer.take([0, 1]).extras["task"].tolist() == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -243,6 +243,19 @@ def test_it_keeps_to_the_protocol():
         check_protocol(emptied, examples=4)
 
 
+def test_final_steps_are_drawn_evenly_though_rows_are_evicted_on_the_way(buffer, monkeypatch):
+    def evicting(ids):
+        monkeypatch.undo()
+        buffer.clear()
+        walk(buffer, range(3), terminated=True)
+        walk(buffer, range(100, 104), env=1)
+        return buffer.locate(ids)
+
+    monkeypatch.setattr(buffer, "locate", evicting)
+    steps = buffer.sample_windows(3000, 2, across=True, finals=True)
+    assert_frequencies(steps.obs[:, 0], dict.fromkeys([0, 1, 100, 101], 1))
+
+
 def test_the_largest_priority_outlasts_a_checkpoint_in_every_shard(buffer, tmp_path):
     buffer.update_priorities([0], [7])
     buffer.save(tmp_path / "saved")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from replaymem import Chunks, Mixture
+from replaymem import Chunks, Mixture, Text
 
 from ..support.buffer_model import as_bytes
 from ..support.helpers import scalar_buffer, walk
@@ -110,6 +110,19 @@ def test_a_device_buffer_gives_its_own_tensors(extra, data, kind):
     on_device = extra("replaymem.integrations.torch").DeviceBuffer.from_buffer(filled(), "cpu")
     (batch,) = data.DataLoader(kind(on_device, OFFSETS, after=3), 4)
     assert batch.reward.tolist() == [[10, 11, 12], [20, 21, 22]]
+
+
+@pytest.mark.posix
+def test_text_comes_through_a_worker_and_from_single_items(data, kind):
+    buffer = scalar_buffer(extras={"task": Text()})
+    buffer.add_episode([0, 1, 2], [0, 0], [0, 0], extras={"task": ["lift", "drop"]})
+    dataset = kind(Mixture([buffer]), {("extras", "task"): [0, 1]})
+    for loader in [
+        data.DataLoader(dataset, 2, num_workers=1, multiprocessing_context="fork"),
+        data.DataLoader(data.ConcatDataset([dataset]), 2),
+    ]:
+        (batch,) = loader
+        assert batch.extras["task"].tolist() == [["lift", "drop"], ["drop", "drop"]]
 
 
 def test_refusals(kind):
