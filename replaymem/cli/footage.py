@@ -97,8 +97,13 @@ class Curves(NamedTuple):
     """How many of a stretch's values are not finite."""
 
 
+def no_such_episode(id: int) -> ValueError:
+    return ValueError(f"there is no episode {id}; `replaymem inspect --episodes` lists their ids")
+
+
 class Footage:
-    def __init__(self, buffer: ReplayBuffer, id: int, for_video: bool) -> None:
+    def __init__(self, buffer: ReplayBuffer, id: int, for_video: bool, skipped: int = 0) -> None:
+        """`id` is the source's, whose first `skipped` rows the buffer lacks."""
         self._buffer, described = buffer, spec_of(buffer)["fields"]
         parts = [Part("reward", ("reward",), description.describe("reward", Field((), "float32")))]
         for root in ["action", "obs"]:
@@ -115,10 +120,9 @@ class Footage:
         self._paths = [part.path for part in read]
         with buffer.paused():
             episodes = buffer.episodes()
+            episodes.id = episodes.id + skipped
             if id not in episodes.id:
-                raise ValueError(
-                    f"there is no episode {id}; `replaymem inspect --episodes` lists their ids"
-                )
+                raise no_such_episode(id)
             self.episode = episodes.map(lambda column: column[episodes.id == id])
             self.first_step = int(buffer.locate(self.episode.oldest).step[0])
             self._rows = buffer.walk(self.episode.oldest, np.arange(self.episode.length[0]))[0]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..buffer import ReplayBuffer
+from ..datasets.readers.lerobot_meta import Meta
 from ..datasets.sources import MINARI_PREFIX, open_source
 from . import inspect, plots, sources
-from .footage import Footage
+from .footage import Footage, no_such_episode
 from .video import write_video
 
-_VIDEO = ".mp4"
+_VIDEO, _USUAL_FPS = ".mp4", 20
 
 
 def register(commands: Any) -> None:
@@ -30,7 +31,9 @@ def register(commands: Any) -> None:
         help=f"a picture, or a video of the episode's cameras if it ends in {_VIDEO} (default: a "
         "PNG in this folder, named after the source)",
     )
-    parser.add_argument("--fps", type=float, default=20, help="of a video (default: 20)")
+    parser.add_argument(
+        "--fps", type=float, help=f"of a video (default: a LeRobot dataset's own, or {_USUAL_FPS})"
+    )
     parser.add_argument(
         "--compress", action="store_true", help="compress frames, so that a large dataset fits"
     )
@@ -45,7 +48,7 @@ def _run(options: argparse.Namespace) -> None:
     is_video = target.suffix.lower() == _VIDEO
     if is_video and id is None:
         raise ValueError("a video is of one episode; choose it with --episode")
-    if not 0.1 <= options.fps <= 1000:
+    if options.fps is not None and not 0.1 <= options.fps <= 1000:
         raise ValueError(f"--fps must be from 0.1 to 1,000, got {options.fps:g}")
     if not is_video:
         plots.check_format(target)
@@ -53,19 +56,36 @@ def _run(options: argparse.Namespace) -> None:
     if id is None:
         plots.plot_episodes(inspect.examine_steps(options)[1], name, target)
     else:
-        with _open(options) as buffer:
-            footage = Footage(buffer, id, for_video=is_video)
+        buffer, skipped, fps = _open(options)
+        with buffer:
+            footage = Footage(buffer, id, for_video=is_video, skipped=skipped)
             if is_video:
-                write_video(footage, options.fps, target)
+                write_video(footage, options.fps or fps, target)
             else:
                 plots.plot_episode(footage, name, target)
     print(f"wrote {target}")
 
 
-def _open(options: argparse.Namespace) -> ReplayBuffer:
+class _Opened(NamedTuple):
+    buffer: ReplayBuffer
+    skipped: int = 0
+    """How many of the source's rows lie before the buffer's."""
+    fps: float = _USUAL_FPS
+
+
+def _open(options: argparse.Namespace) -> _Opened:
     if sources.is_buffer_directory(options):
-        return sources.open_directory(Path(options.file))[0]
+        return _Opened(sources.open_directory(Path(options.file))[0])
     with open_source(sources.located(options.file, options), options.format) as found:
         given = sources.reading_options(options, found.format)
         given |= {"compress": True} if options.compress else {}
-        return found.read(sources.job_for(options.file, options), **given)
+        job = sources.job_for(options.file, options)
+        if found.format != "lerobot" or options.last == "drop":
+            return _Opened(found.read(job, **given))
+        # Its cameras seldom fit in memory, and each of its rows is one of ours.
+        meta, start = Meta(Path(options.file)), 0
+        for number, episode in sorted(meta.episodes.items()):
+            if start <= options.episode < start + episode.length:
+                return _Opened(found.read(job, episodes=[number], **given), start, meta.fps)
+            start += episode.length
+        raise no_such_episode(options.episode)

@@ -1,5 +1,6 @@
 """`replaymem show`, and `replaymem inspect --episodes`."""
 
+import json
 import threading
 from pathlib import Path
 
@@ -118,6 +119,27 @@ def test_a_history_shows_its_newest_step_and_what_is_too_large_is_named(draw):
     axes = draw("one.npz", "--episode", 0)[1]["obs['past']"]
     assert [line.get_ydata()[0] for line in axes.lines] == [1, 2, 3]
     assert "too large to draw: obs['cloud']" in axes.get_xlabel()
+
+
+def test_of_a_lerobot_dataset_only_the_episode_is_read(extra, draw, capsys):
+    arrow, parquet, lengths = extra("pyarrow"), extra("pyarrow.parquet"), {0: 3, 4: 2}
+    Path("robot/meta").mkdir(parents=True)
+    features = {key: {"dtype": "float32", "shape": [1]} for key in ["action", "observation.state"]}
+    info = {"codebase_version": "v2.1", "fps": 5, "chunks_size": 9, "features": features}
+    info["data_path"] = "episode_{episode_index:06d}.parquet"
+    Path("robot/meta/info.json").write_text(json.dumps(info))
+    Path("robot/meta/tasks.jsonl").write_text("")
+    listed = [json.dumps({"episode_index": n, "length": rows}) for n, rows in lengths.items()]
+    Path("robot/meta/episodes.jsonl").write_text("\n".join(listed))
+    for number, rows in lengths.items():
+        table = arrow.table(dict.fromkeys(features, np.arange(rows, dtype="f4") + number))
+        parquet.write_table(table, f"robot/episode_{number:06d}.parquet")
+    assert_listed("robot", datasets.load("robot"), capsys)
+    Path("robot/episode_000000.parquet").unlink()
+    title, panels = draw("robot", "--episode", 3)
+    assert "episode 3: 2 steps" in title
+    assert panels["action"].lines[0].get_ydata()[::2].tolist() == [4, 5]
+    assert [main(["show", "robot", "--episode", id]) for id in "45"] == [1, 1]
 
 
 def film(steps=4):
