@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from replaymem import Mixture, ReplayBuffer, hindsight
 from replaymem.blocks import spec_of
 
-from ..support.buffer_model import as_bytes, leaves, made_up, map_leaves, stack
+from ..support.buffer_model import as_bytes, leaves, made_up, map_leaves, padding_like, stack
 from ..support.machines import only_if
 
 NAMES = ["obs", "action", "reward", "next_obs", "terminated", "truncated", "extras"]
@@ -119,6 +119,52 @@ class EpisodeRules(RuleBasedStateMachine):
         assert np.stack([steps.ids, steps.mask], axis=-1).tolist() == walks
         check_steps(self.model, steps, steps.ids, wanted)
         self.check_weights(steps.weight, drawn, beta)
+
+    def steps_with_finals(self, id, across):
+        """Those of a row's episode or environment: the row that each goes with, and its values."""
+        found, earlier = [], None
+        for row in map(self.model.step, self.model.neighbours(id, across)):
+            if row.step == 0 or earlier:
+                last = earlier if row.step else None
+                flags = [last.terminated, last.truncated] if last else [False, False]
+                arriving = np.float32(last.reward if last else 0), *flags, not last
+                found.append((row.id, (row.id, row.obs, row.action, row.extras, *arriving)))
+            if self.model.locate(row.id)[-2:] == (0, False):
+                blanks = map_leaves(padding_like, (row.action, row.extras))
+                arriving = np.float32(row.reward), row.terminated, row.truncated, False
+                found.append((row.id, (-1, row.next_obs, *blanks, *arriving)))
+            earlier = row
+        return found
+
+    @rule(length=st.sampled_from([1, 2, 3, 5]), across=st.booleans())
+    def sample_windows_with_finals(self, length, across):
+        windows = []
+        for id in self.model.anchors(0, across):
+            rows, values = zip(*self.steps_with_finals(id, across) or [(-1, None)], strict=True)
+            starts = [n for n in range(len(rows) - length + 1) if rows[n] == id]
+            windows += [as_bytes(stack(values[n : n + length])) for n in starts]
+        if not windows:
+            with pytest.raises(ValueError, match=r"cannot sample|no episode|no environment"):
+                self.buffer.sample_windows(3, length, across=across, finals=True)
+            return
+        steps = self.buffer.sample_windows(3, length, across=across, finals=True)
+        own = steps.ids, steps.obs, steps.action, steps.extras
+        columns = *own, steps.reward, steps.terminated, steps.truncated, steps.first
+        for n in range(3):
+            assert as_bytes(map_leaves(lambda array, n=n: array[n], columns)) in windows
+
+    @only_if(lambda self: self.drawable())
+    @rule(numbers=st.lists(st.integers(0, 99), min_size=1, max_size=4))
+    def sample_at(self, numbers):
+        paths = self.some_fields(numbers)
+        apart = [p for p in paths if not any(p != q == p[: len(q)] for q in paths)]
+        offsets = {path: self.rng.integers(-3, 4, self.rng.integers(1, 4)) for path in apart}
+        chunks = self.buffer.sample_at(3, offsets)
+        for (name, *keys), moves in offsets.items():
+            walks = np.array([[self.model.walk(id, n, False) for n in moves] for id in chunks.ids])
+            expected = at(getattr(self.buffer.take(walks[..., 0]), name), keys)
+            assert as_bytes(at(getattr(chunks, name), keys)) == as_bytes(expected)
+            assert chunks.masks[(name, *keys)].tolist() == walks[..., 1].tolist()
 
     @rule(size=st.integers(1, 9), shuffle=st.booleans(), adds=st.integers(0, 3))
     def epoch_while_adding(self, size, shuffle, adds):
