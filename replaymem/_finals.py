@@ -84,7 +84,8 @@ def _draw_starts(buffer: Any, hooks: Any, size: int, form: Form) -> tuple[Ids, F
         ids, weight = map(to_host, drawn)
         kept = ids[:0]
         try:
-            coins = np.random.default_rng(zlib.crc32(ids.tobytes()))  # so its own seed decides
+            # Of a buffer whose stream is out of reach, the draws themselves seed the coins.
+            coins = hooks._generator() or np.random.default_rng(zlib.crc32(ids.tobytes()))
             is_final = coins.random(count) < 0.5
             distinct, which = np.unique(2 * ids + is_final, return_inverse=True)
             good = _start_windows(buffer, distinct // 2, distinct % 2 == 1, steps, form.across)

@@ -13,6 +13,7 @@ from .._util.nested import tuple_like
 from .._util.picking import NAMES
 from ..batches import BatchSize, Chunks
 from ..protocol import BasicReplay, Ids, hooks, pause, sample_each_batch
+from .episodes import undisturbed
 
 Offsets = Mapping[Any, Any]
 
@@ -29,13 +30,16 @@ def sample_at(
     buffer: BasicReplay, batch_size: BatchSize, offsets: Offsets, after: int = 0, beta: float = 0.4
 ) -> Chunks:
     shape, reads = to_batch_shape("batch_size", batch_size), plan(offsets)
-    with pause(buffer):
+
+    def draw() -> Chunks:
         ids, weight = sample_each_batch(buffer, shape, after=after, beta=beta)
         try:
             return in_shape(_read(buffer, ids, weight, reads), shape)
         except BaseException:
             hooks(buffer)._uncount(ids)
             raise
+
+    return undisturbed(buffer, draw)
 
 
 def take_at(buffer: BasicReplay, ids: Any, offsets: Offsets) -> Chunks:

@@ -17,6 +17,7 @@ from .._util.pytrees import load_torch
 from .._util.tensors import to_host
 from ..batches import BatchSize, Chunks
 from ..compose import chunks
+from ..compose.episodes import is_about_ids
 from ..limit import RateLimit
 from ..protocol import BasicReplay, Ids, check_replay, hooks, parts_of, pause
 from ._preference_loss import preference_loss
@@ -159,7 +160,7 @@ class ChunkDataset(_Watching, Dataset):
         try:
             batch = self._read(ids)
         except ValueError as error:
-            if "ids holds" not in str(error):
+            if not is_about_ids(error):
                 raise
             raise ValueError(
                 f"the buffer has lost rows of this dataset; build another: {error}"

@@ -55,6 +55,18 @@ def test_a_final_step_has_the_priority_of_the_row_before_it_even_in_small_batche
     assert_frequencies(steps.obs.ravel(), {0: 1, 2: 4, 3: 4, 10: 2, 11: 2, 31: 1})
 
 
+def test_both_steps_of_a_lone_row_are_drawn():
+    buffer = scalar_buffer()
+    walk(buffer, [0, 1], terminated=True)
+    assert_frequencies(buffer.sample_windows((200, 1), 1, finals=True).obs.ravel(), {0: 1, 1: 1})
+
+
+def test_a_views_windows_keep_to_its_episodes_and_weights():
+    view = filled().view([0, 3, 6], weights=[1, 3, 1])
+    steps = view.sample_windows(9000, 2, across=True, finals=True)
+    assert_frequencies(steps.obs @ [100, 1], {1: 1, 102: 1, 203: 1, 310: 1, 1011: 3, 3031: 1})
+
+
 def test_a_rare_window_is_found_and_a_missing_one_is_refused():
     buffer = scalar_buffer(4000, num_envs=1000)
     for env in range(1000):

@@ -40,7 +40,9 @@ def assert_chunks(batches, buffer, ids=None):
     return whole.ids.tolist()
 
 
-@pytest.mark.parametrize("wrap", [lambda of: of, lambda of: Mixture([of, of])])
+@pytest.mark.parametrize(
+    "wrap", [lambda of: of, lambda of: Mixture([of, of]), lambda of: of.view(without=[4])]
+)
 def test_a_shuffled_pass_has_every_row_once(data, kind, wrap):
     buffer = wrap(filled())
     ids = assert_chunks(list(data.DataLoader(kind(buffer, OFFSETS), 4, shuffle=True)), buffer)
@@ -86,8 +88,8 @@ def test_items_subsets_joined_datasets_and_a_collate_fn_of_ones_own(data, kind):
 def test_workers_give_the_same_and_never_read_a_stale_copy(data, kind, start):
     buffer = filled()
     workers = {"num_workers": 1, "multiprocessing_context": start, "persistent_workers": True}
-    loader = data.DataLoader(kind(buffer, OFFSETS), 4, **workers)
-    assert_chunks(list(loader), buffer, buffer.ids())
+    loader = data.DataLoader(kind(buffer.view([4, 8]), OFFSETS), 4, **workers)
+    assert_chunks(list(loader), buffer, range(4, 12))
     buffer.update([5], reward=[-1])
     with pytest.raises(RuntimeError, match="shared=True"):
         list(loader)

@@ -22,6 +22,7 @@ from ..._util.interrupts import holding
 from ...batches import BatchSize, Episodes, Steps, Transitions, WithGoals
 from ...buffer import Fields, ReplayBuffer
 from ...compose import epochs
+from ...compose.episodes import undisturbed
 from ...compose.joined import Calls, Need, merge, total_stats
 from ...protocol import BasicReplay, importance_weights
 from . import checkpoints
@@ -29,7 +30,6 @@ from .adding import ShardedAdding
 from .cluster import Cluster, shard_seeds
 
 _MAX_SHARDS = 1024
-_MOST_TRIES = 32
 
 
 class ShardedBuffer(ShardedAdding):
@@ -168,13 +168,7 @@ class ShardedBuffer(ShardedAdding):
 
     def _sample_with_finals(self, size: BatchSize, options: dict[str, Any]) -> Steps:
         """From here, since no shard knows the mass of its final steps. Shards cannot be paused."""
-        for _ in range(_MOST_TRIES - 1):
-            try:
-                return BasicReplay.sample_windows(self, size, **options)
-            except ValueError as error:
-                if "ids holds" not in str(error):  # or else a row was evicted on the way
-                    raise
-        return BasicReplay.sample_windows(self, size, **options)
+        return undisturbed(self, lambda: BasicReplay.sample_windows(self, size, **options))
 
     def _share_out(self, need: Need) -> dict[int, Need]:
         """The shards' rows have no common order, so each takes its part of `newest` as it fills."""
