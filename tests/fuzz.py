@@ -6,6 +6,7 @@ whose input is left in build/. Checksums and compression are redone, so that cha
 
 import bz2
 import contextlib
+import functools
 import gzip
 import io
 import logging
@@ -121,6 +122,31 @@ def hdf5(data, path):
     _load(path)
 
 
+@functools.cache
+def _lerobot_files():
+    """Each file of some small datasets: their files, and its own name."""
+    from .datasets import layouts, lerobot_layout
+
+    found = []
+    for form in [("v3.0", "libx264"), ("v2.1", "libx264"), ("v3.0", "png")]:
+        with tempfile.TemporaryDirectory() as folder:
+            lerobot_layout.write_lerobot(Path(folder), layouts.play([3, 2], [1, 0]), *form)
+            paths = sorted(Path(folder).rglob("*.*[nlt4]"))
+            files = {path.relative_to(folder): path.read_bytes() for path in paths}
+        found += [(files, name) for name in files]
+    return found
+
+
+def lerobot(data, path):
+    """Its first byte says which file the rest replaces."""
+    files, replaced = _lerobot_files()[sum(data[:1]) % len(_lerobot_files())]
+    shutil.rmtree(path, ignore_errors=True)
+    for name, contents in (files | {replaced: data[1:]}).items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(contents)
+    _load(path)
+
+
 def _dataset_seeds():
     import numpy as np
     from gymnasium.spaces import Box
@@ -161,6 +187,7 @@ def seeds():
     table = 'Votes\nleft;right;choice;worker;note\nc1;c2;c2;Zoë;"a\nb"\n\nc2;c1;Tie;\'=b;\n'
     return _dataset_seeds() | {
         checkpoint: [path.read_bytes() for path in sorted(DATA.glob("*_format_?.npz"))],
+        lerobot: [bytes([n]) + files[name] for n, (files, name) in enumerate(_lerobot_files())],
         event_log: [path.read_bytes() for path in sorted(DATA.glob("event_log/*.log*"))],
         dqn_replay: [bytes([n]) + gzip.decompress(c.read_bytes()) for n, c in enumerate(COLUMNS)],
         old_pickle: [

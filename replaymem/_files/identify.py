@@ -200,7 +200,9 @@ def _of_folder(folder: Path) -> Kind:
     has_arrays = any(name.endswith(".npz") and not name.startswith(".") for name in names)
     if ("metadata.json" in names and not has_arrays) or (folder / "data/metadata.json").is_file():
         return MINARI
-    if os.path.lexists(folder / "meta/info.json"):
+    if {"snapshots", "blobs"} <= names:
+        return Kind("a repository in Hugging Face's cache", "pass one of the folders in snapshots")
+    if any(os.path.lexists(folder / "meta" / n) for n in ["info.json", "episodes", "tasks.jsonl"]):
         return Kind("a LeRobot dataset", _CONVERTS, tag="lerobot")
     if any(name.startswith("$store$_") for name in names):
         return DQN_REPLAY

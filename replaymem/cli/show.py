@@ -80,7 +80,7 @@ def _open(options: argparse.Namespace) -> _Opened:
         given = sources.reading_options(options, found.format)
         given |= {"compress": True} if options.compress else {}
         job = sources.job_for(options.file, options)
-        if found.format != "lerobot" or options.last == "drop":
+        if found.format != "lerobot" or options.last == "drop" or "episodes" in given:
             return _Opened(found.read(job, **given))
         # Its cameras seldom fit in memory, and each of its rows is one of ours.
         meta, start = Meta(Path(options.file)), 0

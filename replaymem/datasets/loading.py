@@ -31,8 +31,8 @@ def load(
 ) -> ReplayBuffer:
     """A buffer with the transitions of a file or a folder, which is read a block at a time.
 
-    Nothing in a file is run. Further columns of numbers become extras, text is left out with a
-    warning, and an episode that ends with no flag is truncated.
+    Nothing in a file is run. Further columns of numbers become extras, and an episode that ends
+    with no flag is truncated. Frames are decoded once, on every core, and by default kept exactly.
 
     Parameters
     ----------
@@ -41,13 +41,17 @@ def load(
         The default holds every step. A smaller one keeps the last.
     format : str, optional
         "d4rl", "ogbench", "robomimic", "imitation", "episodes", "sb3", "minari", "dqn-replay",
-        "event-log" or "checkpoint". It is needed only where the content fits two.
+        "lerobot", "event-log" or "checkpoint". It is needed only where the content fits two.
     last : "drop" or "repeat"
         What becomes of a truncated step whose final state is missing. Either it is dropped, and
         the step before it is truncated, or its own observation stands in. A terminated step always
-        repeats its own. The logger ``replaymem`` says how many there were.
+        repeats its own. The logger ``replaymem`` says how many there were. The default is "drop",
+        but for LeRobot, whose demonstrations keep every action.
     **options
-        Those of `ReplayBuffer`, `store` as in `for_env`, and the following. ``infos=False`` leaves
+        Those of `ReplayBuffer`, and the following. `episodes` lists the numbers of the episodes to
+        read. `keys` names the keys of the observation to read, and if it names any extras, only
+        those are read. `resize` is the ``(height, width)`` that images get. `store` is a `Jpeg` for
+        the observation's images, or as in `for_env`. ``infos=False`` leaves
         the extras out. With `tolerance`, a next observation that is so near the following row is
         set to it. `time_limit` is the step at which episodes were cut off, or None if none was.
         `after_terminal` is "reset" or "continue": whether a terminal row ends its episode.
@@ -60,6 +64,8 @@ def load(
     ValueError
         If the source is damaged, inconsistent, or of no known format. Also if it can be read in two
         ways, and the error then names the option that chooses.
+    MemoryError
+        If its rows cannot fit. That is found before they are read.
     """
     with open_source(source, format) as found:
         for name in ONLY_FOR.keys() & options.keys():

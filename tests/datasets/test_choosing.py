@@ -10,7 +10,6 @@ from PIL import Image
 from replaymem import datasets
 from replaymem.datasets import filling, steps
 
-from ..support.helpers import assert_identical
 from . import layouts
 from .layouts import WRITERS, expected, flat, loaded, play, write_npz
 
@@ -95,8 +94,8 @@ def test_images_are_resized_as_pillow_does(shape, axis):
         np.reshape(small, (*planes.shape[:-2], 10, 20)), [-2, -1], [axis, axis + 1]
     )
     rows, wanted = buffer.take(buffer.ids()), {"eye": wanted} | others
-    assert_identical(rows.obs, {key: array[:-1] for key, array in wanted.items()})
-    assert_identical(rows.next_obs, {key: array[1:] for key, array in wanted.items()})
+    np.testing.assert_equal(rows.obs, {key: array[:-1] for key, array in wanted.items()})
+    np.testing.assert_equal(rows.next_obs, {key: array[1:] for key, array in wanted.items()})
 
 
 def test_resizing_averages_stripes_and_keeps_episodes_whole():

@@ -224,7 +224,7 @@ def test_convert_takes_the_options(root, tmp_path):
     assert main(["convert", str(root), str(tmp_path / "out.npz"), *flags]) == 0
     saved = ReplayBuffer.load(tmp_path / "out.npz")
     wanted = whole(root, episodes=[0, 2, 3], keys=[CAMERA, "task"], resize=(16, 24))
-    assert_identical(saved.take(saved.ids()).obs, wanted.obs)
+    np.testing.assert_equal(saved.take(saved.ids()).obs, wanted.obs)
     assert (len(saved), list(saved.fields["extras"])) == (26, ["task"])
 
 
@@ -253,7 +253,7 @@ def test_a_bad_file_is_named_before_any_frame_is_decoded(name, damage, root, dec
 def test_a_camera_with_no_files_can_be_left_out(root):
     declare(root, features={"wrist": {"dtype": "video"}})
     refused(root, "declares 'wrist', and episode 0 .* has no video of it; leave that camera out")
-    assert_identical(whole(root, keys=[CAMERA, "action"]).obs, {CAMERA: plain_frames(root)})
+    np.testing.assert_equal(whole(root, keys=[CAMERA, "action"]).obs, {CAMERA: plain_frames(root)})
     (root / "videos").rename(root / "video")
     refused(root, "as is the folder 'videos' beside 'data', 'meta', 'video'", keys=CAMERA)
 
@@ -351,7 +351,7 @@ def test_links_are_followed_only_within_hugging_faces_cache(root, tmp_path):
         link = cache / "snapshots/abc" / file.relative_to(root)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(os.path.relpath(file.rename(cache / f"blobs/{number}"), link.parent))
-    assert_identical(whole(cache / "snapshots/abc").obs, wanted.obs)
+    np.testing.assert_equal(whole(cache / "snapshots/abc").obs, wanted.obs)
     (cache / "blobs").rename(tmp_path / "elsewhere")
     (cache / "blobs").symlink_to(tmp_path / "elsewhere")
     refused(cache / "snapshots/abc", "info.json leads out of")
