@@ -271,6 +271,9 @@ class Hooks:
     def _tensors(self, name: str, value: Any, leading: tuple[int, ...]) -> Any:
         """With a device: the argument of that name of `add_vector`, checked and on the device."""
 
+    def _lasting(self, value: Any) -> Any:
+        """With a device: a copy there, which any mode and any graph may write to."""
+
     def _wait_to_draw(self, deadline: float) -> float | None:
         """Sleep once if a rate limit holds draws back, and otherwise return None.
 

@@ -74,22 +74,42 @@ def test_a_step_of_the_wrong_shape_changes_nothing(buffer):
     step += [TERMINATED[:3], TRUNCATED[:3], [0, 12, 22]]
     for index in range(len(step)):
         for finals in [6, max(5, index + 1)]:
+            buffer.clear()
+            rollout.reset([0, 10, 20])
             with pytest.raises(ValueError, match=r"shape|a row for each"):
                 rollout.step(*[*step[:index], step[index][:2], *step[index + 1 :]][:finals])
-    rollout.step(*step)
-    assert pairs(buffer) == [(0, 1), (10, 12), (20, 22)]
+            rollout.step(*step)
+            assert pairs(buffer) == [(0, 1), (10, 12), (20, 22)]
 
 
-def test_no_step_follows_one_that_was_refused():
-    buffer = scalar_buffer()
-    rollout = Rollout(buffer, [0])
-    with pytest.raises(ValueError, match="reward"):
-        rollout.step([0], [np.nan], [1], [False], [False])
+@pytest.mark.parametrize("wrong", range(5))
+def test_no_step_follows_one_that_was_refused(buffer, wrong):
+    def step_to(at):
+        return [[at] * 3, ZEROS[:3], [at] * 3, NO[:3], NO[:3]]
+
+    rollout, refused = Rollout(buffer, ZEROS[:3]), step_to(1)
+    refused[wrong] = refused[wrong][:2]
+    with pytest.raises(ValueError, match="shape"):
+        rollout.step(*refused)
+    for call in lambda: rollout.step(*step_to(2)), lambda: rollout.reset([2] * 3, TRUNCATED[:3]):
+        with pytest.raises(RuntimeError, match="call reset"):
+            call()
+    rollout.reset([2] * 3)
+    rollout.step(*step_to(3))
+    assert pairs(buffer) == [(2, 3)] * 3
+
+
+def test_nor_one_that_was_interrupted(buffer, monkeypatch):
+    def interrupt(obs):
+        raise KeyboardInterrupt
+
+    rollout, step = Rollout(buffer, ZEROS[:3]), [ZEROS[:3], ZEROS[:3], [1] * 3, NO[:3], NO[:3]]
+    monkeypatch.setattr(rollout, "_keep", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        rollout.step(*step)
     with pytest.raises(RuntimeError, match="call reset"):
-        rollout.step([0], [0], [2], [False], [False])
-    rollout.reset([2])
-    rollout.step([0], [0], [3], [False], [False])
-    assert pairs(buffer) == [(2, 3)]
+        rollout.step(*step)
+    assert pairs(buffer) == [(0, 1)] * 3
 
 
 def test_bad_arguments_are_refused():

@@ -35,7 +35,7 @@ def _cut(text: str) -> str:
 def to_count(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
     """An integer argument, checked against its range."""
     try:
-        count = operator.index(value)
+        count = value if type(value) is int else operator.index(value)  # a compiler would fix it
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}") from None
     if count < least:

@@ -96,25 +96,25 @@ def hindsight(
 def draw_goals(buffer: BasicReplay, batch_size: BatchSize, **options: Any) -> WithGoals:
     """Several batches come end to end."""
     drawn: WithGoals | None = hooks(buffer)._sample_goals(batch_size, **options)
-    # A buffer's own stream is out of reach, so the goals come from NumPy's global one.
-    return find_goals(buffer, batch_size, lambda: np.random, **options) if drawn is None else drawn
+    return find_goals(buffer, batch_size, **options) if drawn is None else drawn
 
 
 def find_goals(
     buffer: BasicReplay,
     size: BatchSize,
-    make_stream: Callable[[], Any],
     strategy: str,
     share: float,
     achieved: Any,
     **options: Any,
 ) -> WithGoals:
+    """If a buffer's own stream is out of reach, the goals come from NumPy's global one."""
     if strategy not in _STRATEGIES:
         raise ValueError(f"strategy must be one of {_STRATEGIES}, got {strategy!r}")
     share, shape = to_real("share", share, 1), to_batch_shape("batch_size", size)
     with pause(buffer):
         batch = end_to_end(buffer.sample(size, **options), shape)
-        where, stream = buffer.locate(batch.ids).map(to_host), make_stream()
+        where, own = buffer.locate(batch.ids).map(to_host), hooks(buffer)._generator()
+        stream: Any = np.random if own is None else np.random.RandomState(own.bit_generator)
         earliest: Any = {"future": 0, "final": where.after, "episode": -where.before}[strategy]
         rows, _ = buffer.walk(batch.ids, stream.randint(earliest, where.after + 1))
         reached = buffer.take(rows, [("next_obs", *achieved)]).next_obs

@@ -206,7 +206,7 @@ class Joined(Hooks, Replay):
         steps: Steps = self._read("take", to_indexes("ids", ids), {}, fields=_listed(fields))
         if mask is not None:
             flags = to_stored("mask", mask, tuple(steps.ids.shape), np.dtype(bool))
-            steps.mask = place(flags, self._device())
+            steps.mask = place(flags, self._device()) & steps.mask
         return steps
 
     def locate(self, ids: ArrayLike) -> Locations:

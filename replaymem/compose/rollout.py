@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,20 +42,17 @@ class Rollout:
 
     def __init__(self, buffer: Any, obs: Any, *, envs: Any = None) -> None:
         check_replay("buffer", buffer, "add_vector", "end_episode", "num_envs")
-        self.buffer, self._fields = buffer, buffer.fields
+        self.buffer, self._fields = buffer, buffer.fields | {"reward": Field((), "float32")}
         self._envs = np.arange(buffer.num_envs) if envs is None else to_id_list(envs)
         if len(np.intersect1d(self._envs, np.arange(buffer.num_envs))) < len(self._envs):
             raise ValueError(f"envs must be different numbers below {buffer.num_envs}, got {envs}")
-        self._chosen: Any = None if envs is None else self._envs
-        self._shape, self._refused = (len(self._envs),), list[bytes]()
-        self._is_on_device = hooks(buffer)._device() is not None
+        self._shape, self._is_on_device = (len(self._envs),), hooks(buffer)._device() is not None
+        self._refused: list[Any] | None = None  # the marks of a step that was not taken in
         self._last = self._accept("obs", obs)
+        self._numbers: Any = self._envs
         if self._is_on_device:
-            torch = sys.modules["torch"]
-            with torch.inference_mode(False):  # so that any mode may write to them
-                self._last = map_arrays(torch.clone, self._last)
-                self._numbers = torch.tensor(self._envs, device=hooks(buffer)._device())
-            self._chosen = None if envs is None else self._numbers
+            self._last, self._numbers = map_arrays(buffer._lasting, (self._last, self._numbers))
+        self._chosen = None if envs is None else self._numbers
         self.reset(obs)
 
     def _accept(self, name: str, value: Any) -> Any:
@@ -73,7 +70,9 @@ class Rollout:
         With `mask`, a flag for each environment, the others go on and their rows are ignored.
         """
         obs = self._accept("obs", obs)
-        mask = self._accept("mask", np.ones(self._shape, bool) if mask is None else mask)
+        if mask is not None:
+            self._refuse_if_behind(None)
+        mask = self._accept("mask", self._numbers >= 0 if mask is None else mask)
         if self._is_on_device:
             self.buffer.end_episode(self._numbers.where(mask, -1))
         else:
@@ -98,38 +97,56 @@ class Rollout:
 
         If the buffer refuses the step, nothing changes. Pass it again, or call `reset`.
         """
+        if self._refused is not None:
+            self._refuse_if_behind(self._marks_of(obs, action, reward))
+        try:
+            self._take(action, reward, obs, terminated, truncated, final_obs, extras)
+        except Exception:
+            self._refused = self._marks_of(obs, action, reward)
+            raise
+        except BaseException:  # it may be half done
+            self._refused = []
+            raise
+
+    def _marks_of(self, obs: Any, action: Any, reward: Any) -> list[Any]:
+        """What tells one step from another: the bytes of each of these that makes any sense."""
+        marks: list[Any] = [None] * 3
+        for number, (name, value) in enumerate(
+            [("obs", obs), ("action", action), ("reward", reward)]
+        ):
+            with contextlib.suppress(Exception):
+                arrays = match_fields(name, self._fields[name], value, self._to_array)
+                marks[number] = [array.tobytes() for array in leaves(arrays)]
+        return marks
+
+    def _refuse_if_behind(self, marks: list[Any] | None) -> None:
+        """After a refusal, the environments have moved on unless that very step comes again."""
+        if (old := self._refused) is None:
+            return
+        if not (old and marks and (old[0] == marks[0] if old[0] else old[1:] == marks[1:])):
+            raise RuntimeError(
+                "the last step was refused or interrupted, so the observations that were kept are "
+                "out of date; call reset(obs), with no mask"
+            )
+
+    def _take(self, action: Any, reward: Any, obs: Any, *others: Any) -> None:
+        terminated, truncated, final_obs, extras = others
         obs = self._accept("obs", obs)
         flags = self._accept("terminated", terminated), self._accept("truncated", truncated)
+        ended, skip = flags[0] | flags[1], flags[1] & ~flags[0] if final_obs is None else None
         if self._is_on_device:
-            ended, skip = flags[0] | flags[1], flags[1] & ~flags[0] if final_obs is None else None
             last = self._last if final_obs is None else self._accept("final_obs", final_obs)
             values = self._last, action, reward, _where(ended, last, obs), *flags
             self.buffer.add_vector(*values, self._chosen, extras, skip=skip)
         else:
-            self._add_on_host(action, reward, obs, flags, final_obs, extras)
-        self._keep(obs)
-
-    def _add_on_host(
-        self, action: Any, reward: Any, obs: Any, flags: Any, final_obs: Any, extras: Any
-    ) -> None:
-        if self._refused and self._refused != _bytes_of(obs):
-            raise RuntimeError(
-                "the last step was refused, so this one does not follow from the observations "
-                "that were kept; call reset(obs) after a step that is not passed again"
-            )
-        try:
-            ended, next_obs = flags[0] | flags[1], obs
-            if ended.any():
-                next_obs = self._with_finals(obs, ended, final_obs)
-            values = [self._last, action, reward, next_obs, *flags, self._chosen, extras]
-            if final_obs is None and (skip := flags[1] & ~flags[0]).any():
-                self.buffer.add_vector(*self._without(skip, *values))
+            next_obs = self._with_finals(obs, ended, final_obs) if ended.any() else obs
+            values = self._last, action, reward, next_obs, *flags
+            if skip is not None and skip.any():
+                self.buffer.add_vector(*self._without(skip, values, extras))
                 self._end(skip)
             else:
-                self.buffer.add_vector(*values)
-        except BaseException:
-            self._refused = _bytes_of(obs)
-            raise
+                self.buffer.add_vector(*values, self._chosen, extras)
+        self._keep(obs)
 
     def _with_finals(self, obs: Any, ended: Any, final_obs: Any) -> Any:
         def rows_of(name: str, field: Field, value: Any) -> Any:
@@ -150,14 +167,13 @@ class Rollout:
             merged, obs, match_fields("final_obs", self._fields["obs"], last, rows_of)
         )
 
-    def _without(self, skip: Any, *values: Any) -> list[Any]:
+    def _without(self, skip: Any, values: Any, extras: Any) -> Any:
         """The arguments of `add_vector`, for the other environments."""
-        obs, action, reward, next_obs, terminated, truncated, _, extras = values
-        action = self._accept("action", action)
+        obs, action, reward, *outcome = values
+        action, reward = self._accept("action", action), self._accept("reward", reward)
         extras = self._accept("extras", {} if extras is None else extras)
-        reward = self._to_array("reward", Field((), "float32"), reward)
-        whole = obs, action, reward, next_obs, terminated, truncated, self._envs, extras
-        return list(map_arrays(lambda array: array[~skip], whole))
+        whole = obs, action, reward, *outcome, self._envs, extras
+        return map_arrays(lambda array: array[~skip], whole)
 
     def _end(self, mask: Any) -> None:
         for env in self._envs[mask].tolist():
@@ -167,7 +183,8 @@ class Rollout:
         if self._is_on_device:  # in place, so that a graph's next replay finds them
             map_arrays(lambda kept, new: kept.copy_(new), self._last, obs)
         else:
-            self._last, self._refused = obs, []
+            self._last = obs
+        self._refused = None
 
 
 def _where(flags: Any, some: Any, others: Any) -> Any:
@@ -178,7 +195,3 @@ def _where(flags: Any, some: Any, others: Any) -> Any:
         return one.where(spread, other)
 
     return map_arrays(choose, some, others)
-
-
-def _bytes_of(obs: Any) -> list[bytes]:
-    return [array.tobytes() for array in leaves(obs)]

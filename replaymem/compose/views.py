@@ -204,10 +204,7 @@ class BasicView(Hooks, BasicReplay):
             self._viewed.update(named)  # of nothing, which at least checks the ids
 
     def _sample_goals(self, batch_size: BatchSize, **options: Any) -> Any:
-        def stream() -> np.random.RandomState:
-            return np.random.RandomState(self._generator().bit_generator)
-
-        return undisturbed(self._viewed, lambda: find_goals(self, batch_size, stream, **options))
+        return undisturbed(self._viewed, lambda: find_goals(self, batch_size, **options))
 
     def _list_episodes(self) -> Episodes:
         table = list_episodes(self._viewed)

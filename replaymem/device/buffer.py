@@ -87,8 +87,12 @@ class DeviceBuffer(Writes, Derived, Hooks):
         memory: str | int | None = None,
         capacity: int | None = None,
         store: Any = None,
+        device: Any = None,
+        frame_stack: Any = 1,
+        stack_axis: Any = 0,
+        alpha: float | None = None,
+        summed: Iterable[str] | None = None,
         seed: int | None = None,
-        **options: Any,
     ) -> _Self:
         """A buffer for steps like this one, whose tensors give the fields, `num_envs` and device.
 
@@ -102,8 +106,8 @@ class DeviceBuffer(Writes, Derived, Hooks):
             The most rows that it may hold. One of the two limits must be given.
         store : str, optional
             Keep float observations as ``"float16"`` or ``"bfloat16"``.
-        **options
-            Any other argument of `DeviceBuffer`.
+        device, frame_stack, stack_axis, alpha, summed, seed
+            As for `DeviceBuffer`.
         """
         if memory is None and capacity is None:
             raise TypeError("give memory=, such as '12GB', or capacity=")
@@ -115,17 +119,18 @@ class DeviceBuffer(Writes, Derived, Hooks):
         )
         if len(lengths) > 1:
             raise ValueError(f"every tensor must have a row for each environment, got {lengths}")
-        options.setdefault("num_envs", max(lengths, default=1))
-        device = options.pop("device", None)
+        options: Any = {"num_envs": max(lengths, default=1), "alpha": alpha, "summed": summed}
+        options |= {"frame_stack": frame_stack, "stack_axis": stack_axis}
         most = spec.MAX_CAPACITY if capacity is None else capacity
         drawn_up = spec.draw_up(most, *fields, **options)
         if memory is not None:
             if not (fits := fitting.capacity_for(drawn_up, to_bytes(memory))):
-                least = fitting.bytes_for(drawn_up, options["num_envs"])
+                least = fitting.bytes_for(drawn_up, drawn_up["num_envs"])
                 raise ValueError(f"memory is {memory!r}, and one step needs {least:,} bytes")
             most = min(most, fits)
-        devices = leaves(match_fields("obs", fields[0], obs, lambda _, __, part: part.device))
-        return cls(most, *fields, device=device or devices[0], seed=seed, **options)
+        if device is None:
+            device = leaves(match_fields("obs", fields[0], obs, lambda _, __, of: of.device))[0]
+        return cls(most, *fields, device=device, seed=seed, **options)
 
     @property
     def device(self) -> Any:
@@ -243,13 +248,15 @@ class DeviceBuffer(Writes, Derived, Hooks):
         """Copy a host buffer, such as one from `datasets.load`, to a device. Open episodes end.
 
         Rows keep their environments. If they have none, or `num_envs` changes, whole episodes are
-        dealt out evenly. No row is lost: the capacity grows if an environment's share is too small.
+        dealt out evenly. The capacity grows if an environment's share is too small for its rows.
+        One that is smaller than the source keeps the newest rows.
         """
         if not isinstance(source, ReplayBuffer):
             raise TypeError(f"source must be a ReplayBuffer, got {type(source).__name__}")
         changes = spec.check_changes(capacity=capacity, num_envs=num_envs)
-        if (options := source._export(lambda export: export.spec))["compress"]:
-            source = source._export(importing.on_host)
+        options, most = source._export(lambda export: export.spec), changes.get("capacity")
+        if options["compress"] or len(source) > (most or source.capacity):
+            source = source._export(lambda export: importing.on_host(export, most))
         return cls.__new__(cls)._fill(source, options, device, changes, {})
 
     def _fill(
@@ -272,10 +279,12 @@ class DeviceBuffer(Writes, Derived, Hooks):
     def __getstate__(self) -> dict[str, Any]:
         file = io.BytesIO()
         self._export(lambda export: checkpoint.write(file, export))
-        return {"checkpoint": file.getvalue(), "device": str(self._on)}
+        own = {name: value for name, value in vars(self).items() if name not in self._built}
+        return {"checkpoint": file.getvalue(), "device": str(self._on), "attributes": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._read(io.BytesIO(state["checkpoint"]), "the pickled buffer", state["device"], {})
+        vars(self).update(state["attributes"])
 
     def _device(self) -> Any:
         return self._on

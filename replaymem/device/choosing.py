@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .._util.errors import NothingToDrawError
 from .rings import BITS, HEAD, STEP_SHIFT, TAIL, Rings, Rows
 from .stream import Stream
 
 _ROUNDS, _FEWEST_TRIED = 4, 64
-_LISTED_AT_ONCE = 1 << 22
+_LISTED_AT_ONCE = 1 << 20
 
 
 def draw(rings: Rings, stream: Stream, count: int, newest: int | None = None) -> Rows:
@@ -47,7 +49,8 @@ def draw_among(
             return rings.find(found[:count])
 
     # They are rare, so list them all.
-    listed = torch.cat([qualify(rings.find(ids)) for ids in live_ids(rings).split(_LISTED_AT_ONCE)])
+    parts = torch.from_numpy(live_ids(rings)).split(_LISTED_AT_ONCE)
+    listed = torch.cat([qualify(rings.find(ids.to(found.device))) for ids in parts])
     ends = masses(rings, rings.find(listed)).cpu().double().cumsum(0)
     if not len(ends) or not ends[-1]:
         priority = "" if rings.tree is None else " that start at a priority above 0"
@@ -59,11 +62,12 @@ def draw_among(
     return rings.find(listed[torch.searchsorted(ends, targets, right=True).to(listed.device)])
 
 
-def live_ids(rings: Rings) -> Any:
-    """Oldest first, by how many steps its environment has taken since."""
-    head, tail = rings.counts[HEAD], rings.counts[TAIL]
-    numbers = head - rings.length + rings.arange(rings.length)[:, None]
-    return (numbers * rings.envs + rings.arange(rings.envs))[numbers >= tail]
+def live_ids(rings: Rings) -> NDArray[np.int64]:
+    """Oldest first, by how many steps its environment has taken since. The device may be full."""
+    head, tail = rings.counts[[HEAD, TAIL]].cpu().numpy()
+    numbers = head - np.arange((head - tail).max(), 0, -1)[:, None]
+    ids: NDArray[np.int64] = (numbers * rings.envs + np.arange(rings.envs))[numbers >= tail]
+    return ids
 
 
 def masses(rings: Rings, rows: Rows) -> Any:

@@ -53,7 +53,7 @@ class Column:
         count, depth = len(stored), self.depth
         if self._terms:
             terms = stored.split([depth * size for size in self._terms], 1)
-            stored = torch.cat([term.reshape(count, depth, -1) for term in terms], 2)
+            stored = concatenate([term.reshape(count, depth, -1) for term in terms], 2)
         elif self._on_last_axis:
             stored = stored.reshape(count, *self._frame[:-1], depth, self._frame[-1]).movedim(-2, 1)
         frames = stored.reshape(count, depth, math.prod(self._frame))
@@ -70,7 +70,7 @@ class Column:
         if self._kept != self.store:
             frames = frames.view(self.store)
         if self._terms:
-            frames = torch.cat([term.flatten(-2) for term in frames.split(self._terms, -1)], -1)
+            frames = concatenate([term.flatten(-2) for term in frames.split(self._terms, -1)], -1)
         elif self._on_last_axis:
             frames = frames.view(-1, self.depth, *self._frame).movedim(1, -2).contiguous()
         return frames.view((*leading, *self.shape)).to(self.dtype)
@@ -87,12 +87,11 @@ def differ(some: Any, others: Any) -> Any:
     return (some != others).flatten(1).sum(1, dtype=torch.float32) > 0
 
 
-def settled(*indexes: Any) -> list[Any]:
-    """The same tensors, which a compiler then works out once and not for every value they move."""
-    if not (indexes and torch.compiler.is_compiling()):
-        return list(indexes)
-    flat = torch.cat([index.flatten() for index in indexes]).split([of.numel() for of in indexes])
-    return [part.view(index.shape) for part, index in zip(flat, indexes, strict=True)]
+def concatenate(parts: list[Any], axis: int) -> Any:
+    """As integers, since under autocast `cat` widens or refuses some narrow floats."""
+    if (dtype := parts[0].dtype) in (torch.float16, torch.bfloat16):
+        return torch.cat([part.view(torch.int16) for part in parts], axis).view(dtype)
+    return torch.cat(parts, axis)
 
 
 def _overflows_from(dtype: Any) -> float:

@@ -33,6 +33,8 @@ from .rings import (
     TRUNCATED,
     Rings,
     Rows,
+    first_slot,
+    is_shift,
 )
 from .stream import Stream
 
@@ -87,9 +89,9 @@ class _Listing:
 
     def __init__(self, rings: Rings) -> None:
         self._rings, counts = rings, rings.counts.cpu().numpy()
-        self._number, self._env = np.divmod(choosing.live_ids(rings).cpu().numpy(), rings.envs)
-        self._leaves = self._env * rings.length + self._number % rings.length
-        self._records = rings.records.cpu().numpy()[self._leaves]
+        self._number, self._env = np.divmod(choosing.live_ids(rings), rings.envs)
+        index = self._env * rings.length + self._number % rings.length
+        self._records = rings.records.cpu().numpy()[index]
         self._steps = (self._records[:, BITS] >> STEP_SHIFT).astype(np.int64)
         tails, places = counts[TAIL], np.arange(len(self._env))
         self.starts = (self._steps == 0) | (self._number == tails[self._env])
@@ -101,7 +103,7 @@ class _Listing:
         self._first_ids = np.where(self._steps, evicted, tails.sum() + places)
 
     def _shifts(self, reel: int, some: slice) -> Any:
-        return self._records[some, FRAMES + reel] % 2 == 1
+        return is_shift(self._records[some, FRAMES + reel])
 
     def frame_counts(self, reel: int, some: slice) -> Any:
         depth = self._rings.reels[reel].depth
@@ -135,7 +137,7 @@ class _Listing:
             block[f"column_{number}"] = _bytes_of(column, rings.column_index(rows))
         for field, column in enumerate(rings.frames):
             reel, counts = rings.reels[column.reel], self.frame_counts(column.reel, some)
-            first = (self._records[some, FRAMES + column.reel] >> 1) + ~starts * reel.depth
+            first = first_slot(self._records[some, FRAMES + column.reel]) + ~starts * reel.depth
             index = runs(first, counts) % reel.slots * rings.envs + env.repeat(counts)
             block[f"frames_{field}"] = _bytes_of(column, self._send(index))
             if reel.depth > 1:

@@ -11,6 +11,9 @@ from .._options.spec import MAX_CAPACITY, Spec
 from .._os import limits
 from .rings import Rings
 
+_SHORTAGES = "memory", "Invalid buffer size"  # the second is that of Apple's GPUs
+_SAFE_SHARE = 0.9  # batches and models need room too
+
 
 def bytes_for(spec: Spec, capacity: int, slots: list[int] | None = None) -> int:
     return Rings(spec | {"capacity": capacity}, "meta", slots).nbytes
@@ -35,12 +38,13 @@ def allocate(spec: Spec, device: Any, slots: list[int] | None) -> Rings:
         try:
             return Rings(spec, device, slots)
         except RuntimeError as error:
-            if "memory" not in str(error):
+            if not any(words in str(error) for words in _SHORTAGES):
                 raise
     room = _room(device)
+    fits = capacity_for(spec, int(room * _SAFE_SHARE))
     raise MemoryError(
         f"a buffer of {spec['capacity']:,} rows takes {needed / 1e9:,.2f} GB, and {device} has "
-        f"room for {room / 1e9:,.2f}. That would hold capacity={capacity_for(spec, room):,}, and "
+        f"room for {room / 1e9:,.2f}. That would hold capacity={fits:,}, and "
         "more with store='float16' or 'bfloat16', or with the frame_stack of any history"
     )
 

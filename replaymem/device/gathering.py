@@ -11,8 +11,20 @@ from .._util.nested import leaves, map_arrays, tuple_like
 from .._util.picking import Picks, pick
 from ..batches import Steps, Transitions
 from . import walking
-from .columns import Column, settled
-from .rings import BITS, FRAMES, REWARD, STEP_SHIFT, TERMINATED, TRUNCATED, Rings, Rows
+from .columns import Column
+from .compiling import settled
+from .rings import (
+    BITS,
+    FRAMES,
+    REWARD,
+    STEP_SHIFT,
+    TERMINATED,
+    TRUNCATED,
+    Rings,
+    Rows,
+    first_slot,
+    is_shift,
+)
 
 _EVERYTHING = pick(None, {})
 
@@ -45,7 +57,7 @@ class Gatherer:
         for name in self._summed if span else ():
             values["extras"][name] = self._sums(self.columns["extras"][name], span, powers[:-1])
         terminated = final[..., BITS] & TERMINATED != 0
-        return Transitions(
+        batch = Transitions(
             **values,
             reward=reward,
             terminated=terminated,
@@ -55,6 +67,8 @@ class Gatherer:
             ids=rings.ids_of(rows),
             steps=steps.int(),
         )
+        rings.fence.after(batch.as_dict())
+        return batch
 
     def _sums(self, columns: Any, span: Any, powers: Any) -> Any:
         index = self._rings.column_index(span)[..., None]
@@ -63,7 +77,7 @@ class Gatherer:
     def steps(self, rows: Rows, picks: Mapping[str, Picks], mask: Any, weight: Any) -> Steps:
         records = self._rings.records[self._rings.record_index(rows)]
         bits = records[..., BITS]
-        return Steps(
+        steps = Steps(
             **self._values(rows, records, records, picks),
             reward=_rewards(records).contiguous() if picks["reward"] else None,
             terminated=bits & TERMINATED != 0 if picks["terminated"] else None,
@@ -73,6 +87,8 @@ class Gatherer:
             mask=mask & rows.live,
             weight=weight,
         )
+        self._rings.fence.after(steps.as_dict())
+        return steps
 
     def _values(self, rows: Rows, first: Any, final: Any, picks: Mapping[str, Picks]) -> Any:
         """The fields, of which `next_obs` is that of the records `final`."""
@@ -81,12 +97,10 @@ class Gatherer:
             indexes["values", 0] = rings.column_index(rows)[..., None]
         for name, records in ("obs", first), ("next_obs", final):
             for number, reel in enumerate(rings.reels if picks[name] else []):
-                place = records[..., FRAMES + number].long()
-                slot = place >> 1
+                packed = records[..., FRAMES + number]
+                slot = first_slot(packed).long()
                 if name == "next_obs":
-                    slot = slot + (
-                        1 if reel.depth == 1 else reel.depth - place % 2 * (reel.depth - 1)
-                    )
+                    slot += torch.where(is_shift(packed), 1, reel.depth) if reel.depth > 1 else 1
                 index = rings.frame_index(reel, rows.env, slot)
                 blank = reel.slots * rings.envs
                 indexes[name, number] = torch.where(rows.live[..., None], index, blank)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import heapq
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,13 +25,14 @@ from .rings import (
     CURSORS,
     HEAD,
     LONGEST_EPISODE,
-    STEP_SHIFT,
     TAIL,
-    TERMINATED,
-    TRUNCATED,
     Rings,
     group_by_reel,
+    pack_bits,
+    pack_frames,
 )
+
+_QUIET_GROWTH = 1.25
 
 
 def on_host(export: Export, capacity: int | None = None) -> ReplayBuffer:
@@ -59,18 +61,22 @@ class Plan:
 
     def __init__(self, source: ReplayBuffer, saved: Spec, changes: Spec, note: Any) -> None:
         where, self._priorities = source.locate(source.ids()), source.priorities(source.ids())
+        self.spec = _for_device(saved | changes, note.get("bfloat16", ()))
         self.slots: list[int] = []
-        self.spec = copy.deepcopy(saved) | changes
-        self.spec |= {"compress": False, "limit": None, "past_envs": 0}
-        for root, fields in self.spec["fields"].items():
-            for name, leaf in description.leaves(root, fields):
-                leaf["store"] = "bfloat16" if name in note.get("bfloat16", ()) else leaf["store"]
         envs, self._starts = self.spec["num_envs"], where.before == 0
         self._env = _deal_out(where, envs, keeps=envs == saved["num_envs"])
         self._sizes = np.bincount(self._env, minlength=envs)
-        self.spec["capacity"] = envs * max(self.spec["capacity"] // envs, int(self._sizes.max()), 1)
+        self.spec["capacity"] = _capacity_for(self._sizes, self.spec["capacity"])
+        is_as_saved = bool(note) and envs == len(note["tails"])
+        self._number_rows(where, note["tails"] if is_as_saved else 0)
+        obs = description.leaves("obs", self.spec["fields"]["obs"])
+        depths = [leaf["frame_stack"] for _, leaf in obs]
+        source._export(lambda export: self._plan_frames(depths, export.added))
+        if is_as_saved and "capacity" not in changes:
+            self.slots = [max(pair) for pair in zip(self.slots, note["slots"], strict=True)]
 
-        # The rows of each environment in turn, with every episode's together.
+    def _number_rows(self, where: Locations, saved_tails: Any) -> None:
+        """Each environment's in turn, with every episode's together."""
         _, first_rows, episode_of = np.unique(where.episode, True, True)
         self._order = np.lexsort((first_rows[episode_of], self._env))
         ranks = self._before(np.ones_like(self._env))
@@ -78,17 +84,10 @@ class Plan:
         self._steps = np.where(ranks == where.before, where.step, where.before)
         if self._steps.max(initial=0) >= LONGEST_EPISODE:
             self._steps = where.before
-        self._tails = np.zeros(envs, np.int64)
-        self._tails[self._env[ranks == 0]] = self._steps[ranks == 0]
-        if is_as_saved := bool(note) and envs == len(note["tails"]):
-            self._tails = np.maximum(self._tails, np.minimum(note["tails"], (1 << 62) // envs))
+        tails = np.zeros_like(self._sizes)
+        tails[self._env[ranks == 0]] = self._steps[ranks == 0]
+        self._tails = np.maximum(tails, np.minimum(saved_tails, (1 << 62) // len(tails)))
         self._number = self._tails[self._env] + ranks
-
-        obs = description.leaves("obs", self.spec["fields"]["obs"])
-        depths = [leaf["frame_stack"] for _, leaf in obs]
-        source._export(lambda export: self._plan_frames(depths, export.added))
-        if is_as_saved and "capacity" not in changes:
-            self.slots = [max(pair) for pair in zip(self.slots, note["slots"], strict=True)]
 
     def _before(self, counts: NDArray[Any]) -> NDArray[np.int64]:
         """For each row, the sum of `counts` over the earlier rows of its environment."""
@@ -133,15 +132,15 @@ class Plan:
 
     def _take(self, rings: Rings, block: Block, some: slice) -> None:
         env, position = self._env[some], self._number[some] % rings.length
-        bits = block["terminated"] * TERMINATED + block["truncated"] * TRUNCATED
-        record = [block["reward"].view(np.int32), (self._steps[some] << STEP_SHIFT) + bits]
+        bits = pack_bits(self._steps[some], block["terminated"], block["truncated"])
+        record = [block["reward"].view(np.int32), bits]
         for number, column in enumerate(rings.columns):
             _write(column, position * rings.envs + env, block[f"column_{number}"])
-        for reel, group, plan in zip(rings.reels, rings.groups, self._reels, strict=True):
+        for reel, plan in zip(rings.reels, self._reels, strict=True):
             shifted, counts, cursors = (part[some] for part in plan[:3])
-            record.append((cursors - ~self._starts[some] * reel.depth) * 2 + shifted)
+            record.append(pack_frames(cursors - ~self._starts[some] * reel.depth, shifted))
             index = runs(cursors, counts) * rings.envs + env.repeat(counts)
-            for field in group:
+            for field in reel.fields:
                 _write(rings.frames[field], index, block[f"frames_{field}"])
         device = rings.counts.device
         leaves = torch.from_numpy(env * rings.length + position).to(device)
@@ -149,6 +148,26 @@ class Plan:
         if rings.tree is not None:
             priorities = to_priorities("priority", self._priorities[some], env.shape, device)
             rings.tree.priorities[leaves] = priorities
+
+
+def _for_device(saved: Spec, in_bfloat16: Iterable[str]) -> Spec:
+    spec: Spec = copy.deepcopy(saved) | {"compress": False, "limit": None, "past_envs": 0}
+    for root, fields in spec["fields"].items():
+        for name, leaf in description.leaves(root, fields):
+            leaf["store"] = "bfloat16" if name in in_bfloat16 else leaf["store"]
+    return spec
+
+
+def _capacity_for(sizes: NDArray[np.int64], asked: int) -> int:
+    envs, most = len(sizes), int(sizes.max())
+    if envs * most > _QUIET_GROWTH * asked:
+        warnings.warn(
+            f"the capacity grows from {asked:,} to {envs * most:,}, since each of {envs:,} "
+            f"environments gets an equal share, and one must hold {most:,} rows; with a smaller "
+            "num_envs=, whole episodes are dealt out among those",
+            stacklevel=5,
+        )
+    return envs * max(asked // envs, most, 1)
 
 
 def _write(column: Column, index: NDArray[np.int64], data: NDArray[np.uint8]) -> None:

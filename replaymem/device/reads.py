@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,6 +13,7 @@ import torch
 
 from .._options import description
 from .._options.spec import Spec
+from .._os.forks import at_fork
 from .._util.coerce import to_batch_shape, to_count, to_flag, to_seed
 from .._util.errors import NothingToDrawError
 from .._util.nested import map_arrays, paths_of
@@ -19,7 +21,8 @@ from .._util.picking import pick
 from ..batches import Locations, Sequences
 from ..protocol import BasicReplay
 from . import choosing, fitting, walking
-from .columns import FLAG
+from .columns import FLAG, concatenate
+from .compiling import is_traced, keep_in_place
 from .gathering import Gatherer
 from .inputs import to_device, to_integers, to_rate, to_tensor
 from .rings import HEAD, TAIL, Rings, Rows
@@ -32,11 +35,22 @@ if TYPE_CHECKING:
 STALE, REFUSED = range(2)  # the counts of updates
 _FARTHEST = 2**31 - 1
 
+_buffers: weakref.WeakSet[Reads] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """The thread that held one is gone, and whatever it was adding left no wrong row."""
+    for buffer in _buffers:
+        buffer._lock = threading.RLock()
+
+
+at_fork(after_in_child=_renew_locks)
+
 
 class Reads:
     def _build(self, spec: Spec, device: Any, seed: Any, slots: list[int] | None = None) -> None:
         description.refuse_text("a DeviceBuffer", description.fields_of(spec["fields"]["extras"]))
-        start, envs = to_seed(seed), spec["num_envs"]
+        start, envs, earlier = to_seed(seed), spec["num_envs"], set(vars(self))
         if spec["capacity"] < envs:
             raise ValueError(f"capacity must be at least num_envs, which is {envs:,}")
         self._spec = spec | {"capacity": spec["capacity"] // envs * envs}
@@ -46,18 +60,21 @@ class Reads:
             self._stream = Stream(self._on)
             self._updates = torch.zeros(2, dtype=torch.int64, device=self._on)
         self._stream.start(start)
+        keep_in_place(*self._rings.tensors(), self._stream.state, self._updates)
         fields = {name: description.fields_of(part) for name, part in spec["fields"].items()}
         self._gatherer = Gatherer(self._rings, fields, tuple(spec["summed"]))
         self._paths = {name: paths_of(part) for name, part in fields.items()}
         self._watch = Watch(self._rings.counts, self._updates[REFUSED])
         self._lock, self._has_added, self._is_relabelled = threading.RLock(), False, False
+        self._built = {"_built", *vars(self)} - earlier  # any other attributes are a subclass's
+        _buffers.add(self)
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         """For a ``with`` block in which no other thread's uncompiled call comes between."""
-        return contextlib.nullcontext() if torch.compiler.is_compiling() else self._lock
+        return contextlib.nullcontext() if is_traced() else self._lock
 
     def _can_wait(self) -> bool:
-        if torch.compiler.is_compiling() or not self._watch.has_values:
+        if is_traced() or not self._watch.has_values:
             return False
         return not (self._on.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
@@ -74,7 +91,7 @@ class Reads:
     def ids(self) -> Any:
         """The ids of the live rows, oldest first. They are never reused, and not consecutive."""
         with self.paused():
-            return choosing.live_ids(self._rings)
+            return torch.from_numpy(choosing.live_ids(self._rings)).to(self._on)
 
     def _draw(
         self, size: Any, beta: Any, after: int = 0, across: bool = False, newest: int | None = None
@@ -163,7 +180,8 @@ class Reads:
         after, across = to_count("after", after, 0, _FARTHEST), to_flag("across", across)
         with self.paused():
             rows, weight = self._draw(count, beta, after, across, newest)
-            return self._rings.ids_of(rows), weight
+            self._rings.fence.after(drawn := (self._rings.ids_of(rows), weight))
+            return drawn
 
     def _draw_windows(
         self, size: Any, length: int, before: int, across: bool, pad: bool, beta: Any
@@ -207,7 +225,9 @@ class Reads:
             head = self._gatherer.steps(starts, pick(["obs"], self._paths), starts.live, weight)
             rows = Rows(rows.env, rows.number, valid)
             steps = self._gatherer.steps(rows, {**every, "obs": []}, valid, weight)
-        obs = map_arrays(lambda *parts: torch.cat(parts, valid.ndim - 1), head.obs, steps.next_obs)
+        obs = map_arrays(
+            lambda *parts: concatenate(list(parts), valid.ndim - 1), head.obs, steps.next_obs
+        )
         columns = steps.action, steps.reward, steps.terminated, steps.truncated
         batch = Sequences(obs, *columns, valid, weight, head.ids[..., 0], steps.extras)
         return cast("TensorSequences", batch)
@@ -231,12 +251,15 @@ class Reads:
                 walking.rows_after(rings, rows, across),
             )
             reached, valid = walking.move(rows, moves, *reach)
-            return rings.ids_of(reached), valid
+            rings.fence.after(found := (rings.ids_of(reached), valid))
+            return found
 
     def locate(self, ids: Any) -> Locations:
         """As `ReplayBuffer.locate`."""
         with self.paused():
-            return walking.locate(self._rings, self._find(ids))
+            where = walking.locate(self._rings, self._find(ids))
+            self._rings.fence.after(where.as_dict())
+            return where
 
     def priorities(self, ids: Any) -> Any:
         """The priorities of rows as they were set, as float32. Without `alpha`, all 1."""
@@ -244,4 +267,5 @@ class Reads:
             rings, rows = self._rings, self._find(ids)
             if rings.tree is None:
                 return rows.live.float()
-            return rings.tree.priorities[rings.record_index(rows)]
+            rings.fence.after(found := rings.tree.priorities[rings.record_index(rows)])
+            return found

@@ -1,4 +1,4 @@
-"""Where a `DeviceBuffer` keeps its rows, and how a step of every environment is added.
+"""Where a `DeviceBuffer` keeps its rows.
 
 Each environment has a ring of rows, and rings of frames that are a little longer. Its rows are
 *numbered* from 0, and are live while ``tail <= number < head``. An add that needs frames which old
@@ -16,7 +16,8 @@ import torch
 
 from .._options import description
 from .._options.spec import Spec
-from .columns import Column, differ, settled
+from .columns import Column
+from .compiling import Fence
 from .tree import Tree
 
 # A row's record is int32: its reward's bits, its step and flags, and an entry for each reel.
@@ -41,43 +42,26 @@ class Rows(NamedTuple):
 class Reel(NamedTuple):
     """The rings of frames of one stacked field, or of all the plain ones, which move together."""
 
-    columns: list[Column]
+    fields: list[int]
     depth: int
     slots: int
 
 
-class Step(NamedTuple):
-    """Checked tensors with a row for each environment. The fields' are listed flat."""
+def pack_bits(step: Any, terminated: Any, truncated: Any) -> Any:
+    return (step << STEP_SHIFT) + terminated * TERMINATED + truncated * TRUNCATED
 
-    obs: list[Any]
-    next_obs: list[Any]
-    values: list[Any]
-    reward: Any
-    terminated: Any
-    truncated: Any
-    priority: Any  # None for the largest so far
-    given: Any  # false for an environment that has no step to store
-    ends: Any  # true for one whose episode ends, though it stores none
-    spoilt: Any  # true for one whose step cannot be trusted
 
-    def spread(self, envs: Any, count: int) -> Step:
-        """Over all environments, from a row for each of `envs`. One that is repeated is spoilt."""
-        places = torch.where((envs >= 0) & (envs < count), envs, count)
-        zeros, rows = envs.new_zeros(count + 1), torch.arange(len(envs), device=envs.device)
-        named = zeros.index_add(0, places, torch.ones_like(envs))
-        source = zeros.index_put((places,), rows)[:count]
+def pack_frames(first: Any, shifts: Any) -> Any:
+    """The slot of the oldest frame of a row's `obs`, and whether `next_obs` begins one later."""
+    return first * 2 + shifts
 
-        def pick(part: Any) -> Any:
-            if isinstance(part, list):
-                return [pick(tensor) for tensor in part]
-            return None if part is None else part.index_select(0, source)
 
-        step = Step(*[pick(part) for part in self])
-        # A number out of range may have been meant for any environment, so no step is safe.
-        spoilt = (named[:count] > 1) | (named[count] > 0)
-        is_named = named[:count] > 0
-        given, ends = (step.given & is_named) | spoilt, step.ends & is_named
-        return Step(*step[:7], given, ends, spoilt)
+def first_slot(packed: Any) -> Any:
+    return packed >> 1
+
+
+def is_shift(packed: Any) -> Any:
+    return packed & 1 == 1
 
 
 def usual_slots(rows: int, depth: int) -> int:
@@ -102,20 +86,20 @@ class Rings:
             for name in ["obs", "action", "extras"]
         )
         self.columns, self.reels = actions + extras, list[Reel]()
-        self.groups = group_by_reel([column.depth for column in self.frames])
-        for group, least in zip(self.groups, slots or [0] * len(self.groups), strict=True):
+        groups = group_by_reel([column.depth for column in self.frames])
+        for group, least in zip(groups, slots or [0] * len(groups), strict=True):
             depth = self.frames[group[0]].depth
             if (count := max(usual_slots(self.length, depth), least)) > _MOST_SLOTS:
                 raise ValueError(f"an environment can have at most {_MOST_SLOTS:,} frames")
             for field in group:
                 self.frames[field].reel = len(self.reels)
-            self.reels.append(Reel([self.frames[field] for field in group], depth, count))
+            self.reels.append(Reel(group, depth, count))
         with torch.inference_mode(False):
             self._allocate(spec["alpha"], device)
 
     def _allocate(self, alpha: float | None, device: Any) -> None:
         """Records lie by environment, so that a window's are neighbours. The rest lies by time."""
-        sizes = [(column, reel.slots) for reel in self.reels for column in reel.columns]
+        sizes = [(column, self.reels[column.reel].slots) for column in self.frames]
         for column, slots in sizes + [(column, self.length) for column in self.columns]:
             column.allocate(slots * self.envs + 2, device)
             column.entries[-2:] = 0
@@ -123,12 +107,16 @@ class Rings:
         self.counts = torch.zeros((CURSORS + reels, self.envs), dtype=torch.int64, device=device)
         self.records = self.counts.new_zeros((self.blank + 2, FRAMES + reels), dtype=torch.int32)
         self.tree = None if alpha is None else Tree(self.blank + 2, alpha, device)
+        self.fence = Fence(device)
+
+    def tensors(self) -> list[Any]:
+        entries = [column.entries for column in self.frames + self.columns]
+        of_tree = self.tree.tensors() if self.tree else []
+        return [*entries, *of_tree, self.counts, self.records, self.fence.flag]
 
     @property
     def nbytes(self) -> int:
-        tensors = [column.entries for column in self.frames + self.columns]
-        tensors += [self.counts, self.records, *(self.tree.tensors() if self.tree else [])]
-        return sum(tensor.nbytes for tensor in tensors)
+        return sum(tensor.nbytes for tensor in self.tensors())
 
     def arange(self, count: int) -> Any:
         return torch.arange(count, device=self.counts.device)
@@ -153,94 +141,3 @@ class Rings:
         """Of the frames of the states whose oldest are at the slots `first`, on one more axis."""
         slots = first[..., None] + self.arange(reel.depth) if reel.depth > 1 else first[..., None]
         return slots % reel.slots * self.envs + env[..., None]
-
-    def add(self, step: Step) -> Any:
-        """Returns the new ids. It evicts, writes and then counts, so Ctrl-C leaves no wrong row."""
-        before, env = self.counts.clone(), self.arange(self.envs)
-        obs, next_obs, values, spoilt = self._narrow(step)
-        stores, spoilt = step.given & ~spoilt, step.given & spoilt
-        rows, is_open = Rows(env, before[HEAD], stores), before[NEXT_STEP] > 0
-        newest = [
-            self.frame_index(reel, env, before[CURSORS + number] + reel.slots - reel.depth)
-            for number, reel in enumerate(self.reels)
-        ]
-        *newest, in_columns, in_records = settled(
-            *newest, self.column_index(rows, to_write=True), self.record_index(rows, to_write=True)
-        )
-        goes_on = is_open
-        for column, state in zip(self.frames, obs, strict=True):
-            goes_on = goes_on & ~differ(column.read(newest[column.reel]), state)
-
-        tail = usual_tail = torch.maximum(before[TAIL], before[HEAD] + stores - self.length)
-        indexes, places, cursors = [], [], []
-        for number, (reel, (field, *_)) in enumerate(zip(self.reels, self.groups, strict=True)):
-            shifts, cursor = torch.ones_like(stores), before[CURSORS + number]
-            if reel.depth > 1:
-                shifts = ~differ(obs[field][:, 1:], next_obs[field][:, :-1])
-            first = cursor + reel.slots - goes_on * reel.depth
-            following = first + torch.where(shifts, 1, reel.depth)
-            is_new = ~shifts[:, None] | (self.arange(reel.depth) == reel.depth - 1)
-            for slot, writes in (first, ~goes_on[:, None]), (following, is_new):
-                index, bin = self.frame_index(reel, env, slot), reel.slots * self.envs + 1
-                indexes.append(torch.where(stores[:, None] & writes, index, bin))
-            count = (following + reel.depth - cursor - reel.slots) * stores
-            tail = torch.maximum(tail, self._tail_after(before, number, count))
-            places.append(first % reel.slots * 2 + shifts)
-            cursors.append((cursor + count) % reel.slots)
-
-        self.counts[TAIL] = tail
-        indexes, steps = settled(*indexes), before[NEXT_STEP] * goes_on
-        for column, state, next_state in zip(self.frames, obs, next_obs, strict=True):
-            column.entries.index_put_((indexes[2 * column.reel],), state)
-            column.entries.index_put_((indexes[2 * column.reel + 1],), next_state)
-        for column, entries in zip(self.columns, values, strict=True):
-            column.entries.index_put_((in_columns,), entries[:, 0])
-        bits = (steps << STEP_SHIFT) + step.terminated * TERMINATED + step.truncated * TRUNCATED
-        record = [step.reward.view(torch.int32), bits.int(), *[place.int() for place in places]]
-        self.records.index_put_((in_records,), torch.stack(record, 1))
-        if self.tree is not None:
-            self._prioritize(self.tree, rows, step.priority, before[TAIL], tail)
-
-        ended = step.terminated | step.truncated
-        next_step = torch.where(stores, (steps + 1) % LONGEST_EPISODE * ~ended, before[NEXT_STEP])
-        counts = [
-            before[HEAD] + stores,
-            tail,
-            next_step * ~(step.ends | spoilt),
-            before[SILENT_RESETS] + (stores & is_open & ~goes_on),
-            before[LEFT_OUT] + spoilt,
-            before[EVICTED_EARLY] + tail - usual_tail,
-        ]
-        self.counts.copy_(torch.stack(counts + cursors))
-        return self.ids_of(rows)
-
-    def _narrow(self, step: Step) -> tuple[list[Any], list[Any], list[Any], Any]:
-        """The entries of each field, and which environments have a value that cannot be kept."""
-        spoilt, entries = step.spoilt | ~step.reward.isfinite(), []
-        if self.tree is not None and step.priority is not None:
-            spoilt = spoilt | self.tree.refuses(step.priority)
-        columns = self.frames + self.frames + self.columns
-        for column, value in zip(columns, step.obs + step.next_obs + step.values, strict=True):
-            stored, lost = column.narrow(value)
-            entries.append(column.split(stored))
-            spoilt = spoilt if lost is None else spoilt | lost
-        fields = len(self.frames)
-        return entries[:fields], entries[fields : 2 * fields], entries[2 * fields :], spoilt
-
-    def _tail_after(self, before: Any, number: int, count: Any) -> Any:
-        """Past the rows whose frames the next `count` overwrite. Each row has one of its own."""
-        reel = self.reels[number]
-        numbers = before[TAIL][:, None] + self.arange(2 * reel.depth)
-        oldest = Rows(self.arange(self.envs)[:, None], numbers, numbers < before[HEAD][:, None])
-        first = self.records[self.record_index(oldest), FRAMES + number] >> 1
-        ahead = (first + reel.slots - before[CURSORS + number][:, None]) % reel.slots
-        return before[TAIL] + (oldest.live & (ahead < count[:, None])).sum(1)
-
-    def _prioritize(self, tree: Tree, new: Rows, priority: Any, old_tail: Any, tail: Any) -> None:
-        most = 2 * max(reel.depth for reel in self.reels)
-        numbers = old_tail[:, None] + self.arange(most)
-        is_replaced = new.live[:, None] & (numbers + self.length == new.number[:, None])
-        gone = Rows(new.env[:, None], numbers, (numbers < tail[:, None]) & ~is_replaced)
-        leaves = [self.record_index(rows, to_write=True).flatten() for rows in (new, gone)]
-        priority = torch.where(new.live, tree.largest if priority is None else priority, 0)
-        tree.set(torch.cat(leaves), torch.cat([priority, priority.new_zeros(self.envs * most)]))

@@ -33,8 +33,8 @@ class Tree:
     def refuses(self, priorities: Any) -> Any:
         return ~((priorities >= 0) & (priorities <= self.most))
 
-    def set(self, leaves: Any, priorities: Any) -> None:
-        """A leaf that is named twice must get one priority."""
+    def set(self, leaves: Any, priorities: Any) -> Any:
+        """A leaf that is named twice must get one priority. Returns the last sums that it read."""
         self.largest.copy_(torch.maximum(self.largest, priorities.amax()))
         self.priorities.index_put_((leaves,), priorities)
         sums = self._masses(priorities)
@@ -43,6 +43,7 @@ class Tree:
             leaves = leaves // _CHILDREN
             sums = level.view(-1, _CHILDREN)[leaves].sum(1)
         self.levels[-1].index_put_((leaves,), sums)
+        return sums
 
     def sum_all(self) -> None:
         """After `priorities` has been written to."""

@@ -83,14 +83,14 @@ def _looker(tensors: tuple[Any, ...]) -> Callable[[], list[Any]]:
         return lambda: [view.copy() for view in views]
     with torch.inference_mode(False):
         pinned = [torch.zeros_like(tensor, device="cpu").pin_memory() for tensor in tensors]
-    stream = torch.cuda.Stream(tensors[0].device)
+    stream = torch.cuda.Stream(tensors[0].device, priority=-1)  # not from the pool of captures
     stream.wait_stream(torch.cuda.current_stream(stream.device))
 
     def look() -> list[Any]:
         last = [copy.numpy().copy() for copy in pinned]
-        with torch.cuda.stream(stream):
-            for copy, tensor in zip(pinned, tensors, strict=True):
-                copy.copy_(tensor, non_blocking=True)
+        torch.cuda.set_stream(stream)  # for good: going back would touch the first card
+        for copy, tensor in zip(pinned, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
         return last
 
     return look

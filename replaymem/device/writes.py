@@ -10,10 +10,12 @@ import torch
 
 from .._util.coerce import to_id_list
 from .._util.nested import leaves, match_fields
+from . import adding
 from .columns import FLAG, NUMBER, Column
+from .compiling import is_traced, keep_in_place
 from .inputs import to_integers, to_priorities, to_tensor
 from .reads import STALE, Reads
-from .rings import HEAD, NEXT_STEP, REWARD, TAIL, Rows, Step
+from .rings import HEAD, NEXT_STEP, REWARD, TAIL, Rows
 from .tree import Tree
 
 
@@ -28,6 +30,11 @@ class Writes(Reads):
 
         given = {} if value is None and name == "extras" else value
         return match_fields(name, columns.get(name, FLAG), given, convert)
+
+    def _lasting(self, value: Any) -> Any:
+        with torch.inference_mode(False):
+            keep_in_place(copy := torch.as_tensor(value, device=self._on).clone())
+        return copy
 
     def add_vector(
         self,
@@ -62,9 +69,9 @@ class Writes(Reads):
         rows = (rings.envs if chosen is None else len(chosen),)
         values = self._tensors("action", action, rows), self._tensors("extras", extras, rows)
         reward = self._tensors("reward", reward, rows)
-        none = torch.zeros(rows, dtype=torch.bool, device=self._on)
-        skip = none if skip is None else self._tensors("skip", skip, rows)
-        step = Step(
+        if skip is None:
+            skip = torch.zeros(rows, dtype=torch.bool, device=self._on)
+        step = adding.Step(
             obs=leaves(self._tensors("obs", obs, rows)),
             next_obs=leaves(self._tensors("next_obs", next_obs, rows)),
             values=leaves(values),
@@ -72,17 +79,15 @@ class Writes(Reads):
             terminated=self._tensors("terminated", terminated, rows),
             truncated=self._tensors("truncated", truncated, rows),
             priority=None if priority is None else self._to_priority(priority, rows),
-            given=~skip,
-            ends=skip,
-            spoilt=none,
+            skip=self._tensors("skip", skip, rows),
         )
         if not rows[0]:
             return torch.full((rings.envs,), -1, device=self._on)
         with self.paused():
             self._has_added = True
-            if not torch.compiler.is_compiling():
+            if not is_traced():
                 self._watch.note_add()
-            return rings.add(step if chosen is None else step.spread(chosen, rings.envs))
+            return adding.add(rings, step, chosen)
 
     def _to_envs(self, name: str, envs: Any, distinct: bool) -> Any:
         """Numbers from the host are checked here."""
@@ -151,12 +156,12 @@ class Writes(Reads):
                 self._rehearse(named, priorities=values.view(named.shape))
             if not len(named := named.flatten()):
                 return
-            is_sound = self._were_issued(named) & ~tree.refuses(values)
+            is_sound = self._rings.fence.before(self._were_issued(named) & ~tree.refuses(values))
             rows, order = self._last_of_each(torch.where(is_sound, named, -1))
             stale = (is_sound & ~self._rings.find(named).live).sum()
             self._updates += torch.stack([stale, (~is_sound & (named != -1)).sum()])
             leaves = self._rings.record_index(rows, to_write=True)
-            tree.set(leaves, torch.where(rows.live, values[order], 0))
+            self._rings.fence.after(tree.set(leaves, torch.where(rows.live, values[order], 0)))
 
     def _last_of_each(self, ids: Any) -> tuple[Rows, Any]:
         """The rows in another order, and that order. Of a repeated id, only the last is live."""

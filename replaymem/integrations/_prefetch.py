@@ -73,8 +73,11 @@ def prefetch(
     ahead = to_count("ahead", ahead, 1, 1024)
     if (own := hooks(buffer)._device()) is not None:
         # The device already works ahead, and a thread could come between a compiled add's writes.
-        turns = itertools.islice(itertools.count(), total)
-        return (sample(batch_size, **options).torch(device or own) for _ in turns)
+        turns, device = (
+            itertools.islice(itertools.count(), total),
+            own if device is None else device,
+        )
+        return (sample(batch_size, **options).torch(device) for _ in turns)
     if device is None:
         return _in_background(lambda: sample(batch_size, **options), total, ahead)
     device = this_threads(device)

@@ -96,9 +96,10 @@ class ReplayBuffer(StockBuffer):
             capacity=self.num_slots * self.num_envs,
             store=self._store,
             seed=torch.initial_seed(),
-            num_envs=self.num_envs,
             frame_stack=_with_histories(self._frame_stack, obs),
         )
+        if buffer.num_envs != self.num_envs:
+            raise ValueError(f"a transition has {buffer.num_envs} rows, expected {self.num_envs}")
         if (slots := buffer.capacity // self.num_envs) < self.num_slots:
             self._check_room(slots)
             warnings.warn(
@@ -139,7 +140,7 @@ class ReplayBuffer(StockBuffer):
 
     def _filled(self) -> Any:
         """A compiled call that read `num_steps` would be compiled again as that grows."""
-        if self.buffer is None or not (torch.compiler.is_compiling() or self.num_steps):
+        if self.buffer is None or not (torch.compiler.is_dynamo_compiling() or self.num_steps):
             raise RuntimeError("the replay buffer is empty")
         return self.buffer
 

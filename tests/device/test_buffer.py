@@ -1,6 +1,8 @@
 """What is particular to a `DeviceBuffer`: its refusals, its memory, and what it cannot refuse."""
 
+import copy
 import gc
+import multiprocessing
 import pickle
 import threading
 import time
@@ -263,7 +265,7 @@ def test_one_that_does_not_fit_says_what_would(kind, device):
     fits = int(str(refusal.value).split("capacity=")[1].split()[0].replace(",", ""))
     room = float(str(refusal.value).split("room for ")[1].split()[0].rstrip("."))
     assert kind(fits, image, NUMBER, num_envs=4, device="meta").nbytes / 1e9 == pytest.approx(
-        room, abs=0.05
+        0.9 * room, abs=0.05
     )
 
 
@@ -287,11 +289,13 @@ def test_uneven_environments_lose_no_row_and_a_smaller_capacity_keeps_the_newest
     walk(host, range(8))
     walk(host, [20, 21], env=1)
     host.save(path := tmp_path / "host.npz")
-    buffer = kind.load(path, device)
+    with pytest.warns(UserWarning, match="grows from 8 to 14.*one must hold 7 rows"):
+        buffer = kind.load(path, device)
     assert (pairs(buffer, 9), buffer.capacity) == (pairs(host, 9), 14)
     smaller = kind.load(path, device, capacity=3, alpha=0.5, num_envs=1)
     assert (pairs(smaller, 9), smaller.alpha) == ([(5, 7), (6, 7), (20, 21)], 0.5)
     assert smaller.priorities(smaller.ids()).tolist() == [1, 1, 1]
+    assert pairs(kind.from_buffer(host, device, capacity=3, num_envs=1)) == pairs(smaller)
 
 
 def test_bfloat16_is_float32_on_the_host_and_comes_back(kind, build, step_of, device, tmp_path):
@@ -311,3 +315,48 @@ def test_a_stored_one_still_loads(kind, device, data):
     assert buffer.fields["obs"] == Field((), "float32", store="bfloat16")
     assert buffer.ids().tolist() == [2, 3, 4, 5]
     assert pairs(buffer, 2) == [(1, 3), (2, 3), (101, 103), (102, 103)]
+
+
+def test_a_copy_keeps_the_attributes_of_a_subclass(kind, device):
+    class Named(kind):
+        def __init__(self):
+            self.before = 1
+            super().__init__(2, NUMBER, NUMBER, num_envs=1, device=device)
+            self.after = 2
+
+    twin = copy.deepcopy(copy.deepcopy(Named()))
+    assert (type(twin), twin.before, twin.after, twin.capacity) == (Named, 1, 2, 2)
+
+
+def test_autocast_changes_no_value(torch, build, step_of, device):
+    buffer = build(obs=Field((6,), "float32", store="float16"), frame_stack=History(2, [2, 1]))
+    obs = torch.arange(12.0, device=device).view(2, 6) + 1000
+    with torch.autocast(device, torch.bfloat16):
+        buffer.add_vector(**step_of(1001, obs=obs, next_obs=obs + 1))
+        batch = buffer.get(buffer.ids(), n_step=2)
+    assert (batch.next_obs.tolist(), batch.reward.tolist()) == ((obs + 1).tolist(), [1001, 1101])
+
+
+def test_it_keeps_its_lock_while_another_thread_compiles(torch, build):
+    buffer, found = build(), []
+
+    def backend(graph, inputs):
+        thread = threading.Thread(target=lambda: found.append(buffer.paused()))
+        thread.start()
+        thread.join()
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(1))
+    assert found == [buffer.paused()]
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_another_threads_call_can_use_it(kind):
+    buffer = kind(2, NUMBER, NUMBER, num_envs=1, device="cpu")
+    child = multiprocessing.get_context("fork").Process(target=len, args=[buffer], daemon=True)
+    with buffer.paused():
+        (thread := threading.Thread(target=child.start)).start()
+        thread.join()
+    child.join(60)
+    assert child.exitcode == 0

@@ -367,7 +367,7 @@ class DeviceMachine(RuleBasedStateMachine):
             assert_same(one, other, but=["ids", "episode", "open"])
 
 
-@pytest.mark.filterwarnings("ignore:.*a DeviceBuffer")
+@pytest.mark.filterwarnings("ignore:.*a DeviceBuffer", "ignore:the capacity grows")
 @pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.slow)])
 def test_it_gives_what_a_host_buffer_does(torch, kind, device, tmp_path, examples):
     seeded = settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate])

@@ -78,6 +78,7 @@ def test_a_mixture_of_demonstrations_and_online_data_stays_on_the_device(kind, d
     mix.update_priorities(mix.ids(), 0 * mix.priorities(mix.ids()))
     batch = mix.sample(4)
     assert (batch.ids[1:].tolist(), batch.weight.tolist()) == ([-1] * 3, [1, 0, 0, 0])
+    assert mix.take(batch.ids, mask=[True] * 4).mask.tolist() == [True, False, False, False]
     mix.update_priorities(batch.ids, batch.weight)
 
 
@@ -85,6 +86,8 @@ def test_hindsight_works_out_flags_from_tensors(torch, kind, device):
     options = {"goal": "goal", "achieved": "at", "share": 1, "gamma": 0.5}
     batch = hindsight(counting(kind, device, 0), 99, torch.sub, terminated_fn=torch.eq, **options)
     reached = batch.next_obs["at"] == batch.obs["goal"]
+    again = hindsight(counting(kind, device, 0), 99, torch.sub, terminated_fn=None, **options)
+    assert torch.equal(again.obs["goal"], batch.obs["goal"])  # from the buffer's seed
     assert 0 < reached.sum() < 99
     assert torch.equal(batch.terminated, reached)
     assert torch.equal(batch.discount, 0.5 * ~reached)

@@ -1,6 +1,7 @@
 """Adding, drawing and setting priorities read nothing back, so they compile and can be captured."""
 
 import contextlib
+import re
 
 import pytest
 
@@ -122,3 +123,55 @@ def test_a_replayed_graph_follows_the_growing_buffer(extra, torch, kind, device,
         plain_loop(*first)
     assert_agree(torch, replay, plain_loop, device)
     assert ours.stats() == plain.stats()
+
+
+def filled(torch, kind, capacity=40, **options):
+    obs, flags = torch.zeros(2, 48), torch.zeros(2, dtype=torch.bool)
+    buffer = kind.like(obs, obs, capacity=capacity, seed=0, **options)
+    (rollout := Rollout(buffer, obs)).step(*(step := (obs, obs[:, 0], obs, flags, flags)))
+    torch.compiler.reset()
+    return buffer, rollout, step
+
+
+def test_a_reset_compiles_and_so_does_any_number_of_batch_sizes(torch, kind):
+    buffer, rollout, (obs, *_) = filled(torch, kind)
+    torch.compile(rollout.reset, fullgraph=True, backend="eager")(obs)
+    assert not buffer.locate(buffer.ids()).open.any()
+    sample = torch.compile(buffer.sample, fullgraph=True, backend="eager")
+    assert [len(sample(size)) for size in range(2, 14)] == list(range(2, 14))
+
+
+def test_the_modes_that_use_cuda_graphs_find_all_its_tensors_static(torch, kind):
+    buffer, rollout, step = filled(torch, kind, alpha=1)
+    moving = []
+
+    def backend(graph, inputs):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        moving.extend(
+            n for n in nodes if not n.meta["tensor_dict"].get("_dynamo_static_input_type")
+        )
+        return graph
+
+    def loop(obs, reward, flags):
+        rollout.step(obs, reward, obs, flags, flags)
+        buffer.update_priorities(buffer.sample(2).ids, reward)
+
+    torch.compile(loop, fullgraph=True, backend=backend)(*step[:2], step[3])
+    assert len(moving) == 3
+
+
+@pytest.mark.slow
+def test_compiled_code_copies_no_array_to_read_it_after_a_write(extra, torch, kind):
+    buffer, rollout, step = filled(torch, kind, capacity=500_000, alpha=1)
+
+    def loop(*step):
+        batch = buffer.sample(8, n_step=2)
+        buffer.update_priorities(batch.ids, batch.reward)
+        rollout.step(*step)
+        rollout.step(*step)
+        return batch.map(lambda tensor: tensor * 2).as_dict()
+
+    run = extra("torch._inductor.utils").run_and_get_code
+    _, (code,) = run(torch.compile(loop, fullgraph=True), *step)
+    lengths = re.findall(r"= empty_strided_cpu\(\((\d+)", code)
+    assert max(map(int, lengths)) < 10_000

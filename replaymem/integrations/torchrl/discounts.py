@@ -40,7 +40,8 @@ def follow_samples() -> None:
 
 def _check_gamma(own: Any, sample: Any) -> None:
     summed_with = sample.get(GAMMA, None)
-    if summed_with is None or torch.compiler.is_compiling():  # a graph cannot branch on a value
+    # A graph cannot branch on a value.
+    if summed_with is None or torch.compiler.is_dynamo_compiling():
         return
     if summed_with.is_cuda and torch.cuda.is_current_stream_capturing():
         return
