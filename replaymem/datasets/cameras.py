@@ -33,10 +33,19 @@ def height_axis(array: Any) -> int | None:
     shape = array.shape[1:]
     if array.dtype != np.uint8 or len(shape) < 2:
         return None
-    if isinstance(array, Images):
-        return -3 if len(shape) > 2 else -2
     sides = [axis - len(shape) for axis, size in enumerate(shape) if size >= _LEAST_SIDE]
-    return sides[0] if sides in ([-3, -2], [-2, -1]) else None
+    if sides in ([-3, -2], [-2, -1]):
+        return sides[0]
+    return -min(len(shape), 3) if isinstance(array, Images) else None
+
+
+def as_cameras(table: Table) -> Table:
+    """Its images count as encoded, so that `inspect` and evicted rows leave them unread."""
+
+    def marked(array: Any) -> Any:
+        return _as_images(array) if height_axis(array) and not isinstance(array, Images) else array
+
+    return _mapped(table, marked)
 
 
 def has_images(table: Table) -> bool:

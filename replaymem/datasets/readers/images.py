@@ -22,7 +22,7 @@ _ONE_CHANNEL = {"L": np.uint8, "I;16": np.uint16, "I": np.int32, "F": np.float32
 class Images(LazyArray):
     """`encoded(start, stop)` gives an item for each row, and `decode` turns one into its frame.
 
-    Only `decode` is called on other threads. The channels are last.
+    Only `decode` is called on other threads.
     """
 
     def __init__(

@@ -151,7 +151,7 @@ class Meta:
             return format(value, (match[2] or "")[1:]) if is_number else value or match[0]
 
         name = _PLACEHOLDER.sub(fill, text := self._info.get(template, str)[:4096])
-        if "{" in name:
+        if "{" in name or not name.isprintable():
             raise ValueError(
                 f"{self.path} has the {template} {brief(text)}, which in version {self.version} "
                 f"may use only {', '.join(values)}; correct it"

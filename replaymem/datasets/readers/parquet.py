@@ -15,7 +15,7 @@ from ..._util.optional import needs
 from .columns import MAX_ARRAYS, LazyArray, Texts
 from .folder import damaged
 
-_MAX_ROWS = 100_000_000
+_MAX_ROWS = 20_000_000
 _MAX_ROW_BYTES = 256 << 20
 _BATCH_BYTES = 256 << 10
 _BATCH_ROWS = 8192
