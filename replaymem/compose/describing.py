@@ -83,7 +83,8 @@ def describe(buffer: BasicReplay, field: Any) -> Description:
     with np.errstate(all="ignore"):
         for rows, values in read_in_parts(buffer, ids, size, read):
             is_sampled = sampled.take(sampled.searchsorted(rows), mode="clip") == rows
-            is_sampled[0] |= not leaves(tallies)[0].count  # in case all the others are evicted
+            if not (leaves(tallies)[0].count or is_sampled.any()):
+                is_sampled[0] = True  # in case all those that were drawn are evicted
             for tally, array in zip(leaves(tallies), leaves(_like(named, values)), strict=True):
                 tally.add(array, is_sampled)
         if not (count := leaves(tallies)[0].count):

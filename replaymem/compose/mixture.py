@@ -25,6 +25,7 @@ from .episodes import list_episodes
 from .joined import Calls, Joined, Need, draw, total_stats
 from .replay import Replay, View
 from .selection import Selection
+from .summaries import in_brief
 
 _FINEST_SHARE = 10**9  # shares are read as fractions, so that 0.15 and 0.25 of 10 tie as written
 _NO_PAUSE = contextlib.nullcontext()
@@ -170,9 +171,11 @@ class Mixture(Joined):
     def _facts(self) -> dict[str, str] | None:
         if any(hooks(member)._facts() is None for member in self._buffers):
             return None
-        members = enumerate(zip(self.shares, self._buffers, strict=True))
-        total = sum(self.shares)
-        return {f"member {n}": f"{share / total:.1%} from {of!r}" for n, (share, of) in members}
+        shares = np.divide(self.shares, sum(self.shares))
+        return {
+            f"member {number}": f"{shares[number]:.1%} from {in_brief(member)}"
+            for number, member in enumerate(self._buffers)
+        }
 
     def _device(self) -> Any:
         return hooks(self._buffers[0])._device()

@@ -48,6 +48,12 @@ def _lines(buffer: BasicReplay) -> list[tuple[str, str]]:
     return [(label, str(value)) for label, value in given if value is not None]
 
 
+def in_brief(buffer: BasicReplay) -> str:
+    """For the summary of a mixture or a view."""
+    size = (hooks(buffer)._facts() or {}).get("transitions")
+    return f"a {type(buffer).__name__}" + (f" (transitions: {size})" if size else "")
+
+
 def in_bytes(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:,.{power and 1}f} {['bytes', 'kB', 'MB', 'GB', 'TB'][power]}"

@@ -63,6 +63,18 @@ class ViewRows:
                 rows = rows[are_live(self.buffer, rows)]
         return np.sort(rows, kind="stable")
 
+    def newest(self, count: int) -> Ids:
+        """The last of `ids`. It looks among the buffer's last while that is less work."""
+        every, total = to_host(self.buffer.ids()), self.count()
+        span, top = 2 * count, every.max(initial=0)
+        while span < total:
+            rows = every[every > top - span]
+            rows = np.sort(rows[self.selection.has(self.locate(rows).episode)])
+            if len(rows) >= count:
+                return np.asarray(rows[-count:])
+            span *= 8
+        return self.ids()[-count:]
+
     def reach(self, ids: Ids, most: int, backward: bool = False) -> Ids:
         """How many steps a walk through resets can take from each, up to `most`.
 

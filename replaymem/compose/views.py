@@ -17,6 +17,7 @@ from ..protocol import BasicReplay, Hooks, Ids, are_live, hooks, pause
 from .episodes import is_about_ids, list_episodes, undisturbed
 from .hindsight import find_goals
 from .selection import Selection
+from .summaries import in_brief
 from .view_draws import ViewDraw
 from .view_rows import ViewRows
 
@@ -234,4 +235,4 @@ class BasicView(Hooks, BasicReplay):
         if facts is None:
             return None
         size = {"transitions": f"{len(self):,}"} if "episodes" in facts else {}  # then it is cheap
-        return {"view of": f"{self._selection} of {self._viewed!r}", **size}
+        return {"has": f"{self._selection} of {in_brief(self._viewed)}", **size}

@@ -146,7 +146,9 @@ def test_a_summary_says_what_a_buffer_holds():
     }
     assert repr(buffer.view(without=[0])) == f"<view of all but 1 episode of {buffer!r}>"
     assert "transitions  3\n" in str(buffer.view([3]))
-    assert "25.0% from <ReplayBuffer: 6 of" in str(Mixture([buffer, buffer], [1, 3]))
+    assert "25.0% from a ReplayBuffer (transitions: 6 of 2,000)" in str(
+        Mixture([buffer, buffer], [1, 3])
+    )
     assert "transitions     6\n" in str(filled(plain()))
 
 
