@@ -113,6 +113,17 @@ def test_a_view_of_a_mixture_keeps_its_shares_and_its_ids():
     assert set(mix.split(mix.view(table.id[table.id % 2 == 1]).sample(8).ids)[0]) == {1}
 
 
+def test_a_walk_through_resets_stops_before_an_episode_outside_the_view():
+    buffer = scalar_buffer()
+    for _ in range(7):
+        walk(buffer, range(3), terminated=True)
+    view = buffer.view(without=[2, 10])
+    rows, valid = view.walk(6, [-(2**63), -3, -2, 3, 4, 2**63 - 1], across=True)
+    assert (rows.tolist(), valid.tolist()) == ([4, 4, 4, 9, 9, 9], [0, 0, 1, 1, 0, 0])
+    windows = view.sample_windows(99, 5, before=1, across=True).ids.tolist()
+    assert set(map(tuple, windows)) == {(4, 4, 5, 6, 7, 8), (4, 5, 6, 7, 8, 9)}
+
+
 def test_a_view_of_a_view_has_what_both_have_and_their_weights_multiply():
     buffer = scalar_buffer()
     for _ in range(4):
