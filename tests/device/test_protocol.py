@@ -111,7 +111,7 @@ def test_what_needs_a_host_buffer_says_so(extra, kind, device):
 
 def test_views_give_tensors_and_copies_go_through_the_host(extra, kind, device):
     host = busy(alpha=0.5)
-    buffer, torch = kind.from_buffer(host, device), extra("torch")
+    buffer, torch = kind.from_buffer(host, device, capacity=600), extra("torch")
     table = buffer.episodes()
     assert sorted(table.length) == sorted(host.episodes().length)
     view = buffer.view(table.id, weights=np.arange(len(table)) % 3)
