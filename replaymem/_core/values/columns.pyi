@@ -31,6 +31,9 @@ class Column:
     def frame_bytes(self) -> int: ...
 
 @final
+class Texts: ...
+
+@final
 class Schema:
     def __new__(
         cls, name: str, content: Column | dict[str, Schema] | tuple[Schema, ...]
