@@ -26,6 +26,7 @@ from .readers.parquet import ParquetFile
 from .readers.video import Video, container_of, to_rgb
 from .table import Table, flags_from, part_of
 
+_OBSERVED = {"observation", "observations", "obs", "state"}
 _OTHER_EPISODES = "choose other episodes with episodes= (or --only-episodes)"
 
 
@@ -41,9 +42,8 @@ def read_lerobot(
             f"{len(chosen):,}, which are loaded; if some are missing, download meta again"
         )
     wanted = None if keys is None else to_keys(keys)
-    with contextlib.closing(
-        _Dataset(meta, job, wanted, to_flag("infos", options.get("infos", True)))
-    ) as data:
+    infos = to_flag("infos", options.get("infos", True))
+    with contextlib.closing(_Dataset(meta, job, wanted, infos)) as data:
         rows = sum(episode.length for episode in chosen)
         tables = functools.partial(map, data.table, [each for each in chosen if each.length])
         return fill(job, tables, expected_rows=rows, **options)
@@ -75,19 +75,22 @@ class _Dataset:
         def column(key: str) -> Any:
             if key == "task" and key not in self._file.types:
                 return self._tasks(name, column("task_index"))
-            if self._meta.dtypes.get(key) == "video" and key not in self._file.types:
+            if self._meta.dtypes.get(key) == "video" and not self._file.holds_files(key):
                 return self._video(name, episode, key, column("timestamp"))
             if key not in self._columns:
                 self._columns[key] = self._column(key)
             return part_of(self._columns[key], rows.start, rows.stop)
 
-        reward, done, cut = (
-            column(key) if key in self._file.types else None
-            for key in ["next.reward", "next.done", "next.truncated"]
-        )
+        def first_of(*keys: str) -> Any:
+            found = (column(key) for key in keys if key in self._file.types)
+            return next(filter(holds_rows, found), None)
+
+        reward = first_of("next.reward", "reward", "rewards")
+        done, cut = first_of("next.done", "done"), first_of("next.truncated", "truncated")
         obs = {key: column(key) for key in observed}
         extras = {key: obs.pop(key) for key in observed if not holds_rows(obs[key])}
-        extras |= {key: column(key) for key in others if self._infos}
+        there = [key for key in others if key in self._file.types or key == "task"]
+        extras |= {key: column(key) for key in there if self._infos}
         action = {key: column(key) for key in actions}
         action = action.get("action", action.get("actions", action))
         table = Table(name, obs, action, reward, done, cut, extras=extras, default_last="repeat")
@@ -107,10 +110,7 @@ class _Dataset:
         actions = [key for key in ["action", "actions"] if key in keys][:1]
         actions = actions or [key for key in keys if key.startswith(("action.", "actions."))]
         observed = [
-            key
-            for key in keys
-            if key in meta.cameras
-            or key.partition(".")[0] in ("observation", "observations", "obs", "state")
+            key for key in keys if key in meta.cameras or key.partition(".")[0] in _OBSERVED
         ]
         if not actions or not observed:
             lacking = "action" if observed else "observation.state or camera"
@@ -157,9 +157,22 @@ class _Dataset:
             return
         self._opened.close()
         self._file, self._columns = None, {}
-        file = ParquetFile(self._meta.folder.file(name, _OTHER_EPISODES), self._opened)
+        file = ParquetFile(self._path(name, _OTHER_EPISODES), self._opened)
         self._spans = _spans(file) if self._meta.version == 3 else {}
         self._file = file
+
+    def _path(self, name: str, advice: str) -> Path:
+        try:
+            return self._meta.folder.file(name, advice)
+        except ValueError as error:
+            users = [
+                episode.index
+                for episode in self._meta.episodes.values()
+                if name in [episode.data, *(clip.file for clip in episode.videos.values())]
+            ]
+            if len(users) < 2:
+                raise
+            raise ValueError(f"{error}. It holds episodes {min(users)} to {max(users)}") from None
 
     def _column(self, key: str) -> Any:
         file = self._file
@@ -211,7 +224,7 @@ class _Dataset:
                 f"{self._meta.path} declares {key!r}, and {name} has no video of it; {advice}"
             )
         if clip.file not in self._checked:
-            path = self._meta.folder.file(clip.file, f"{advice}, or {_OTHER_EPISODES}")
+            path = self._path(clip.file, f"{advice}, or {_OTHER_EPISODES}")
             container_of(path)
             self._checked[clip.file] = path
         path, slack = self._checked[clip.file], 0.5 / self._meta.fps

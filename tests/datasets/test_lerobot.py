@@ -128,6 +128,7 @@ def test_stray_keys_find_their_places(path):
     def stray(rows):
         count, action = len(rows["index"]), rows.pop("action")
         rows |= {"state": rows.pop(STATE), "action.arm": action.repeat(2, 1), "action.hand": action}
+        rows["reward"] = rows.pop("next.reward")
         grid = [[[1, 2, 3], [4, 5, 6]]] * count
         return rows | {"observation.grid": grid, "observation.words": ["go"] * count}
 
@@ -138,6 +139,7 @@ def test_stray_keys_find_their_places(path):
         "action.arm": (30, 2),
         "action.hand": (30,),
     }
+    assert_identical(rows.reward[:9], EPISODES[0].reward)
     assert rows.extras["observation.words"][0] == "go"
 
 
@@ -161,6 +163,20 @@ def test_a_frame_is_the_one_at_its_timestamp(root, rewrite):
     refused(root, r"episode 0 .* a row at 0.900 s, and in .*file-000.mp4 the next episode begins")
     rewrite(root / ROWS, timestamp=lambda old: [0.1, 0, *old[2:]])
     refused(root, "timestamps of episode 0 .* do not rise")
+
+
+def test_a_video_may_be_faster_than_its_rows(path, rewrite):
+    write_lerobot(path, play([3], [0]), camera="libx264")
+    write_video(path / VIDEO, [picture(row) for row in range(18)], "libsvtav1")
+    rewrite(path / ROWS, timestamp=lambda old: [0.1, 0.9, 1.7])
+    declare(path, fps=1.25)
+    assert_identical(whole(path).obs[CAMERA], plain_frames(path)[1::8])
+
+
+def test_an_extra_that_some_files_lack_is_left_out(root, rewrite):
+    rewrite(root / ROWS, grade=lambda _: [1] * 22)
+    with pytest.warns(UserWarning, match="left out 'grade'"):
+        assert len(datasets.load(root)) == 30
 
 
 def test_an_episode_may_end_at_its_last_frame(root, rewrite):
@@ -247,6 +263,7 @@ def test_a_bad_file_is_named_before_any_frame_is_decoded(name, damage, root, dec
     refused(root, f"{(root / name).name} {cause}")
     assert not decoded
     if name in (ROWS, VIDEO):
+        refused(root, "It holds episodes 0 to 2" if damage != "cut" else cause)
         assert len(datasets.load(root, episodes=[3, 4])) == 8
 
 

@@ -85,8 +85,11 @@ class ParquetFile:
 
     def holds_files(self, name: str) -> bool:
         """Whether it has bytes, alone or beside a path, as Hugging Face stores images."""
-        tests = [self._types.is_struct, self._types.is_binary, self._types.is_large_binary]
-        return any(test(self._type_of(name)) for test in tests)
+        if name not in self.types:
+            return False
+        if self._types.is_struct(kind := self._type_of(name)):
+            return bool(kind.get_field_index("bytes") >= 0)
+        return bool(self._types.is_binary(kind) or self._types.is_large_binary(kind))
 
     def _type_of(self, name: str) -> Any:
         if name not in self.types:

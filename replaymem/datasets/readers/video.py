@@ -22,6 +22,7 @@ _MATROSKA = b"\x1a\x45\xdf\xa3"
 _FIRST_BOXES = {b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip"}
 _MOST_BOXES = 64  # that are checked: a file in fragments has thousands
 _MOST_THREADS = 16  # of one decoder, each of which holds frames
+_ROUNDING = 1e-3  # seconds: a timestamp in float32 may fall just before its key frame
 _CODECS = "libdav1d,libaom-av1,av1,h264,hevc,mpeg4,vp8,vp9,mjpeg,ffv1,png"
 _converters = threading.local()
 
@@ -79,7 +80,7 @@ class Video:
 
     def frames_at(self, times: NDArray[np.float64], slack: float) -> Iterator[Any]:
         """The nearest frame to each of some rising times, which must be within `slack` seconds."""
-        frames = self._frames(times[0] + slack, times[-1] + slack, 2 * slack)
+        frames = self._frames(times[0] + min(slack, _ROUNDING), times[-1] + slack, 2 * slack)
         nearest: Any = next(frames, None)
         coming = next(frames, None)
         for time in times.tolist():
