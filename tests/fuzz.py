@@ -25,7 +25,7 @@ DATA = Path(__file__).parent / "data"
 LOGS = DATA / "dqn_replay/Toy/1/replay_logs"
 COLUMNS = [*sorted(LOGS.glob("$store$*.1.gz")), LOGS / "add_count_ckpt.1.gz"]
 SEPARATOR = b"<next>"
-HDF5_SHARE = 20  # of the runs, since each starts a process
+SHARES = {"hdf5": 20, "arrow": 40, "zarr": 50}  # of the runs, since each of these starts a process
 
 
 def sealed(data):
@@ -122,6 +122,59 @@ def hdf5(data, path):
     _load(path)
 
 
+def step_table(data, path):
+    path.write_bytes(data)
+    _load(path)
+
+
+def arrow(data, path):
+    """A table of steps or imitation's trajectories, in parquet or Arrow."""
+    path.write_bytes(data)
+    _load(path)
+
+
+def zarr(data, path):
+    """The files of a store with their names, between separators."""
+    parts = data.split(SEPARATOR)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, contents in zip(parts[::2], parts[1::2], strict=False):
+            archive.writestr(repr(name[:99])[2:-1] or "x", contents)
+    _load(path)
+
+
+def _other_seeds():
+    import numpy as np
+    from PIL import Image
+
+    from .datasets import layouts
+    from .datasets import other_layouts as other
+
+    def files_of(folder):
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            yield from [path.relative_to(folder).as_posix().encode(), path.read_bytes()]
+
+    def camera(episode):
+        Image.new("RGB", (16, 16)).save(file := io.BytesIO(), "JPEG")
+        return {"observations/images/top": [np.frombuffer(file.getvalue(), "u1")] * 3}
+
+    episodes = layouts.play([3, 1], [1, 0])
+    with tempfile.TemporaryDirectory() as folder:
+        at = Path(folder)
+        paths = {name: write(at / name, episodes) for name, write in other.OTHER_WRITERS.items()}
+        paths["aloha"] = min(other.write_aloha(at / "cameras", episodes[:1], camera).iterdir())
+        paths["imitation arrow"] = min(paths["imitation arrow"].iterdir())
+        data = {name: path.read_bytes() for name, path in paths.items()}
+        stores = [other.diffusion_policy(at / str(n), episodes, version=n) for n in [2, 3]]
+        zarrs = [SEPARATOR.join(files_of(store)) for store in stores]
+    lists = b'Log\nt;obs;next_obs;action;reward;done;note\n0;[1 2];[2 3];1;0,5;0;"a\nb"\n'
+    return {
+        step_table: [data["table csv"], lists + b"1;[2 3];[3 4];0;1;True;\n"],
+        arrow: [data["table parquet"], data["imitation arrow"]],
+        zarr: zarrs,
+        hdf5: [data["maniskill"], data["aloha"]],
+    }
+
+
 @functools.cache
 def _lerobot_files():
     """Each file of some small datasets: their files, and its own name."""
@@ -151,7 +204,7 @@ def _dataset_seeds():
     import numpy as np
     from gymnasium.spaces import Box
 
-    from .datasets import layouts
+    from .datasets import layouts, other_layouts
 
     def joined(arrays):
         for name, array in arrays.items():
@@ -163,6 +216,8 @@ def _dataset_seeds():
     zipped += [layouts.flat(episodes), layouts.imitation(episodes)]
     zipped.append(layouts.imitation(layouts.play([50, 50, 50, 2], [1] * 4, width=1)))
     zipped.append(layouts.ogbench(episodes) | {"masks": np.arange(16) % 3 > 0})
+    marks = {"episode_id": np.arange(11) // 4, "t": np.arange(11) % 4, "episode_ends": [4, 8, 11]}
+    zipped += [other_layouts.renamed(episodes), other_layouts.renamed(episodes, False) | marks]
     with tempfile.TemporaryDirectory() as folder:
         path, write = Path(folder, "seed"), layouts.WRITERS
         pickles = [write[name](path, episodes).read_bytes() for name in ["sb3", "sb3 protocol 4"]]
@@ -170,7 +225,9 @@ def _dataset_seeds():
         alike = {"handle_timeout_termination": False, "action_space": Box(-2, 2), "pos": 3}
         pickles.append(layouts.write_sb3(path, episodes, **alike).read_bytes())
         files = [write[name](path, episodes[:2]).read_bytes() for name in ["d4rl", "robomimic"]]
-    return {dataset: [SEPARATOR.join(joined(each)) for each in zipped] + pickles, hdf5: files}
+    found = _other_seeds()
+    found[hdf5] += files
+    return found | {dataset: [SEPARATOR.join(joined(each)) for each in zipped] + pickles}
 
 
 def _workbook():
@@ -225,8 +282,9 @@ def fuzz(target, runs, folder):
         (folder / "corpus" / str(number)).write_bytes(seed)
     warnings.simplefilter("ignore")
     logging.disable()
-    # The HDF5 library gets 10 seconds before it is stopped.
-    runs, seconds = (int(runs) // HDF5_SHARE, 60) if target is hdf5 else (runs, 10)
+    # A library in a child process gets 10 seconds before it is stopped.
+    share = SHARES.get(target.__name__)
+    runs, seconds = (int(runs) // share, 60) if share else (runs, 10)
     limits = [
         f"-runs={runs}",
         "-seed=1",

@@ -19,6 +19,7 @@ _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _AFTER_USER_BLOCKS = 512, 1024, 2048
 _HEAD_BYTES = 4096
 _MOST_NAMES = 6
+ALOHA_FILE = re.compile(r"episode_?(\d{1,18})\.(?:hdf5|h5)")
 
 
 class Kind(NamedTuple):
@@ -48,14 +49,20 @@ BUFFER_DIRECTORY = Kind(
 )
 _TO_ARRAYS = "and pass the arrays to replaymem.datasets.from_arrays"
 _FROM_RLDS = f"read it with tensorflow_datasets, {_TO_ARRAYS}"
+TIANSHOU = (
+    "open it with Tianshou, take b = buffer[buffer.sample_indices(0)], and pass b.obs, b.act, "
+    "b.rew, b.terminated, b.truncated and b.obs_next to replaymem.datasets.from_arrays"
+)
+_ZARR = Kind("a zarr store", _MAY_CONVERT, tag="zarr")
+_ARROW = Kind("an Arrow table", _MAY_CONVERT, tag="arrow")
 _TFRECORD = Kind("a TFRecord file, as RLDS datasets have", _FROM_RLDS)
 # By a word of its first line.
 _TEXTS = {
     "winner|choice|worker": Kind(
-        "a text file", "`replaymem aggregate` reads tables of votes", False
+        "a text file", "`replaymem aggregate` reads tables of votes", False, "text"
     ),
     "act|reward|obs|state|done|terminal": Kind(
-        "a text file, which looks like a table of steps", f"read its columns, {_TO_ARRAYS}", False
+        "a text file, which looks like a table of steps", _MAY_CONVERT, False, "text"
     ),
 }
 
@@ -66,12 +73,13 @@ _BY_START = {
     b"\x93NUMPY": NPY,
     b"SQLite format 3\0": SQLITE,
     b"replaymem ring\n": Kind("a buffer's live file", "pass its folder to ReplayBuffer.open"),
-    b"PAR1\x15": Kind("a Parquet table"),
-    b"ARROW1\0": Kind("an Arrow table"),
+    b"PAR1\x15": Kind("a Parquet table", _MAY_CONVERT, tag="arrow"),
+    b"ARROW1\0": _ARROW,
     b"\xfd7zXZ\0": Kind("an xz archive", UNPACK_IT),
     b"\x28\xb5\x2f\xfd": Kind("a zstd archive", UNPACK_IT),
 }
 _PICKLES = {
+    b"tianshou": Kind("a pickle of Tianshou's", TIANSHOU),
     b"replaymem.integrations.sb3": _SB3_BUFFER,
     b"replaymem": Kind("a pickle of a replaymem object", "pickle.load reads it"),
     b"ReplayBuffer": _SB3_BUFFER,
@@ -80,7 +88,7 @@ _PICKLES = {
 _ZIPS = {
     "policy.pth": Kind("a Stable-Baselines3 model"),
     "data.pkl": Kind("a PyTorch file"),
-    "workbook.xml": Kind("an Excel workbook"),
+    "workbook.xml": Kind("an Excel workbook", "save a table of steps as CSV"),
 }
 
 
@@ -139,6 +147,8 @@ def of_head(head: bytes) -> Kind | None:
             return kind
     if any(head.startswith(_HDF5_MAGIC, start) for start in _AFTER_USER_BLOCKS):
         return _BY_START[_HDF5_MAGIC]
+    if re.match(rb"(?s)\xff{4}...\0.\0{3}", head):  # a stream's mark, a length and an offset
+        return _ARROW
     # A length, its checksum, and the tags of an example's features and of the first of them.
     if re.match(rb"(?s).{4}\0{4}.{4}\n[\x80-\xff]{0,4}[\x00-\x7f]\n", head):
         return _TFRECORD
@@ -166,7 +176,7 @@ def of_head(head: bytes) -> Kind | None:
 def _of_text(start: str) -> Kind:
     header = start.partition("\n")[0].lower()
     fitting = (kind for words, kind in _TEXTS.items() if re.search(f"(?<![a-z])({words})", header))
-    return next(fitting, Kind("a text file", "", False))
+    return next(fitting, Kind("a text file", "", False, "text"))
 
 
 def _of_packed(packing: str, head: bytes) -> Kind | None:
@@ -184,6 +194,8 @@ def _of_zip(file: IO[bytes]) -> Kind | None:
             return None
     if known := next(filter(None, (_ZIPS.get(name.rpartition("/")[2]) for name in names)), None):
         return known
+    if any(name.endswith((".zarray", ".zgroup", "zarr.json")) for name in names):
+        return _ZARR
     if not all(name.endswith(".npy") for name in names):
         return Kind("a zip archive")
     arrays = listed([name.removesuffix(".npy") for name in names])
@@ -208,10 +220,24 @@ def _of_folder(folder: Path) -> Kind:
         return DQN_REPLAY
     if (folder / "ring").is_file():
         return BUFFER_DIRECTORY
-    if any(".tfrecord" in name for name in names):
+    if names & {".zgroup", "zarr.json"} or os.path.lexists(folder / "meta/episode_ends"):
+        return _ZARR
+    if {"state.json", "dataset_info.json"} <= names or any(n.endswith(".arrow") for n in names):
+        return Kind("a folder of Arrow files", _MAY_CONVERT, tag="arrow")
+    if any(map(ALOHA_FILE.fullmatch, names)):
+        return Kind("a folder of episodes in HDF5", _MAY_CONVERT, tag="aloha")
+    if any(".tfrecord" in name for name in names) or any(folder.glob("*.*.*/*.tfrecord*")):
         return Kind("a folder of TFRecord files, as an RLDS dataset is", _FROM_RLDS)
     if "manifest.json" in names and any(name.startswith("shard-") for name in names):
         return Kind("a sharded checkpoint", "each of its shard files is a checkpoint")
     if has_arrays:
         return Kind("a folder of .npz files", _MAY_CONVERT, tag="episodes")
+    if recorded := sorted(maniskill_files(folder)):
+        advice = _MAY_CONVERT if len(recorded) == 1 else f"pass one of {listed(recorded)}"
+        return Kind("a folder of ManiSkill's files", advice, tag="maniskill" * (len(recorded) == 1))
     return Kind("a folder")
+
+
+def maniskill_files(folder: Path) -> list[str]:
+    """Each has a description beside it."""
+    return [path.name for path in folder.glob("[!.]*.h5") if path.with_suffix(".json").exists()]

@@ -106,6 +106,8 @@ def examine_steps(options: argparse.Namespace) -> tuple[dict[str, Any], Episodes
         job = sources.job_for(options.file, options)
         job.tally = tally = Tally()
         buffer = found.read(job, **given)
+    if warning := tally.jumps.warning():
+        job.warn(f"{job.name}: {warning}")
     episodes = tally.episodes()
     report = {
         "file": options.file,
@@ -117,6 +119,7 @@ def examine_steps(options: argparse.Namespace) -> tuple[dict[str, Any], Episodes
         "fields": _leaves(spec_of(buffer)["fields"]),
         **_summary(episodes),
         "notes": job.repairs.sentences(),
+        "jumps": [{"episode": episode, "step": step} for episode, step in tally.jumps.found],
     }
     return report, episodes
 

@@ -17,7 +17,7 @@ from ..buffer import ReplayBuffer
 from ..datasets.filling import Job
 from ..datasets.sources import MINARI_PREFIX, NOUNS, ONLY_FOR
 
-_FLAGS = {"infos": "no-infos", "episodes": "only-episodes", "store": "jpeg"}
+_FLAGS = {"columns": "column", "infos": "no-infos", "episodes": "only-episodes", "store": "jpeg"}
 
 
 def add_flags(parser: argparse.ArgumentParser, *episodes_flags: str) -> None:
@@ -71,12 +71,32 @@ def add_flags(parser: argparse.ArgumentParser, *episodes_flags: str) -> None:
         help="read only these of the observation's keys, or of the extras",
     )
     group.add_argument("--resize", type=size, metavar="HxW", help="of images, such as 224x224")
+    group.add_argument(
+        "--column",
+        dest="columns",
+        action=_Mapped,
+        metavar="ROLE=NAME",
+        help="which columns are what, such as obs=x+y, obs='joint_*' or done=over; repeatable",
+    )
+    group.add_argument(
+        "--missing-chunks",
+        choices=["refuse", "fill"],
+        help="whether a chunk that a zarr store lacks holds its fill value (default: refuse)",
+    )
     group.add_argument("--mask", help="which of robomimic's demonstrations, such as train")
     group.add_argument("--suffixes", help="which DQN Replay files, such as 0,1 (default: all)")
     group.add_argument("--no-infos", dest="infos", action="store_false", help="leave extras out")
     group.add_argument(
         "--root", type=Path, default=None, help="where minari:ID lies (default: Minari's folder)"
     )
+
+
+class _Mapped(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, pair: Any, flag: str | None = None) -> None:
+        role, equals, name = pair.partition("=")
+        mapping = vars(namespace).setdefault(self.dest, {})
+        if not equals or mapping.setdefault(role, name) != name:
+            raise argparse.ArgumentError(self, "map each role once, as in obs=x+y")
 
 
 def steps_or_none(text: str) -> int | None:

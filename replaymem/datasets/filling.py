@@ -286,6 +286,8 @@ def _add(
         envs = np.r_[rows] % table.envs
         *parts, ended = _at((envs, reward, ends.terminated, ends.truncated, ends.ended), ends.kept)
         job.tally.add_rows(*parts, ends=ended)
+        if table.envs == 1:
+            job.tally.jumps.add(_at(obs, ends.kept), _at(next_obs, ends.kept), ended)
     return int(ends.kept.sum())
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._util.nested import map_arrays
+from .readers.arrow_table import ArrowFile
 from .readers.columns import LazyArray, holds_rows, in_natural_order, nest, open_npz, row_bytes
 from .readers.hdf5 import HDF5File
 from .table import Table, flags_from, on_the_last_step, part_of, row_shapes, take
@@ -28,7 +29,7 @@ _OTHER_NAMES = {
 }
 
 
-def _by_other_names(table: Table, *parts: str) -> Table:
+def by_other_names(table: Table, *parts: str) -> Table:
     """Each of these parts that it lacks is the column that has a usual name for it, if one has."""
     extras, found = dict(table.extras), {}
     for part in (part for part in parts if getattr(table, part) is None):
@@ -53,18 +54,18 @@ def _fits(table: Table, part: str, name: str, column: Any) -> bool:
     return not follows_an_extra and row_shapes(column) == row_shapes(table.obs)
 
 
-def _require(name: object, columns: Columns, *needed: str) -> None:
+def require(name: object, columns: Columns, *needed: str) -> None:
     for wanted in needed:
         if not any(f"{path}/".startswith(f"{wanted}/") for path in columns):
             raise ValueError(f"{name} has no array {wanted!r}, only {sorted(columns)[:20]}")
 
 
 def d4rl(name: str, columns: Columns) -> Table:
-    _require(name, columns, "observations", "actions", "terminals")
+    require(name, columns, "observations", "actions", "terminals")
     rest = {path: array for path, array in columns.items() if not path.startswith("metadata/")}
     obs, action, reward, terminals, timeouts, next_obs = (take(rest, key) for key in D4RL_NAMES)
     table = Table(name, obs, action, reward, terminals, timeouts, next_obs, rest)
-    table = _by_other_names(table, *_OTHER_NAMES)
+    table = by_other_names(table, *_OTHER_NAMES)
     table.marks_ends_alike = table.truncated is None
     table.may_hide_resets = table.truncated is None and table.next_obs is None
     return table
@@ -77,7 +78,7 @@ def has_masks(columns: Columns) -> bool:
 
 def ogbench(name: str, columns: Columns) -> Iterator[Table]:
     """Its `terminals` end a rollout, which is never more than a time limit."""
-    _require(name, columns, "observations", "actions", "terminals")
+    require(name, columns, "observations", "actions", "terminals")
     rest = dict(columns)
     obs, action, reward, finals = (take(rest, key) for key in D4RL_NAMES[:4])
     next_obs, valid = take(rest, "next_observations"), rest.pop("valids", None)
@@ -88,11 +89,11 @@ def ogbench(name: str, columns: Columns) -> Iterator[Table]:
         solved = flags_from(len(columns["masks"]), lambda rows: columns["masks"][rows] == 0)
     table = Table(name, obs, action, reward, solved, finals, next_obs, rest, goes_on=solved)
     table.has_dummy_ends = is_compact or (next_obs is None and solved is None)
-    yield _by_other_names(table, "reward")
+    yield by_other_names(table, "reward")
 
 
 def imitation(name: str, columns: Columns) -> Iterator[Table]:
-    _require(name, columns, "obs", "acts", "terminal", "indices")
+    require(name, columns, "obs", "acts", "terminal", "indices")
     rest = {path: array for path, array in columns.items() if path != "infos"}
     keys = ["obs", "acts", "rews", "terminal", "indices"]
     obs, action, reward, terminal, splits = parts = [rest.pop(key, None) for key in keys]
@@ -124,7 +125,25 @@ def imitation(name: str, columns: Columns) -> Iterator[Table]:
             extras=part_of(by_step, start, stop) | unfit,
             marks_ends_alike=True,
         )
-        yield _by_other_names(table, "reward")
+        yield by_other_names(table, "reward")
+
+
+def imitation_in_arrow(first: ArrowFile, paths: list[Path]) -> Iterator[Table]:
+    """A row holds a trajectory, so its lists, end to end, are the arrays of an .npz file."""
+    for file in map(first.another, paths):
+        names = file.names()
+        require(file.path, dict.fromkeys(names), "obs", "acts", "terminal")
+        lists = {key: file.lists(key) for key in ["acts", "obs", "rews"] if key in names}
+        steps = lists["acts"][1]
+        for key, (_, lengths) in lists.items():
+            for row in np.flatnonzero(lengths != steps + (key == "obs"))[:1]:
+                raise ValueError(
+                    f"episode {row} of {file.path} has {steps[row]:,} actions, and "
+                    f"{lengths[row]:,} rows of {key}"
+                )
+        columns: Columns = {key: items for key, (items, _) in lists.items()}
+        columns |= {"terminal": file.column("terminal"), "indices": np.cumsum(steps[:-1])}
+        yield from imitation(str(file.path), columns) if len(steps) else []
 
 
 def robomimic_demos(file: HDF5File, mask: str | None) -> list[str]:
@@ -146,7 +165,7 @@ def robomimic(file: HDF5File, demos: list[str], observed: str, shift: bool) -> I
         initial = take(rest, "initial_state")
         if not rest and demo.startswith("demo_") and (initial or not file.is_array(f"data/{demo}")):
             continue  # it took no step
-        _require(name, rest, "actions", observed)
+        require(name, rest, "actions", observed)
         keys = [observed, "actions", "rewards", f"next_{observed}"]
         obs, action, reward, next_obs = (take(rest, key) for key in keys)
         if observed == "states" and initial is not None:  # Isaac Lab notes a state after its step
@@ -154,7 +173,7 @@ def robomimic(file: HDF5File, demos: list[str], observed: str, shift: bool) -> I
                 raise ValueError(f"the initial_state of {name} has other arrays than its states")
             obs = map_arrays(_preceded, obs, initial)
         table = Table(name, obs, action, reward, rest.get("dones"), None, next_obs, rest)
-        table = _by_other_names(table, *_OTHER_NAMES)
+        table = by_other_names(table, *_OTHER_NAMES)
         if (success := file.attributes(f"data/{demo}").get("success")) is not None:
             table.extras.setdefault("success", np.broadcast_to(success, table.rows))
         table = _shifted(table) if shift else table
@@ -254,7 +273,7 @@ def _episode(name: str, columns: Columns) -> Table:
         values = _small(columns, "discount")[1:]
         table.extras["discount"] = discount
         table.needless = ["discount"] if ((values == 0) | (values == 1)).all() else []
-    return _by_other_names(table, "reward")
+    return by_other_names(table, "reward")
 
 
 def event_log(path: Path) -> Iterator[Table]:

@@ -41,7 +41,8 @@ def load(
         The default holds every step. A smaller one keeps the last.
     format : str, optional
         "d4rl", "ogbench", "robomimic", "imitation", "episodes", "sb3", "minari", "dqn-replay",
-        "lerobot", "event-log" or "checkpoint". It is needed only where the content fits two.
+        "lerobot", "zarr", "maniskill", "aloha", "flat", "table", "event-log" or "checkpoint". It is
+        needed only where the content fits two.
     last : "drop" or "repeat"
         What becomes of a truncated step whose final state is missing. Either it is dropped, and
         the step before it is truncated, or its own observation stands in. A terminated step always
@@ -57,7 +58,9 @@ def load(
         `after_terminal` is "reset" or "continue": whether a terminal row ends its episode.
         `actions` is "env" or "scaled", for Stable-Baselines3. `shift_obs` says whether robomimic's
         observations follow their actions, as LIBERO's do. `mask` chooses among robomimic's
-        demonstrations, and `suffixes` among DQN Replay's files.
+        demonstrations, and `suffixes` among DQN Replay's files. `columns` says which columns of a
+        flat file, a table or a zarr store are what, as in ``{"obs": ["x", "y"], "done": "over"}``.
+        ``missing_chunks="fill"`` reads a chunk that a zarr store lacks as its fill value.
 
     Raises
     ------

@@ -12,37 +12,48 @@ from typing import Any, NamedTuple
 from .._files import identify
 from .._util.coerce import to_flag
 from ..buffer import ReplayBuffer
-from . import layouts, minari
+from . import layouts, minari, robots, step_table
 from .dqn_replay import read_dqn_replay
 from .filling import Job, fill, fill_from_flat
+from .flat import read_flat
 from .lerobot import read_lerobot
 from .readers import sb3_pickle
+from .readers.arrow_table import hugging_face_files, open_arrow
 from .readers.columns import holds_rows, open_npz
+from .readers.folder import Folder
 from .readers.hdf5 import HDF5File, open_hdf5
 from .sb3 import sb3
 
 MINARI_PREFIX = "minari:"
 NOUNS = {
+    "aloha": "a recording of ALOHA or ACT",
     "checkpoint": "a checkpoint",
     "d4rl": "a D4RL file",
     "dqn-replay": "DQN Replay logs",
     "episodes": "a folder of episodes",
     "event-log": "an event log",
+    "flat": "a flat file of steps",
     "imitation": "a file of imitation's trajectories",
     "lerobot": "a LeRobot dataset",
+    "maniskill": "a ManiSkill file",
     "minari": "a Minari dataset",
     "ogbench": "an OGBench file",
     "robomimic": "a robomimic file",
     "sb3": "a Stable-Baselines3 buffer",
+    "table": "a table of steps",
+    "zarr": "a zarr store of diffusion_policy or UMI",
 }
+_BY_NAMES = {"flat", "table", "zarr"}
 ONLY_FOR = {
     "suffixes": {"dqn-replay"},
     "mask": {"robomimic"},
     "shift_obs": {"robomimic"},
     "actions": {"sb3"},
-    "after_terminal": {"d4rl"},
-    "time_limit": {"d4rl", "dqn-replay", "event-log", "imitation", "sb3"},
-    "tolerance": {"d4rl", "ogbench", "robomimic", "sb3"},
+    "columns": _BY_NAMES,
+    "missing_chunks": {"zarr"},
+    "after_terminal": {"d4rl"} | _BY_NAMES,
+    "time_limit": {"d4rl", "dqn-replay", "event-log", "imitation", "sb3"} | _BY_NAMES,
+    "tolerance": {"d4rl", "ogbench", "robomimic", "sb3"} | _BY_NAMES,
     "infos": NOUNS.keys() - {"checkpoint", "dqn-replay", "event-log"},
     "store": NOUNS.keys() - {"checkpoint", "dqn-replay"},
     "resize": NOUNS.keys() - {"checkpoint", "dqn-replay"},
@@ -52,6 +63,7 @@ ONLY_FOR = {
 }
 _WANTED = "a dataset in a known layout"
 _OGBENCH_NAMES = {"observations", "actions", "terminals", "qpos", "qvel", "button_states", "valids"}
+_TIANSHOU = identify.Kind("a replay buffer of Tianshou", identify.TIANSHOU)
 _LIBERO_ATTRIBUTES = {"problem_info", "bddl_file_name"}
 
 
@@ -88,30 +100,37 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
         raise ValueError(f"{path} is not a regular file, and a dataset is read more than once")
     kind = identify.identify(path)
     tag = _tag_of_unknown(path) if kind is None else kind.tag
-    if path.is_dir() and format in ("episodes", "dqn-replay", "lerobot"):
+    if path.is_dir() and format in ("episodes", "dqn-replay", "lerobot", "zarr"):
         tag = format
+    if tag == "maniskill":
+        path, tag = Folder(path).file(identify.maniskill_files(path)[0]), "hdf5"
     if tag == "hdf5":
         return _of_hdf5(opened.enter_context(open_hdf5(path)), format)
     if tag == "npz":
         columns = opened.enter_context(open_npz(path))
-        if found := _of_flat(path, columns, format, is_npz=True):
-            return found
+        found = {} if format == "flat" else _of_flat(path, columns, format, is_npz=True)
+        return found or {"flat": bound(read_flat, str(path), "a NumPy .npz archive", columns)}
+    if tag == "arrow":
+        return _of_arrow(path, format, opened)
+    if tag == "text" or (format == "table" and kind is None):
+        return {"table": bound(step_table.read_csv, path, kind)}
     if tag == "sb3" or (format == "sb3" and kind is identify.PICKLE):
         attributes = sb3_pickle.read_attributes(opened.enter_context(path.open("rb")), path)
         return {"sb3": bound(_read_sb3, attributes)}
     simple = {
+        "aloha": bound(robots.read_aloha, path),
         "checkpoint": bound(_read_checkpoint, path),
         "dqn-replay": bound(read_dqn_replay, path),
         "episodes": bound(_read_episodes, path),
         "event-log": _from_tables(layouts.event_log, path),
         "lerobot": bound(read_lerobot, path),
         "minari": bound(minari.read_untrusted, path),
+        "zarr": bound(robots.read_zarr, path),
     }
     if tag in simple:
         return {tag: simple[tag]}
     assert kind is not None
-    advice = layouts.BY_HAND if tag == "npz" else kind.advice
-    raise identify.foreign(path, kind._replace(advice=advice), _WANTED)
+    raise identify.foreign(path, kind, _WANTED)
 
 
 def _tag_of_unknown(path: Path) -> str:
@@ -165,12 +184,29 @@ def _of_hdf5(file: HDF5File, format: str | None) -> dict[str, Any]:
         readers["robomimic"] = functools.partial(_read_robomimic, file)
     if "observations" in names or format in ("d4rl", "ogbench"):
         readers |= _of_flat(file.path, file.columns("/"), format, is_npz=False)
-    if not readers:
-        is_minari = "episode_0" in names
-        advice = "if it is Minari's, pass the dataset's folder" if is_minari else layouts.BY_HAND
+    if robots.trajectories(file):
+        readers["maniskill"] = functools.partial(robots.read_maniskill, file)
+    if format == "aloha" or robots.is_aloha(file):
+        readers["aloha"] = functools.partial(robots.read_aloha, file.path)
+    if readers and format != "flat":
+        return readers
+    if "_meta" in names:
+        raise identify.foreign(file.path, _TIANSHOU, _WANTED)
+    if "episode_0" in names:
+        advice = "if it is Minari's, pass the dataset's folder"
         kind = identify.Kind(f"an HDF5 file of {identify.listed(names)}", advice)
         raise identify.foreign(file.path, kind, _WANTED)
-    return readers
+    return {"flat": functools.partial(read_flat, str(file.path), "an HDF5 file", file.columns("/"))}
+
+
+def _of_arrow(path: Path, format: str | None, opened: contextlib.ExitStack) -> dict[str, Any]:
+    paths = hugging_face_files(path) if path.is_dir() else [path]
+    first = opened.enter_context(open_arrow(paths[0]))
+    if format != "table" and {"obs", "acts", "infos", "terminal"} <= set(first.names()):
+        return {"imitation": _from_tables(layouts.imitation_in_arrow, first, paths)}
+    if len(paths) > 1:
+        raise ValueError(f"{path} has several Arrow files, and a table of steps is read from one")
+    return {"table": functools.partial(step_table.read_arrow, first)}
 
 
 def _read_d4rl(name: str, columns: dict[str, Any], job: Job, **options: Any) -> ReplayBuffer:

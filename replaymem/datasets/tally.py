@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..batches import Episodes
+from .jumps import Jumps
 
 
 class Tally:
     def __init__(self) -> None:
+        self.jumps = Jumps()
         self._rows = 0
         self._ended: list[tuple[int, int, int, float, bool, bool]] = []
         self._open: dict[int, tuple[int, int, float]] = {}  # by environment: id, length and return

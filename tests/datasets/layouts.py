@@ -55,8 +55,12 @@ def expected(episodes, finals=True, last="drop"):
 def loaded(buffer, key=None, ids=None):
     steps = buffer.take(buffer.ids() if ids is None else ids)
     parts = (getattr(steps, name) for name in STEP)
-    columns = [(part[key] if isinstance(part, dict) else part).tolist() for part in parts]
+    columns = [(_only(part, key) if isinstance(part, dict) else part).tolist() for part in parts]
     return list(map(list, zip(*columns, strict=True)))
+
+
+def _only(parts, key):
+    return parts[key] if len(parts) > 1 else next(iter(parts.values()))
 
 
 def flat(episodes, finals=True):

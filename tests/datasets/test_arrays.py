@@ -11,7 +11,10 @@ from replaymem.datasets import steps as stepping
 from replaymem.datasets.readers.columns import LazyArray
 
 from ..support.helpers import run_python
-from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5
+from . import layouts
+from .layouts import expected, flat, loaded, play, write_hdf5
+from .other_layouts import OTHER_WRITERS
+from .writers import WRITERS
 
 
 @given(
@@ -161,19 +164,25 @@ def test_what_cannot_fit_is_refused_before_it_is_read(options, size, tmp_path, m
         datasets.from_arrays({"x": unread(4, 500, 500)}, *[unread()] * 4, **options)
 
 
-@pytest.mark.parametrize("layout", WRITERS)
-def test_memory_beyond_the_buffer_is_flat(layout, tmp_path):
+@pytest.mark.parametrize(
+    "any_layout",
+    [*layouts.WRITERS, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_WRITERS)],
+    indirect=True,
+)
+def test_memory_beyond_the_buffer_is_flat(any_layout, tmp_path):
     script = """
         import sys, tracemalloc, h5py, tqdm, replaymem
         replaymem.datasets.steps._BLOCK_BYTES = 1 << 17
+        replaymem.datasets.readers.csv_table._BATCH_CELLS = 1 << 13
         for path in sys.argv[1:]:
             tracemalloc.start()
             replaymem.datasets.load(path, 1)
             print(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
     """
+    width = 25 if any_layout == "table csv" else 500  # as text, a number takes 20 times the room
     paths = [
-        WRITERS[layout](tmp_path / str(count), play([200] * count, [1] * count, width=500))
+        WRITERS[any_layout](tmp_path / str(count), play([200] * count, [1] * count, width=width))
         for count in [1, 4, 40]
     ]
     _, small, large = map(int, run_python(script, *paths).split())

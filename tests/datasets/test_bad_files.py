@@ -14,7 +14,8 @@ from replaymem.cli import main
 from replaymem.datasets.readers.hdf5 import open_hdf5
 
 from . import layouts
-from .layouts import WRITERS, flat, play, write_hdf5, write_npz, write_sb3
+from .layouts import flat, play, write_hdf5, write_npz, write_sb3
+from .writers import WRITERS
 
 
 @pytest.fixture
@@ -48,9 +49,8 @@ def test_no_file_runs_code(path, tmp_path):
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.97])
-@pytest.mark.parametrize("layout", WRITERS)
-def test_a_cut_file_is_refused(layout, share, path):
-    WRITERS[layout](path, play([40, 2], [1, 0], width=700))
+def test_a_cut_file_is_refused(any_layout, share, path):
+    WRITERS[any_layout](path, play([40, 2], [1, 0], width=700))
     file = min(path.iterdir()) if path.is_dir() else path
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
     refused(path, "is damaged|truncated file")
@@ -141,7 +141,7 @@ def test_bad_arguments_are_named(path, tmp_path):
     refused(write_npz(path, flat(play())), "format must be one of", format="rlds")
     refused(path, "mask does not apply to a D4RL file", mask="train")
     refused(path, "a rate limit would make the load wait", limit=RateLimit(1))
-    refused(write_npz(path, {"states": [1]}), "archive of 'states'.*from_arrays")
+    refused(write_npz(path, {"states": [1]}), "archive of 'states'.*columns=")
     if os.name == "posix":
         os.mkfifo(tmp_path / "pipe")
         refused(tmp_path / "pipe", "not a regular file")

@@ -12,7 +12,8 @@ from replaymem.prefs import load_dqn_replay
 from ..support.commands import assert_listed
 from ..support.helpers import assert_identical, ids_by_episode, run_python, scalar_buffer, walk
 from . import layouts
-from .layouts import WRITERS, expected, flat, loaded, play, write_hdf5, write_npz
+from .layouts import expected, flat, loaded, play, write_hdf5, write_npz
+from .writers import WITHOUT_FINALS, WRITERS
 
 
 @pytest.fixture(autouse=True, params=[2, 1000], ids=["tiny blocks", "one block"])
@@ -29,23 +30,25 @@ def lengths(buffer):
     return list(map(len, ids_by_episode(buffer)))
 
 
-@pytest.mark.parametrize("layout", WRITERS)
-def test_every_layout_gives_the_steps_that_were_played(layout, path, capsys):
+def test_every_layout_gives_the_steps_that_were_played(any_layout, path, capsys):
     episodes = play([3, 1, 40, 1, 2, *[2] * 7], [1, 0, 0, 1, 0, *[1] * 7], width=700)
-    buffer = datasets.load(WRITERS[layout](path, episodes))
-    assert loaded(buffer, "joints") == expected(episodes)
+    steps, flags = expected(episodes, any_layout not in WITHOUT_FINALS, "repeat"), []
+    if any_layout in WITHOUT_FINALS:
+        flags = ["--last", "repeat"]
+    buffer = datasets.load(WRITERS[any_layout](path, episodes), last="repeat" if flags else None)
+    assert loaded(buffer, "joints") == steps
     assert (buffer.capacity, lengths(buffer)[:5]) == (61, [3, 1, 40, 1, 2])
 
-    assert main(["convert", str(path), f"{path}.npz", "--capacity", "5", "--compress"]) == 0
+    assert main(["convert", str(path), f"{path}.npz", "--capacity", "5", "--compress", *flags]) == 0
     assert "the first 56 did not fit" in capsys.readouterr().out
-    assert loaded(datasets.load(f"{path}.npz"), "joints") == expected(episodes)[-5:]
+    assert loaded(datasets.load(f"{path}.npz"), "joints") == steps[-5:]
 
-    assert main(["inspect", str(path), "--json"]) == 0
+    assert main(["inspect", str(path), "--json", *flags]) == 0
     report = json.loads(capsys.readouterr().out)
     counts = [report[name] for name in ["format", "rows", "terminated", "truncated"]]
-    assert counts == [layout.split()[0], 61, 9, 3]
+    assert counts == [any_layout.split()[0], 61, 9, 3]
     assert report["returns"]["max"] == pytest.approx(episodes[2].reward.sum())
-    assert_listed(path, buffer, capsys)
+    assert_listed(path, buffer, capsys, *flags)
 
 
 @pytest.mark.parametrize("last", ["drop", "repeat"])

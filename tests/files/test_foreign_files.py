@@ -48,7 +48,7 @@ TFRECORD = len(EXAMPLE).to_bytes(8, "little") + bytes(4) + EXAMPLE + bytes(4)
 FILES = {
     "a TFRecord file, as RLDS": TFRECORD,
     "an HDF5 file of 'x'": written(hdf5),
-    "a NumPy .npz archive of 'obs', 'acts'": written(lambda f: np.savez(f, obs=[1], acts=[2])),
+    "a NumPy .npz archive of 'obs', 'y'": written(lambda file: np.savez(file, obs=[1], y=[2])),
     "a NumPy .npz archive of 'x'": written(lambda file: np.savez_compressed(file, x=[1])),
     "a NumPy .npy array": NPY,
     "a NumPy .npy array, packed with gzip": gzip.compress(NPY),
@@ -103,10 +103,10 @@ def test_the_commands_name_this_packages_other_files_and_folders(data, tmp_path,
 
 
 def test_only_a_table_of_votes_is_pointed_to_aggregate(tmp_path, capsys):
-    for header, advice in [("left,right,winner", "aggregate"), ("obs_0,action,reward", "from_arr")]:
+    for header, advice in [("left,right,winner", "aggregate"), ("obs_0,push,reward", "--column")]:
         (tmp_path / "table.csv").write_text(f"{header}\n0,1,1\n")
         message = complaint(capsys, "inspect", tmp_path / "table.csv")
-        assert [word for word in ["aggregate", "from_arr"] if word in message] == [advice]
+        assert [word for word in ["aggregate", "--column"] if word in message] == [advice]
 
 
 def test_an_rlds_folder_is_named(tmp_path, capsys):

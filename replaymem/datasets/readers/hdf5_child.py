@@ -1,41 +1,25 @@
-"""The program that `hdf5` starts. It answers each line of JSON with one, and then any raw rows."""
+"""The half of `hdf5` that runs in the child."""
 
 from __future__ import annotations
 
-import faulthandler
-import json
 import math
-import signal
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-_PATIENCE = 10  # seconds of the processor's time, so that a slow disk or a busy machine is no hang
 _MAX_NESTING = 16
 _MAX_NAMES = 10_000_000
 _MAX_BAND_BYTES = 256 << 20
 
 
-def _note_progress() -> None:
-    """End this process, unless it is called again in time."""
-    if sys.platform == "win32":  # which has no timer of the processor's time
-        faulthandler.dump_traceback_later(6 * _PATIENCE, exit=True)
-    else:
-        signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
-
-
-class _Reader:
-    def __init__(self) -> None:
+class Reader:
+    def __init__(self, note_progress: Callable[[], None], path: str, most_bytes: int) -> None:
         import h5py
 
-        self._h5py = h5py
-
-    def open(self, path: str, most_bytes: int) -> None:
         def find_external(name: str, link: Any) -> str | None:
-            _note_progress()
-            return name if isinstance(link, self._h5py.ExternalLink) else None
+            note_progress()
+            return name if isinstance(link, h5py.ExternalLink) else None
 
-        self._file, self._most_bytes = self._h5py.File(path, "r"), most_bytes
+        self._h5py, self._file, self._most_bytes = h5py, h5py.File(path, "r"), most_bytes
         if name := self._file.visititems_links(find_external):
             raise ValueError(f"{name} is a link to another file, and those are not followed")
 
@@ -95,22 +79,8 @@ class _Reader:
     def rows(self, name: str, start: int, stop: int) -> memoryview:
         return memoryview(self._file[name][start:stop].reshape(-1).view("u1"))
 
-
-def _serve() -> None:
-    reader, out = _Reader(), sys.stdout.buffer
-    for line in sys.stdin.buffer:
-        method, *arguments = json.loads(line)
-        _note_progress()
-        try:
-            succeeded, answer = True, getattr(reader, method)(*arguments)
-        except Exception as error:
-            succeeded, answer = False, str(error) or repr(error)
-        faulthandler.cancel_dump_traceback_later()  # the parent may take its time
-        has_rows = isinstance(answer, memoryview)
-        out.write(json.dumps([succeeded, len(answer) if has_rows else answer]).encode() + b"\n")
-        out.write(answer if has_rows else b"")
-        out.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+    def row_as_bytes(self, name: str, row: int) -> memoryview:
+        if (array := self._file[name]).dtype.itemsize > self._most_bytes:
+            raise ValueError(f"{name} claims rows of {array.dtype.itemsize:,} bytes")
+        value = array[row]
+        return memoryview(value if isinstance(value, bytes) else value.tobytes())

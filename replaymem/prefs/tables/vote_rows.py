@@ -9,43 +9,39 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import chardet
-
+from ..._files.delimited import HEADER_LINES, encoding_of, headers, split, stripped
 from ..._files.identify import of_head
 from .vote_columns import Cells, Columns, Places, RowError, clean, word
 from .vote_ids import BAD_ENCODING, is_garbled
 from .workbook import read_sheet
 
 MAX_BYTES = 1 << 30
-_HEADER_LINES = 100
-_DELIMITERS = ",;\t|"
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\[\s*["\d]|[{"\]]|$))')
 _NO_TITLE = re.compile(r'"\s*:|[{}]')  # a damaged first object must not pass for one
 _JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 Rows = Iterator[tuple[str, Cells]]
 IsVote = Callable[[Cells], bool]
-_Header = tuple[int, str, list[str]]
-"""A line's number, a delimiter, and the words that it splits the line into."""
 
 
 def read_rows(path: Path, columns: Columns, is_vote: IsVote) -> Rows:
     """Each row's origin, such as "line 7", and its cells. Nothing that `is_vote` is passed over."""
     stream = io.StringIO(_read_text(path, columns), newline="")
-    opening = list(itertools.islice(stream, _HEADER_LINES))
+    opening = list(itertools.islice(stream, HEADER_LINES))
     lines = itertools.chain(opening, stream)
-    found = next((found for found in _headers(opening) if columns.fit(found[2])), None)
+    found = next((found for found in headers(opening, word) if columns.fit(found[2])), None)
     if found is None and any(map(_JSON_START.match, opening)):
         return _json_rows(_json_values(list(lines), columns), columns)
     if found is None and any(map(is_garbled, opening)):
         raise ValueError(BAD_ENCODING)
     if found is None:  # the fullest line shows best what is missing
-        found = max(_headers(opening), key=lambda found: sum(map(bool, found[2])), default=None)
+        found = max(
+            headers(opening, word), key=lambda found: sum(map(bool, found[2])), default=None
+        )
     if found is None:
         raise ValueError("it has no header with the columns left, right, choice and worker")
     number, delimiter, header = found
@@ -56,16 +52,10 @@ def read_rows(path: Path, columns: Columns, is_vote: IsVote) -> Rows:
     return table.rows(itertools.islice(lines, number, None), number)
 
 
-def _headers(lines: Iterable[str]) -> Iterator[_Header]:
-    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
-        if any(words := [word(cell) for cell in _split(line, delimiter)]):
-            yield number, delimiter, words
-
-
 def _read_text(path: Path, columns: Columns) -> str:
     def has_header(lines: Iterator[str]) -> bool:
-        opening = itertools.islice(lines, _HEADER_LINES)
-        return any(columns.fit(words) for _, _, words in _headers(opening))
+        opening = itertools.islice(lines, HEADER_LINES)
+        return any(columns.fit(words) for _, _, words in headers(opening, word))
 
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -82,9 +72,8 @@ def _decode(data: bytes) -> str:
         raise ValueError("it is an archive, or a workbook other than .xlsx; save it as CSV")
     if (kind := of_head(data[:4096])) is not None and kind.is_certain:
         raise ValueError(f"it is {kind.noun}; {kind.advice or 'save the votes as CSV'}")
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
     try:
-        return data.decode(found["encoding"] or "utf-8")
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise RowError(f"line {line}", BAD_ENCODING) from None
@@ -146,13 +135,6 @@ def _json_cells(origin: str, pairs: tuple[tuple[str, Any], ...], columns: Column
     return Cells.at(columns.places(origin, [_key_word(key) for key, _ in pairs]), text)
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-
-
 class _Delimited:
     def __init__(self, delimiter: str, header: list[str], places: Places, is_vote: IsVote) -> None:
         self._delimiter, self._width, self._is_vote = delimiter, len(header), is_vote
@@ -164,7 +146,7 @@ class _Delimited:
         return Cells.at(self._places, padded.__getitem__)
 
     def holds_vote(self, line: str) -> bool:
-        cells = self._cells(row := _split(line, self._delimiter))
+        cells = self._cells(row := split(line, self._delimiter))
         return (cells.choice is not None or len(row) == self._width) and self._is_vote(cells)
 
     def rows(self, lines: Iterator[str], header_line: int) -> Rows:
@@ -181,7 +163,7 @@ class _Delimited:
                 if len(row) > width and any(map(clean, row[width:])):
                     raise RowError(origin, f"it has {len(row)} cells, and the header {width}")
                 cells = self._cells(row)
-                if any(map(_is_filled, row)) and not self._is_header(cells):
+                if any(map(stripped, row)) and not self._is_header(cells):
                     yield origin, cells
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
@@ -191,7 +173,3 @@ class _Delimited:
         """Files that were joined repeat theirs."""
         might_be = self._names.left in cells.left.casefold()
         return might_be and tuple(cell and word(cell) for cell in cells) == self._names
-
-
-def _is_filled(cell: str) -> bool:
-    return bool(cell.strip(" \t\r\n\x1a\xa0\ufeff"))

@@ -1,0 +1,1 @@
+from .writers import any_layout  # noqa: F401

@@ -1,0 +1,16 @@
+"""Every layout's writer, for the tests that all of them take."""
+
+import pytest
+
+from . import layouts, other_layouts
+
+WRITERS = layouts.WRITERS | other_layouts.OTHER_WRITERS
+WITHOUT_FINALS = {"zarr", "aloha"}
+_NEEDS = {"zarr": "zarr", "imitation arrow": "pyarrow", "table parquet": "pyarrow"}
+
+
+@pytest.fixture(params=WRITERS)
+def any_layout(request, extra):
+    if request.param in _NEEDS:
+        extra(_NEEDS[request.param])
+    return request.param
