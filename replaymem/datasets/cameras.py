@@ -99,6 +99,8 @@ class Cameras(contextlib.AbstractContextManager["Cameras"]):
         source = array if isinstance(array, Images) else _as_images(array)
 
         def frame_of(item: Any) -> NDArray[Any]:
+            if source.resizes:
+                return source.decode(item, self.size)
             frame = source.decode(item)
             if frame.shape != array.shape[1:]:
                 raise ValueError(

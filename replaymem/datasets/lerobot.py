@@ -248,7 +248,7 @@ class _Dataset:
             return video.frames_at(clip.start + times[start:stop], slack)
 
         shape = (self._videos.get(key) or self._opened_video(key, path)).shape
-        return Images((episode.length, *shape), frames, to_rgb)
+        return Images((episode.length, *shape), frames, to_rgb, resizes=True)
 
     @functools.cached_property
     def _starts(self) -> dict[str, list[float]]:

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from replaymem import ReplayBuffer, datasets
 from replaymem._os import limits
@@ -193,6 +194,13 @@ def test_a_videos_colour_space_is_heeded(colorspace, red, path):
     assert abs(whole(path).obs[CAMERA][..., :2].astype(int) - [red, green]).max() <= 3
 
 
+@pytest.mark.parametrize("size", [(21, 37), (64, 96), (70, 50)])
+def test_a_video_is_resized_nearly_as_pillow_does(size, root):
+    wanted = [Image.fromarray(f).resize(size[::-1], Image.BILINEAR) for f in plain_frames(root)]
+    misses = abs(whole(root, resize=size).obs[CAMERA] - np.array(wanted, int))
+    assert (misses.mean() < 0.5, misses.max() < 8) == (True, True)
+
+
 def test_only_wanted_frames_are_decoded_and_each_once(path, decoded, capsys):
     write_lerobot(path, EPISODES, "v2.1", "libx264")
     for options, count in [({}, 30), ({"episodes": [3, 0]}, 14), ({"keys": [STATE]}, 0)]:
@@ -222,10 +230,10 @@ def test_frames_that_cannot_fit_are_refused_at_once(root, decoded, monkeypatch):
 
 
 def test_an_interrupted_load_leaves_nothing(root, tmp_path, monkeypatch):
-    def interrupted(frame):
+    def interrupted(frame, size):
         if frame.time > 1.5:
             raise KeyboardInterrupt
-        return video.to_rgb(frame)
+        return video.to_rgb(frame, size)
 
     monkeypatch.setattr(lerobot, "to_rgb", interrupted)
     before = threading.enumerate()

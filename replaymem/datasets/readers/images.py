@@ -22,27 +22,28 @@ _ONE_CHANNEL = {"L": np.uint8, "I;16": np.uint16, "I": np.int32, "F": np.float32
 class Images(LazyArray):
     """`encoded(start, stop)` gives an item for each row, and `decode` turns one into its frame.
 
-    Only `decode` is called on other threads.
+    Only `decode` is called on other threads. If it `resizes`, it also takes a height and width.
     """
 
     def __init__(
         self,
         shape: Iterable[int],
         encoded: Callable[[int, int], Iterable[Any]],
-        decode: Callable[[Any], NDArray[Any]],
+        decode: Callable[..., NDArray[Any]],
         dtype: DTypeLike = np.uint8,
+        resizes: bool = False,
     ) -> None:
         def read(start: int, stop: int) -> NDArray[Any]:
             return np.stack([decode(item) for item in encoded(start, stop)])
 
         super().__init__(shape, np.dtype(dtype), read)
-        self.encoded, self.decode = encoded, decode
+        self.encoded, self.decode, self.resizes = encoded, decode, resizes
 
     def part(self, first: int, count: int) -> Images:
         def encoded(start: int, stop: int) -> Iterable[Any]:
             return self.encoded(first + start, first + stop)
 
-        return Images((count, *self.shape[1:]), encoded, self.decode, self.dtype)
+        return Images((count, *self.shape[1:]), encoded, self.decode, self.dtype, self.resizes)
 
 
 def pictures(name: str, rows: int, encoded: Callable[[int, int], Iterable[Any]]) -> Images:

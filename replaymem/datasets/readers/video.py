@@ -24,6 +24,7 @@ _MOST_BOXES = 64  # that are checked: a file in fragments has thousands
 _MOST_THREADS = 16  # of one decoder, each of which holds frames
 _ROUNDING = 1e-3  # seconds: a timestamp in float32 may fall just before its key frame
 _CODECS = "libdav1d,libaom-av1,av1,h264,hevc,mpeg4,vp8,vp9,mjpeg,ffv1,png"
+_LIKE_PILLOW = "bilinear+full_chroma_int+full_chroma_inp+accurate_rnd"
 _converters = threading.local()
 
 
@@ -127,20 +128,22 @@ class Video:
             yield frame
 
 
-def to_rgb(frame: Any) -> NDArray[np.uint8]:
-    """By FFmpeg's filter, which heeds the frame's colour space in every release of PyAV."""
+def to_rgb(frame: Any, size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
+    """By FFmpeg's filters, which heed the frame's colour space in every release of PyAV."""
     import av
 
     form = (
         f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1:"
         f"colorspace={int(frame.colorspace)}:range={int(frame.color_range)}"
     )
+    filters = [("buffer", form), ("scale", "flags=bilinear:threads=1"), ("format", "rgb24")]
+    if size is not None:  # after the colours, so that it agrees with Pillow, in half its time
+        filters += [("scale", f"{size[1]}:{size[0]}:flags={_LIKE_PILLOW}:threads=1"), filters[-1]]
     with damaged("a video", av.FFmpegError):
-        if (graph := vars(_converters).get(form)) is None:
+        if (graph := vars(_converters).get(key := str(filters))) is None:
             graph = av.filter.Graph()
-            filters = {"buffer": form, "scale": "flags=bilinear:threads=1", "format": "rgb24"}
-            nodes = [graph.add(name, options) for name, options in filters.items()]
+            nodes = [graph.add(name, options) for name, options in filters]
             graph.link_nodes(*nodes, graph.add("buffersink")).configure()
-            vars(_converters)[form] = graph
+            vars(_converters)[key] = graph
         graph.vpush(frame)
         return np.asarray(graph.vpull().to_ndarray())
