@@ -14,7 +14,7 @@ CORE_TESTS := tests/memory tests/stats/test_running_stats.py \
 	$(filter-out $(addprefix tests/buffer/test_,endurance.py interrupts.py travel.py), \
 		$(wildcard tests/buffer/test_*.py))
 
-.PHONY: demo test test-all test-lowest releases soak endurance sanitize fuzz cross windows macos bench bench-release lint api asv wheel clean
+.PHONY: demo test test-all test-lowest test-lerobot bench-lerobot releases soak endurance sanitize fuzz cross windows macos bench bench-release lint api asv wheel clean
 .PRECIOUS: .venvs/%/ready build/releases/%/built
 
 demo: $(CORE) .venvs/demo/ready
@@ -30,6 +30,14 @@ test-all: $(CORE) .venvs/test-all/ready
 # With every package at exactly its lower bound. Minari is left out: it needs NumPy 2.
 test-lowest: $(CORE) .venvs/lowest/ready
 	OPENBLAS_NUM_THREADS=1 .venvs/lowest/bin/python -m pytest $(TEST_FLAGS)
+
+# They need PYTHON=python3.12 or later, and FFmpeg's libraries. FOLDERS names real datasets.
+test-lerobot: .venvs/test-lerobot/core
+	.venvs/test-lerobot/bin/python -m pytest tests/integrations/lerobot_cases.py \
+		$(FOLDERS:%=--lerobot-folder=%) $(TEST_FLAGS)
+
+bench-lerobot: .venvs/test-lerobot/core
+	.venvs/test-lerobot/bin/python -m benchmarks.races.lerobot $(FOLDERS)
 
 # It needs the git history, and network namespaces for Ray.
 releases: $(CORE) .venvs/test-all/ready $(RELEASES:%=build/releases/%/built)
@@ -108,6 +116,11 @@ clean:
 $(CORE): $(SOURCES) .venvs/build/ready
 	@echo "Compiling the core; the first time, this takes about a minute."
 	.venvs/build/bin/python setup.py --quiet build_ext --inplace
+	touch $@
+
+# Its Python may be another than the usual core's.
+.venvs/test-lerobot/core: $(SOURCES) .venvs/test-lerobot/ready
+	.venvs/test-lerobot/bin/python setup.py --quiet build_ext --inplace
 	touch $@
 
 build/releases/%/built: .venvs/build/ready

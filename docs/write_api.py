@@ -5,7 +5,17 @@ import re
 from importlib import import_module
 from pathlib import Path
 
-INTEGRATIONS = ["gymnasium", "sb3", "cleanrl", "torchrl", "rsl_rl", "minari", "torch", "ray"]
+INTEGRATIONS = [
+    "gymnasium",
+    "sb3",
+    "cleanrl",
+    "torchrl",
+    "rsl_rl",
+    "minari",
+    "torch",
+    "lerobot",
+    "ray",
+]
 MODULES = [
     "replaymem",
     "replaymem.datasets",

@@ -23,6 +23,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def pytest_addoption(parser):
     parser.addoption("--no-missing-extras", action="store_true", help="fail instead of skipping")
     parser.addoption("--only-extras", action="store_true", help="run just what could be skipped")
+    parser.addoption("--lerobot-folder", action="append", help="for lerobot_cases.py")
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import secrets
-import shutil
 import stat
 import sys
 import time
@@ -63,24 +62,6 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.unlink(temporary, dir_fd=folder)
         if parent is not None:
             parent.close()
-
-
-@contextlib.contextmanager
-def create_folder_atomically(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` once the block ends without an error."""
-    if os.path.lexists(path):
-        raise FileExistsError(errno.EEXIST, "It exists, and will not be replaced", os.fspath(path))
-    temporary = next(filter(Path.exists, path.absolute().parents)) / _temporary_name()
-    temporary.mkdir()
-    try:
-        yield temporary
-        for written in [*temporary.rglob("*"), temporary]:
-            sync_path(written)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        patiently(temporary.rename, path)
-        sync_path(path.parent)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def patiently(call: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:

@@ -1,4 +1,4 @@
-"""`replaymem convert`: logged play of any kind, to a checkpoint or a Minari dataset."""
+"""`replaymem convert`: logged play of any kind, to a checkpoint or a dataset."""
 
 from __future__ import annotations
 
@@ -7,16 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from .. import integrations
+from .._os.folders import refuse_to_replace
 from ..datasets.minari import open_dataset
+from ..datasets.saving import Export
 from ..datasets.sources import MINARI_PREFIX, NOUNS, open_source
 from . import sources
 
+_LEROBOT_PREFIX = "lerobot:"
+
 
 def register(commands: Any) -> None:
-    summary = "turn a dataset, logs or a checkpoint into a checkpoint or a Minari dataset"
+    summary = (
+        "turn a dataset, logs or a checkpoint into a checkpoint, or a Minari or LeRobot dataset"
+    )
     parser = commands.add_parser("convert", help=summary, description=summary)
     parser.add_argument("source", metavar="SOURCE", help="a file, a folder, or minari:ID")
-    parser.add_argument("target", metavar="TARGET", help="a checkpoint to write, or minari:ID")
+    parser.add_argument(
+        "target", metavar="TARGET", help="a checkpoint to write, minari:ID, or lerobot:FOLDER"
+    )
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
     parser.add_argument("--capacity", type=int, help="of the buffer (default: every step)")
     parser.add_argument(
@@ -24,6 +32,11 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--compress", action="store_true", help="compress frames, without loss")
     sources.add_flags(parser, "--episodes")
+    group = parser.add_argument_group("writing a LeRobot dataset")
+    group.add_argument("--fps", type=float, help="steps a second (default: a LeRobot source's)")
+    group.add_argument("--task", default="", help="the text for steps that have none")
+    group.add_argument("--state", help="keys to join into observation.state, such as pos,quat")
+    group.add_argument("--no-videos", action="store_true", help="keep every pixel, in PNGs")
     parser.set_defaults(run=_run)
 
 
@@ -32,10 +45,17 @@ def _run(options: argparse.Namespace) -> None:
     job = sources.job_for(options.source, options, options.capacity)
     with open_source(source, options.format) as found:
         given = sources.reading_options(options, found.format)
-        _check_target(target, Path(source), found.format, options.force)
+        if (export := _export_for(options, source, found.format)) is None:
+            _check_target(target, Path(source), found.format, options.force)
+        else:  # LeRobot keeps no final state, so a step that lacks one is as good as any
+            job.last = job.last or "repeat"
         compress = {"compress": True} if options.compress else {}
         buffer = found.read(job, **given, **compress)
-    if target.startswith(MINARI_PREFIX):
+    losses = []
+    if export is not None:
+        losses = export.write(buffer, _folder_of(target))
+        target = target.removeprefix(_LEROBOT_PREFIX)
+    elif target.startswith(MINARI_PREFIX):
         minari, name = integrations.minari, target.removeprefix(MINARI_PREFIX)
         is_minari = found.format == "minari"
         like = open_dataset(source.removeprefix(MINARI_PREFIX)) if is_minari else None
@@ -48,8 +68,23 @@ def _run(options: argparse.Namespace) -> None:
     if found.format == "checkpoint" and len(buffer) == options.capacity:
         note = "; those are the newest that fit --capacity"
     print(f"wrote {len(buffer):,} transitions from {NOUNS[found.format]} to {target}{note}")
-    for sentence in job.repairs.sentences():
+    for sentence in [*job.repairs.sentences(), *losses]:
         print(sentence)
+
+
+def _folder_of(target: str) -> Path:
+    return Path(target.removeprefix(_LEROBOT_PREFIX)).expanduser()  # no shell does after a colon
+
+
+def _export_for(options: argparse.Namespace, source: str, format: str) -> Export | None:
+    if not options.target.startswith(_LEROBOT_PREFIX):
+        if options.fps is not None or options.task or options.state or options.no_videos:
+            raise ValueError("--fps, --task, --state and --no-videos are for lerobot:FOLDER")
+        return None
+    refuse_to_replace(_folder_of(options.target))
+    like = source if format == "lerobot" else None
+    state = options.state and options.state.split(",")
+    return Export(options.fps, like, options.task, state, not options.no_videos)
 
 
 def _check_target(target: str, source: Path, format: str, force: bool) -> None:

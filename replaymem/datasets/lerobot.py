@@ -124,7 +124,7 @@ class _Dataset:
             observed, others = chosen_keys(self._job.name, named, observed, others)
         elif absent := [key for key in meta.features if key not in keys]:
             self._job.warn(f"{meta.path} declares {listed(absent)}, which {path} lacks")
-        if depths := [key for key in observed if key in videos and _is_depth(meta.features[key])]:
+        if depths := [key for key in observed if key in videos and is_depth(meta.features[key])]:
             self._job.warn(f"{self._job.name}: left out {listed(depths)}, a video of depths")
         return actions, [key for key in observed if key not in depths], others
 
@@ -267,7 +267,7 @@ class _Dataset:
         return self._videos[key]
 
 
-def _is_depth(feature: dict[str, Any]) -> bool:
+def is_depth(feature: dict[str, Any]) -> bool:
     info = feature.get("info") or feature.get("video_info")
     return isinstance(info, dict) and bool(
         info.get("is_depth_map") or info.get("video.is_depth_map")

@@ -1,8 +1,8 @@
 """Adapters for other libraries. Each submodule is imported on first use, and needs its library.
 
 `gymnasium` records environments. `sb3`, `cleanrl`, `torchrl` and `rsl_rl` replace those projects'
-buffers. `minari` trades datasets, `torch` feeds a `DataLoader`, `jax` makes batches pytrees, and
-`ray` shards a buffer over machines.
+buffers. `minari` trades datasets, `torch` and `lerobot` feed a `DataLoader`, `jax` makes batches
+pytrees, and `ray` shards a buffer over machines.
 """
 
 from importlib import import_module
@@ -18,6 +18,7 @@ def __getattr__(name: str) -> ModuleType:
         "cleanrl",
         "gymnasium",
         "jax",
+        "lerobot",
         "minari",
         "ray",
         "rsl_rl",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from .._options.spaces import check_shapes, spaces_of
-from .._os.atomic import create_folder_atomically
+from .._os.folders import create_folder_atomically
 from .._util.nested import leaves, map_arrays
 from .._util.optional import needs
 from .._util.tensors import is_text

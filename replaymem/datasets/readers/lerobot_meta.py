@@ -34,6 +34,7 @@ class Episode(NamedTuple):
     length: int
     data: str
     videos: dict[str, Clip]
+    tasks: Any
 
 
 class _Record(NamedTuple):
@@ -118,7 +119,9 @@ class Meta:
         for name in self.parquet_files("meta/episodes") or [
             "meta/episodes/chunk-000/file-000.parquet"
         ]:
-            yield from self._rows(name, "episode_index|length|(data|videos)/.*_(index|timestamp)")
+            yield from self._rows(
+                name, "episode_index|length|tasks|(data|videos)/.*_(index|timestamp)"
+            )
 
     def _episode(self, record: _Record) -> Episode:
         index = record.get("episode_index", int)
@@ -140,7 +143,8 @@ class Meta:
                     for end in ["from", "to"]
                 )
                 videos[key] = Clip(place("video_path", f"videos/{key}", video_key=key), *span)
-        return Episode(index, record.get("length", int), place("data_path", "data"), videos)
+        length, data = record.get("length", int), place("data_path", "data")
+        return Episode(index, length, data, videos, record.values.get("tasks") or [])
 
     def _filled(self, template: str, **values: Any) -> str:
         """`str.format` would let a template reach into the values' attributes."""

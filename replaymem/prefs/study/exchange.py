@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..._os.atomic import create_folder_atomically
+from ..._os.folders import create_folder_atomically
 from ..._util.coerce import to_real
 from ..reports import ANONYMOUS
 from ..tables.spreadsheet import write_table

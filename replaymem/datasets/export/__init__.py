@@ -1,0 +1,1 @@
+"""Writes the episodes of any buffer as a LeRobot dataset."""
