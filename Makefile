@@ -37,7 +37,7 @@ test-lerobot: .venvs/test-lerobot/core
 		$(FOLDERS:%=--lerobot-folder=%) $(TEST_FLAGS)
 
 bench-lerobot: .venvs/test-lerobot/core
-	.venvs/test-lerobot/bin/python -m benchmarks.races.lerobot $(FOLDERS)
+	.venvs/test-lerobot/bin/python -m benchmarks.races.lerobot $(firstword $(FOLDERS))
 
 # It needs the git history, and network namespaces for Ray.
 releases: $(CORE) .venvs/test-all/ready $(RELEASES:%=build/releases/%/built)

@@ -61,7 +61,7 @@ def filled(obs, action=VECTOR, extras=None, rows=3):
 @pytest.mark.parametrize("videos", [True, False])
 def test_a_load_gives_the_rows_back(out, videos, in_pieces, monkeypatch):
     if in_pieces:
-        for name, value in [("DATA_MB", 0), ("VIDEO_MB", 0), ("FILES_A_FOLDER", 3)]:
+        for name, value in [("DATA_MB", 0), ("_GROUP_BYTES", 300), ("FILES_A_FOLDER", 3)]:
             monkeypatch.setattr(files, name, value)
         monkeypatch.setattr(lerobot, "_BLOCK_BYTES", 20_000)
         monkeypatch.setattr(lerobot, "_EPISODES_AT_ONCE", 3)
@@ -195,6 +195,7 @@ def test_statistics_are_numpys(out, parquet, monkeypatch):
     rows, stats = rows_of(buffer), meta(out, "stats")
     third = parquet.read_table(out / "meta/episodes/chunk-000/file-000.parquet").to_pylist()[2]
     assert third["tasks"] == ["pick"]
+    assert parquet.read_metadata(out / "data/chunk-000/file-000.parquet").num_row_groups == 4
     measures = {name: getattr(np, name) for name in ["min", "max", "mean", "std"]}
     measures["q90"] = lambda values, axis: np.quantile(values, 0.9, axis)
     for name, measure in measures.items():
@@ -257,6 +258,20 @@ def test_a_failure_halfway_leaves_nothing(out, error, monkeypatch):
         rm.datasets.save(buffer := demonstrations(), out, fps=FPS)
     assert not list(out.parent.iterdir())
     buffer.update([0], reward=[1.0])  # its pause has ended
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("videos", [True, False])
+def test_a_full_disk_leaves_nothing(out, videos, extra):
+    resource, buffer = extra("resource"), filled(Field((128, 128, 3), "uint8"), rows=40)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            rm.datasets.save(buffer, out, fps=FPS, videos=videos)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(out.parent.iterdir())
 
 
 def test_the_next_export_removes_what_a_killed_one_left(out):

@@ -122,8 +122,10 @@ class Columns(dict[str, Column]):
                 f"some of {listed([leaf.name for leaf in numbers], 20)} into one"
             )
         for leaf in numbers:
-            if leaf.field.dtype == np.uint8 and len(leaf.field.shape) > 2:
-                say(f"{leaf.name or 'obs'} is no single image, so it is written as plain numbers")
+            if sum(side >= _LEAST_SIDE for side in leaf.field.shape) > 1:
+                say(
+                    f"{leaf.name or 'obs'} is no single image of uint8, so it is written as numbers"
+                )
 
     def _add_extras(self, extras: list[_Leaf], say: Callable[[str], None]) -> None:
         is_from_lerobot = {leaf.name for leaf in extras} >= set(_PLACES)
@@ -133,7 +135,7 @@ class Columns(dict[str, Column]):
                 continue
             if not leaf.fits():
                 say(f"the extra {leaf.name!r} is left out: LeRobot has no place for {leaf.field}")
-            elif is_ours or _MISLEADING.match(leaf.name):
+            elif is_ours or (_MISLEADING.match(leaf.name) and not is_from_lerobot):
                 self._add(name := f"extras.{leaf.name}", leaf.column())
                 say(f"the extra {leaf.name!r} is named {name!r}, since its name has a meaning")
             else:

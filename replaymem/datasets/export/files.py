@@ -16,6 +16,7 @@ from .columns import Column
 
 FILES_A_FOLDER, DATA_MB, VIDEO_MB = 1000, 100, 200
 NUMBERED = "chunk-{chunk_index:03d}/file-{file_index:03d}"
+_GROUP_BYTES = 32 << 20
 _ENCODER = "libx264"
 # With a key frame in every two, as LeRobot has, any frame is quick to reach.
 _ENCODING = {"g": "2", "bf": "0", "crf": "20", "preset": "veryfast"}
@@ -66,6 +67,8 @@ class Tables(_Series):
         super().__init__(root, folder, ".parquet", DATA_MB)
         self._file: Any = None
         self._writer: Any = None
+        self._waiting: list[Any] = []
+        self._waiting_bytes = 0
 
     def _open(self, path: Path) -> None:
         import pyarrow
@@ -73,14 +76,23 @@ class Tables(_Series):
         self._file = pyarrow.OSFile(str(path), "wb")  # so that no name is taken for a URL
 
     def write(self, columns: dict[str, Any]) -> None:
+        import pyarrow
+
+        self._waiting.append(table := pyarrow.table(columns))
+        self._waiting_bytes += table.nbytes
+        if self._waiting_bytes > _GROUP_BYTES:
+            self.end_group()
+
+    def end_group(self) -> None:
         import pyarrow.parquet
 
-        table = pyarrow.table(columns)
-        if self._writer is None:
-            self._writer = pyarrow.parquet.ParquetWriter(self._file, table.schema)
-        self._writer.write_table(table)
+        if self._waiting:
+            table, self._waiting, self._waiting_bytes = pyarrow.concat_tables(self._waiting), [], 0
+            self._writer = self._writer or pyarrow.parquet.ParquetWriter(self._file, table.schema)
+            self._writer.write_table(table)
 
     def finish(self) -> None:
+        self.end_group()
         self.close()
 
     def close(self) -> None:

@@ -58,6 +58,7 @@ class Writer:
                     for n in range(first, min(first + _EPISODES_AT_ONCE, len(episodes)))
                 ]
                 listing.write({key: [each[key] for each in records] for key in records[0]})
+                listing.end_group()
             for series in every:
                 series.finish()
             stats = {key: each.results() for key, each in self._overall.items()}
@@ -93,6 +94,7 @@ class Writer:
                 video.write(values.pop(key))
             self._data.write({k: files.to_arrow(self._columns[k], v) for k, v in values.items()})
             self._bar.update(len(frames))
+        self._data.end_group()
         self._rows += length
         for key, each in own.items():
             record |= {f"stats/{key}/{name}": value for name, value in each.results().items()}
