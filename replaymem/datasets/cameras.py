@@ -45,7 +45,7 @@ def as_cameras(table: Table) -> Table:
     def marked(array: Any) -> Any:
         return _as_images(array) if height_axis(array) and not isinstance(array, Images) else array
 
-    return _mapped(table, marked)
+    return table if table.next_obs is not None else _mapped(table, marked)
 
 
 def has_images(table: Table) -> bool:
@@ -58,13 +58,11 @@ def has_encoded(table: Table) -> bool:
 
 def without_encoded(table: Table) -> Table:
     """With a zero in place of each frame that would have to be decoded."""
-    return _mapped(
-        table, lambda array: _zeros([len(array)]) if isinstance(array, Images) else array
-    )
 
+    def blank(array: Any) -> Any:
+        return np.broadcast_to(np.uint8(0), len(array)) if isinstance(array, Images) else array
 
-def _zeros(shape: Iterable[int], dtype: Any = np.uint8) -> NDArray[Any]:
-    return np.broadcast_to(np.zeros((), dtype), tuple(shape))
+    return _mapped(table, blank)
 
 
 def _mapped(table: Table, function: Callable[[Any], Any]) -> Table:
@@ -82,20 +80,19 @@ class Cameras(contextlib.AbstractContextManager["Cameras"]):
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def prepared(self, table: Table, is_wanted: bool = True) -> Table:
-        """With its frames as the buffer gets them. Those that are not wanted may be black."""
+    def prepared(self, table: Table, evicted: int = 0) -> Table:
+        """With its frames as the buffer gets them. Those of the first `evicted` may be black."""
         if self.size is None and not has_encoded(table):
             return table
-        return _mapped(table, functools.partial(self._column, table.name, is_wanted))
+        evicted *= table.next_obs is None  # else its frames say where episodes end
+        return _mapped(table, functools.partial(self._column, table.name, evicted))
 
-    def _column(self, name: str, is_wanted: bool, array: Any) -> Any:
+    def _column(self, name: str, evicted: int, array: Any) -> Any:
         axis, shape = height_axis(array), list(array.shape)
         if axis and self.size:
             shape[axis], shape[axis + 1] = self.size
         if not isinstance(array, Images) and tuple(shape) == array.shape:
             return array
-        if not is_wanted:
-            return _zeros(shape, array.dtype)
         source = array if isinstance(array, Images) else _as_images(array)
 
         def frame_of(item: Any) -> NDArray[Any]:
@@ -111,7 +108,10 @@ class Cameras(contextlib.AbstractContextManager["Cameras"]):
         ahead = min(2 * self._cores + 8, _AHEAD_BYTES // row_bytes(array))
 
         def frames_from(row: int) -> Iterator[NDArray[Any]]:
-            return self._in_parallel(frame_of, source.encoded(row, len(source)), ahead)
+            first = min(max(row, evicted), len(source))
+            yield from np.broadcast_to(np.zeros((), array.dtype), (first - row, *shape[1:]))
+            if first < len(source):
+                yield from self._in_parallel(frame_of, source.encoded(first, len(source)), ahead)
 
         return _Stream(tuple(shape), array.dtype, frames_from)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import operator
 import shutil
@@ -102,7 +101,7 @@ def fill_from_flat(
         raise ValueError(f"after_terminal must be 'reset' or 'continue', got {after_terminal!r}")
     (survey := Survey(False)).add(table)
     if all(options.get(name) is None for name in ["episodes", "keys", "resize"]):
-        _check_room(job, survey, table, options)  # before any flag is read
+        _check_room(job, survey, options)  # before any flag is read
     settled = with_terminals_settled(table, after_terminal, job.repairs)
     return fill(job, lambda: [settled], **options)
 
@@ -180,22 +179,22 @@ class _Load:
             raise ValueError(f"resize applies to images of uint8, and {job.name} has none")
         if left_out := self.survey.finish():
             job.warn(f"{job.name}: {why_left_out(left_out, self.first)}")
-        _check_room(job, self.survey, self.first, self.options)
-        obs = _stored(self.survey, self.first, self.options)
-        return _build(job, self.survey, sum(self.counts), obs, self.options)
+        _check_room(job, self.survey, self.options)
+        return _build(job, self.survey, sum(self.counts), self.options)
 
     def decoded(self, capacity: int) -> Iterator[Table]:
-        """The frames of a table whose rows will all be evicted need no decoding."""
+        """Frames whose rows will be evicted need no decoding."""
         evicted = sum(self.counts) - capacity
-        for table, stop in zip(self.tables(), itertools.accumulate(self.counts), strict=True):
-            yield self.cameras.prepared(table, stop > evicted or not has_encoded(table))
+        for table, count in zip(self.tables(), self.counts, strict=True):
+            yield self.cameras.prepared(table, evicted)
+            evicted -= count
 
     def tally_undecoded(self, infos: bool) -> None:
         self.survey = Survey(infos)
         for table in self.tables():
             self.survey.add(without_encoded(table))
         self.survey.finish()
-        buffer = _build(self.job, self.survey, 1, self.survey.obs, {})
+        buffer = _build(self.job, self.survey, 1, {})
         self.add(buffer, map(without_encoded, self.tables()))
         self.job.repairs.choices.append("its frames were not decoded")
 
@@ -221,14 +220,14 @@ class _Load:
                 self.first: Table = self.first if counts else table
                 survey.add(self.cameras.prepared(table))
                 if survey.rows > 2 * checked:  # asking the system costs more than a small table
-                    _check_room(self.job, survey, self.first, self.options, expected_rows)
+                    _check_room(self.job, survey, self.options, expected_rows)
                     checked = survey.rows
                 has_limit |= self._may_have_limit(table)
                 counts.append(0 if has_limit else _steps_in(table, self.job.last))
                 bar.update(table.rows)
         if not has_limit:
             return counts
-        _check_room(self.job, survey, self.first, self.options)
+        _check_room(self.job, survey, self.options)
         self._apply_limit(survey.obs)
         return [_steps_in(table, self.job.last) for table in self.tables()]
 
@@ -241,24 +240,17 @@ class _Load:
         )
 
 
-def _stored(survey: Survey, first: Table, options: dict[str, Any]) -> Any:
-    """The observation's fields, as `store` has them kept."""
-    return narrowed(survey.obs, options.get("store"))
-
-
-def _check_room(
-    job: Job, survey: Survey, first: Table, options: dict[str, Any], expected_rows: int = 0
-) -> None:
+def _check_room(job: Job, survey: Survey, options: dict[str, Any], expected_rows: int = 0) -> None:
     rows, others = max(survey.rows, expected_rows) - survey.envs, (survey.action, survey.needed())
-    job.check_room(rows, _stored(survey, first, options), others, options)
+    job.check_room(rows, narrowed(survey.obs, options.get("store")), others, options)
 
 
 def _steps_in(table: Table, last: str | None) -> int:
     return sum(int(find_ends(table, rows, last).kept.sum()) for rows in flag_blocks(table))
 
 
-def _build(job: Job, survey: Survey, steps: int, obs: Any, options: dict[str, Any]) -> ReplayBuffer:
-    options.pop("store", None)
+def _build(job: Job, survey: Survey, steps: int, options: dict[str, Any]) -> ReplayBuffer:
+    obs = narrowed(survey.obs, options.pop("store", None))
     options.setdefault("num_envs", survey.envs)
     options.setdefault("stack_axis", stack_axes(obs, options.get("frame_stack")))
     return job.build(steps, obs, survey.action, extras=nest(survey.extras.items()), **options)

@@ -15,6 +15,7 @@ from .._util.nested import leaves
 from ..buffer import ReplayBuffer
 from . import roles as naming
 from .bounds import Bounds, Flags
+from .cameras import as_cameras
 from .filling import Job, fill, fill_from_flat
 from .readers.columns import LazyArray, holds_rows, row_bytes, widen_exactly
 from .steps import read_flags
@@ -108,6 +109,7 @@ def fill_flat(
     parts = flat.parts
     obs, action, reward, next_obs = map(parts.get, ["obs", "action", "reward", "next_obs"])
     table = Table(name, obs, action, reward, next_obs=next_obs, extras=flat.extras)
+    table = as_cameras(table) if flat.is_demonstration else table
     if table.rows > _MAX_ROWS:
         raise ValueError(f"{name} passes the limit of {_MAX_ROWS:,} rows")
     is_final = np.zeros(table.rows, bool) if flat.is_final is None else flat.is_final

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._files.identify import listed
 from .._util.coerce import to_flag
 from ..buffer import ReplayBuffer
 from .choosing import chosen_episodes, chosen_keys, to_keys
 from .filling import Job, fill
-from .readers.columns import LazyArray, Texts, holds_rows
+from .readers.columns import Texts, holds_rows
 from .readers.images import Images, pictures
 from .readers.lerobot_meta import Episode, Meta
 from .readers.parquet import ParquetFile
@@ -95,7 +96,7 @@ class _Dataset:
         action = action.get("action", action.get("actions", action))
         table = Table(name, obs, action, reward, done, cut, extras=extras, default_last="repeat")
         if done is not None and cut is not None:  # then `done` marks both kinds of end
-            table.terminated = flags_from(len(rows), lambda at: np.greater(done[at], cut[at]))
+            table.terminated = flags_from(len(rows), lambda at: done[at].ravel() > cut[at].ravel())
         table.goes_on = table.terminated
         return table
 
@@ -185,10 +186,7 @@ class _Dataset:
             name = f"{key!r} of {file.path}"
             read = functools.partial(self._bytes_of, name)
             return pictures(name, file.rows, lambda *span: map(read, values(*span)))
-        column = file.column(key)
-        if column.shape[1:] != (1,):
-            return column
-        return LazyArray([file.rows], column.dtype, lambda start, stop: column[start:stop][:, 0])
+        return file.column(key)
 
     def _bytes_of(self, name: str, image: Any) -> bytes:
         data, path = (
@@ -201,21 +199,13 @@ class _Dataset:
         return self._meta.folder.file(path).read_bytes()
 
     def _tasks(self, name: str, numbers: Any) -> Texts:
-        tasks = self._meta.tasks
-
-        def read(start: int, stop: int) -> list[str]:
-            try:
-                return [
-                    tasks[number]
-                    for number in _one_a_row(name, "task_index", numbers)[start:stop].tolist()
-                ]
-            except KeyError as error:
-                raise ValueError(
-                    f"meta's file of tasks lacks the task_index {error}; add it there, or pass "
-                    "infos=False (or --no-infos)"
-                ) from None
-
-        return Texts(len(numbers), read)
+        tasks, found = self._meta.tasks, _one_a_row(name, "task_index", numbers)
+        if unknown := [n for n in np.unique(found).tolist() if n not in tasks]:
+            raise ValueError(
+                f"{name} has the task_index {min(unknown)}, which the tasks in meta lack; add it "
+                "there, or pass infos=False (or --no-infos)"
+            )
+        return Texts(len(found), lambda start, stop: [tasks[n] for n in found[start:stop].tolist()])
 
     def _video(self, name: str, episode: Episode, key: str, stamps: Any) -> Images:
         advice = "leave that camera out with keys= (or --keys)"
@@ -230,7 +220,7 @@ class _Dataset:
         path, slack = self._checked[clip.file], 0.5 / self._meta.fps
 
         def frames(start: int, stop: int) -> Iterator[Any]:
-            times = _one_a_row(name, "timestamp", stamps)[:].astype(float)
+            times = _one_a_row(name, "timestamp", stamps).astype(float)
             if not (np.isfinite(times).all() and (np.diff(times, prepend=-slack) >= 0).all()):
                 raise ValueError(
                     f"the timestamps of {name} do not rise from 0, so it has no frames"
@@ -274,14 +264,14 @@ def is_depth(feature: dict[str, Any]) -> bool:
     )
 
 
-def _one_a_row(name: object, key: str, column: Any) -> Any:
+def _one_a_row(name: object, key: str, column: Any) -> NDArray[Any]:
     if not holds_rows(column) or column.shape[1:] not in [(), (1,)]:
         raise ValueError(f"{name} needs one number in each row of {key}")
-    return column
+    return np.ravel(column[:])
 
 
 def _spans(file: ParquetFile) -> dict[int, range]:
-    numbers = _one_a_row(file.path, "episode_index", file.column("episode_index"))[:].ravel()
+    numbers = _one_a_row(file.path, "episode_index", file.column("episode_index"))
     bounds = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), file.rows]
     spans = {
         numbers[start].item(): range(start, stop) for start, stop in itertools.pairwise(bounds)

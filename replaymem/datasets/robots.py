@@ -13,6 +13,7 @@ from typing import Any
 from .._files.identify import ALOHA_FILE, listed
 from ..buffer import ReplayBuffer
 from . import roles as naming
+from .cameras import as_cameras
 from .choosing import chosen_episodes, chosen_keys, to_keys
 from .filling import Job, fill, progress
 from .flat import fill_flat, joined, of_arrays
@@ -124,7 +125,7 @@ def _trajectory(file: HDF5File, group: str, observed: str) -> Table:
         for path, array in rest.items()
     }
     table.goes_on = table.terminated
-    return table
+    return as_cameras(table)
 
 
 def is_aloha(file: HDF5File) -> bool:
@@ -163,7 +164,7 @@ def _aloha_episode(file: HDF5File, job: Job) -> Table:
     table = Table(name, take(rest, "observations"), take(rest, "action"), extras=rest)
     table = by_other_names(table, "reward", "terminated", "truncated")
     table.goes_on = table.terminated
-    return table
+    return as_cameras(table)
 
 
 def _is_encoded(file: HDF5File, path: str, array: Any) -> bool:

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -51,9 +52,9 @@ def test_no_file_runs_code(path, tmp_path):
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.97])
 def test_a_cut_file_is_refused(any_layout, share, path):
     WRITERS[any_layout](path, play([40, 2], [1, 0], width=700))
-    file = min(path.iterdir()) if path.is_dir() else path
+    file = min(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else path
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
-    refused(path, "is damaged|truncated file")
+    refused(path, "(is|or) damaged|truncated file")
 
 
 @pytest.mark.parametrize("layout", [flat, lambda episodes: layouts.drq(episodes[0])])

@@ -9,9 +9,11 @@ from PIL import Image
 
 from replaymem import datasets
 from replaymem.datasets import filling, steps
+from replaymem.datasets.readers.images import Images
 
 from . import layouts
-from .layouts import WRITERS, expected, flat, loaded, play, write_npz
+from .layouts import expected, flat, loaded, play, write_npz
+from .writers import WITHOUT_FINALS, WRITERS
 
 
 @pytest.fixture(autouse=True)
@@ -28,10 +30,26 @@ def noise(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, "u1")
 
 
-@pytest.mark.parametrize("layout", ["d4rl npz", "imitation", "robomimic", "episodes"])
-def test_episodes_are_numbered_in_the_order_of_the_file(layout, path):
-    buffer = datasets.load(WRITERS[layout](path, play()), episodes=np.array([4, 0, 2, 0]))
-    assert (loaded(buffer, "joints"), buffer.capacity) == (expected(play()[::2]), 9)
+def test_episodes_are_numbered_in_the_order_of_the_file(any_layout, path):
+    WRITERS[any_layout](path, play())
+    if any_layout.startswith("sb3"):
+        with pytest.raises(ValueError, match="episodes does not apply"):
+            datasets.load(path, episodes=[0])
+        return
+    buffer = datasets.load(path, last="repeat", episodes=np.array([4, 0, 2, 0]))
+    wanted = expected(play()[::2], any_layout not in WITHOUT_FINALS, "repeat")
+    assert (loaded(buffer, "joints"), buffer.capacity) == (wanted, 9)
+
+
+@pytest.mark.parametrize("capacity", range(1, 9))
+def test_the_frames_of_evicted_rows_are_not_decoded(capacity):
+    frames, decoded = noise(11, 16, 16, 3), []
+    images = Images(frames.shape, range, lambda row: decoded.append(row) or frames[row])
+    rows = flat(play())
+    options = {"terminated": rows["terminals"], "truncated": rows["timeouts"], "capacity": capacity}
+    plain, lazy = (datasets.from_arrays(a, rows["actions"], **options) for a in [frames, images])
+    assert loaded(lazy) == loaded(plain)
+    assert sorted(decoded) == list(range(8 - capacity, 11))
 
 
 def test_chosen_episodes_end_as_they_do_in_the_whole_file(path):

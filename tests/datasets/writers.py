@@ -2,11 +2,17 @@
 
 import pytest
 
-from . import layouts, other_layouts
+from . import layouts, lerobot_layout, other_layouts
 
 WRITERS = layouts.WRITERS | other_layouts.OTHER_WRITERS
-WITHOUT_FINALS = {"zarr", "aloha"}
-_NEEDS = {"zarr": "zarr", "imitation arrow": "pyarrow", "table parquet": "pyarrow"}
+WRITERS["lerobot"] = lerobot_layout.write_lerobot
+WITHOUT_FINALS = {"zarr", "aloha", "lerobot"}
+_NEEDS = {
+    "lerobot": "pyarrow",
+    "zarr": "zarr",
+    "imitation arrow": "pyarrow",
+    "table parquet": "pyarrow",
+}
 
 
 @pytest.fixture(params=WRITERS)
