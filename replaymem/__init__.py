@@ -8,7 +8,7 @@ from .compose.hindsight import hindsight
 from .compose.mixture import Mixture
 from .compose.replay import Replay
 from .compose.rollout import Rollout
-from .fields import Field, History, Text
+from .fields import Field, History, Jpeg, Text
 from .limit import RateLimit
 from .memory import ReplayMemory
 from .prefs import PrefBuffer, PrefDB, Segment
@@ -22,6 +22,7 @@ __all__ = [
     "Episodes",
     "Field",
     "History",
+    "Jpeg",
     "Locations",
     "Mixture",
     "PrefBuffer",

@@ -29,7 +29,7 @@ from .blocks import Export, Mark
 from .compose import epochs
 from .compose.replay import Derived
 from .compose.summaries import in_bytes
-from .fields import Field, History
+from .fields import Field, History, Jpeg
 from .limit import RateLimit
 from .protocol import BasicReplay, Hooks, Ids
 
@@ -114,7 +114,12 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
 
     @classmethod
     def for_env(
-        cls: type[_Self], env: Any, capacity: int, *, store: DTypeLike | None = None, **options: Any
+        cls: type[_Self],
+        env: Any,
+        capacity: int,
+        *,
+        store: DTypeLike | Jpeg | None = None,
+        **options: Any,
     ) -> _Self:
         """A buffer for a Gymnasium environment, single or vector.
 
@@ -122,8 +127,8 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
 
         Parameters
         ----------
-        store : dtype, optional
-            Keep float observations as this narrower float, such as ``"float16"``.
+        store : dtype or Jpeg, optional
+            Keep float observations as this narrower float, such as ``"float16"``, or images as JPEG.
         **options
             Any argument of `ReplayBuffer`. It overrides what the environment says.
         """

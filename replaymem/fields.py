@@ -1,10 +1,10 @@
-"""`Field` and `Text`, which describe a value of a transition, and `History`, a way to stack it."""
+"""`Field` and `Text`, which describe a value of a transition, and ways to store and stack it."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,6 +21,30 @@ class _BFloat16(str):
     name, kind, itemsize = "bfloat16", "f", 2
 
 
+@dataclasses.dataclass(frozen=True, init=False)
+class Jpeg:
+    """A value of `store` that keeps the images of `obs` as JPEG. It is lossy, and needs simplejpeg.
+
+    A frame is uint8, and grey or RGB with its channels first or last.
+
+    Parameters
+    ----------
+    quality : int
+        From 1 to 100.
+
+    Examples
+    --------
+    >>> Field((224, 224, 3), "uint8", store=Jpeg())
+    Field((224, 224, 3), 'uint8', store=Jpeg(quality=90))
+    """
+
+    quality: int
+    name: ClassVar[str] = "jpeg"  # as a dtype has one
+
+    def __init__(self, quality: int = 90) -> None:
+        vars(self).update(quality=to_count("quality", quality, 1, 100))
+
+
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Field:
     """The shape and dtype of one array in a transition.
@@ -31,10 +55,10 @@ class Field:
         ``()`` for a scalar.
     dtype : dtype
         What batches come back as.
-    store : dtype, optional
+    store : dtype or Jpeg, optional
         A narrower dtype to keep the values in, such as float16 for float32 or uint8 for int64.
         Floats are rounded to it, and a value that it cannot hold is refused. A `DeviceBuffer` can
-        also keep float32 as ``"bfloat16"``.
+        also keep float32 as ``"bfloat16"``. A `Jpeg` is for images.
 
     Examples
     --------
@@ -44,14 +68,21 @@ class Field:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    store: np.dtype[Any]
+    store: np.dtype[Any] | Jpeg
 
     def __init__(
-        self, shape: int | Sequence[int], dtype: DTypeLike, store: DTypeLike | None = None
+        self, shape: int | Sequence[int], dtype: DTypeLike, store: DTypeLike | Jpeg | None = None
     ) -> None:
         wide = to_dtype("dtype", dtype)
-        if str(store).removeprefix("torch.") == "bfloat16":
-            narrow: Any = _BFloat16("bfloat16")
+        if store is Jpeg:
+            raise TypeError("store must be an instance, such as Jpeg(), and not the class")
+        if isinstance(store, Jpeg):
+            if wide != np.uint8:
+                raise ValueError(f"cannot store {wide} as JPEG, which is for images of uint8")
+            narrow: Any = store
+            widens = True
+        elif str(store).removeprefix("torch.") == "bfloat16":
+            narrow = _BFloat16("bfloat16")
             widens = wide == np.float32
         else:
             narrow = wide if store is None else to_dtype("store", store)
@@ -64,7 +95,8 @@ class Field:
         vars(self).update(shape=to_shape("shape", shape), dtype=wide, store=narrow)
 
     def __repr__(self) -> str:
-        store = "" if self.store.name == self.dtype.name else f", store={self.store.name!r}"
+        kept = self.store if isinstance(self.store, Jpeg) else self.store.name
+        store = "" if kept == self.dtype.name else f", store={kept!r}"
         return f"Field({self.shape}, {self.dtype.name!r}{store})"
 
 

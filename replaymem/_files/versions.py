@@ -31,8 +31,8 @@ class Format(NamedTuple):
             )
 
 
-HISTORY_TERMS, TEXT = "history_terms", "text"
-_BUFFER_FEATURES = frozenset([HISTORY_TERMS, TEXT])
+HISTORY_TERMS, TEXT, JPEG = "history_terms", "text", "jpeg"
+_BUFFER_FEATURES = frozenset([HISTORY_TERMS, TEXT, JPEG])
 
 CHECKPOINT = Format("replaymem.checkpoint", "checkpoint", 2, _BUFFER_FEATURES)
 DIRECTORY = Format("replaymem ring", "directory", 2, _BUFFER_FEATURES)

@@ -3,7 +3,8 @@
 A description is what a checkpoint's manifest holds: ``{"dict": {...}}``, ``{"tuple": [...]}``
 or a leaf with the keys shape, dtype, store, frame_stack and stack_axis. A named tuple's also has
 the key ``"named"``. A leaf whose history lies term by term also has ``"terms"``, and its frame is
-one step's terms side by side. The dtype and store of a `Text` are ``"text"``.
+one step's terms side by side. The dtype and store of a `Text` are ``"text"``. The store of a
+`Jpeg` is ``"jpeg"``, and its leaf also has ``"quality"``.
 """
 
 from __future__ import annotations
@@ -12,16 +13,18 @@ import functools
 import reprlib
 import warnings
 from collections.abc import Iterator, Mapping
+from math import prod
 from typing import Any
 
 from .._util import named_tuples
 from .._util.coerce import brief, to_count
-from ..fields import MAX_FRAME_STACK, Field, History, Text
+from ..fields import MAX_FRAME_STACK, Field, History, Jpeg, Text
 
 Description = dict[str, Any]
 
 _MAX_NESTING = 16
 _TEXT = "text"
+_LONGEST_SIDE = 65500  # of a JPEG
 
 _field = functools.lru_cache(maxsize=1024)(Field)
 
@@ -95,7 +98,7 @@ def _describe_leaf(name: str, field: Field, frame_stack: Any, stack_axis: Any) -
                 RuntimeWarning,
                 stacklevel=1,
             )
-    return {
+    leaf = {
         "shape": list(field.shape),
         "dtype": field.dtype.name,
         "store": field.store.name,
@@ -103,6 +106,23 @@ def _describe_leaf(name: str, field: Field, frame_stack: Any, stack_axis: Any) -
         "stack_axis": -1 if depth > 1 and axis % len(field.shape) else 0,
         **({"terms": list(terms)} if depth > 1 and len(terms) > 1 else {}),
     }
+    if isinstance(field.store, Jpeg):
+        _check_image(name, frame_shape(leaf))
+        leaf["quality"] = field.store.quality
+    return leaf
+
+
+def _check_image(name: str, frame: tuple[int, ...]) -> None:
+    if not name.startswith("obs"):
+        raise ValueError(f"{name} is stored as JPEG, which only obs can be")
+    sides = [side for side in frame if side != 1]
+    is_image = len(sides) == 2 or (len(sides) == 3 and 3 in (sides[0], sides[2]))
+    if not (is_image and 0 < min(sides) <= max(sides) <= _LONGEST_SIDE and prod(sides) < 1 << 30):
+        raise ValueError(
+            f"{name} has frames of shape {frame}, and a JPEG is (height, width), (height, width, "
+            f"3) or (3, height, width), with sides of 2 to {_LONGEST_SIDE:,} and less than 1 GiB; "
+            "give a stack its frame_stack, and each camera a field of its own"
+        )
 
 
 def _check_history(name: str, shape: tuple[int, ...], history: History) -> None:
@@ -127,7 +147,7 @@ def _check_history(name: str, shape: tuple[int, ...], history: History) -> None:
 def unpack(description: Description) -> tuple[Any, Any, Any]:
     """The fields, frame_stack and stack_axis that `describe` turns into this description."""
     if "shape" in description:
-        form = description["shape"], description["dtype"], description["store"]
+        form = description["shape"], description["dtype"], _store(description)
         field = Text() if is_text(description) else Field(*form)
         stack = description["frame_stack"]
         if "terms" in description:
@@ -143,9 +163,13 @@ def fields_of(description: Description) -> Any:
     if "shape" in description:
         if is_text(description):
             return Text()
-        return _field(tuple(description["shape"]), description["dtype"], description["store"])
+        return _field(tuple(description["shape"]), description["dtype"], _store(description))
     children = _children(description).items()
     return _nest(description, {key: fields_of(child) for key, child in children})
+
+
+def _store(leaf: Description) -> Any:
+    return Jpeg(leaf["quality"]) if is_jpeg(leaf) else leaf["store"]
 
 
 def _nest(description: Description, parts: dict[Any, Any]) -> Any:
@@ -171,6 +195,21 @@ def leaves(name: str, description: Description) -> Iterator[tuple[str, Descripti
 
 def is_text(leaf: Description) -> bool:
     return bool(leaf["dtype"] == _TEXT)
+
+
+def is_jpeg(leaf: Description) -> bool:
+    return bool(leaf["store"] == Jpeg.name)
+
+
+def jpeg_leaves(obs: Description) -> dict[str, Description]:
+    return {name: leaf for name, leaf in leaves("obs", obs) if is_jpeg(leaf)}
+
+
+def refuse_jpeg(holder: str, obs: Description) -> None:
+    for name in jpeg_leaves(obs):
+        raise ValueError(
+            f"{name} is stored as JPEG, which {holder} cannot decode; use replaymem.ReplayBuffer"
+        )
 
 
 def refuse_text(holder: str, extras: Any) -> None:

@@ -12,7 +12,9 @@ from numpy.typing import DTypeLike
 from .._util.coerce import to_dtype
 from .._util.nested import map_arrays
 from .._util.optional import needs
-from ..fields import Field
+from ..fields import Field, Jpeg
+
+_SMALLEST_IMAGE = 16
 
 
 def fields_of(name: str, space: Any) -> Any:
@@ -53,19 +55,26 @@ def check_shapes(env: Any, fields: Mapping[str, Any]) -> None:
             raise ValueError(f"the env's {name} has shape {given}, and the buffer's {held}")
 
 
-def narrowed(obs: Any, store: DTypeLike | None) -> Any:
-    """The fields, with those that hold wider floats stored as `store`."""
+def narrowed(obs: Any, store: DTypeLike | Jpeg | None) -> Any:
+    """The fields, with those that hold wider floats, or else images, stored as `store`."""
     if store is None:
         return obs
+    if isinstance(store, Jpeg):
+        return map_arrays(lambda f: Field(f.shape, f.dtype, store) if _is_image(f) else f, obs)
     narrow = to_dtype("store", store)
     if narrow.kind != "f":
-        raise ValueError(f"store must be float16 or float32, got {narrow}")
+        raise ValueError(f"store must be float16, float32 or a Jpeg, got {narrow}")
 
     def narrow_one(field: Field) -> Field:
         wider = field.dtype.kind == "f" and field.dtype.itemsize > narrow.itemsize
         return Field(field.shape, field.dtype, narrow) if wider else field
 
     return map_arrays(narrow_one, obs)
+
+
+def _is_image(field: Field) -> bool:
+    """A small grid more likely holds symbols, which must stay exact."""
+    return field.dtype == np.uint8 and sum(side >= _SMALLEST_IMAGE for side in field.shape) >= 2
 
 
 def stack_axes(obs: Any, frame_stack: Any) -> Any:

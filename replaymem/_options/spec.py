@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._files.versions import HISTORY_TERMS, TEXT
+from .._files.versions import HISTORY_TERMS, JPEG, TEXT
 from .._util.coerce import to_count, to_flag, to_real
 from ..limit import RateLimit
 from . import description
@@ -130,7 +130,8 @@ def to_manifest(spec: Spec) -> dict[str, Any]:
     has_terms = any("terms" in leaf for _, leaf in description.leaves("obs", spec["fields"]["obs"]))
     extras = description.leaves("extras", spec["fields"]["extras"])
     has_text = any(description.is_text(leaf) for _, leaf in extras)
-    needs = [HISTORY_TERMS] * has_terms + [TEXT] * has_text
+    has_jpeg = bool(description.jpeg_leaves(spec["fields"]["obs"]))
+    needs = [HISTORY_TERMS] * has_terms + [TEXT] * has_text + [JPEG] * has_jpeg
     return spec | ({"needs": needs} if needs else {})
 
 

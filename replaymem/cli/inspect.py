@@ -221,6 +221,8 @@ def _describe_field(leaf: dict[str, Any]) -> str:
     text = f"{leaf['dtype']} {tuple(leaf['shape'])}"
     if leaf["store"] != leaf["dtype"]:
         text += f", stored as {leaf['store']}"
+    if "quality" in leaf:
+        text += f" of quality {leaf['quality']}"
     if "terms" in leaf:
         text += f", a history of {leaf['frame_stack']} steps of the terms {leaf['terms']}"
     elif leaf["frame_stack"] > 1:

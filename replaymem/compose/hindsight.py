@@ -169,7 +169,8 @@ def _check_keys(fields: Any, goal: tuple[Any, ...], achieved: tuple[Any, ...]) -
 
     def check_dtypes(to: Any, source: Any) -> None:
         both_floats = to.dtype.kind == source.dtype.kind == "f"
-        if not (both_floats or (source.store.kind != "f" and np.can_cast(source.store, to.dtype))):
+        held = source.store if isinstance(source.store, np.dtype) else source.dtype
+        if not (both_floats or (held.kind != "f" and np.can_cast(held, to.dtype))):
             raise ValueError(
                 f"the goal is {to.dtype}, which cannot hold the {source.dtype} achieved"
             )

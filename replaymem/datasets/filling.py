@@ -18,7 +18,7 @@ from .._os import limits
 from .._util.coerce import to_count, to_flag, to_real
 from .._util.nested import leaves, map_arrays
 from ..buffer import ReplayBuffer
-from ..fields import Field, History
+from ..fields import Field, History, Jpeg
 from .cameras import Cameras, has_encoded, has_images, without_encoded
 from .choosing import to_keys, with_episodes, with_keys
 from .endings import INFER, with_terminals_settled, with_time_limit
@@ -83,6 +83,8 @@ def _frame_bytes(field: Field, depth: Any) -> int:
     """A `depth` that is no number is the buffer's to refuse."""
     depth = depth.length if isinstance(depth, History) else depth
     frames = max(int(depth), 1) if isinstance(depth, int | np.integer) else 1
+    if isinstance(field.store, Jpeg):  # the least that even a blank image takes
+        return math.prod(field.shape) // frames // 192
     return field.store.itemsize * math.prod(field.shape) // frames
 
 

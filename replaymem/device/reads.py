@@ -50,6 +50,7 @@ at_fork(after_in_child=_renew_locks)
 class Reads:
     def _build(self, spec: Spec, device: Any, seed: Any, slots: list[int] | None = None) -> None:
         description.refuse_text("a DeviceBuffer", description.fields_of(spec["fields"]["extras"]))
+        description.refuse_jpeg("a DeviceBuffer", spec["fields"]["obs"])
         start, envs, earlier = to_seed(seed), spec["num_envs"], set(vars(self))
         if spec["capacity"] < envs:
             raise ValueError(f"capacity must be at least num_envs, which is {envs:,}")

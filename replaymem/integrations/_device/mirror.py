@@ -31,6 +31,8 @@ class Mirror:
         self._is_allocated = False
 
     def _plan(self, export: Export) -> None:
+        for name in description.jpeg_leaves(export.spec["fields"]["obs"]):
+            raise ValueError(f"{name} is stored as JPEG")
         if any(name.startswith("packed") for name in export.lengths):
             raise ValueError("its frames are compressed")
         self._capacity, self._envs = export.spec["capacity"], export.spec["num_envs"]

@@ -21,7 +21,7 @@ from ..._util.coerce import to_count, to_real, to_stored
 from ..._util.nested import map_arrays
 from ..._util.optional import needs
 from ...buffer import ReplayBuffer as _Buffer
-from ...fields import Field
+from ...fields import Field, Jpeg
 from .tensordicts import (
     Rows,
     apart_in_time,
@@ -274,8 +274,9 @@ def _check_values(rows: Rows, buffer: _Buffer) -> None:
     """Trajectories are added one by one. Wrong keys fail the first, but a value may fail any."""
 
     def check(field: Field, array: NDArray[Any]) -> None:
-        if array.dtype != field.store:
-            to_stored("the batch", array, array.shape, field.store)
+        store = field.dtype if isinstance(field.store, Jpeg) else field.store
+        if array.dtype != store:
+            to_stored("the batch", array, array.shape, store)
 
     fields = tuple(buffer.fields[name] for name in ["obs", "obs", "action", "extras"])
     given = rows.obs, rows.next_obs, rows.action, rows.extras
