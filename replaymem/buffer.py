@@ -380,6 +380,12 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
     ) -> int:
         return adding.add_copies(self._engine, steps, priority, previous, rehearses)
 
+    def _pause_order(self) -> tuple[int, ...]:
+        if (file := self._engine.file) is None:
+            return 1, id(self._engine)
+        status = os.fstat(file.descriptor)
+        return 0, status.st_dev, status.st_ino
+
     def _facts(self) -> dict[str, str] | None:
         if self.closed:
             return None

@@ -261,6 +261,10 @@ class Hooks:
         """
         raise NotImplementedError
 
+    def _pause_order(self) -> tuple[int, ...]:
+        """Whoever pauses several buffers does so in this order, which all processes agree on."""
+        return ()
+
     def _facts(self) -> dict[str, str] | None:
         """Lines for its summary, which take no time and no network to find. None once closed."""
         return {}

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from .._util.coerce import brief, to_numbers
+from .._util.errors import WouldWaitError
 from .._util.nested import map_arrays, match_fields
 from .._util.tensors import to_host
 from ..batches import Steps
 from ..fields import Field, Text
-from ..protocol import BasicReplay, Ids, check_replay, hooks, parts_of, pause
+from ..protocol import BasicReplay, Ids, check_replay, hooks, parts_of
 from .epochs import read_in_parts, rows_a_chunk
+from .pausing import alone_in, pause_for_copy
 
 Part = tuple[Steps, Any]  # and the steps' priorities, or None
 
@@ -39,14 +41,15 @@ def extend_from(target: BasicReplay, source: BasicReplay, defaults: Any) -> int:
 
 def _copy(target: BasicReplay, source: BasicReplay, fillers: dict[str, Any]) -> int:
     with contextlib.ExitStack() as pauses:
-        for part in parts_of(source):
-            pauses.enter_context(pause(part))
+        stands_still = pause_for_copy(pauses, source, target)
         ids, starts = _in_order(source)
-        if _stands_still(source, target):
+        if stands_still:
             for part in _read(source, target, ids, starts, fillers):
                 hooks(target)._add_copies(*part, _NO_ROW, rehearses=True)
-            return _write(target, _read(source, target, ids, starts, fillers))
-        # Its rows could be evicted before their turn, even by this very copy.
+            with contextlib.suppress(WouldWaitError):  # which only the first part can raise
+                return _write(target, _read(source, target, ids, starts, fillers))
+        # Its rows could be evicted before their turn, even by this very copy. Or the target's rate
+        # limit waits for draws, which may need the source.
         with tempfile.TemporaryFile() as spool:
             count = 0
             for part in _read(source, target, ids, starts, fillers):
@@ -56,17 +59,6 @@ def _copy(target: BasicReplay, source: BasicReplay, fillers: dict[str, Any]) -> 
             pauses.close()
             spool.seek(0)
             return _write(target, (pickle.load(spool) for _ in range(count)))
-
-
-def _stands_still(source: BasicReplay, target: BasicReplay) -> bool:
-    """Whether the pauses hold all of the source, and none of the target."""
-    if not all(hasattr(part, "paused") for part in parts_of(source)):
-        return False
-    try:
-        target.update([])  # of nothing; unlike a comparison, it sees through a second handle
-    except RuntimeError:
-        return False
-    return True
 
 
 def _match(fields: dict[str, Any], given: dict[str, Any], defaults: Any) -> dict[str, Any]:
@@ -153,6 +145,8 @@ def _runs(ids: Ids, starts: Ids, size: int) -> Iterator[Ids]:
 
 def _write(target: BasicReplay, parts: Iterable[Part]) -> int:
     previous, count = _NO_ROW, 0
-    for steps, priorities in parts:
-        previous, count = hooks(target)._add_copies(steps, priorities, previous), count + len(steps)
+    with alone_in(target):
+        for steps, priorities in parts:
+            previous = hooks(target)._add_copies(steps, priorities, previous)
+            count += len(steps)
     return count

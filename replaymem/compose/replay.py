@@ -118,7 +118,7 @@ class Derived(Protocol):
         Parameters
         ----------
         source : Replay
-            It may be a view of this buffer. Its writers wait while it is read.
+            It may be a view of this buffer. The other writers of both wait meanwhile.
         defaults : dict, optional
             One value for each extra that the source lacks.
         """

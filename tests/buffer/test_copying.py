@@ -1,6 +1,8 @@
 """`extend_from`."""
 
+import contextlib
 import pickle
+import threading
 import tracemalloc
 
 import numpy as np
@@ -12,6 +14,7 @@ from replaymem.prefs.values import is_relabelled
 from ..support.buffer_model import as_bytes
 from ..support.helpers import ids_by_episode, pairs, scalar_buffer, walk
 from ..support.plain_replay import PlainReplay
+from ..test_protocol import filled, plain
 
 NUMBER, INTEGER = Field((), "float32"), Field((), "int64")
 
@@ -147,6 +150,76 @@ def test_to_a_rate_limit_it_is_one_call():
     assert target.extend_from(varied()) == 14
     with pytest.raises(TimeoutError):
         target.extend_from(varied())
+    assert len(target) == 14
+
+
+def started(call, *arguments):
+    (thread := threading.Thread(target=call, args=arguments, daemon=True)).start()
+    return thread
+
+
+def have_ended(*threads):
+    for thread in threads:
+        thread.join(30)
+    return not any(thread.is_alive() for thread in threads)
+
+
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.linux)])
+def test_two_buffers_may_extend_from_each_other_at_once(shared):
+    class Meeting(ReplayBuffer):
+        def ids(self):
+            """With the source paused, give the other copy time to get as far."""
+            with contextlib.suppress(threading.BrokenBarrierError):
+                both.wait(0.2)
+            return super().ids()
+
+    both, one, other = threading.Barrier(2), varied(shared=shared), varied(shared=shared)
+    one.__class__ = other.__class__ = Meeting
+    assert have_ended(started(one.extend_from, other), started(other.extend_from, one))
+    assert sorted([len(one), len(other)]) == [28, 42]
+
+
+@pytest.mark.parametrize("source", [varied, lambda: filled(plain())], ids=["paused", "spooled"])
+def test_no_other_writer_comes_between_the_parts(source):
+    class Interrupted(ReplayBuffer):
+        def _add_copies(self, *arguments, rehearses=False):
+            if not rehearses:
+                writers.append(started(self.add_episode, *episode))
+                writers[-1].join(0.02)
+            return super()._add_copies(*arguments, rehearses)
+
+    writers, source = [], source()
+    step = source.take(source.ids()[:1])
+    episode = source.take(source.ids()[:2]).obs, step.action, step.reward, True, step.extras
+    target = Interrupted(99, **source.fields)
+    target.extend_from(source)
+    assert have_ended(*writers)
+    lengths = source.episodes().length.tolist()
+    assert target.episodes().length.tolist() == lengths + [1] * len(writers)
+
+
+def test_the_source_is_free_while_a_rate_limit_holds_the_copy_back():
+    class Watched(ReplayBuffer):
+        def ids(self):
+            has_begun.set()
+            return super().ids()
+
+    has_begun, source, target = threading.Event(), varied(), scalar_buffer(99, limit=RateLimit(1))
+    target.extend_from(source)
+    source.__class__ = Watched
+    copier = started(target.extend_from, source)
+    has_begun.wait()
+    learner = started(Mixture([source, target]).sample_at, 28, {"obs": [0]})
+    assert have_ended(copier, learner)
+    assert len(target) == 28
+
+
+def test_a_copy_is_refused_in_the_callers_own_pause():
+    with (target := scalar_buffer()).paused(), pytest.raises(RuntimeError, match="has paused it"):
+        target.extend_from(varied())
+    target.extend_from(varied())
+    with target.paused(), pytest.raises(RuntimeError, match="has paused it"):
+        target.clear()
     assert len(target) == 14
 
 

@@ -334,7 +334,7 @@ cdef class Engine:
 
     cdef int64_t _write_after_pause(self, Operation operation, void* request,
                                     bint slow) except? PAUSED:
-        if self._gates.held(PAUSE_GATE) is not None:
+        if self._gates.held(PAUSE_GATE) is not None and not waiting.writes_in_pause.get():
             raise RuntimeError("cannot change a buffer from the thread that has paused it")
         cdef Hold hold = self._gates.take(PAUSE_GATE, True)
         try:
