@@ -16,6 +16,7 @@ from .._util.interrupts import Descriptor
 from ..buffer import ReplayBuffer
 from ..datasets.filling import Job
 from ..datasets.sources import MINARI_PREFIX, NOUNS, ONLY_FOR
+from ..fields import Jpeg
 
 _FLAGS = {"columns": "column", "infos": "no-infos", "episodes": "only-episodes", "store": "jpeg"}
 
@@ -83,6 +84,15 @@ def add_flags(parser: argparse.ArgumentParser, *episodes_flags: str) -> None:
         choices=["refuse", "fill"],
         help="whether a chunk that a zarr store lacks holds its fill value (default: refuse)",
     )
+    group.add_argument(
+        "--jpeg",
+        dest="store",
+        type=jpeg,
+        nargs="?",
+        const=Jpeg(),
+        metavar="QUALITY",
+        help=f"keep images as JPEG, which is lossy (default quality: {Jpeg().quality})",
+    )
     group.add_argument("--mask", help="which of robomimic's demonstrations, such as train")
     group.add_argument("--suffixes", help="which DQN Replay files, such as 0,1 (default: all)")
     group.add_argument("--no-infos", dest="infos", action="store_false", help="leave extras out")
@@ -112,6 +122,10 @@ def numbers(text: str) -> Iterator[int]:
 def size(text: str) -> tuple[int, int]:
     height, width = text.lower().split("x")
     return int(height), int(width)
+
+
+def jpeg(quality: str) -> Jpeg:
+    return Jpeg(int(quality))
 
 
 def located(source: str, options: argparse.Namespace) -> str:

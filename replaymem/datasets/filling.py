@@ -177,8 +177,9 @@ class _Load:
         self.counts = self._count(expected_rows)
         if not sum(self.counts):
             raise ValueError(f"{job.name} holds no whole transition")
-        if self.cameras.size and not has_images(self.first):
-            raise ValueError(f"resize applies to images of uint8, and {job.name} has none")
+        is_jpeg = isinstance(self.options.get("store"), Jpeg)
+        if (self.cameras.size or is_jpeg) and not has_images(self.first):
+            job.warn(f"{job.name} has no images of uint8, to resize or to store as JPEG")
         if left_out := self.survey.finish():
             job.warn(f"{job.name}: {why_left_out(left_out, self.first)}")
         _check_room(job, self.survey, self.options)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from replaymem import datasets
+from replaymem import Jpeg, datasets
 from replaymem.datasets import filling, steps
 from replaymem.datasets.readers.images import Images
 
@@ -133,12 +133,17 @@ def test_resizing_averages_stripes_and_keeps_episodes_whole():
         ({"keys": []}, TypeError, "keys must be a list"),
         ({"resize": 224}, TypeError, r"resize must be \(height, width\)"),
         ({"resize": (0, 9)}, ValueError, "each side of resize"),
-        ({"resize": (9, 9)}, ValueError, "resize applies to images of uint8, and .* has none"),
     ],
 )
 def test_a_bad_option_is_named(options, error, cause, path):
     with pytest.raises(error, match=cause):
         datasets.load(write_npz(path, flat(play())), **options)
+
+
+@pytest.mark.parametrize("options", [{"resize": (9, 9)}, {"store": Jpeg()}])
+def test_an_option_for_images_warns_where_there_are_none(options):
+    with pytest.warns(UserWarning, match="has no images of uint8"):
+        datasets.from_arrays(np.ones((2, 20, 20, 3)), [0], **options)
 
 
 @pytest.mark.parametrize(("module", "is_shown"), [("ipykernel.iostream", True), ("_io", False)])

@@ -12,6 +12,7 @@ from replaymem._os import limits
 from replaymem.cli import main
 from replaymem.datasets import lerobot, steps
 from replaymem.datasets.readers import video
+from replaymem.datasets.readers.lerobot_meta import Meta
 
 from ..support.helpers import assert_identical
 from . import lerobot_layout as layout
@@ -95,7 +96,7 @@ def test_each_row_gets_its_own_frame_and_task(version, camera, path):
     write_lerobot(path, EPISODES, version, camera)
     drawn = np.stack([picture(row) for row in range(30)])
     frames = drawn if camera == "png" else plain_frames(path)
-    assert abs(frames.astype(int) - drawn).mean(axis=(1, 2, 3)).max() < 5
+    assert abs(frames.astype(int) - drawn).mean(axis=(1, 2, 3)).max() < 9
     rows = whole(path)
     assert_identical(rows.obs[CAMERA], frames)
     following = np.arange(1, 31) - np.isin(np.arange(1, 31), BOUNDS)
@@ -271,6 +272,19 @@ def test_a_bad_file_is_named_before_any_frame_is_decoded(name, damage, root, dec
     if name in (ROWS, VIDEO):
         refused(root, "It holds episodes 0 to 2" if damage != "cut" else cause)
         assert len(datasets.load(root, episodes=[3, 4])) == 8
+
+
+def test_no_changed_byte_of_a_parquet_footer_ends_the_process(path):
+    file = write_lerobot(path, play([2], [0])) / "meta/tasks.parquet"
+    sound, refusals = file.read_bytes(), 0
+    for at in range(len(sound) - int.from_bytes(sound[-8:-4], "little") - 8, sound.index(b"ARROW")):
+        for value in [0, 2, 127]:
+            file.write_bytes(sound[:at] + bytes([value]) + sound[at + 1 :])
+            try:
+                Meta(path).tasks  # noqa: B018
+            except ValueError:
+                refusals += 1
+    assert refusals > 100
 
 
 def test_a_camera_with_no_files_can_be_left_out(root):

@@ -36,6 +36,7 @@ class ParquetFile:
             self._file = pyarrow.parquet.ParquetFile(file, buffer_size=64 << 10, pre_buffer=False)
             schema, about = self._file.schema_arrow, self._file.metadata
             self.types = dict(zip(schema.names, schema.types, strict=True))
+            self._leaves = self._file.reader.column_paths
             self._groups = [about.row_group(number) for number in range(about.num_row_groups)]
         self._starts = np.cumsum(
             [0, *(max(group.num_rows, 0) for group in self._groups)], 0, object
@@ -143,12 +144,10 @@ class ParquetFile:
     def _batches(self, name: str, number: int) -> Iterator[Any]:
         group = self._groups[number]
         with self._faults():
-            chunks = map(group.column, range(group.num_columns))
-            size = sum(
-                max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-                for chunk in chunks
-                if f"{chunk.path_in_schema}.".startswith(f"{name}.")
-            )
+            # Reading checks the column's metadata. To ask for it while it is damaged would abort.
+            next(self._file.iter_batches(1, [number], [name], use_threads=False), None)
+            chunks = [group.column(n) for n, path in enumerate(self._leaves) if path[0] == name]
+            size = sum(max(each.total_uncompressed_size, 8 * each.num_values) for each in chunks)
         if (each := max(size // group.num_rows, 1)) > _MAX_ROW_BYTES:
             raise ValueError(f"{name!r} of {self.path} passes the limit of 256 MiB a row")
         rows = min(max(_BATCH_BYTES // each, 1), _BATCH_ROWS)
