@@ -23,7 +23,7 @@ from .batches import Locations, Steps
 
 NO_ROW = -1
 _ARRIVING = ("reward", "terminated", "truncated")
-_MOST_DRAWS = 1 << 17  # windows that so many draws all miss are taken to be none
+_MOST_DRAWS = 1 << 17  # and the most rows that are looked at together
 
 Ids = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -69,7 +69,8 @@ def _draw_starts(buffer: Any, hooks: Any, size: int, form: Form) -> tuple[Ids, F
     """Rows, whether each window starts on the final step after its row, and weights.
 
     It draws too many rows by the buffer's own rule, tosses a coin between the two steps of each,
-    and keeps those that exist and start a window. So a step is as likely as its row.
+    and keeps those that exist and start a window. So a step is as likely as its row. If those are
+    rare it lists them, which a rule of the buffer's own does not allow.
     """
     steps = 1 if form.pad else form.length
     after = (steps - 1) // 2 if form.across else max(steps - 2, 0)  # the fewest rows that may do
@@ -90,6 +91,11 @@ def _draw_starts(buffer: Any, hooks: Any, size: int, form: Form) -> tuple[Ids, F
             distinct, which = np.unique(2 * ids + is_final, return_inverse=True)
             good = _start_windows(buffer, distinct // 2, distinct % 2 == 1, steps, form.across)
             found = np.flatnonzero(good[which] & (ids != NO_ROW))
+            is_rare = len(found) < size and count >= min(len(buffer), _MOST_DRAWS)
+            if is_rare and hooks._weights_of(kept) is not None:
+                listed = _draw_from_list(buffer, hooks, coins, size, form)
+                kept = ids[:size]  # which the rate limit takes for those
+                return listed
             if len(found) >= size or (len(found) and count >= _MOST_DRAWS):
                 chosen = coins.choice(found, size, replace=len(found) < size)
                 kept, weight = ids[chosen], weight[chosen]
@@ -99,6 +105,24 @@ def _draw_starts(buffer: Any, hooks: Any, size: int, form: Form) -> tuple[Ids, F
         if count >= _MOST_DRAWS:
             raise _no_window(steps, form.across)
         count = min(16 * count, _MOST_DRAWS)
+
+
+def _draw_from_list(
+    buffer: Any, hooks: Any, generator: np.random.Generator, size: int, form: Form
+) -> tuple[Ids, Flags, Any]:
+    steps, every, found = 1 if form.pad else form.length, to_host(buffer.ids()), []
+    for part in np.split(every, range(_MOST_DRAWS, len(every), _MOST_DRAWS)):
+        ids, is_final = part.repeat(2), np.tile([False, True], len(part))
+        good = _start_windows(buffer, ids, is_final, steps, form.across)
+        found.append((ids[good], is_final[good]))
+    ids, is_final = map(np.concatenate, zip(*found, strict=True))
+    priorities = to_host(buffer.priorities(ids)).astype(np.float64)
+    masses = np.where(priorities > 0, priorities ** (buffer.alpha or 0), 0)
+    if not (chances := masses * hooks._weights_of(ids)).any():
+        raise _no_window(steps, form.across)
+    chosen = generator.choice(len(ids), size, p=chances / chances.sum())
+    weight = (masses[chosen].min() / masses[chosen]) ** form.beta
+    return ids[chosen], is_final[chosen], weight.astype(np.float32)
 
 
 def _no_window(steps: int, across: bool) -> NothingToDrawError:

@@ -222,6 +222,10 @@ class Hooks:
         """Whether `sample_ids` is known to follow the priorities, and no rule of its own."""
         return False
 
+    def _weights_of(self, ids: Ids) -> NDArray[np.float64] | None:
+        """What multiplies these rows' chances besides their priorities, if it knows."""
+        return np.ones(len(ids)) if self._draws_by_priority() else None
+
     def _sample_among(
         self,
         shape: tuple[int, ...],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._util.batching import in_shape
@@ -12,10 +12,12 @@ from .._util.coerce import brief, to_batch_shape, to_indexes
 from .._util.nested import tuple_like
 from .._util.picking import NAMES
 from ..batches import BatchSize, Chunks
-from ..protocol import BasicReplay, Ids, hooks, pause, sample_each_batch
-from .episodes import undisturbed
+from ..protocol import BasicReplay, Hooks, Ids, hooks, parts_of, pause, sample_each_batch
+from .episodes import undisturbed, unless_disturbed
 
 Offsets = Mapping[Any, Any]
+
+_UPDATED = frozenset(["reward", "extras"])
 
 
 class _Read(NamedTuple):
@@ -32,21 +34,42 @@ def sample_at(
     shape, reads = to_batch_shape("batch_size", batch_size), plan(offsets)
 
     def draw() -> Chunks:
-        ids, weight = sample_each_batch(buffer, shape, after=after, beta=beta)
+        ids = None
         try:
-            return in_shape(_read(buffer, ids, weight, reads), shape)
+            with pause(buffer):
+                ids, weight = sample_each_batch(buffer, shape, after=after, beta=beta)
+                walks = [buffer.walk(ids[:, None], read.moves) for read in reads]
+            return in_shape(_copy(buffer, ids, weight, reads, walks), shape)
         except BaseException:
-            hooks(buffer)._uncount(ids)
+            if ids is not None:
+                hooks(buffer)._uncount(ids)
             raise
 
-    return undisturbed(buffer, draw)
+    return _run(buffer, reads, draw)
 
 
 def take_at(buffer: BasicReplay, ids: Any, offsets: Offsets) -> Chunks:
     reads = plan(offsets)
-    with pause(buffer):
-        rows = buffer.take(ids, [])
-        return _read(buffer, rows.ids, rows.weight, reads)
+
+    def take() -> Chunks:
+        with pause(buffer):
+            rows = buffer.take(ids, [])
+            walks = [buffer.walk(rows.ids[..., None], read.moves) for read in reads]
+        return _copy(buffer, rows.ids, rows.weight, reads, walks)
+
+    return _run(buffer, reads, take)
+
+
+def _run(buffer: BasicReplay, reads: list[_Read], call: Callable[[], Chunks]) -> Chunks:
+    """Its copies stay out of the pause if they may, or a loader's workers would take turns.
+
+    Our buffers on the host refuse a row that has gone. No update may come between two copies.
+    """
+    needs_pause = hooks(buffer)._device() is not None
+    for part in parts_of(buffer):
+        needs_pause |= not isinstance(part, Hooks)
+    needs_pause |= len([read for read in reads if read.names & _UPDATED]) > 1
+    return (undisturbed if needs_pause else unless_disturbed)(buffer, call)
 
 
 def plan(offsets: Offsets) -> list[_Read]:
@@ -94,10 +117,9 @@ def _group(offsets: tuple[tuple[Any, Any], ...]) -> list[_Read]:
     return list(reads.values())
 
 
-def _read(buffer: BasicReplay, ids: Any, weight: Any, reads: list[_Read]) -> Chunks:
-    parts, masks, starts = dict.fromkeys(NAMES), {}, ids[..., None]
-    for moves, keys, names in reads:
-        rows, valid = buffer.walk(starts, moves)
+def _copy(buffer: BasicReplay, ids: Any, weight: Any, reads: list[_Read], walks: Any) -> Chunks:
+    parts, masks = dict.fromkeys(NAMES), {}
+    for (_, keys, names), (rows, valid) in zip(reads, walks, strict=True):
         steps = buffer.take(rows, keys)
         for number, key in enumerate(keys):
             masks[key] = valid | False if number else valid  # an array of its own

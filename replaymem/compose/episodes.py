@@ -35,6 +35,16 @@ def undisturbed(buffer: BasicReplay, read: Callable[[], _Result]) -> _Result:
     return read()
 
 
+def unless_disturbed(buffer: BasicReplay, read: Callable[[], _Result]) -> _Result:
+    """For reads that only an eviction can spoil. That is rare, and a pause holds others up."""
+    try:
+        return read()
+    except ValueError as error:
+        if not is_about_ids(error):
+            raise
+    return undisturbed(buffer, read)
+
+
 def list_episodes(buffer: BasicReplay) -> Episodes:
     found = hooks(buffer)._list_episodes()
     if found is None:

@@ -190,10 +190,5 @@ class Replay(Derived, BasicReplay, Protocol):
 class View(BasicView, Replay):
     """Some episodes of a buffer, as `view` gives them."""
 
-    def sample_at(self, *arguments: Any, **options: Any) -> Chunks:
-        """As `ReplayBuffer.sample_at`."""
-        draw = super().sample_at
-        return episodes.undisturbed(self._viewed, lambda: draw(*arguments, **options))
-
     def _narrowed(self, selection: Selection) -> Replay:
         return View(self._viewed, selection.within(self._selection))

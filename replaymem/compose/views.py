@@ -14,7 +14,7 @@ from .._util.coerce import to_batch_shape, to_count, to_flag, to_indexes, to_rea
 from .._util.tensors import place
 from ..batches import BatchSize, Episodes, Locations, Steps, Transitions
 from ..protocol import BasicReplay, Hooks, Ids, are_live, hooks, pause
-from .episodes import is_about_ids, list_episodes, undisturbed
+from .episodes import list_episodes, undisturbed, unless_disturbed
 from .hindsight import find_goals
 from .selection import Selection
 from .summaries import in_brief
@@ -137,12 +137,7 @@ class BasicView(Hooks, BasicReplay):
             batch.weight = weight.reshape(-1)
             return in_shape(batch, shape)
 
-        try:  # a row is seldom evicted in between, and a pause would hold the writers up
-            return read()
-        except ValueError as error:
-            if not is_about_ids(error):
-                raise
-        return undisturbed(self._viewed, read)
+        return unless_disturbed(self._viewed, read)
 
     def sample_windows(self, *arguments: Any, **options: Any) -> Steps:
         """As `ReplayBuffer.sample_windows`."""
@@ -211,6 +206,11 @@ class BasicView(Hooks, BasicReplay):
         table = list_episodes(self._viewed)
         inside = self._selection.has(table.id)
         return table.map(lambda column: column[inside])
+
+    def _weights_of(self, ids: Ids) -> NDArray[np.float64] | None:
+        if not hooks(self._viewed)._draws_by_priority():
+            return None
+        return self._rows.chances(ids, 0, False)
 
     def _made_of(self) -> tuple[Any, ...]:
         return (self._viewed,)

@@ -1,5 +1,7 @@
 """`sample_at` and `take_at`. The protocol's machine checks their rows on every kind of buffer."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,49 @@ def test_each_field_is_read_only_at_its_own_offsets():
     buffer.add_episode(range(5), range(4), range(4))
     buffer.sample_at(5, {"obs": [-1, 0], "action": range(50)})
     assert reads == [("obs", 10), ("action", 250)]
+
+
+READS = [
+    lambda buffer, offsets: buffer.sample_at(9, offsets),
+    lambda buffer, offsets: buffer.take_at([1, 2], offsets),
+    lambda buffer, offsets: buffer.view().sample_at(9, offsets),
+]
+
+
+def written_to_before_each_copy(write):
+    """Whenever no pause holds the writer back. A row's values are all its id."""
+
+    class Busy(ReplayBuffer):
+        def take(self, ids, fields=None, **options):
+            with contextlib.suppress(RuntimeError):
+                if fields:
+                    write(self)
+            return super().take(ids, fields, **options)
+
+    buffer = Busy(4, NUMBER, NUMBER, extras={"value": NUMBER}, limit=RateLimit(1, slack=99), seed=0)
+    buffer.add_episode(range(5), range(4), range(4), extras={"value": range(4)})
+    return buffer
+
+
+@pytest.mark.parametrize("read", READS)
+def test_the_copies_hold_nobody_up_and_an_eviction_spoils_none(read):
+    buffer = written_to_before_each_copy(lambda of: of.add(4, 4, 4, 5, True, extras={"value": 4}))
+    chunks = read(buffer, {"obs": [-9, 0], "action": [0]})
+    assert buffer.ids().tolist() == [1, 2, 3, 4]
+    assert chunks.obs[:, 1].tolist() == chunks.action[:, 0].tolist() == chunks.ids.tolist()
+    assert chunks.obs.min() == 1
+    assert buffer.stats()["drawn"] in (0, len(chunks))
+
+
+@pytest.mark.parametrize("read", READS)
+def test_no_update_comes_between_the_copies_of_one_row(read):
+    def write(buffer):
+        new = np.full(4, next(numbers))
+        buffer.update(range(4), reward=new, extras={"value": new})
+
+    numbers = iter(range(10, 99))
+    chunks = read(written_to_before_each_copy(write), {"reward": [0], "extras": [0, 1]})
+    assert chunks.reward[:, 0].tolist() == chunks.extras["value"][:, 0].tolist()
 
 
 def test_it_draws_the_rows_that_sample_does_and_keeps_to_after():

@@ -79,6 +79,22 @@ def test_a_rare_window_is_found_and_a_missing_one_is_refused():
     assert buffer.sample_windows(256, 3, finals=True).ids.tolist() == [[14, 15, -1]] * 256
 
 
+@pytest.mark.parametrize("weights", [None, [1, 1, 3]])
+def test_windows_that_no_draw_would_find_have_their_chances_and_weights(weights):
+    buffer = scalar_buffer(num_envs=3, alpha=0.5, limit=RateLimit(1, slack=10**6))
+    for env in range(3):
+        walk(buffer, 10 * env + np.arange(3), env=env, terminated=env > 0)
+    buffer.update_priorities([0, 2, 4], [1e24, 1, 4])  # the first's episode is open, and too short
+    replay = buffer.view([0, 2, 4], weights=weights) if weights else buffer
+    steps = replay.sample_windows(5000, 3, finals=True, beta=1)
+    assert_frequencies(steps.obs[:, 0], {10: 1, 20: 6 if weights else 2})
+    assert steps.weight.tolist() == (10 / steps.obs[:, 0]).tolist()
+    buffer.update_priorities([2, 4], [0, 0])
+    with pytest.raises(ValueError, match="has 3 consecutive steps"):
+        replay.sample_windows(1, 3, finals=True)
+    assert buffer.stats()["drawn"] == 5000
+
+
 def test_a_seed_decides_and_a_rate_limit_counts_each_window_once():
     ours, twin = filled(limit=RateLimit(1, slack=99)), filled()
     drawn = [of.sample_windows((2, 3), 4, across=True, finals=True) for of in [ours, twin]]
