@@ -146,7 +146,12 @@ def _runs(ids: Ids, starts: Ids, size: int) -> Iterator[Ids]:
 def _write(target: BasicReplay, parts: Iterable[Part]) -> int:
     previous, count = _NO_ROW, 0
     with alone_in(target):
-        for steps, priorities in parts:
-            previous = hooks(target)._add_copies(steps, priorities, previous)
-            count += len(steps)
+        try:
+            for steps, priorities in parts:
+                previous = hooks(target)._add_copies(steps, priorities, previous)
+                count += len(steps)
+        except (MemoryError, OSError) as error:  # which may say that nothing was added
+            if count:
+                raise RuntimeError(f"only {count:,} rows were copied; then: {error}") from error
+            raise
     return count

@@ -223,6 +223,22 @@ def test_a_copy_is_refused_in_the_callers_own_pause():
     assert len(target) == 14
 
 
+def test_a_copy_that_runs_out_of_room_says_how_far_it_got(monkeypatch):
+    class Small(ReplayBuffer):
+        def _add_copies(self, *arguments, **options):
+            if len(self) >= 4:
+                raise MemoryError("nothing was added")
+            return super()._add_copies(*arguments, **options)
+
+    monkeypatch.setattr("replaymem.compose.epochs._CHUNK_ROWS", 2)
+    source, target = scalar_buffer(), Small(99, NUMBER, INTEGER)
+    walk(source, range(9))
+    with pytest.raises(RuntimeError, match="only 4 rows were copied"):
+        target.extend_from(source)
+    walk(target, [0, 1])
+    assert len(target) == 5
+
+
 def test_learnt_rewards_stay_marked():
     source, target = varied(), scalar_buffer()
     for is_learnt in [False, True]:
