@@ -135,6 +135,8 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
 
 def _tag_of_unknown(path: Path) -> str:
     """Which reader can best say what is wrong with it, if it is no checkpoint."""
+    if path.suffix.lower() in (".csv", ".tsv"):  # with a control character in some cell
+        return "text"
     with path.open("rb") as file:
         return "checkpoint" if file.read(4) == b"PK\x03\x04" else "event-log"
 

@@ -110,7 +110,11 @@ def _refuse_gaps(name: str, sheet: Sheet, roles: naming.Roles, is_final: Flags) 
 
 
 def _without_nan(column: LazyArray) -> LazyArray:
-    return LazyArray(column.shape, column.dtype, lambda *rows: np.nan_to_num(column[slice(*rows)]))
+    def read(start: int, stop: int) -> Any:
+        values = column[start:stop]
+        return np.where(np.isnan(values), 0, values)
+
+    return LazyArray(column.shape, column.dtype, read)
 
 
 def _extras(sheet: Sheet, names: list[str], is_final: Flags) -> dict[str, Any]:

@@ -173,6 +173,7 @@ def test_a_table_reads_the_same_however_it_was_saved(saving, path):
         (9, 1, "1,234", "line 9 of .* '1,234' may mark decimals or thousands, and line 2 has"),
         (9, 2, "", "line 9 of .* has nothing for 'obs_1'"),
         (9, 4, "nan", "line 9 of .* has nothing for 'reward'"),
+        (9, 4, "inf", "reward.*inf"),
         (9, 0, "0", "line 9 of .* goes back to episode 0"),
         (5, 4, "1", "line 5 of .* has a reward and no action"),
         (1, 2, "obs_2", "numbers of 'obs_0', 'obs_2' .* skip or repeat"),
@@ -184,6 +185,11 @@ def test_a_doubtful_cell_is_named_with_its_line(line, place, cell, cause, path):
     rows = list(table_rows(play()))
     rows[line - 1][place] = cell
     refused(write_csv(path, rows), cause)
+
+
+def test_a_control_character_in_a_note_does_no_harm(tmp_path):
+    (path := tmp_path / "steps.csv").write_text("obs,action,done,note\n1,1,1,a\x01b\n")
+    assert loaded(datasets.load(path, infos=False)) == [[1, 1, 0, 1, True, False]]
 
 
 def test_rows_that_would_be_lost_or_shifted_are_refused(path):

@@ -61,6 +61,9 @@ def test_umi_has_jpeg_xl_and_poses_for_actions(zarr, extra, path, caplog):
     poses = {f"robot{n}_{k}": rng.random((6, w), "f4") for n in [0, 1] for k, w in parts.items()}
     jpeg_xl = {"camera0_rgb": codecs.Jpegxl(lossless=True)}
     other.write_zarr(path, poses | {"camera0_rgb": frames()}, [6], rows=1, codecs=jpeg_xl)
+    unset = "effort distance decodingspeed photometric planar usecontainer index keeporientation"
+    umi = {"id": "imagecodecs_jpegxl", "level": 99, "lossless": False, "numthreads": 1}
+    described(path / "data/camera0_rgb/.zarray", compressor=umi | dict.fromkeys(unset.split()))
     steps = every(shutil.make_archive(path, "zip", path.parent, path.name))  # within a folder
     assert (steps.obs["camera0_rgb"] == frames()).all()
     assert (steps.action == np.hstack(list(poses.values()))).all()
