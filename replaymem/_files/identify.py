@@ -210,6 +210,10 @@ def listed(names: list[str], most: int = _MOST_NAMES) -> str:
 def _of_folder(folder: Path) -> Kind:
     names = set(os.listdir(folder))  # noqa: PTH208
     has_arrays = any(name.endswith(".npz") and not name.startswith(".") for name in names)
+    if names & {".zgroup", "zarr.json"} or os.path.lexists(folder / "meta/episode_ends"):
+        return _ZARR
+    if any(map(ALOHA_FILE.fullmatch, names)) and not has_arrays:
+        return Kind("a folder of episodes in HDF5", _MAY_CONVERT, tag="aloha")
     if ("metadata.json" in names and not has_arrays) or (folder / "data/metadata.json").is_file():
         return MINARI
     if {"snapshots", "blobs"} <= names:
@@ -220,12 +224,8 @@ def _of_folder(folder: Path) -> Kind:
         return DQN_REPLAY
     if (folder / "ring").is_file():
         return BUFFER_DIRECTORY
-    if names & {".zgroup", "zarr.json"} or os.path.lexists(folder / "meta/episode_ends"):
-        return _ZARR
-    if {"state.json", "dataset_info.json"} <= names or any(n.endswith(".arrow") for n in names):
+    if {"state.json", "dataset_info.json"} <= names or "data-00000-of-00001.arrow" in names:
         return Kind("a folder of Arrow files", _MAY_CONVERT, tag="arrow")
-    if any(map(ALOHA_FILE.fullmatch, names)):
-        return Kind("a folder of episodes in HDF5", _MAY_CONVERT, tag="aloha")
     if any(".tfrecord" in name for name in names) or any(folder.glob("*.*.*/*.tfrecord*")):
         return Kind("a folder of TFRecord files, as an RLDS dataset is", _FROM_RLDS)
     if "manifest.json" in names and any(name.startswith("shard-") for name in names):

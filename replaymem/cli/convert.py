@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import integrations
+from .._files.archive import format_of
+from .._files.versions import CHECKPOINT
 from .._os.folders import refuse_to_replace
 from ..datasets.minari import open_dataset
 from ..datasets.saving import Export
@@ -91,11 +93,20 @@ def _check_target(target: str, source: Path, format: str, force: bool) -> None:
     if target.startswith(MINARI_PREFIX):
         return
     place = Path(target).resolve()
-    if format != "checkpoint" and source.resolve() == (
-        place.parent if format == "episodes" and source.is_dir() else place
+    # Of the files in a source's folder, only an earlier checkpoint may be replaced.
+    is_part = place.is_file() and source.resolve() in place.parents and not _is_checkpoint(place)
+    if is_part or (
+        format != "checkpoint"
+        and source.resolve()
+        == (place.parent if format == "episodes" and source.is_dir() else place)
     ):
         raise ValueError(f"writing {target} would spoil the source; choose another place")
     if Path(target).exists() and not force:
         raise FileExistsError(f"{target} exists; pass --force to replace it")
     if not Path(target).absolute().parent.is_dir():
         raise FileNotFoundError(f"there is no folder {Path(target).parent} to write to")
+
+
+def _is_checkpoint(path: Path) -> bool:
+    with path.open("rb") as file:
+        return format_of(file) == CHECKPOINT.name

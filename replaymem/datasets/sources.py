@@ -100,7 +100,7 @@ def _readers(source: str, format: str | None, opened: contextlib.ExitStack) -> d
         raise ValueError(f"{path} is not a regular file, and a dataset is read more than once")
     kind = identify.identify(path)
     tag = _tag_of_unknown(path) if kind is None else kind.tag
-    if path.is_dir() and format in ("episodes", "dqn-replay", "lerobot", "zarr"):
+    if path.is_dir() and format in ("aloha", "episodes", "dqn-replay", "lerobot", "zarr"):
         tag = format
     if tag == "maniskill":
         path, tag = Folder(path).file(identify.maniskill_files(path)[0]), "hdf5"

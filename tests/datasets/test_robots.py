@@ -194,6 +194,7 @@ def test_aloha_has_the_colours_of_its_own_loader(extra, path):
 
 def test_aloha_numbers_episodes_by_their_files_and_names_a_bad_one(path):
     other.write_aloha(path, play())
+    (path / "metadata.json").write_text("{}")  # which does not make it Minari's
     (path / "episode_1.hdf5").rename(path / "episode_10.hdf5")
     (path / "episode_3.hdf5").write_text("version https://git-lfs.github.com/spec/v1")
     refused(path, "episode_3.hdf5 is a Git LFS pointer")
@@ -202,6 +203,13 @@ def test_aloha_numbers_episodes_by_their_files_and_names_a_bad_one(path):
     with h5py.File(path / "episode_0.hdf5", "a") as file:
         file["observations/images/top"] = np.ones((3, 99), "u1")
     refused(path, "images/top of .*episode_0.hdf5 is cut short or damaged", episodes=[0])
+
+
+def test_convert_replaces_no_file_of_its_source(path, capsys):
+    command = ["convert", str(other.write_aloha(path, play([3], [1]))), "--force"]
+    assert main([*command, str(path / "episode_0.hdf5")]) == 1
+    assert "would spoil the source" in capsys.readouterr().err
+    assert [main([*command, str(path / "all.npz")]) for _ in range(2)] == [0, 0]
 
 
 def test_imitation_in_several_files_and_in_parquet(extra, path, tmp_path):

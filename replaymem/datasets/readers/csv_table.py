@@ -217,26 +217,37 @@ class _Column:
             self._dtype = np.result_type(values.dtype, self._dtype or values.dtype)
 
     def parse(self, cells: Sequence[str], lines: Sequence[int], marks: _Marks) -> None:
-        plain = None if self._is_text or self._shape else _plain_numbers(cells)
-        if plain is not None:
-            for cell, line in zip(cells, lines, strict=True) if plain.dtype.kind == "f" else []:
-                if marks.point:
-                    break
-                marks.with_point(cell, line)
-            return self.add(plain, None)
-        cells = list(map(stripped, cells))
-        gaps = np.array([cell.lower() in _EMPTY for cell in cells])
-        filled = [
-            (cell, line) for cell, line, gap in zip(cells, lines, gaps, strict=True) if not gap
-        ]
-        values = None if self._is_text or not filled else self._numbers(filled, marks)
-        if self._is_text and filled:
-            values = np.array([cell for cell, _ in filled], object)
-        return self.add(values, gaps if gaps.any() else None)
+        gaps = None
+        if (values := self._at_once(cells, lines, marks)) is None:
+            cells = list(map(stripped, cells))
+            gaps = np.array([cell.lower() in _EMPTY for cell in cells])
+            cells, lines = list(itertools.compress(cells, ~gaps)), np.array(lines)[~gaps].tolist()
+            values = self._at_once(cells, lines, marks)
+        if values is None and cells and not self._is_text:
+            values = self._one_by_one(cells, lines, marks)
+        if self._is_text and cells:
+            values = np.array(cells, object)
+        self.add(values, gaps if gaps is not None and gaps.any() else None)
 
-    def _numbers(self, filled: list[tuple[str, int]], marks: _Marks) -> NDArray[Any] | None:
+    def _at_once(self, cells: Sequence[str], lines: Sequence[int], marks: _Marks) -> Any:
+        """The quick way, for plain numbers or lists of them. Else None."""
+        if self._is_text or not cells:
+            return None
+        shape: tuple[int, ...] = ()
+        if all(cell.startswith("[") and cell.endswith("]") for cell in cells):
+            lists = list(map(_ITEM.findall, cells))
+            shape, cells = tuple(set(map(len, lists))), list(itertools.chain(*lists))
+        is_even = len(shape) < 2 and self._shape in (None, shape)
+        if not is_even or not cells or (values := _plain_numbers(cells)) is None:
+            return None
+        if values.dtype.kind == "f" and not shape and not marks.point:
+            pairs = zip(lines, cells, strict=True)
+            marks.point = next((pair for pair in pairs if "." in pair[1]), None)
+        return values.reshape(-1, *shape)
+
+    def _one_by_one(self, cells: Sequence[str], lines: Sequence[int], marks: _Marks) -> Any:
         rows, shape = [], self._shape
-        for cell, line in filled:
+        for cell, line in zip(cells, lines, strict=True):
             if cell.startswith(("[", "(")) and cell.endswith(("]", ")")) and not _is_debit(cell):
                 items = [_number(item) for item in _ITEM.findall(cell)]
                 own: tuple[int, ...] = (len(items),)
@@ -294,7 +305,7 @@ def _is_debit(cell: str) -> bool:
 
 
 def _plain_numbers(cells: Sequence[str]) -> NDArray[Any] | None:
-    """The quick way, for cells that are all integers or all real numbers."""
+    """If the cells are all integers, or all real numbers."""
     if "_" in "".join(cells):
         return None
     for dtype in (np.int64, np.float64):
