@@ -212,7 +212,7 @@ def _of_folder(folder: Path) -> Kind:
     has_arrays = any(name.endswith(".npz") and not name.startswith(".") for name in names)
     if names & {".zgroup", "zarr.json"} or os.path.lexists(folder / "meta/episode_ends"):
         return _ZARR
-    if any(map(ALOHA_FILE.fullmatch, names)) and not has_arrays:
+    if any(map(ALOHA_FILE.fullmatch, names)) and not any(folder.glob("episode*.npz")):
         return Kind("a folder of episodes in HDF5", _MAY_CONVERT, tag="aloha")
     if ("metadata.json" in names and not has_arrays) or (folder / "data/metadata.json").is_file():
         return MINARI

@@ -95,11 +95,8 @@ def _check_target(target: str, source: Path, format: str, force: bool) -> None:
     place = Path(target).resolve()
     # Of the files in a source's folder, only an earlier checkpoint may be replaced.
     is_part = place.is_file() and source.resolve() in place.parents and not _is_checkpoint(place)
-    if is_part or (
-        format != "checkpoint"
-        and source.resolve()
-        == (place.parent if format == "episodes" and source.is_dir() else place)
-    ):
+    spoilt = place.parent if format == "episodes" and source.is_dir() else place
+    if is_part or (format != "checkpoint" and source.resolve() == spoilt):
         raise ValueError(f"writing {target} would spoil the source; choose another place")
     if Path(target).exists() and not force:
         raise FileExistsError(f"{target} exists; pass --force to replace it")
