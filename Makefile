@@ -48,7 +48,7 @@ soak: $(CORE) .venvs/test/ready
 
 endurance: $(CORE) .venvs/test/ready
 	.venvs/test/bin/python -m tests.endurance 100000000
-	for place in shared "shared compress" "shared text" "directory text"; do \
+	for place in shared "shared compress" "shared text" "directory text" "directory jpeg"; do \
 		.venvs/test/bin/python -m tests.crashes 1000 $$place || exit; done
 	for place in shared directory; do \
 		.venvs/test/bin/python -m tests.update_crashes 1000 $$place || exit; \

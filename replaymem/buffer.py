@@ -128,7 +128,8 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
         Parameters
         ----------
         store : dtype or Jpeg, optional
-            Keep float observations as this narrower float, such as ``"float16"``, or images as JPEG.
+            Keep float observations as this narrower float, such as ``"float16"``. A `Jpeg` is for
+            the images: the uint8 fields with two sides of 16 or more.
         **options
             Any argument of `ReplayBuffer`. It overrides what the environment says.
         """
@@ -374,6 +375,9 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
 
     def _takes_copies(self) -> bool:
         return True
+
+    def _jpeg_leaves(self) -> dict[str, Any]:
+        return description.jpeg_leaves(self._engine.description["obs"])
 
     def _add_copies(
         self, steps: Steps, priority: Any, previous: int, rehearses: bool = False

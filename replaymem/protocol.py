@@ -255,6 +255,10 @@ class Hooks:
         """Whether it has `_add_copies`."""
         return False
 
+    def _jpeg_leaves(self) -> dict[str, Any]:
+        """Its JPEG fields' descriptions by name, if `take` and `_add_copies` know `AsStored`."""
+        return {}
+
     def _add_copies(
         self, steps: Steps, priority: Any, previous: int, rehearses: bool = False
     ) -> int:

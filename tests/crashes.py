@@ -1,18 +1,19 @@
 """Kills writers, samplers and a saver of a shared buffer at random moments, and checks every row.
 
-Run as `python -m tests.crashes KILLS [shared|directory] [compress] [text] [no-repair]`.
+Run as `python -m tests.crashes KILLS [shared|directory] [compress] [text] [jpeg] [no-repair]`.
 """
 
 import itertools
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from replaymem import Field, ReplayBuffer, Text, set_threads
+from replaymem import Field, Jpeg, ReplayBuffer, Text, set_threads
 
+from .support.jpeg import picture, through_jpeg
 from .support.kills import counters, kill_at_random
 
 WRITERS, SAMPLERS, DEPTH, WIDTH, EPISODE, CAPACITY = 2, 2, 3, 96, 23, 300
@@ -27,6 +28,21 @@ def stacks(step, env):
     frames = np.asarray(step)[..., None] + np.arange(DEPTH)
     values = (frames * WRITERS + np.asarray(env)[..., None])[..., None] * np.arange(1, WIDTH + 1)
     return np.where(np.arange(WIDTH) <= frames[..., None] * 13 % WIDTH // 2, values, BACKGROUND)
+
+
+@cache
+def pictures(decoded):
+    """By step, round and round, and by environment."""
+    frames = [picture((32, 32), number) for number in range(311 * WRITERS)]
+    frames = [through_jpeg(frame, 90) if decoded else frame for frame in frames]
+    return np.reshape(frames, (-1, WRITERS, 32, 32))
+
+
+def states(dtype, step, env, decoded=False):
+    if dtype != np.uint8:
+        return stacks(step, env)
+    frames = (np.asarray(step)[..., None] + np.arange(DEPTH)) % len(pictures(decoded))
+    return pictures(decoded)[frames, np.asarray(env)[..., None]]
 
 
 def texts(step, env):
@@ -44,8 +60,8 @@ def check(batch, n_step):
         assert found.tolist() == [texts(*row)[key] for row in batch.action.tolist()]
     taken = batch.reward.astype(int)
     assert ((taken >= 1) & (taken <= np.minimum(n_step, EPISODE - step % EPISODE))).all()
-    assert (batch.obs == stacks(step, env)).all()
-    assert (batch.next_obs == stacks(step + taken, env)).all()
+    assert (batch.obs == states(batch.obs.dtype, step, env, True)).all()
+    assert (batch.next_obs == states(batch.obs.dtype, step + taken, env, True)).all()
     assert (batch.terminated == ((step + taken) % EPISODE == 0)).all()
 
 
@@ -53,7 +69,7 @@ def write(buffer, env, done, rng):
     """Goes on from the last add that returned, and so may repeat one that was cut off."""
     while True:
         first = int(done[env])
-        obs = stacks(np.arange(first, first + 500), env)
+        obs = states(buffer.fields["obs"].dtype, np.arange(first, first + 500), env)
         given = [extras(buffer, step, env) for step in range(first, first + 499)]
         for n, step in enumerate(range(first, first + 499)):
             ended = (step + 1) % EPISODE == 0
@@ -110,7 +126,9 @@ def audit(buffer, done):
 
 def run(kills, buffer, path):
     done = counters(WRITERS + SAMPLERS + 1)
-    buffer.add(stacks(0, 0), [0, 0], 1, stacks(1, 0), False, extras=extras(buffer, 0, 0))
+    obs = states(buffer.fields["obs"].dtype, [0, 1], 0)
+    buffer.add(obs[0], [0, 0], 1, obs[1], False, extras=extras(buffer, 0, 0))
+    check(buffer.sample(1), 1)  # so that no child has to make the pictures
     done[0] = 1
     workers = [partial(write, buffer)] * WRITERS + [partial(sample, buffer)] * SAMPLERS
     workers.append(partial(save, buffer, path))
@@ -126,7 +144,9 @@ def main(kills, *flags):
     with tempfile.TemporaryDirectory() as folder:
         buffer = ReplayBuffer(
             CAPACITY,
-            Field((DEPTH, WIDTH), "int64"),
+            Field((DEPTH, 32, 32), "uint8", Jpeg())
+            if "jpeg" in flags
+            else Field((DEPTH, WIDTH), "int64"),
             Field((2,), "int64"),
             extras={"own": Text(), "shared": Text()} if "text" in flags else None,
             num_envs=WRITERS,

@@ -26,7 +26,16 @@ STAGES = {
     "expand": ["_core.read.expand"],
     "gather": [
         f"_core.read.{name}"
-        for name in ["frames", "scalars", "sums", "gather", "plans", "unpack", "fetch_texts"]
+        for name in [
+            "frames",
+            "scalars",
+            "sums",
+            "gather",
+            "plans",
+            "unpack",
+            "fetch_texts",
+            "fetch_jpegs",
+        ]
     ],
 }
 DECLARING = ["protocol", "blocks"]  # the underscore members of their classes are open to all

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Path = tuple[Any, ...]
 Picks = Literal[True] | list[bool]  # a whole field, or an entry for each leaf; empty for none
 
 NAMES = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "extras")
 _EVERYTHING: dict[str, Picks] = dict.fromkeys(NAMES, True)
+
+
+class AsStored(NamedTuple):
+    """A last entry of `fields`: `take` gives these JPEG fields undecoded, for `_add_copies`."""
+
+    names: list[str]
 
 
 def pick(fields: Any, paths: Mapping[str, list[Path]]) -> dict[str, Picks]:

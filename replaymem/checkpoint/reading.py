@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._files.archive import ArchiveReader, Member
 from .._files.versions import CHECKPOINT
 from .._options import spec
-from .._options.description import Description, frame_shape
+from .._options.description import Description, frame_shape, is_jpeg
 from ..blocks import Block, Export
 from .members import EPISODES, leaves, row_forms
 from .texts import with_texts
@@ -74,8 +74,10 @@ class _Frames:
         self, reader: Reader, field: int, leaf: Description, rows: int, episodes: int
     ) -> None:
         self._field, self._depth, shape = field, int(leaf["frame_stack"]), frame_shape(leaf)
-        self.frame_bytes = np.dtype(leaf["store"]).itemsize * math.prod(shape)
-        is_packed = reader.has(f"packed_{field}")
+        self.frame_bytes = math.prod(shape) * (
+            1 if is_jpeg(leaf) else np.dtype(leaf["store"]).itemsize
+        )
+        is_packed = is_jpeg(leaf) or reader.has(f"packed_{field}")
         has_deltas = is_packed and reader.manifest["version"] > 1
         self._shifts, self._bases = np.zeros(0, bool), np.zeros(episodes, np.uint8)
         if self._depth > 1:

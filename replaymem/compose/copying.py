@@ -13,6 +13,7 @@ import numpy as np
 from .._util.coerce import brief, to_numbers
 from .._util.errors import WouldWaitError
 from .._util.nested import map_arrays, match_fields
+from .._util.picking import AsStored
 from .._util.tensors import to_host
 from ..batches import Steps
 from ..fields import Field, Text
@@ -113,7 +114,9 @@ def _read(
 ) -> Iterator[Part]:
     """In each part, `first` marks the steps that do not go on from the one before."""
     extras = [("extras", key) for key in target.fields["extras"] if key not in fillers]
-    fields = ["obs", "action", "reward", "next_obs", "terminated", "truncated", *extras]
+    fields: list[Any] = ["obs", "action", "reward", "next_obs", "terminated", "truncated", *extras]
+    if names := _equal_jpegs(source, target):
+        fields.append(AsStored(names))
     keeps_priorities = source.alpha is not None and target.alpha is not None
 
     def read(rows: Ids) -> Any:
@@ -128,6 +131,13 @@ def _read(
             last = where.episode[-1], where.step[-1]
             steps.extras = (steps.extras or {}) | _repeated(fillers, len(steps))
             yield steps, priorities
+
+
+def _equal_jpegs(source: BasicReplay, target: BasicReplay) -> list[str]:
+    """The fields whose frames need not be decoded, and so lose nothing more."""
+    theirs = [hooks(part)._jpeg_leaves() for part in parts_of(source)]
+    ours = hooks(target)._jpeg_leaves().items()
+    return [name for name, leaf in ours if all(each.get(name) == leaf for each in theirs)]
 
 
 def _repeated(row: Any, count: int) -> Any:

@@ -28,7 +28,9 @@ def crash(*arguments, script="crashes"):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("options", ["shared", "shared compress", "shared text", "directory text"])
+@pytest.mark.parametrize(
+    "options", ["shared", "shared compress", "shared text", "directory text jpeg"]
+)
 def test_kills_at_random_moments_harm_no_row(options):
     result = crash(os.environ.get("KILLS", "100"), *options.split())
     assert result.returncode == 0, result.stderr

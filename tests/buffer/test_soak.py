@@ -12,7 +12,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from replaymem import Field, History, ReplayBuffer, Text
+from replaymem import Field, History, Jpeg, ReplayBuffer, Text
 from replaymem._core.store.layout import OLDEST_AGE
 from replaymem._options import spec
 from replaymem.blocks import spec_of
@@ -26,6 +26,7 @@ from ..support.buffer_model import (
     padding_like,
     stack,
 )
+from ..support.jpeg import picture, through_jpeg
 from ..support.machines import only_if
 from ..support.saves import held_save
 from .episode_rules import EpisodeRules, betas
@@ -52,6 +53,9 @@ class Key:
 
     def split(self, obs):
         return np.split(obs, self.depth, self.axis)
+
+    def decoded(self, obs):
+        return obs
 
     def frame(self, rng):
         values = rng.integers(0, 2 if self.field.store.kind == "b" else 256, self.frame_shape)
@@ -90,6 +94,23 @@ class HistoryKey(Key):
         return list(np.hstack([term.reshape(self.depth, -1) for term in terms]))
 
 
+class JpegKey(Key):
+    """Some of its frames differ by less than JPEG keeps, and some are noise."""
+
+    def __init__(self, frame_shape, quality, depth, axis):
+        super().__init__(frame_shape, ("uint8", Jpeg(quality)), depth, axis)
+
+    def decoded(self, obs):
+        return self.join([through_jpeg(f, self.field.store.quality) for f in self.split(obs)])
+
+    def frame(self, rng):
+        if rng.random() < 0.2:
+            return rng.integers(0, 256, self.frame_shape, np.uint8)
+        frame = picture(self.frame_shape, rng.integers(4))
+        frame.flat[0] += rng.random() < 0.5
+        return frame
+
+
 keys = st.builds(
     Key,
     st.sampled_from([(1,), (3,), (1, 5), (5, 1), (2, 3), (7, 10, 1), (1, 9, 40), (3, 30, 3)]),
@@ -103,7 +124,14 @@ histories = st.builds(
     st.sampled_from(DTYPES),
     st.sampled_from([1, 2, 3, 5]),
 )
-keys = st.sampled_from([keys] * 3 + [histories]).flatmap(lambda kind: kind)
+jpegs = st.builds(
+    JpegKey,
+    st.sampled_from([(26, 31), (1, 30, 27), (17, 21, 3), (3, 20, 19), (2, 3)]),
+    st.sampled_from([30, 90]),
+    st.sampled_from([1, 1, 2, 4]),
+    st.sampled_from([0, -1]),
+)
+keys = st.sampled_from([keys] * 3 + [histories, jpegs]).flatmap(lambda kind: kind)
 nested_keys = st.one_of(
     keys,
     st.fixed_dictionaries({"a": keys, "b": keys}),
@@ -196,7 +224,9 @@ class BufferMachine(EpisodeRules):
             summed=summed & extras.keys(),
             **self.new_place(),
         )
-        self.model = ListBuffer(capacity, fields)
+        self.model = ListBuffer(
+            capacity, fields, lambda obs: map_leaves(lambda key, o: key.decoded(o), keys, obs)
+        )
         self.keys, self.padding, self.alpha = keys, padding, alpha
         self.summed = summed & extras.keys()
         self.rng = np.random.default_rng(seed)
@@ -449,7 +479,7 @@ class BufferMachine(EpisodeRules):
         self.buffer.extend_from(self.buffer.view(list(picked)))
         for steps in picked.values():
             for s in steps:
-                step = s.obs, s.action, s.reward, s.next_obs, s.terminated, s.truncated
+                step = s.given[0], s.action, s.reward, s.given[1], s.terminated, s.truncated
                 self.model.add(*step, "episode", s.extras, s.priority, goes_on=True)
             self.model.end_episode("episode")
 
@@ -569,9 +599,7 @@ class BufferMachine(EpisodeRules):
         for index, key in enumerate(leaves(self.keys)):
             expected = starts * key.depth
             for step in steps:
-                old, new = (
-                    tuple(key.split(leaves(obs)[index])) for obs in (step.obs, step.next_obs)
-                )
+                old, new = (tuple(key.split(leaves(obs)[index])) for obs in step.given)
                 expected += 1 if as_bytes(old[1:]) == as_bytes(new[:-1]) else key.depth
             used = self.buffer._engine.usage()[1]
             bases = OLDEST_AGE * cut * (f"chunks_{index}" in used)  # what live deltas still need
@@ -595,18 +623,29 @@ TestBufferMachine = pytest.mark.hypothesis(BufferMachine.TestCase)
 def test_every_dtype_with_every_stacking(dtypes, depth, axis):
     """The machine's pairs of options are random; these must all be met."""
     for frame_shape, compress in [((6, 1), False), ((2, 37, 3), False), ((3, 37, 3), True)]:
-        machine = BufferMachine()
         if axis == "terms":
             key = HistoryKey([*frame_shape, 17, 9, 5], dtypes, depth)
         else:
             key = Key(frame_shape, dtypes, depth, axis)
-        machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", 0, compress, "private", set())
-        for turn in range(4):
-            machine.add_while_the_others_stall(turn, [{}, {"jump": True}, {}, {}])
-            machine.sample_sequences(5, 3, pad=turn % 2, beta=1)
-            machine.sample_windows((5, 2, 3), True, True, None, 1)
-        machine.save_and_load(by_pickle=True)
-        machine.load_with_other_options({"capacity": 6, "compress": depth % 2 == 0})
-        machine.holds_what_the_list_holds()
-        machine.stores_each_frame_once()
-        machine.teardown()
+        go_through(key, compress)
+
+
+@pytest.mark.parametrize(
+    ("depth", "axis", "place"), list(itertools.product([1, 4], [0, -1], PLACES))
+)
+def test_jpeg_with_every_stacking_in_every_place(depth, axis, place):
+    go_through(JpegKey((17, 21, 3), 80, depth, axis), False, place)
+
+
+def go_through(key, compress, place="private"):
+    machine = BufferMachine()
+    machine.build(9, key, ACTIONS[2], EXTRAS[1], 2, 0.6, "zeros", 0, compress, place, set())
+    for turn in range(4):
+        machine.add_while_the_others_stall(turn, [{}, {"jump": True}, {}, {}])
+        machine.sample_sequences(5, 3, pad=turn % 2, beta=1)
+        machine.sample_windows((5, 2, 3), True, True, None, 1)
+    machine.save_and_load(by_pickle=True)
+    machine.load_with_other_options({"capacity": 6, "compress": key.depth % 2 == 0})
+    machine.holds_what_the_list_holds()
+    machine.stores_each_frame_once()
+    machine.teardown()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaymem import Field, Text
+from replaymem import Field, Jpeg, Text
 
 TEXTS = ["", "\0", "pick up the cup\0", "\ud83d\ude00 is not \U0001f600", "x" * 32, "x" * 33]
 
@@ -39,6 +39,8 @@ def as_bytes(nested):
 def as_stored(field: Field, value):
     if isinstance(field, Text):
         return np.array(value, object)
+    if isinstance(field.store, Jpeg):
+        return np.array(value, field.dtype)
     return np.asarray(value).astype(field.store).astype(field.dtype)
 
 
@@ -73,11 +75,12 @@ class Step:
     episode: int
     step: int = 0
     following: "Step | None" = None
+    given: Any = None  # obs and next_obs, before JPEG lost anything
 
 
 class ListBuffer:
-    def __init__(self, capacity, fields):
-        self.capacity, self.fields = capacity, fields
+    def __init__(self, capacity, fields, decoded=lambda obs: obs):
+        self.capacity, self.fields, self.decoded = capacity, fields, decoded
         self.steps, self.open_episodes = [], {}
         self.next_id, self.stale_updates, self.max_priority = 0, 0, 1.0
 
@@ -95,11 +98,11 @@ class ListBuffer:
         priority = self.max_priority if priority is None else priority
         self.max_priority = max(self.max_priority, priority)
         step = Step(
-            self.next_id, obs, action, reward, next_obs, terminated, truncated, extras,
-            priority, env, self.next_id,
+            self.next_id, self.decoded(obs), action, reward, self.decoded(next_obs), terminated,
+            truncated, extras, priority, env, self.next_id, given=(obs, next_obs),
         )  # fmt: skip
         previous = self.open_episodes.pop(env, None)
-        if self.is_live(previous) and as_bytes(previous.next_obs) == as_bytes(obs):
+        if self.is_live(previous) and as_bytes(previous.given[1]) == as_bytes(obs):
             previous.following, step.episode, step.step = step, previous.episode, previous.step + 1
         if not ((terminated and not goes_on) or truncated):
             self.open_episodes[env] = step

@@ -16,6 +16,7 @@ cdef list accept_fields(Engine engine, obs, const Shape* obs_rows, action, extra
                         const Shape* rows)
 cdef list accept_steps(Engine engine, NewSteps* steps, const Shape* rows, obs, action, next_obs,
                        extras)
+cdef int point_at_jpegs(NewSteps* steps, Engine engine, list leaves, envs) except -1
 cdef cnp.ndarray accept_rewards(object value, const Shape* rows)
 cdef int accept_flag(Column column, object value) except -1
 cdef cnp.ndarray accept_terminations(terminated, const Shape* rows)
@@ -32,6 +33,8 @@ cdef inline cnp.ndarray copied(cnp.ndarray array):
 cdef inline const char* bytes_of(object array, object column, size_t rows) except NULL:
     if (<Column>column).is_text:
         return <const char*>(<Texts>array).new.slots
+    if (<Column>column).codec is not None:  # it is yet to be encoded
+        return data(<cnp.ndarray>array)
     # Converting a later argument can run any code, and that can resize an earlier one.
     if <size_t>cnp.PyArray_NBYTES(<cnp.ndarray>array) != rows * (<Column>column).size:
         raise ValueError(f"{column.name} was resized while it was being written")
@@ -46,7 +49,7 @@ cdef inline bint point_at_plain(Engine engine, NewSteps* steps, Py_ssize_t rows,
     steps.next_states[0] = stored_bytes(schema, next_obs, rows)
     steps.columns[0] = stored_bytes(engine.action, action, rows)
     return (steps.states[0] != NULL and steps.next_states[0] != NULL and steps.columns[0] != NULL
-            and engine.ring.column_count == 1)
+            and engine.ring.column_count == 1 and not engine.ring.has_jpeg)
 
 
 cdef inline bint weigh_priority(Priority* out, double value, double alpha) noexcept:

@@ -6,7 +6,9 @@ from libc.math cimport INFINITY, fabsf, isfinite
 from libc.stdint cimport uint32_t
 
 from ..store.engine cimport Engine
+from ..store.jpegs cimport DIGEST_BYTES, Jpeg
 from ..store.ring cimport NewSteps, Priority
+from ..store.slots cimport Slots
 from ..values.columns cimport Column
 from ..values.scalars cimport is_false, is_true, read_number
 from ..values.shapes cimport Shape, data
@@ -56,6 +58,36 @@ cdef list accept_steps(Engine engine, NewSteps* steps, const Shape* rows, obs, a
         raise
     point_at(steps, engine, leaves, steps.count)
     return leaves
+
+
+cdef int point_at_jpegs(NewSteps* steps, Engine engine, list leaves, envs) except -1:
+    """Encode the JPEG fields of what `point_at` took. `leaves` gains what must outlive the write.
+
+    The last next states are those of `envs`.
+    """
+    cdef Py_ssize_t field, index, first_next = engine.ring.obs_count + engine.ring.column_count
+    cdef bint is_episode = len(leaves) == first_next
+    cdef const Slots* slots
+    cdef cnp.ndarray table
+    cdef bytes frame
+    for field in range(engine.ring.obs_count):
+        column, slots = engine.obs_columns[field], engine.ring.frames + field
+        if not slots.is_jpeg:
+            continue
+        arrays = [leaves[field]] if is_episode else [leaves[field], leaves[first_next + field]]
+        frames = tuple(column.codec.encode(arrays, envs))
+        if len(frames) != (steps.count + (1 if is_episode else steps.count)) * slots.depth:
+            raise ValueError(f"{column.name} was resized while it was being written")
+        table = np.empty(len(frames) * sizeof(Jpeg), np.uint8)
+        for index in range(len(frames)):
+            frame = frames[index]
+            if not DIGEST_BYTES < <size_t>len(frame) <= slots.most_bytes:
+                raise ValueError(f"a JPEG frame of {column.name} is damaged")
+            (<Jpeg*>data(table))[index] = Jpeg(frame, len(frame))
+        steps.states[field] = data(table)
+        steps.next_states[field] = data(table) + steps.count * slots.depth * sizeof(Jpeg)
+        leaves.append((frames, table))
+    return 0
 
 
 cdef cnp.ndarray accept_rewards(object value, const Shape* rows):

@@ -47,6 +47,7 @@ from .accepting cimport (
     accept_terminations,
     copied,
     point_at,
+    point_at_jpegs,
     point_at_plain,
 )
 from .with_texts cimport write_with_texts
@@ -62,6 +63,7 @@ cdef object ZERO = 0
 
 cdef enum:
     TRIAL_ROWS = 1000  # by which stacks are judged
+    COPIES = -1  # stands for an environment
 
 cdef struct Addition:
     const uint8_t* terminated
@@ -263,6 +265,8 @@ cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated
     if extras is not None or not point_at_plain(engine, &addition.steps, ONE_VALUE, obs, action,
                                                 next_obs):
         leaves = accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
+        if engine.ring.has_jpeg:
+            point_at_jpegs(&addition.steps, engine, leaves, [chosen])
     _write(engine, _add_step, &addition, leaves)
     return 0
 
@@ -292,6 +296,9 @@ cdef int add_vector(Engine engine, obs, action, reward, next_obs, terminated, tr
     if extras is not None or not point_at_plain(engine, &addition.steps, addition.steps.count, obs,
                                                 action, next_obs):
         leaves = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
+        if engine.ring.has_jpeg:
+            point_at_jpegs(&addition.steps, engine, leaves,
+                           range(addition.steps.count) if envs is None else chosen.tolist())
     _write(engine, _add_steps, &addition, leaves)
     return 0
 
@@ -318,6 +325,8 @@ cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, tru
     cdef cnp.ndarray joins = np.roll(~ends, 1)
     addition.ends = <const uint8_t*>data(ends)
     leaves = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
+    if engine.ring.has_jpeg:
+        point_at_jpegs(&addition.steps, engine, leaves, [chosen])
     if is_metered(engine.ring.backing):
         find_joins(&engine.ring, &addition.steps, <uint8_t*>data(joins))
         addition.joins = <const uint8_t*>data(joins)
@@ -351,6 +360,8 @@ cdef object add_episode(Engine engine, obs, action, reward, terminated, extras, 
     addition.steps.rewards = <const float*>data(rewards)
     addition.terminated = NULL if flags is None else <uint8_t*>data(flags)
     point_at(&addition.steps, engine, leaves, addition.steps.count + 1)
+    if engine.ring.has_jpeg:
+        point_at_jpegs(&addition.steps, engine, leaves, [])
     chain_states(&engine.ring, &addition.steps)
     _write(engine, _add_episode, &addition, leaves)
 
@@ -371,6 +382,8 @@ def add_copies(Engine engine not None, steps, priority, int64_t previous, bint r
     cdef cnp.ndarray joins = ~GOES_ON_FLAG.accept(steps.first, &rows)
     if rehearses:
         return previous
+    if engine.ring.has_jpeg:
+        point_at_jpegs(&addition.steps, engine, leaves, [COPIES])
     find_joins(&engine.ring, &addition.steps, <uint8_t*>data(joins))
     addition.joins, copying.previous = <const uint8_t*>data(joins), previous
     addition.episodes = 1 + np.count_nonzero(~joins[1:])

@@ -23,7 +23,7 @@ from ..store.continuity cimport may_be_broken, percent_broken
 from ..store.engine cimport Engine
 from ..store.ring cimport NO_MEMORY, REFUSED
 from ..store.tree cimport has_leaves
-from ..values.columns cimport DETACH_BYTES, FRESH, Column, read_shape
+from ..values.columns cimport DETACH_BYTES, FRESH, Column, Schema, read_shape
 from ..values.scalars cimport read_number
 from ..values.shapes cimport Shape, data, item_count, set_length
 from .accepting cimport REWARD, TERMINATED_FLAG, TRUNCATED_FLAG, copied
@@ -59,7 +59,7 @@ from ..._util.coerce import (
     to_walks,
 )
 from ..._util.errors import NothingToDrawError
-from ..._util.picking import pick
+from ..._util.picking import AsStored, pick
 from ...batches import Locations, Sequences, Steps, Transitions, WithGoals
 
 cnp.import_array()
@@ -363,7 +363,7 @@ cdef int _pad_with_zeros(list arrays, const Windows* windows, int step_axis, mas
 
 
 cdef object _read_steps(Engine engine, StepRequest* request, const Shape* steps,
-                        const Shape* anchors, dict picks, object out):
+                        const Shape* anchors, Schema state, dict picks, object out):
     """Without `anchors` in the request, every step is one."""
     cdef Windows* windows = &request.windows
     cdef bint as_sequences = request.as_sequences
@@ -380,9 +380,8 @@ cdef object _read_steps(Engine engine, StepRequest* request, const Shape* steps,
     if as_sequences:
         obs_steps.dims[anchors.ndim] += 1
     cdef list states = [], next_states = [], columns = []
-    obs = engine.obs.output_some(&obs_steps, picks["obs"], _given(out, "obs"), states)
-    next_obs = engine.obs.output_some(steps, picks["next_obs"], _given(out, "next_obs"),
-                                      next_states)
+    obs = state.output_some(&obs_steps, picks["obs"], _given(out, "obs"), states)
+    next_obs = state.output_some(steps, picks["next_obs"], _given(out, "next_obs"), next_states)
     action = engine.action.output_some(steps, picks["action"], _given(out, "action"), columns)
     extras = engine.extras.output_some(steps, picks["extras"], _given(out, "extras"), columns)
     reward = _output_if(picks, REWARD, steps, out)
@@ -431,7 +430,7 @@ cdef object _draw_windows(Engine engine, StepRequest* request, const Shape* anch
     cdef Chain chain
     request.choice.selector = _chain(&chain, engine, need, memory)
     request.choice.scratch = <double*>memory.scratch(sizeof(double))
-    batch = _read_steps(engine, request, &steps, anchors, picks, out)
+    batch = _read_steps(engine, request, &steps, anchors, engine.obs, picks, out)
     if engine.ring.header.relabelled and picks["reward"] and not batch.reward.dtype.metadata:
         batch.reward = batch.reward.view(RELABELLED)
     return batch
@@ -439,6 +438,9 @@ cdef object _draw_windows(Engine engine, StepRequest* request, const Shape* anch
 
 cdef object take(Engine engine, ids, fields, mask):
     cdef cnp.ndarray wanted = to_indexes("ids", ids)
+    cdef Schema state = engine.obs
+    if engine.ring.has_jpeg and type(fields) is list and fields and type(fields[-1]) is AsStored:
+        state, fields = state.with_objects(fields[-1].names), fields[:-1]
     picks = pick(fields, engine.layout.paths)
     cdef Shape steps
     read_shape(&steps, (<object>wanted).shape)
@@ -448,7 +450,7 @@ cdef object take(Engine engine, ids, fields, mask):
     request.windows = Windows(item_count(wanted), 0, 1, False, NULL, NULL, NULL)
     request.as_sequences, request.choice.batch_size = False, request.windows.count
     request.choice.selector, request.choice.beta = &chosen.selector, 0
-    batch = _read_steps(engine, &request, &steps, &steps, picks, None)
+    batch = _read_steps(engine, &request, &steps, &steps, state, picks, None)
     if valid is not None:
         batch.mask = valid
     return batch

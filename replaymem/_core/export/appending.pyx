@@ -17,6 +17,7 @@ from ..store.episodes cimport (
     index_row,
     start_episode,
 )
+from ..store.jpegs cimport Jpeg, jpeg_at
 from ..store.packed cimport age_at
 from ..store.repair cimport reindex
 from ..store.ring cimport (
@@ -93,7 +94,7 @@ cdef class Appender:
     """For the rows from the id `first` up to `head`, of a buffer whose oldest is `tail`.
 
     Those that the engine has no room for are dropped. Frames are stored as they come, unless rows
-    are dropped or `recodes`: then they are decoded and stored anew.
+    are dropped or `recodes`: then they are decoded and stored anew. JPEG frames are never decoded.
     """
 
     cdef Engine _engine
@@ -104,6 +105,7 @@ cdef class Appender:
     cdef size_t _episode, _mask, _state_bytes
     cdef size_t _spare_steps  # room is made for small rows in advance; 1 less than a power of two
     cdef list _arrays, _free_tracks
+    cdef dict _kept_jpegs  # by the address of a strand's state, the bytes that it points to
     cdef Strand* _strands
     cdef uint32_t* _buckets  # by the low bits of an awaited id, 1 + a track that awaits one
     cdef Feed* _feeds
@@ -134,9 +136,11 @@ cdef class Appender:
         self._buckets = <uint32_t*>self._zeros((self._mask + 1) * sizeof(uint32_t))
         self._strands = <Strand*>self._zeros(tracks * sizeof(Strand))
         self._feeds = <Feed*>self._zeros(ring.obs_count * sizeof(Feed))
-        self._free_tracks = None
-        self._state_bytes = sum([c.depth * c.frame_bytes for c in engine.obs_columns])
-        self._spare_steps = 63 if self._state_bytes <= 4096 else 0
+        self._free_tracks, self._kept_jpegs = None, {}
+        is_small = sum([c.depth * c.frame_bytes for c in engine.obs_columns]) <= 4096
+        self._spare_steps = 63 if is_small else 0
+        self._state_bytes = sum([ring.frames[field].depth * ring.frames[field].frame_bytes
+                                 for field in range(ring.obs_count)])
         if self._recodes:
             self._next_state = <char*>self._zeros(self._state_bytes)
 
@@ -199,10 +203,11 @@ cdef class Appender:
         cdef Feed* feed = self._feeds + field
         cdef const Slots* slots = self._ring.frames + field
         cdef bint is_packed = f"packed_{field}" in block
-        if is_packed != (slots.chunks != NULL) and not self._recodes:
+        if is_packed != (slots.chunks != NULL) and (slots.is_jpeg or not self._recodes):
             raise ValueError("its frames are not compressed as it claims")
         name = f"packed_{field}" if is_packed else f"frames_{field}"
         feed.frame_bytes, feed.bytes_left = slots.frame_bytes, len(block[name])
+        feed.most_bytes, feed.is_jpeg = slots.most_bytes, slots.is_jpeg
         feed.bytes = <const char*>_member(block, name, np.uint8, feed.bytes_left, True)
         feed.shifts = <const uint8_t*>_member(block, f"shifted_{field}", bool, self._block.rows,
                                               False)
@@ -382,6 +387,23 @@ cdef class Appender:
             states[1] = (store_frame(slots, states[0], state + older, following + older)
                          if is_shift else store_state(slots, states[0], state + older, following))
         memcpy(state, following, older + size)
+        if slots.is_jpeg and row == NULL:
+            self._keep_jpegs(state, slots.depth)
+        return 0
+
+    cdef int _keep_jpegs(self, char* state, size_t depth) except -1:
+        """Point them at copies, since the row that stores them may come in a later block."""
+        cdef Jpeg jpeg
+        cdef bytes kept
+        cdef size_t index
+        cdef list copies = []
+        for index in range(depth):
+            jpeg = jpeg_at(state + index * sizeof(Jpeg))
+            kept = jpeg.bytes[:jpeg.size]
+            jpeg.bytes = kept
+            memcpy(state + index * sizeof(Jpeg), &jpeg, sizeof(Jpeg))
+            copies.append(kept)
+        self._kept_jpegs[<size_t>state] = copies
         return 0
 
     cdef inline int _fill(self, size_t index, uint32_t position, Row* row) except -1:

@@ -4,13 +4,15 @@ from libc.stdint cimport uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from ..store.codec cimport DELTA_SIZE_BITS, OLDEST_AGE, Coded, decode, padded
+from ..store.jpegs cimport DIGEST_BYTES, Jpeg
 from ..store.packed cimport store_packed
 from ..store.slots cimport Slots, slot_at, take_slot
 
 
 cdef struct Feed:
     const char* bytes
-    size_t bytes_left, frames_left, frame_bytes
+    size_t bytes_left, frames_left, frame_bytes, most_bytes
+    bint is_jpeg  # then a frame is passed on undecoded, and a read finds out if it is damaged
     const uint32_t* sizes  # NULL unless they are compressed, like the next
     const uint8_t* ages
     const uint8_t* shifts  # for each row, or NULL
@@ -28,8 +30,9 @@ cdef inline int next_frame(Feed* feed, Coded* frame) except -1:
         size, frame.size, frame.age = feed.sizes[0], feed.sizes[0], feed.ages[0]
         feed.sizes, feed.ages = feed.sizes + 1, feed.ages + 1
         feed.frames_left -= 1
-        if not 0 < size <= feed.frame_bytes or frame.age > OLDEST_AGE or (
-                frame.age and size >= 1 << DELTA_SIZE_BITS):
+        if not 0 < size <= feed.most_bytes or frame.age > OLDEST_AGE or (
+                frame.age and size >= 1 << DELTA_SIZE_BITS) or (
+                feed.is_jpeg and (frame.age or size <= DIGEST_BYTES)):
             raise ValueError("a compressed frame has an impossible size or age")
         if frame.age and <int>frame.age != feed.age + 1:
             raise ValueError("its compressed frames do not follow from one another")
@@ -59,7 +62,8 @@ cdef inline int store_next(Feed* feed, Slots* slots, uint32_t* newest, size_t co
         if feed.sizes == NULL:
             memcpy(slot_at(slots, slot), frame.bytes, feed.frame_bytes)
         else:
-            decode_in_scratch(feed, frame)
+            if not feed.is_jpeg:
+                decode_in_scratch(feed, frame)
             store_packed(slots, slot, frame)
     return 0
 
@@ -67,8 +71,14 @@ cdef inline int store_next(Feed* feed, Slots* slots, uint32_t* newest, size_t co
 cdef inline int decode_next(Feed* feed, char* out, const char* before, size_t count) except -1:
     """Whole and side by side. `before` is the frame that the first follows."""
     cdef Coded frame
+    cdef Jpeg jpeg
     for _ in range(count):
         next_frame(feed, &frame)
+        if feed.is_jpeg:
+            jpeg = Jpeg(frame.bytes, frame.size)
+            memcpy(out, &jpeg, sizeof(Jpeg))
+            out += sizeof(Jpeg)
+            continue
         if frame.age:
             memcpy(feed.scratch, before, feed.frame_bytes)
         if feed.sizes != NULL:

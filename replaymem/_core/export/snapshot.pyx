@@ -202,8 +202,8 @@ cdef class Snapshot:
         for field in range(ring.obs_count):
             most = 2 * ring.frames[field].depth + OLDEST_AGE * (ring.frames[field].chunks != NULL)
             frames = min(rows * most, BLOCK_ROWS + most)
-            last_row_bytes += most * ring.frames[field].frame_bytes
-            all_bytes += frames * ring.frames[field].frame_bytes
+            last_row_bytes += most * ring.frames[field].most_bytes
+            all_bytes += frames * ring.frames[field].most_bytes
             block.fields[field].slots = <uint32_t*>self._new(f"slots_{field}", frames, np.uint32)
             block.fields[field].shifts = <uint8_t*>self._new(f"shifted_{field}", rows, bool)
             block.fields[field].bases = <uint8_t*>self._new(f"bases_{field}", rows, np.uint8)

@@ -3,6 +3,7 @@ from libc.stdint cimport uint32_t
 
 from ..store.slots cimport Slots
 from ..values.format cimport Format
+from .fetch_jpegs cimport JpegFetch
 
 
 cdef struct Copy:
@@ -23,6 +24,8 @@ cdef class Gather:
     cdef size_t run_length  # if samples are consecutive steps, how many in a row
     cdef list text_arrays  # by column, if it has texts, which `read_with_texts` fills
     cdef const uint32_t* positions  # of their rows
+    cdef list jpeg_arrays  # each with its codec, in the order of `_jpegs`
+    cdef JpegFetch* _jpegs  # a linked list
     cdef Copy* _copies
     cdef size_t _copy_count
     cdef size_t _block  # how many samples a thread takes at a time
@@ -37,6 +40,9 @@ cdef class Gather:
     cdef void add(self, const Format* format, const char* source, size_t stride,
                   const uint32_t* index, size_t values, char* out) noexcept
     cdef int unpack_last(self, const Slots* slots) except -1
+    cdef int add_jpegs(self, const Slots* slots, const uint32_t* index, size_t values, codec,
+                       array) except -1
+    cdef int decode_jpegs(self) except -1
     cdef void run(self) noexcept nogil
 
 

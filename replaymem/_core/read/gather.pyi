@@ -1,8 +1,14 @@
-from typing import final
+from typing import Any, final
+
+from numpy.typing import NDArray
 
 MAX_THREADS: int
 
 @final
 class Gather: ...
 
+def move_planes(out: NDArray[Any], source: NDArray[Any], splits: bool) -> None: ...
+def join_stacks(
+    out: NDArray[Any], frames: NDArray[Any], depth: int, unit: int, size: int
+) -> None: ...
 def resize_pool(threads: int) -> int: ...

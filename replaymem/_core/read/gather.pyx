@@ -1,15 +1,18 @@
 """Copies indexed frames into batches. It knows only addresses, so it serves any array."""
 
 cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ..store.packed cimport packed_at, warm_chunks
+from ..store.packed cimport Packed, packed_at, warm_chunks
 from ..store.prefetch cimport CACHED_SAMPLES, prefetch_span
 from ..store.region cimport request_pages
 from ..store.slots cimport NO_SLOT, Slots
+from ..store.states cimport MAX_DEPTH
 from ..values.format cimport Format
+from .fetch_jpegs cimport JpegFetch, fetch_jpegs, list_jpegs
 from .unpack cimport (
     Unpacker,
     free_stage,
@@ -26,6 +29,9 @@ cdef extern from "copy.h" nogil:
 cdef extern from "interleave.h" nogil:
     void rm_interleave(char* stack, const char* frames, const uint32_t* slots,
                        const uint32_t* upcoming, size_t depth, size_t unit, size_t groups)
+
+cdef extern from "planes.h" nogil:
+    void rm_move_planes(char* out, const char* source, size_t pixels, bint splits)
 
 cdef extern from "terms.h" nogil:
     void rm_join_terms(char* history, const char* frames, const uint32_t* slots,
@@ -55,6 +61,46 @@ def resize_pool(int threads):
     with nogil:
         previous = rm_pool_resize(helpers)
     return previous + 1
+
+
+@cython.final
+@cython.internal
+@cython.auto_pickle(False)
+cdef class Pair:
+    """The bytes of two contiguous arrays of one size, which is a multiple of `unit`."""
+
+    cdef Py_buffer out, source
+
+    def __cinit__(self, out, source, Py_ssize_t unit):
+        PyObject_GetBuffer(out, &self.out, PyBUF_WRITABLE)
+        PyObject_GetBuffer(source, &self.source, PyBUF_SIMPLE)
+        if self.out.len != self.source.len or unit < 1 or self.out.len % unit:
+            raise ValueError("the arrays do not fit each other")
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.out)
+        PyBuffer_Release(&self.source)
+
+
+def move_planes(out, source, bint splits):
+    """Split an image's pixels into three planes, or join them."""
+    cdef Pair pair = Pair(out, source, 3)
+    with nogil:
+        rm_move_planes(<char*>pair.out.buf, <char*>pair.source.buf, pair.out.len // 3, splits)
+
+
+def join_stacks(out, frames, size_t depth, size_t unit, size_t size):
+    """Turn whole frames of `size` bytes into stacks on the last axis."""
+    cdef Pair pair = Pair(out, frames, depth * size if depth <= MAX_DEPTH and unit else 0)
+    cdef uint32_t[MAX_DEPTH] in_order
+    cdef size_t index, stack = depth * size
+    for index in range(depth):
+        in_order[index] = index
+    with nogil:
+        for index in range(<size_t>pair.out.len // stack):
+            rm_interleave(<char*>pair.out.buf + index * stack,
+                          <char*>pair.source.buf + index * stack, in_order, in_order, depth, unit,
+                          size // unit)
 
 
 cdef inline void _copy_words(char* out, const char* source, size_t size,
@@ -234,6 +280,9 @@ cdef class Gather:
 
     def __dealloc__(self):
         cdef void** block
+        while self._jpegs != NULL:
+            free(self._jpegs.bytes)
+            self._jpegs = self._jpegs.next
         while self._scratch != NULL:
             block = self._scratch
             self._scratch = <void**>block[0]
@@ -278,6 +327,27 @@ cdef class Gather:
                 self._unpacker_bytes * min(samples, <size_t>RM_MAX_HELPERS + 1) // samples + 1)
         return 0
 
+    cdef int add_jpegs(self, const Slots* slots, const uint32_t* index, size_t values, codec,
+                       array) except -1:
+        """As `add`, for an array that `decode_jpegs` fills once the read is over."""
+        cdef JpegFetch* fetch = <JpegFetch*>self.allocate(sizeof(JpegFetch))
+        cdef Packed* found = <Packed*>self.scratch(values * slots.depth * sizeof(Packed))
+        fetch[0] = JpegFetch(slots, index, self.samples * values * slots.depth, found, NULL,
+                             self._jpegs)
+        self.jpeg_arrays, self._jpegs = [(codec, array), *(self.jpeg_arrays or ())], fetch
+        return 0
+
+    cdef int decode_jpegs(self) except -1:
+        cdef const JpegFetch* fetch = self._jpegs
+        cdef dict work = {}
+        for codec, array in self.jpeg_arrays:
+            by_slot, arrays = work.setdefault(codec, ({}, []))
+            arrays.append((array, list_jpegs(fetch, by_slot)))
+            fetch = fetch.next
+        for codec, (_, arrays) in work.items():
+            codec.fill(arrays)
+        return 0
+
     cdef void run(self) noexcept nogil:
         if self.nbytes == 0:
             return
@@ -298,4 +368,6 @@ cdef void run_gather(void* gather, bint requests_pages) noexcept nogil:
     for _ in range((<Gather>gather)._copy_count if requests_pages else 0):
         _request_frames(copy, (<Gather>gather).samples * copy.frames)
         copy += 1
+    if (<Gather>gather)._jpegs != NULL:
+        fetch_jpegs((<Gather>gather)._jpegs, requests_pages)
     (<Gather>gather).run()

@@ -28,6 +28,9 @@ cdef inline int plan_states(Engine engine, Gather gather, list arrays, Indexes* 
             continue
         column, slots = <Column>engine.obs_columns[field], engine.ring.frames + field
         frames[field] = <uint32_t*>gather.scratch(states * slots.depth * sizeof(uint32_t))
+        if slots.is_jpeg:
+            gather.add_jpegs(slots, frames[field], states, column.codec, arrays[field])
+            continue
         gather.add(&column.format, slots.contents, column.format.size, frames[field], states,
                    data(<cnp.ndarray>arrays[field]))
         if slots.chunks != NULL:
@@ -51,10 +54,20 @@ cdef inline int plan_columns(Engine engine, Gather gather, list arrays, const ui
     return 0
 
 
+cdef inline int64_t _read(Engine engine, Operation resolve, void* request, Gather gather,
+                          bint slow) except? PAUSED:
+    if gather.text_arrays is not None:
+        return read_with_texts(engine, resolve, request, gather, slow)
+    return engine.read(resolve, request, run_gather, <void*>gather, slow)
+
+
 cdef inline int64_t read_batch(Engine engine, Operation resolve, void* request, Gather gather,
                                size_t steps) except? PAUSED:
     """`resolve` chooses, expands to at most `steps` steps in all, and lists the frames."""
     cdef bint slow = steps >= DETACH_STEPS or gather.nbytes >= DETACH_BYTES
-    if gather.text_arrays is not None:
-        return read_with_texts(engine, resolve, request, gather, slow)
-    return engine.read(resolve, request, run_gather, <void*>gather, slow)
+    if gather.jpeg_arrays is None:
+        return _read(engine, resolve, request, gather, slow)
+    cdef int64_t oldest = _read(engine, resolve, request, gather, True)
+    if oldest >= 0:
+        gather.decode_jpegs()
+    return oldest

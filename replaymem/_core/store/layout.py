@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..._util.coerce import to_count
-from ..values.columns import Schema
+from ..values.columns import Column, Schema
 
 MAX_CAPACITY = 1_000_000_000  # a link has 30 bits
 MAX_FIELDS = 256  # of observations, and as many others
 PACKED_SIZES = range(256, 0x7E000000)  # smaller frames would gain nothing; LZ4 takes no larger
 OLDEST_AGE = 15  # the most deltas that lead from a key frame to another frame
 MAX_TEXT_BYTES = 1 << 20
+DIGEST_BYTES = 16  # with which a JPEG frame begins
 LINK_BYTES = 4  # each slot has one, beside its contents
 
 # The sizes of the structs that a file holds. The engine checks them against its own.
@@ -135,7 +136,7 @@ class Layout:
             end = offsets[-1] + column.frame_bytes
         chunk_bytes = [
             _chunk_bytes(column.frame_bytes, self.capacity)
-            if self.compress and column.frame_bytes in PACKED_SIZES
+            if column.codec or (self.compress and column.frame_bytes in PACKED_SIZES)
             else 0
             for column in self.obs_columns
         ]
@@ -150,7 +151,8 @@ class Layout:
             raise ValueError("its records are not aligned")
         for column, size in zip(self.obs_columns, chunk_bytes, strict=True):
             most = column.frame_bytes if column.frame_bytes in PACKED_SIZES else 0
-            to_count(f"the size of a chunk of {column.name}", size, most=most)
+            least, most = (DIGEST_BYTES, max(most, 64)) if column.codec else (0, most)
+            to_count(f"the size of a chunk of {column.name}", size, least, most)
         return end
 
     def _list_pools(self) -> list[Pool]:
@@ -172,7 +174,7 @@ class Layout:
                 Pool(f"frames_{field}", SIZES["Packed"] if size else column.frame_bytes, most)
             )
             if size:
-                chunks.append(Pool(f"chunks_{field}", size, most * -(-column.frame_bytes // size)))
+                chunks.append(Pool(f"chunks_{field}", size, most * -(-_most_bytes(column) // size)))
         index = Pool("episodes", SIZES["Episode"], rows), Pool("nodes", SIZES["Node"], nodes)
         return [*index, *frames, *chunks, *self._list_text_pools(), _JOURNAL]
 
@@ -253,6 +255,11 @@ class Layout:
             for pool in self.pools
             if pool.name != "nodes"
         )
+
+
+def _most_bytes(column: Column) -> int:
+    """Of a stored frame."""
+    return column.frame_bytes + (DIGEST_BYTES if column.codec else 0)
 
 
 def _chunk_bytes(frame_bytes: int, capacity: int) -> int:

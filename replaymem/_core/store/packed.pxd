@@ -8,6 +8,7 @@ from libc.stdint cimport INT32_MAX, uint32_t
 from libc.string cimport memcpy
 
 from .codec cimport DELTA_SIZE_BITS, OLDEST_AGE, Coded, decode, encode, padded
+from .jpegs cimport Jpeg, jpeg_at
 from .prefetch cimport prefetch, prefetch_span
 from .slots cimport NO_SLOT, Slots, link_at, release_slot, slot_at, take_slot
 
@@ -60,6 +61,11 @@ cdef inline void store_packed(Slots* slots, uint32_t slot, Coded coded) noexcept
 cdef inline void pack_frame(Slots* slots, uint32_t slot, const char* frame,
                             const char* base) noexcept nogil:
     """`base` is what the frame that `slot` links to holds, or NULL at an episode's start."""
+    cdef Jpeg jpeg
+    if slots.is_jpeg:
+        jpeg = jpeg_at(frame)
+        store_packed(slots, slot, Coded(jpeg.bytes, jpeg.size, 0))
+        return
     cdef uint32_t base_age = 0 if base == NULL else age_at(slots, link_at(slots, slot))
     store_packed(slots, slot, encode(frame, slots.frame_bytes, base, base_age,
                                      slots.chunks.slot_bytes, codec_scratch(slots)))
@@ -125,7 +131,7 @@ cdef inline size_t join_chunks(const Slots* slots, Packed packed, char* out) noe
     """Write the stored bytes, and at most a frame's. Returns how many there should be."""
     cdef const Slots* chunks = slots.chunks
     cdef uint32_t chunk = packed.first_chunk, mapped = chunks.mapped
-    cdef size_t done = 0, size = min(<size_t>size_of(packed), slots.frame_bytes)
+    cdef size_t done = 0, size = min(<size_t>size_of(packed), slots.most_bytes)
     while done < size and chunk < mapped:
         memcpy(out + done, slot_at(chunks, chunk), min(size - done, chunks.slot_bytes))
         done += chunks.slot_bytes

@@ -11,6 +11,7 @@ from ..values.columns cimport Column
 from ..values.format cimport MAX_TEXT_BYTES
 from .codec cimport OLDEST_AGE, encoding_bytes, padded
 from .episodes cimport Episode, Place
+from .jpegs cimport DIGEST_BYTES, Jpeg
 from .packed cimport Packed
 from .region cimport (
     GROWING,
@@ -53,6 +54,7 @@ cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows"
 
 assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
 assert _layout.OLDEST_AGE == OLDEST_AGE and _layout.MAX_TEXT_BYTES == MAX_TEXT_BYTES
+assert _layout.DIGEST_BYTES == DIGEST_BYTES
 assert _layout.SIZES == {
     "FreeList": sizeof(FreeList), "Track": sizeof(Track),
     "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
@@ -185,11 +187,16 @@ cdef int _place_frames(Ring* ring, layout) except -1:
     cdef Column column
     for column, chunk_bytes in zip(layout.obs_columns, layout.packing.chunk_bytes):
         slots.frame_bytes, slots.depth = column.format.size, column.format.depth
-        if chunk_bytes:
+        slots.most_bytes = slots.frame_bytes
+        if column.codec is not None:
+            slots.is_jpeg = ring.has_jpeg = True
+            slots.frame_bytes, slots.most_bytes = sizeof(Jpeg), DIGEST_BYTES + column.format.size
+        elif chunk_bytes:
             slots.scratch = <char*>PyMem_Malloc(
                 padded(slots.frame_bytes) + encoding_bytes(slots.frame_bytes))
             if slots.scratch == NULL:
                 raise MemoryError()
+        if chunk_bytes:
             slots.chunks = chunks
             chunks += 1
         slots += 1

@@ -50,7 +50,8 @@ cdef inline bint _claim_packed(Slots* slots, uint32_t slot, uint32_t age) noexce
             return False
         packed.first_chunk = link_at(slots.chunks, packed.first_chunk)
     slots.chunks.free.filled_bytes += size_of(packed)
-    return 0 < size_of(packed) <= slots.frame_bytes and age_of(packed) == age
+    return (0 < size_of(packed) <= slots.most_bytes and age_of(packed) == age
+            and not (age and slots.is_jpeg))
 
 
 cdef inline bint _claim_frame(Slots* slots, uint32_t slot, uint32_t heir) noexcept nogil:

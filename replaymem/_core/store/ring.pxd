@@ -101,6 +101,7 @@ cdef struct Ring:
     Limit limit
     Slots* texts  # NULL unless a column is of text
     bint* is_text  # by column
+    bint has_jpeg
 
 # Steps to append, as contiguous arrays in their stored form, with frames oldest first.
 cdef struct NewSteps:

@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp
 
 from .codec cimport OLDEST_AGE, encode_key
+from .jpegs cimport jpeg_at
 from .packed cimport chunks_for, codec_scratch
 from .region cimport Backing, commit, is_metered, map_section
 from .ring cimport NewSteps, Ring, Row, link_of, position_of, row_at, states_of
@@ -71,7 +72,7 @@ cdef inline bint _have_slots(Ring* ring, Slots* slots, uint64_t taken) noexcept 
 cdef inline bint _have_frames(Ring* ring, Slots* slots, uint64_t frames, uint64_t whole_frames,
                               uint64_t chunks) noexcept nogil:
     return _have_slots(ring, slots, frames) and (slots.chunks == NULL or _have_slots(
-        ring, slots.chunks, chunks + whole_frames * chunks_for(slots, slots.frame_bytes)))
+        ring, slots.chunks, chunks + whole_frames * chunks_for(slots, slots.most_bytes)))
 
 
 cdef inline bint _have_states(Ring* ring, uint64_t states) noexcept nogil:
@@ -110,7 +111,8 @@ cdef inline uint64_t _chunks_of(Slots* slots, const char* frames, size_t count) 
     cdef size_t frame, size = slots.frame_bytes
     for frame in range(count if slots.chunks != NULL else 0):
         chunks += chunks_for(
-            slots, encode_key(frames + frame * size, size, codec_scratch(slots)).size)
+            slots, jpeg_at(frames + frame * size).size if slots.is_jpeg
+            else encode_key(frames + frame * size, size, codec_scratch(slots)).size)
     return chunks
 
 

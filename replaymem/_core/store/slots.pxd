@@ -31,8 +31,10 @@ cdef struct Slots:
     uint32_t reserved
     bint capped  # whether adds could need more than `reserved`
     # The rest is for frames, though texts have `chunks` too.
-    size_t frame_bytes
+    size_t frame_bytes  # as a write is given it
+    size_t most_bytes  # as it is stored
     uint32_t depth
+    bint is_jpeg  # then a write is given a Jpeg for each frame
     Slots* chunks  # NULL unless frames are compressed; then a slot holds a Packed
     char* scratch  # a frame and the codec's scratch, for the lock's holder
 

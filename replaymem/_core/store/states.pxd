@@ -5,7 +5,8 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from .bounds cimport bounded
-from .packed cimport chunks_for, codec_scratch, pack_frame, release_packed, unpack_frame
+from .jpegs cimport DIGEST_BYTES, Jpeg, jpeg_at
+from .packed cimport chunks_for, codec_scratch, pack_frame, packed_at, release_packed, unpack_frame
 from .slots cimport NO_SLOT, Slots, has_slots, link_at, release_slot, slot_at, take_slot
 
 cdef enum:
@@ -20,7 +21,7 @@ cdef inline size_t state_offset(const Slots* slots, size_t index) noexcept nogil
 cdef inline bint has_room(const Slots* slots, uint64_t frames) noexcept nogil:
     """Whether so many more frames would lie in committed memory, even if none compresses."""
     return has_slots(slots, frames) and (slots.chunks == NULL or has_slots(
-        slots.chunks, frames * chunks_for(slots, slots.frame_bytes)))
+        slots.chunks, frames * chunks_for(slots, slots.most_bytes)))
 
 
 cdef inline uint32_t store_frame(Slots* slots, uint32_t previous, const char* base,
@@ -99,9 +100,22 @@ cdef inline bint _packed_state_equals(const Slots* slots, uint32_t state,
     return True
 
 
+cdef inline bint _digests_equal(const Slots* slots, uint32_t state,
+                                const char* frames) noexcept nogil:
+    cdef uint32_t index
+    for index in reversed(range(slots.depth)):
+        if memcmp(slot_at(slots.chunks, packed_at(slots, state).first_chunk),
+                  jpeg_at(frames + index * sizeof(Jpeg)).bytes, DIGEST_BYTES):
+            return False
+        state = link_at(slots, state)
+    return True
+
+
 cdef inline bint state_equals(const Slots* slots, uint32_t state,
                               const char* frames) noexcept nogil:
     if slots.chunks != NULL:
+        if slots.is_jpeg:
+            return _digests_equal(slots, state, frames)
         return _packed_state_equals(slots, state, frames)
     cdef size_t size = slots.frame_bytes
     cdef uint32_t index = slots.depth - 1

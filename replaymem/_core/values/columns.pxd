@@ -23,6 +23,7 @@ cdef class Column:
     cdef readonly tuple shape
     cdef readonly cnp.dtype dtype, store  # as it is returned, and as it is kept
     cdef readonly bint is_text  # then it returns objects, and keeps the slot of each
+    cdef readonly object codec  # None, or what encodes and decodes its frames as JPEG
     cdef Shape dims  # `shape`, for C
     cdef Format format
     cdef cnp.ndarray _terms  # what `format.terms` points to

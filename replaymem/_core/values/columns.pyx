@@ -135,8 +135,8 @@ cdef class Column:
     """Values of one shape and dtype, stored as `depth` frames of the dtype `store`."""
 
     def __cinit__(self, str name not None, tuple shape not None, dtype, store=None,
-                  size_t depth=1, bint stack_last=False, terms=None):
-        self.name, self.shape = name, shape
+                  size_t depth=1, bint stack_last=False, terms=None, codec=None):
+        self.name, self.shape, self.codec = name, shape, codec
         self.dtype = np.dtype(dtype)
         self.store = self.dtype if store is None else np.dtype(store)
         self.is_text = self.dtype.type_num == cnp.NPY_OBJECT
@@ -328,6 +328,15 @@ cdef class Schema:
         keys = range(len(self._children)) if self._keys is None else self._keys
         return [(key, *path) for key, child in zip(keys, self._children) for path in child.paths()]
 
+    def with_objects(self, names):
+        """The same, but that the leaves of these names have one object for each value."""
+        if self._leaf is not None:
+            return Schema(self._name,
+                          Column(self._name, (), object) if self._name in names else self._leaf)
+        parts = [child.with_objects(names) for child in self._children]
+        return Schema(self._name,
+                      self._tuple(parts) if self._keys is None else dict(zip(self._keys, parts)))
+
     cdef object _parts(self, object value):
         """The value of each child."""
         if self._keys is None:
@@ -360,6 +369,8 @@ cdef class Schema:
         if self._leaf is not None:
             if self._leaf.is_text:
                 leaves.append(Texts.accept(self._name, value, leading))
+            elif self._leaf.codec is not None and self._leaf.codec.is_stored(value):
+                leaves.append(value)
             else:
                 leaves.append(self._leaf.accept(value, leading))
         elif self._children or value is not None:

@@ -156,6 +156,9 @@ class ShardedAdding(Joined):
     def _takes_copies(self) -> bool:
         return True
 
+    def _jpeg_leaves(self) -> dict[str, Any]:
+        return self._checker._jpeg_leaves()
+
     def _add_copies(
         self, steps: Steps, priority: Any, previous: int, rehearses: bool = False
     ) -> int:
