@@ -20,6 +20,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, extr
         extra(library)
     for library in re.findall(r"^import (torch|jax)$", text, re.MULTILINE):
         extra(library)
+    for library in ["av", "pyarrow"] * ("rm.datasets.save(" in text):
+        extra(library)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     source = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))

@@ -28,6 +28,13 @@ def test_fast_td3_learns(extra):
     assert extra("examples.fast_td3").train() > 35  # doing nothing scores 7
 
 
+@pytest.mark.slow
+def test_the_robot_learns_from_corrections(extra, tmp_path):
+    extra("av"), extra("pyarrow"), extra("torch").set_num_threads(1)
+    imitated, *_, corrected = extra("examples.robot_imitation").train(tmp_path / "demonstrations")
+    assert corrected > max(imitated, 0.6)
+
+
 def test_sb3_trains_on_atari(extra):
     extra("cv2")
     model = extra("examples.sb3_atari").train(steps=300, buffer_size=1000)
