@@ -101,6 +101,14 @@ def test_a_view_is_numbered_afresh_and_odd_sizes_stay(out):
     assert (set(back.extras["task_index"]), set(back.extras["task"])) == ({0}, {"stack ✓"})
 
 
+def test_a_mixture_of_buffers_of_jpeg(out, tmp_path):
+    rm.datasets.save(demonstrations(), source := tmp_path / "source", fps=FPS)
+    parts = [rm.datasets.load(source, episodes=[n], store=rm.Jpeg()) for n in [0, 3]]
+    rm.datasets.save(rm.Mixture(parts), out, like=source)
+    back = rows_of(rm.datasets.load(out))
+    assert numbers_in(back.obs[CAMERA]).tolist() == [*range(7), *range(20, 25)]
+
+
 def test_any_replay_with_interleaved_environments(out, caplog):
     buffer = PlainReplay(7, VECTOR, Field((), "int64"))
     for step in range(4):

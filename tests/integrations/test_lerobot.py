@@ -103,6 +103,18 @@ def test_meta_follows_the_options(module, root):
     assert CAMERA not in [*blind[0], *blind.features, *blind.meta.camera_keys]
 
 
+def test_a_camera_may_be_declared_channels_first_or_as_depths(module, tmp_path):
+    rm.datasets.save(demonstrations(), root := tmp_path / "png", fps=FPS, videos=False)
+    info = json.loads((path := root / "meta/info.json").read_text())
+    info["features"][CAMERA] |= {"shape": [3, 32, 48], "names": ["channels", "height", "width"]}
+    path.write_text(json.dumps(info))
+    assert module.LeRobotDataset(root, resize=(16, 24)).meta.shapes[CAMERA] == (3, 16, 24)
+    info["features"][CAMERA]["info"] = {"is_depth_map": True}
+    path.write_text(json.dumps(info))
+    with pytest.warns(UserWarning, match="of depths"):
+        assert CAMERA not in module.LeRobotDataset(root)[0]
+
+
 def test_version_2_with_a_missing_episode(module, tmp_path, extra):
     arrow, parquet = extra("pyarrow"), extra("pyarrow.parquet")
     (tmp_path / "meta").mkdir()
@@ -171,7 +183,7 @@ def with_handle(items):
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_share_the_buffer(module, root, tmp_path, torch, start, is_cached):
     cache = tmp_path / "cache" if is_cached else None
-    dataset = module.LeRobotDataset(root, delta_timestamps=DELTAS, cache=cache)
+    dataset = module.LeRobotDataset(root, delta_timestamps=DELTAS, store=rm.Jpeg(), cache=cache)
     options = {"num_workers": 2, "multiprocessing_context": start, "collate_fn": with_handle}
     loaders = [torch.utils.data.DataLoader(dataset, 8, **each) for each in [options, {}]]
     for (batch, handle), wanted in zip(*loaders, strict=True):
@@ -213,7 +225,8 @@ class TestCache:
             {"episodes": [2]},
             {"resize": (16, 16)},
             {"keys": [STATE]},
-            {"store": "float16"},
+            {"store": rm.Jpeg(90)},
+            {"store": rm.Jpeg(10)},
         ]
         for options in variants * 2:
             dataset = module.LeRobotDataset(root, cache=root, **options)  # even inside the folder
