@@ -98,7 +98,7 @@ def train(folder: Path, rounds: int = 3) -> list[float]:
     play(Record(table, recorded), table.operator, range(8))
     rm.datasets.save(recorded, folder, fps=10, task="Go to the mark.")
 
-    demos = rm.datasets.load(folder, store=rm.Jpeg(), infos=False, seed=0)
+    demos = rm.datasets.load(folder, last="repeat", store=rm.Jpeg(), infos=False, seed=0)
     online = rm.ReplayBuffer(10_000, **demos.fields, seed=0)
     mix = rm.Mixture([demos, online], shares=[0.5, 0.5])  # all demonstrations, until it has driven
     policy, watched, scores = Policy(), Record(Table(is_watched=True), online), []

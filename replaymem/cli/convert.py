@@ -50,7 +50,7 @@ def _run(options: argparse.Namespace) -> None:
         if (export := _export_for(options, source, found.format)) is None:
             _check_target(target, Path(source), found.format, options.force)
         else:  # LeRobot keeps no final state, so a step that lacks one is as good as any
-            job.last = job.last or "repeat"
+            job.last = options.last or "repeat"
         compress = {"compress": True} if options.compress else {}
         buffer = found.read(job, **given, **compress)
     losses = []

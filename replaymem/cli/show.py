@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..buffer import ReplayBuffer
+from ..datasets.lerobot import episode_with
 from ..datasets.readers.lerobot_meta import Meta
 from ..datasets.sources import MINARI_PREFIX, open_source
 from . import inspect, plots, sources
@@ -80,12 +82,10 @@ def _open(options: argparse.Namespace) -> _Opened:
         given = sources.reading_options(options, found.format)
         given |= {"compress": True} if options.compress else {}
         job = sources.job_for(options.file, options)
-        if found.format != "lerobot" or options.last == "drop" or "episodes" in given:
+        if found.format != "lerobot" or "episodes" in given:
             return _Opened(found.read(job, **given))
-        # Its cameras seldom fit in memory, and each of its rows is one of ours.
-        meta, start = Meta(Path(options.file)), 0
-        for number, episode in sorted(meta.episodes.items()):
-            if start <= options.episode < start + episode.length:
-                return _Opened(found.read(job, episodes=[number], **given), start, meta.fps)
-            start += episode.length
-        raise no_such_episode(options.episode)
+        meta = Meta(Path(options.file))  # whose cameras seldom fit in memory
+        quiet = dataclasses.replace(job, warn=lambda _: None)
+        if not (place := episode_with(meta, quiet, options.episode, given.get("keys"))):
+            raise no_such_episode(options.episode)
+        return _Opened(found.read(job, episodes=[place[0]], **given), place[1], meta.fps)

@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser, *episodes_flags: str) -> None:
         "--last",
         choices=["drop", "repeat"],
         default=None,
-        help="for a truncated step with no final state (default: drop; for robots' data, repeat)",
+        help="for a truncated step with no final state (default: drop, unless writing LeRobot)",
     )
     group.add_argument(
         "--tolerance", type=float, help="join a next observation to a following row this near"
@@ -183,4 +183,4 @@ def job_for(source: str, options: argparse.Namespace, capacity: int | None = Non
     def warn(message: str) -> None:
         print(f"replaymem: warning: {message}", file=sys.stderr)
 
-    return Job(source, warn, capacity, options.last)
+    return Job(source, warn, capacity, options.last or "drop")

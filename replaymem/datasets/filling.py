@@ -42,8 +42,7 @@ class Job:
     name: str
     warn: Callable[[str], None]
     capacity: int | None = None
-    last: str | None = None
-    """None leaves it to each table."""
+    last: str = "drop"
     repairs: Repairs = dataclasses.field(default_factory=Repairs)
     tally: Tally | None = None
     """With one, the buffer has room only for a step of each environment, to check their values."""
@@ -51,7 +50,7 @@ class Job:
     def __post_init__(self) -> None:
         if self.capacity is not None:
             self.capacity = to_count("capacity", self.capacity, 1)
-        if self.last not in (None, "drop", "repeat"):
+        if self.last not in ("drop", "repeat"):
             raise ValueError(f"last must be 'drop' or 'repeat', got {self.last!r}")
 
     def build(self, steps: int, *fields: Any, **options: Any) -> ReplayBuffer:
@@ -226,13 +225,13 @@ class _Load:
                     _check_room(self.job, survey, self.options, expected_rows)
                     checked = survey.rows
                 has_limit |= self._may_have_limit(table)
-                counts.append(0 if has_limit else _steps_in(table, self.job.last))
+                counts.append(0 if has_limit else steps_in(table, self.job.last))
                 bar.update(table.rows)
         if not has_limit:
             return counts
         _check_room(self.job, survey, self.options)
         self._apply_limit(survey.obs)
-        return [_steps_in(table, self.job.last) for table in self.tables()]
+        return [steps_in(table, self.job.last) for table in self.tables()]
 
     def _may_have_limit(self, table: Table) -> bool:
         return table.marks_ends_alike if self.time_limit is INFER else bool(self.time_limit)
@@ -248,7 +247,7 @@ def _check_room(job: Job, survey: Survey, options: dict[str, Any], expected_rows
     job.check_room(rows, narrowed(survey.obs, options.get("store")), others, options)
 
 
-def _steps_in(table: Table, last: str | None) -> int:
+def steps_in(table: Table, last: str) -> int:
     return sum(int(find_ends(table, rows, last).kept.sum()) for rows in flag_blocks(table))
 
 

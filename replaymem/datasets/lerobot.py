@@ -19,7 +19,7 @@ from .._files.identify import listed
 from .._util.coerce import to_flag
 from ..buffer import ReplayBuffer
 from .choosing import chosen_episodes, chosen_keys, to_keys
-from .filling import Job, fill
+from .filling import Job, fill, steps_in
 from .readers.columns import Texts, holds_rows
 from .readers.images import Images, pictures
 from .readers.lerobot_meta import Episode, Meta
@@ -48,6 +48,19 @@ def read_lerobot(
         rows = sum(episode.length for episode in chosen)
         tables = functools.partial(map, data.table, [each for each in chosen if each.length])
         return fill(job, tables, expected_rows=rows, **options)
+
+
+def episode_with(meta: Meta, job: Job, step: int, keys: Any = None) -> tuple[int, int] | None:
+    """The episode that has this step of a whole load, and its first step. No frame is decoded."""
+    start = 0
+    with contextlib.closing(_Dataset(meta, job, keys, infos=False)) as data:
+        for number, episode in sorted(meta.episodes.items()):
+            is_whole = job.last == "repeat" or not episode.length
+            count = episode.length if is_whole else steps_in(data.table(episode), job.last)
+            if start <= step < start + count:
+                return number, start
+            start += count
+    return None
 
 
 class _Dataset:
@@ -94,7 +107,7 @@ class _Dataset:
         extras |= {key: column(key) for key in there if self._infos}
         action = {key: column(key) for key in actions}
         action = action.get("action", action.get("actions", action))
-        table = Table(name, obs, action, reward, done, cut, extras=extras, default_last="repeat")
+        table = Table(name, obs, action, reward, done, cut, extras=extras)
         if done is not None and cut is not None:  # then `done` marks both kinds of end
             table.terminated = flags_from(len(rows), lambda at: done[at].ravel() > cut[at].ravel())
         table.goes_on = table.terminated

@@ -26,7 +26,7 @@ def load(
     capacity: int | None = None,
     *,
     format: str | None = None,
-    last: str | None = None,
+    last: str = "drop",
     **options: Any,
 ) -> ReplayBuffer:
     """A buffer with the transitions of a file or a folder, which is read a block at a time.
@@ -46,8 +46,8 @@ def load(
     last : "drop" or "repeat"
         What becomes of a truncated step whose final state is missing. Either it is dropped, and
         the step before it is truncated, or its own observation stands in. A terminated step always
-        repeats its own. The logger ``replaymem`` says how many there were. The default is "drop",
-        but for LeRobot, whose demonstrations keep every action.
+        repeats its own. The logger ``replaymem`` says how many there were. Imitation needs every
+        action and no next state, so it takes "repeat".
     **options
         Those of `ReplayBuffer`, and the following. `episodes` lists the numbers of the episodes to
         read. `keys` names the keys of the observation to read, and if it names any extras, only
@@ -170,7 +170,7 @@ def _run(
     read: Callable[..., ReplayBuffer],
     name: str,
     capacity: int | None,
-    last: str | None,
+    last: str,
     options: dict[str, Any],
 ) -> ReplayBuffer:
     messages: list[str] = []

@@ -119,7 +119,4 @@ def _lost_at_ends(buffer: BasicReplay, episodes: Episodes) -> list[str]:
         ),
         "have lost their first steps to eviction": np.sum(~episodes.whole),
     }
-    said = [f"{n:,} of {len(episodes):,} episodes {what}" for what, n in counts.items() if n]
-    if finals and not episodes.terminated.all():
-        said.append("load it with last='drop' if you bootstrap from truncated steps")
-    return said
+    return [f"{n:,} of {len(episodes):,} episodes {what}" for what, n in counts.items() if n]

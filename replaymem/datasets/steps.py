@@ -39,7 +39,6 @@ class Repairs:
 
     def sentences(self) -> list[str]:
         found = {
-            "truncated steps that had no final state, and were dropped": self.dropped,
             "last steps of episodes that lost their start, which a time limit may have ended, and "
             "which were dropped": self.unknown_ends,
             "truncated steps that had no final state, and repeat their observation": (
@@ -53,7 +52,12 @@ class Repairs:
             "silent_resets": self.silent_resets,
             "next observations that were set to the following row's": self.joined,
         }
-        return self.choices + [f"{text}: {count:,}" for text, count in found.items() if count]
+        dropped = (
+            f"truncated steps that had no final state, and were dropped: {self.dropped:,}; for "
+            "imitation, last='repeat' (or --last repeat) keeps them"
+        )
+        counts = [f"{text}: {count:,}" for text, count in found.items() if count]
+        return self.choices + [dropped] * bool(self.dropped) + counts
 
 
 class Ends(NamedTuple):
@@ -84,7 +88,7 @@ def _slices(table: Table, rows: int) -> Iterator[slice]:
     return (slice(start, min(start + step, table.rows)) for start in range(0, table.rows, step))
 
 
-def find_ends(table: Table, rows: slice, last: str | None) -> Ends:
+def find_ends(table: Table, rows: slice, last: str) -> Ends:
     """It looks a step ahead, since the step before one that is dropped ends its episode."""
     count, envs = rows.stop - rows.start, table.envs
     ahead = slice(rows.start, min(rows.stop + envs, table.rows))
@@ -95,9 +99,7 @@ def find_ends(table: Table, rows: slice, last: str | None) -> Ends:
     truncated |= is_last & ~terminated & (not table.keeps_flags)
     ended = (terminated & ~goes_on) | truncated | is_last
     lost = ended & ~(is_last & table.has_final_obs) & (table.next_obs is None)
-    dropped = lost & (
-        table.has_dummy_ends | (~terminated & ((last or table.default_last) == "drop"))
-    )
+    dropped = lost & (table.has_dummy_ends | (~terminated & (last == "drop")))
     if len(table.unknown_ends):
         dropped |= np.isin(np.r_[ahead], table.unknown_ends)
     truncated[:-envs] |= dropped[envs:] & ~ended[:-envs]

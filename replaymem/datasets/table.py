@@ -46,8 +46,6 @@ class Table:
     """Whether each environment's first episode may have lost its first steps."""
     unknown_ends: Any = ()
     """The rows that end an episode for a reason that is unknown, and are dropped."""
-    default_last: str = "drop"
-    """What becomes of a truncated step with no final state, unless the caller says."""
 
     def __post_init__(self) -> None:
         for name in ["obs", "action", "reward", "terminated", "truncated", "next_obs"]:

@@ -135,11 +135,14 @@ def test_of_a_lerobot_dataset_only_the_episode_is_read(extra, draw, capsys):
         table = arrow.table(dict.fromkeys(features, np.arange(rows, dtype="f4") + number))
         parquet.write_table(table, f"robot/episode_{number:06d}.parquet")
     assert_listed("robot", datasets.load("robot"), capsys)
+    title, panels = draw("robot", "--episode", 2)
+    assert "episode 2: 1 step" in title
+    assert panels["action"].lines[0].get_ydata()[0] == 4
+    assert [main(["show", "robot", "--episode", id]) for id in "13"] == [1, 1]
     Path("robot/episode_000000.parquet").unlink()
-    title, panels = draw("robot", "--episode", 3)
+    title, panels = draw("robot", "--episode", 3, "--last=repeat")
     assert "episode 3: 2 steps" in title
     assert panels["action"].lines[0].get_ydata()[::2].tolist() == [4, 5]
-    assert [main(["show", "robot", "--episode", id]) for id in "45"] == [1, 1]
 
 
 def film(steps=4):

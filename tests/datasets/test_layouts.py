@@ -35,7 +35,7 @@ def test_every_layout_gives_the_steps_that_were_played(any_layout, path, capsys)
     steps, flags = expected(episodes, any_layout not in WITHOUT_FINALS, "repeat"), []
     if any_layout in WITHOUT_FINALS:
         flags = ["--last", "repeat"]
-    buffer = datasets.load(WRITERS[any_layout](path, episodes), last="repeat" if flags else None)
+    buffer = datasets.load(WRITERS[any_layout](path, episodes), last="repeat" if flags else "drop")
     assert loaded(buffer, "joints") == steps
     assert (buffer.capacity, lengths(buffer)[:5]) == (61, [3, 1, 40, 1, 2])
 

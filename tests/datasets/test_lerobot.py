@@ -11,6 +11,7 @@ from replaymem import ReplayBuffer, datasets
 from replaymem._os import limits
 from replaymem.cli import main
 from replaymem.datasets import lerobot, steps
+from replaymem.datasets.filling import Job
 from replaymem.datasets.readers import video
 from replaymem.datasets.readers.lerobot_meta import Meta
 
@@ -71,7 +72,7 @@ def declare(root, **changes):
 
 
 def whole(root, **options):
-    buffer = datasets.load(root, **options)
+    buffer = datasets.load(root, last="repeat", **options)
     return buffer.take(buffer.ids())
 
 
@@ -87,7 +88,7 @@ def plain_frames(root):
 
 def refused(root, cause, **options):
     with pytest.raises(ValueError, match=cause):
-        datasets.load(root, **options)
+        whole(root, **options)
 
 
 @pytest.mark.parametrize("camera", ["libsvtav1", "libx264", "png"])
@@ -109,15 +110,30 @@ def test_each_row_gets_its_own_frame_and_task(version, camera, path):
         assert_identical(alone, frames[BOUNDS[number] : BOUNDS[number + 1]])
 
 
-def test_every_action_is_kept_unless_the_caller_says(path):
+def test_no_step_bootstraps_from_a_made_up_state_unless_the_caller_says(path, caplog):
     write_lerobot(path, EPISODES)
-    for last, wanted in [(None, "repeat"), ("drop", "drop")]:
-        assert loaded(datasets.load(path, last=last), STATE) == expected(EPISODES, False, wanted)
+    assert loaded(datasets.load(path), STATE) == expected(EPISODES, False, "drop")
+    assert "were dropped: 3; for imitation, last='repeat'" in caplog.text
+    assert loaded(datasets.load(path, last="repeat"), STATE) == expected(EPISODES, False, "repeat")
+
+
+@pytest.mark.parametrize(("flags", "rows"), [([], 30), (["--last=drop"], 27)])
+def test_convert_to_lerobot_keeps_every_row(flags, rows, path, tmp_path):
+    write_lerobot(path, EPISODES)
+    assert main(["convert", str(path), f"lerobot:{tmp_path / 'out'}", *flags]) == 0
+    assert len(whole(tmp_path / "out").ids) == rows
+
+
+def test_a_steps_episode_is_found_without_decoding(root, decoded):
+    job = Job("", print)
+    found = [lerobot.episode_with(Meta(root), job, step) for step in [8, 9, 19, 20, 26, 27]]
+    assert (found, decoded) == ([(0, 0), (2, 9), (2, 9), (3, 20), (4, 25), None], [])
 
 
 def test_done_in_the_middle_goes_on_and_is_no_end_where_it_marks_a_truncation(path):
     flags = {"next.done": np.arange(4) > 1, "next.truncated": np.arange(4) > 2}
-    buffer = datasets.load(write_lerobot(path, play([4], [0]), change=lambda rows: rows | flags))
+    write_lerobot(path, play([4], [0]), change=lambda rows: rows | flags)
+    buffer = datasets.load(path, last="repeat")
     rows = buffer.take(buffer.ids())
     assert (rows.terminated.tolist(), rows.truncated.tolist()) == ([0, 0, 1, 0], [0, 0, 0, 1])
     assert buffer.episodes().length.tolist() == [4]
@@ -175,7 +191,7 @@ def test_a_video_may_be_faster_than_its_rows(path, rewrite):
 def test_an_extra_that_some_files_lack_is_left_out(root, rewrite):
     rewrite(root / ROWS, grade=lambda _: [1] * 22)
     with pytest.warns(UserWarning, match="left out 'grade'"):
-        assert len(datasets.load(root)) == 30
+        assert len(whole(root).ids) == 30
 
 
 def test_an_episode_may_end_at_its_last_frame(root, rewrite):
@@ -203,7 +219,7 @@ def test_only_wanted_frames_are_decoded_and_each_once(path, decoded, capsys):
     write_lerobot(path, EPISODES, "v2.1", "libx264")
     for options, count in [({}, 30), ({"episodes": [3, 0]}, 14), ({"keys": [STATE]}, 0)]:
         decoded.clear()
-        datasets.load(path, **options)
+        whole(path, **options)
         assert len(decoded) == count
     assert_identical(whole(path, capacity=4).obs[CAMERA], plain_frames(path)[-4:])
     assert len(decoded) <= 8  # four, and those since their key frame
@@ -215,7 +231,7 @@ def test_only_wanted_frames_are_decoded_and_each_once(path, decoded, capsys):
 
 def test_an_episode_in_the_middle_of_a_video_is_decoded_alone(path, decoded):
     write_lerobot(path, play([10, 6, 10], [0] * 3), camera="libsvtav1")
-    datasets.load(path, episodes=[1])
+    whole(path, episodes=[1])
     assert decoded == pytest.approx(np.arange(10, 16) / 10)
 
 
@@ -225,7 +241,7 @@ def test_frames_that_cannot_fit_are_refused_at_once(root, decoded, monkeypatch):
     with pytest.raises(MemoryError, match=r"Jpeg.*resize=.*keys= and episodes="):
         datasets.load(root)
     assert not decoded
-    assert len(datasets.load(root, episodes=[0, 1])) == 10
+    assert len(whole(root, episodes=[0, 1]).ids) == 10
 
 
 def test_an_interrupted_load_leaves_nothing(root, tmp_path, monkeypatch):
@@ -243,7 +259,7 @@ def test_an_interrupted_load_leaves_nothing(root, tmp_path, monkeypatch):
 
 
 def test_convert_takes_the_options(root, tmp_path):
-    flags = ["--episodes", "0,2-3", "--keys", f"{CAMERA},task", "--resize", "16x24"]
+    flags = ["--episodes", "0,2-3", "--keys", f"{CAMERA},task", "--resize", "16x24", "--last=repeat"]
     assert main(["convert", str(root), str(tmp_path / "out.npz"), *flags]) == 0
     saved = ReplayBuffer.load(tmp_path / "out.npz")
     wanted = whole(root, episodes=[0, 2, 3], keys=[CAMERA, "task"], resize=(16, 24))
@@ -271,7 +287,7 @@ def test_a_bad_file_is_named_before_any_frame_is_decoded(name, damage, root, dec
     assert not decoded
     if name in (ROWS, VIDEO):
         refused(root, "It holds episodes 0 to 2" if damage != "cut" else cause)
-        assert len(datasets.load(root, episodes=[3, 4])) == 8
+        assert len(whole(root, episodes=[3, 4]).ids) == 8
 
 
 def test_no_changed_byte_of_a_parquet_footer_ends_the_process(path):
@@ -355,7 +371,7 @@ def test_a_bad_declaration_is_refused(changes, cause, root):
 def test_what_is_declared_and_absent_is_warned_of(root):
     declare(root, total_episodes=6, features={"effort": {"dtype": "float32"}})
     with pytest.warns(UserWarning, match="declares") as caught:
-        assert len(datasets.load(root)) == 30
+        assert len(whole(root).ids) == 30
     assert ["6 episodes" in str(caught[0].message), "'effort'" in str(caught[1].message)] == [1, 1]
 
 

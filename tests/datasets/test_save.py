@@ -29,6 +29,10 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+def load_all(path, **options):
+    return rm.datasets.load(path, last="repeat", **options)
+
+
 def rows_of(buffer):
     return buffer.take(buffer.ids())
 
@@ -66,7 +70,7 @@ def test_a_load_gives_the_rows_back(out, videos, in_pieces, monkeypatch):
         monkeypatch.setattr(lerobot, "_BLOCK_BYTES", 20_000)
         monkeypatch.setattr(lerobot, "_EPISODES_AT_ONCE", 3)
     rm.datasets.save(buffer := demonstrations(), out, fps=FPS, videos=videos)
-    loaded = rm.datasets.load(out)
+    loaded = load_all(out)
     ours, back = rows_of(buffer), rows_of(loaded)
     for name in ["obs", "next_obs"]:
         given, found = getattr(ours, name), getattr(back, name)
@@ -88,13 +92,13 @@ def test_videos_go_on_in_further_files(out, monkeypatch):
     rm.datasets.save(demonstrations([30, 20, 10]), out, fps=29.97)
     assert len(list(out.glob("videos/*/*/*.mp4"))) > 1
     assert meta(out)["fps"] == 29.97
-    assert numbers_in(rows_of(rm.datasets.load(out)).obs[CAMERA]).tolist() == list(range(60))
+    assert numbers_in(rows_of(load_all(out)).obs[CAMERA]).tolist() == list(range(60))
 
 
 def test_a_view_is_numbered_afresh_and_odd_sizes_stay(out):
     buffer = demonstrations(size=(17, 47))
     rm.datasets.save(buffer.view(buffer.episodes().id[[1, 3]]), out, fps=FPS)
-    back = rows_of(rm.datasets.load(out))
+    back = rows_of(load_all(out))
     assert back.obs[CAMERA].shape == (6, 17, 47, 3)
     assert numbers_in(back.obs[CAMERA]).tolist() == [7, 20, 21, 22, 23, 24]
     assert back.extras["episode_index"].tolist() == [0, 1, 1, 1, 1, 1]
@@ -103,9 +107,9 @@ def test_a_view_is_numbered_afresh_and_odd_sizes_stay(out):
 
 def test_a_mixture_of_buffers_of_jpeg(out, tmp_path):
     rm.datasets.save(demonstrations(), source := tmp_path / "source", fps=FPS)
-    parts = [rm.datasets.load(source, episodes=[n], store=rm.Jpeg()) for n in [0, 3]]
+    parts = [load_all(source, episodes=[n], store=rm.Jpeg()) for n in [0, 3]]
     rm.datasets.save(rm.Mixture(parts), out, like=source)
-    back = rows_of(rm.datasets.load(out))
+    back = rows_of(load_all(out))
     assert numbers_in(back.obs[CAMERA]).tolist() == [*range(7), *range(20, 25)]
 
 
@@ -115,7 +119,7 @@ def test_any_replay_with_interleaved_environments(out, caplog):
         for env in range(2):
             buffer.add([step, env], step, 1.0, [step + 1, env], step == 3 and env == 1, env=env)
     rm.datasets.save(buffer, out, fps=5, task="walk")
-    back = rows_of(rm.datasets.load(out))
+    back = rows_of(load_all(out))
     assert back.obs[STATE].tolist() == [[1, 0], [2, 0], [3, 0], [0, 1], [1, 1], [2, 1], [3, 1]]
     assert back.extras["task"].tolist() == ["walk"] * 7
     assert (back.truncated.argmax(), back.terminated.argmax()) == (2, 6)
@@ -129,7 +133,7 @@ def test_a_terminal_in_mid_episode_stays_there(out, caplog):
     rm.datasets.save(buffer, out, fps=5)
     assert "both terminated and truncated" in caplog.text
     assert "priorities" in caplog.text
-    loaded = rm.datasets.load(out)
+    loaded = load_all(out)
     assert rows_of(loaded).terminated.tolist() == [False, True, False, True]
     assert loaded.episodes().length.tolist() == [4]
 
@@ -156,7 +160,7 @@ def test_it_says_nothing_if_it_keeps_everything(out, caplog):
 )
 def test_plain_fields_get_lerobots_names(out, obs, names):
     rm.datasets.save(filled(obs), out, fps=FPS, videos=False)
-    assert sorted(rm.datasets.load(out).fields["obs"]) == sorted(names)
+    assert sorted(load_all(out).fields["obs"]) == sorted(names)
 
 
 def test_every_form_of_field_is_exact(out, caplog):
@@ -170,7 +174,7 @@ def test_every_form_of_field_is_exact(out, caplog):
     extras |= {"info": {"note": rm.Text()}, "index": VECTOR, "action_noise": VECTOR}
     buffer = filled(obs, {"arm": VECTOR, "grip": Field((), "bool")}, extras)
     rm.datasets.save(buffer, out, fps=FPS, videos=False)
-    ours, back = rows_of(buffer), rows_of(rm.datasets.load(out))
+    ours, back = rows_of(buffer), rows_of(load_all(out))
     pairs = [
         (back.obs["observation.images.first"], np.moveaxis(ours.obs["first"], 1, -1)),
         (back.obs["observation.images.grey"], ours.obs["grey"][..., None]),
@@ -194,7 +198,7 @@ def test_state_joins_keys(out, tmp_path, caplog):
     rm.datasets.save(buffer, out, fps=FPS, state=["hand/open", "pos"])
     obs = rows_of(buffer).obs
     joined = np.c_[obs["hand"]["open"], obs["pos"]]
-    np.testing.assert_array_equal(rows_of(rm.datasets.load(out)).obs[STATE], joined)
+    np.testing.assert_array_equal(rows_of(load_all(out)).obs[STATE], joined)
 
 
 def test_statistics_are_numpys(out, parquet, monkeypatch):
@@ -303,7 +307,7 @@ def test_convert_keeps_the_robot_of_a_lerobot_source(out, tmp_path, capsys):
     assert "videos are lossy" in capsys.readouterr().out
     for key in ["features", "fps", "robot_type"]:
         assert meta(out)[key] == info[key]
-    back = rows_of(rm.datasets.load(out))
+    back = rows_of(load_all(out))
     assert numbers_in(back.obs[CAMERA]).tolist() == [*range(7), *range(20, 25)]
     assert back.extras["index"].tolist() == list(range(12))
     assert main(["convert", str(source), f"lerobot:{out}", "--force"]) == 1
@@ -318,5 +322,5 @@ def test_convert_keeps_every_action_of_another_format(out, tmp_path, capsys):
     assert main(["convert", str(source), str(out), "--fps", "5"]) == 1
     assert "lerobot:FOLDER" in capsys.readouterr().err
     assert main(["convert", str(source), f"lerobot:{out}", "--fps", "5", "--task", "go"]) == 0
-    back = rows_of(rm.datasets.load(out))
+    back = rows_of(load_all(out))
     assert (back.action.tolist(), set(back.extras["task"])) == ([0, 1, 2, 3], {"go"})

@@ -163,7 +163,8 @@ def test_lerobots_tools_edit_an_export(tmp_path):
 
 
 def test_a_real_folder_survives_an_export(folders, tmp_path):
-    rm.datasets.save(rm.datasets.load(folders[0]), tmp_path / "out", like=folders[0])
+    every_row = rm.datasets.load(folders[0], last="repeat")
+    rm.datasets.save(every_row, tmp_path / "out", like=folders[0])
     before, after = (theirs.LeRobotDataset(NAME, root) for root in [folders[0], tmp_path / "out"])
     for n in range(0, len(before), 7):
         given, found = before[n], after[n]
