@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import shutil
@@ -108,3 +109,29 @@ def in_private_mounts(program):
         return subprocess.check_output(command, text=True)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def _arrow_children():
+    with contextlib.ExitStack() as opened:
+        yield opened, []
+
+
+@pytest.fixture
+def one_arrow_child(_arrow_children, monkeypatch):
+    """Loads of LeRobot's folders share a process, whose start takes longer than they do."""
+    from replaymem.datasets.readers import child, lerobot_meta
+
+    opened, started = _arrow_children
+
+    @contextlib.contextmanager
+    def lent(program):
+        if not started or started[-1].poll() is not None:
+            started.append(opened.enter_context(child.start_child(program)))
+        try:
+            yield started[-1]
+        finally:
+            with contextlib.suppress(ValueError):  # it lets go of its file to open another
+                child.ChildFile(Path(), "", started[-1])._ask("names")
+
+    monkeypatch.setattr(lerobot_meta, "start_child", lent)

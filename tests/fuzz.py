@@ -25,7 +25,8 @@ DATA = Path(__file__).parent / "data"
 LOGS = DATA / "dqn_replay/Toy/1/replay_logs"
 COLUMNS = [*sorted(LOGS.glob("$store$*.1.gz")), LOGS / "add_count_ckpt.1.gz"]
 SEPARATOR = b"<next>"
-SHARES = {"hdf5": 20, "arrow": 40, "zarr": 50}  # of the runs, since each of these starts a process
+# Of the runs, since each of these starts a process.
+SHARES = {"hdf5": 20, "arrow": 40, "lerobot": 40, "zarr": 50}
 
 
 def sealed(data):

@@ -34,17 +34,15 @@ _OTHER_EPISODES = "choose other episodes with episodes= (or --only-episodes)"
 def read_lerobot(
     root: Path, job: Job, episodes: Any = None, keys: Any = None, **options: Any
 ) -> ReplayBuffer:
-    meta = Meta(root)
-    chosen = [meta.episodes[n] for n in chosen_episodes(job.name, episodes, meta.episodes)]
-    declared = meta.info.get("total_episodes")
-    if episodes is None and isinstance(declared, int) and declared > len(chosen):
-        job.warn(
-            f"{meta.path} declares {declared:,} episodes, and the rest of meta lists "
-            f"{len(chosen):,}, which are loaded; if some are missing, download meta again"
-        )
-    wanted = None if keys is None else to_keys(keys)
-    infos = to_flag("infos", options.get("infos", True))
-    with contextlib.closing(_Dataset(meta, job, wanted, infos)) as data:
+    meta, wanted = Meta(root), None if keys is None else to_keys(keys)
+    with _opened(meta, job, wanted, to_flag("infos", options.get("infos", True))) as data:
+        chosen = [meta.episodes[n] for n in chosen_episodes(job.name, episodes, meta.episodes)]
+        declared = meta.info.get("total_episodes")
+        if episodes is None and isinstance(declared, int) and declared > len(chosen):
+            job.warn(
+                f"{meta.path} declares {declared:,} episodes, and the rest of meta lists "
+                f"{len(chosen):,}, which are loaded; if some are missing, download meta again"
+            )
         rows = sum(episode.length for episode in chosen)
         tables = functools.partial(map, data.table, [each for each in chosen if each.length])
         return fill(job, tables, expected_rows=rows, **options)
@@ -53,7 +51,7 @@ def read_lerobot(
 def episode_with(meta: Meta, job: Job, step: int, keys: Any = None) -> tuple[int, int] | None:
     """The episode that has this step of a whole load, and its first step. No frame is decoded."""
     start = 0
-    with contextlib.closing(_Dataset(meta, job, keys, infos=False)) as data:
+    with _opened(meta, job, keys, infos=False) as data:
         for number, episode in sorted(meta.episodes.items()):
             is_whole = job.last == "repeat" or not episode.length
             count = episode.length if is_whole else steps_in(data.table(episode), job.last)
@@ -63,12 +61,20 @@ def episode_with(meta: Meta, job: Job, step: int, keys: Any = None) -> tuple[int
     return None
 
 
+@contextlib.contextmanager
+def _opened(meta: Meta, job: Job, keys: list[str] | None, infos: bool) -> Iterator[_Dataset]:
+    with meta.child() as child, contextlib.closing(_Dataset(meta, child, job, keys, infos)) as data:
+        yield data
+
+
 class _Dataset:
     """Keeps one file of rows open, and one video for each camera."""
 
-    def __init__(self, meta: Meta, job: Job, keys: list[str] | None, infos: bool) -> None:
+    def __init__(
+        self, meta: Meta, child: Any, job: Job, keys: list[str] | None, infos: bool
+    ) -> None:
         self._meta, self._job, self._keys, self._infos = meta, job, keys, infos
-        self._opened = contextlib.ExitStack()
+        self._child = child
         self._file: Any = None
         self._columns: dict[str, Any] = {}
         self._spans: dict[int, range] = {}
@@ -77,7 +83,6 @@ class _Dataset:
         self._checked: dict[str, Path] = {}
 
     def close(self) -> None:
-        self._opened.close()
         for video in self._videos.values():
             video.close()
 
@@ -87,23 +92,23 @@ class _Dataset:
         actions, observed, others = self._roles
 
         def column(key: str) -> Any:
-            if key == "task" and key not in self._file.types:
+            if key == "task" and key not in self._file.kinds:
                 return self._tasks(name, column("task_index"))
-            if self._meta.dtypes.get(key) == "video" and not self._file.holds_files(key):
+            if self._meta.dtypes.get(key) == "video" and self._file.kinds.get(key) != "files":
                 return self._video(name, episode, key, column("timestamp"))
             if key not in self._columns:
                 self._columns[key] = self._column(key)
             return part_of(self._columns[key], rows.start, rows.stop)
 
         def first_of(*keys: str) -> Any:
-            found = (column(key) for key in keys if key in self._file.types)
+            found = (column(key) for key in keys if key in self._file.kinds)
             return next(filter(holds_rows, found), None)
 
         reward = first_of("next.reward", "reward", "rewards")
         done, cut = first_of("next.done", "done"), first_of("next.truncated", "truncated")
         obs = {key: column(key) for key in observed}
         extras = {key: obs.pop(key) for key in observed if not holds_rows(obs[key])}
-        there = [key for key in others if key in self._file.types or key == "task"]
+        there = [key for key in others if key in self._file.kinds or key == "task"]
         extras |= {key: column(key) for key in there if self._infos}
         action = {key: column(key) for key in actions}
         action = action.get("action", action.get("actions", action))
@@ -118,7 +123,7 @@ class _Dataset:
         """The keys of the action, of the observation and of the extras, by the first file."""
         meta, path = self._meta, self._file.path
         videos = [key for key, dtype in meta.dtypes.items() if dtype == "video"]
-        keys = list(dict.fromkeys([*self._file.types, *videos, *meta.cameras]))
+        keys = list(dict.fromkeys([*self._file.kinds, *videos, *meta.cameras]))
         keys = [key for key in keys if key != "__index_level_0__"]
         keys += ["task"] * ("task" not in keys and "task_index" in keys)
         actions = [key for key in ["action", "actions"] if key in keys][:1]
@@ -169,9 +174,8 @@ class _Dataset:
     def _open(self, name: str) -> None:
         if self._file is not None and self._file.path == self._meta.folder.root / name:
             return
-        self._opened.close()
         self._file, self._columns = None, {}
-        file = ParquetFile(self._path(name, _OTHER_EPISODES), self._opened)
+        file = ParquetFile(self._path(name, _OTHER_EPISODES), self._child)
         self._spans = _spans(file) if self._meta.version == 3 else {}
         self._file = file
 
@@ -190,26 +194,18 @@ class _Dataset:
 
     def _column(self, key: str) -> Any:
         file = self._file
-        if key not in file.types:
-            raise ValueError(
-                f"{file.path} has no column {key!r}; leave it out with keys= (or --keys)"
-            )
-        if key in self._meta.cameras and file.holds_files(key):
-            values = file.values(key)
+        if key in self._meta.cameras and file.kinds.get(key) == "files":
             name = f"{key!r} of {file.path}"
-            read = functools.partial(self._bytes_of, name)
-            return pictures(name, file.rows, lambda *span: map(read, values(*span)))
+            read = functools.partial(self._bytes_of, name, file, key)
+            return pictures(name, file.rows, lambda *span: map(read, range(*span)))
         return file.column(key)
 
-    def _bytes_of(self, name: str, image: Any) -> bytes:
-        data, path = (
-            (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
-        )
-        if isinstance(data, bytes):
-            return data
-        if not isinstance(path, str):
+    def _bytes_of(self, name: str, file: ParquetFile, key: str, row: int) -> bytes:
+        if isinstance(found := file.file_in(key, row), bytes):
+            return found
+        if found is None:
             raise ValueError(f"{name} has a row with no image; leave it out with keys= (or --keys)")
-        return self._meta.folder.file(path).read_bytes()
+        return self._meta.folder.file(found).read_bytes()
 
     def _tasks(self, name: str, numbers: Any) -> Texts:
         tasks, found = self._meta.tasks, _one_a_row(name, "task_index", numbers)

@@ -1,6 +1,9 @@
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -27,7 +30,7 @@ LISTING = "meta/episodes/chunk-000/file-000.parquet"
 
 
 @pytest.fixture(autouse=True)
-def parquet(extra, monkeypatch):
+def parquet(extra, monkeypatch, one_arrow_child):
     monkeypatch.setattr(steps, "_BLOCK_ROWS", 4)
     monkeypatch.setenv("SVT_LOG", "0")
     extra("av")
@@ -259,7 +262,15 @@ def test_an_interrupted_load_leaves_nothing(root, tmp_path, monkeypatch):
 
 
 def test_convert_takes_the_options(root, tmp_path):
-    flags = ["--episodes", "0,2-3", "--keys", f"{CAMERA},task", "--resize", "16x24", "--last=repeat"]
+    flags = [
+        "--episodes",
+        "0,2-3",
+        "--keys",
+        f"{CAMERA},task",
+        "--resize",
+        "16x24",
+        "--last=repeat",
+    ]
     assert main(["convert", str(root), str(tmp_path / "out.npz"), *flags]) == 0
     saved = ReplayBuffer.load(tmp_path / "out.npz")
     wanted = whole(root, episodes=[0, 2, 3], keys=[CAMERA, "task"], resize=(16, 24))
@@ -283,24 +294,41 @@ DAMAGE = {
 def test_a_bad_file_is_named_before_any_frame_is_decoded(name, damage, root, decoded):
     spoil, cause = DAMAGE[damage]
     spoil(root / name)
-    refused(root, f"{(root / name).name} {cause}")
+    refused(root, f"{(root / name).name} (as a .*: it )?{cause}")
     assert not decoded
     if name in (ROWS, VIDEO):
         refused(root, "It holds episodes 0 to 2" if damage != "cut" else cause)
         assert len(whole(root, episodes=[3, 4]).ids) == 8
 
 
-def test_no_changed_byte_of_a_parquet_footer_ends_the_process(path):
-    file = write_lerobot(path, play([2], [0])) / "meta/tasks.parquet"
-    sound, refusals = file.read_bytes(), 0
-    for at in range(len(sound) - int.from_bytes(sound[-8:-4], "little") - 8, sound.index(b"ARROW")):
-        for value in [0, 2, 127]:
-            file.write_bytes(sound[:at] + bytes([value]) + sound[at + 1 :])
-            try:
-                Meta(path).tasks  # noqa: B018
-            except ValueError:
-                refusals += 1
-    assert refusals > 100
+def test_this_process_never_parses_parquet(root):
+    """pyarrow 21 overflows its stack on this schema, and later releases refuse it."""
+    groups = b"\x35\0\x18\x01g\x15\x02\0" * 131_070
+    footer = b"\x15\x02\x19\xfc\x80\x80\x08\x48\x01r\x15\x02\0" + groups
+    footer += b"\x15\x02\x25\0\x18\x01x\0\x16\0\x19\x0c\0"
+    (root / "data/chunk-000/file-001.parquet").write_bytes(
+        b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1"
+    )
+    program = (
+        "import sys, replaymem\n"
+        "sys.modules['pyarrow'] = None\n"
+        "print(len(replaymem.datasets.load(sys.argv[1], episodes=[0])))\n"
+        "replaymem.datasets.load(sys.argv[1])"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, root], capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stdout.split()) == (1, ["9"])
+    assert re.search(r"ValueError: cannot read .*file-001.parquet .*; download", done.stderr)
+
+
+def test_cells_that_hold_no_numbers_are_left_out(path):
+    def odd(rows):
+        count = len(rows["index"])
+        return rows | {"events": [[]] * count, "said": [[{"role": "user"}]] * count}
+
+    with pytest.warns(UserWarning, match="left out 'events', 'said'"):
+        assert len(whole(write_lerobot(path, EPISODES, change=odd)).ids) == 30
 
 
 def test_a_camera_with_no_files_can_be_left_out(root):
@@ -339,7 +367,7 @@ def test_rows_are_found_though_meta_names_the_wrong_file(root, rewrite):
         (LISTING, {"length": lambda old: [-1, *old[1:]]}, "has -1 for length"),
         (LISTING, {"episode_index": lambda old: [0] * 5}, "describes episode 0 a second time"),
         (ROWS, {"episode_index": lambda old: [2, *old[1:]]}, "mixes the rows of its episodes"),
-        (ROWS, {STATE: lambda old: [*old[:5], [1.0], *old[6:]]}, "changes its shape between rows"),
+        (ROWS, {STATE: lambda old: [*old[:5], [1.0], *old[6:]]}, "has lists of several lengths"),
         (ROWS, {"index": lambda old: [*old[:5], None, *old[6:]]}, "'index' .* has missing values"),
         (ROWS, {"task_index": lambda old: [7] * len(old)}, "has the task_index 7, which"),
     ],

@@ -19,7 +19,7 @@ VECTOR, IMAGE = Field(2, "float32"), Field((16, 20, 3), "uint8")
 
 
 @pytest.fixture(autouse=True)
-def parquet(extra):
+def parquet(extra, one_arrow_child):
     extra("av"), extra("PIL")
     return extra("pyarrow.parquet")
 

@@ -19,7 +19,7 @@ EPISODE_OF = np.repeat(range(len(LENGTHS)), LENGTHS)
 
 
 @pytest.fixture(autouse=True)
-def torch(extra):
+def torch(extra, one_arrow_child):
     extra("av"), extra("pyarrow"), extra("PIL")
     return extra("torch")
 

@@ -6,8 +6,10 @@ a row group of a parquet file, or a batch of an Arrow file.
 
 from __future__ import annotations
 
-import bisect
+import collections
+import contextlib
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,8 @@ import numpy as np
 _MAX_ROWS = 1_000_000_000
 _MAX_NESTING = 16
 _BATCH_BYTES = 4 << 20
+_KINDS = dict.fromkeys(["string", "large_string", "string_view"], "text")
+_KINDS |= dict.fromkeys(["binary", "large_binary", "binary_view"], "files")
 
 
 class _UnfitError(Exception):
@@ -34,7 +38,7 @@ class Reader:
         file = pyarrow.memory_map(path)  # given a name, a reader could take it for a URL
         magic, self._parquet, self._batches = file.read(6), None, []
         file.seek(0)
-        try:
+        with self._naming_damage():
             if magic.startswith(b"PAR1"):
                 self._parquet = pyarrow.parquet.ParquetFile(file)
                 schema = self._parquet.schema_arrow
@@ -46,17 +50,24 @@ class Reader:
                 self._batches = list(stream)
                 if file.read_at(8, max(file.size() - 8, 0)) != b"\xff" * 4 + bytes(4):
                     raise OSError("it lacks the mark of its end")
-        except (OSError, pyarrow.ArrowException) as error:
-            raise ValueError(f"it is damaged or cut short ({error}); download it again") from error
+        self._types = dict(zip(schema.names, schema.types, strict=True))
         paths = list(itertools.islice(self._leaves(schema, ()), most_columns + 1))
         if len(paths) > most_columns:
             raise ValueError(f"it passes the limit of {most_columns:,} columns")
         self._paths = {".".join(path): path for path in paths}
-        if len(self._paths) < len(paths):
+        if len(self._paths) < len(paths) or len(self._types) < len(schema):
             raise ValueError("two of its columns have one name")
-        self._check_claims()
+        with self._naming_damage():
+            self._check_claims()
         self._forms: dict[str, tuple[bool, list[int], Any, Any]] = {}
-        self._cursors: dict[str, tuple[int, Any, Iterator[Any]]] = {}
+        self._cursors: dict[tuple[str, bool], tuple[int, Any, Iterator[Any]]] = {}
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError, self._pa.ArrowException) as error:
+            raise ValueError(f"it is cut short or damaged ({error}); download it again") from error
 
     def _leaves(self, fields: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         for field in fields:
@@ -66,38 +77,59 @@ class Reader:
                 yield (*path, field.name)
 
     def _check_claims(self) -> None:
-        rows, values, self._batch_rows = sum(batch.num_rows for batch in self._batches), 0, 1
+        self._rows, values = sum(batch.num_rows for batch in self._batches), 0
+        self._bytes: collections.Counter[str] = collections.Counter()
         if self._parquet is not None:
-            about = self._parquet.metadata
-            groups = [about.row_group(number) for number in range(about.num_row_groups)]
-            values = sum(g.column(n).num_values for g in groups for n in range(g.num_columns))
-            rows = sum(group.num_rows for group in groups)
-            self._batch_rows = max(_BATCH_BYTES * rows // max(8 * values, 1), 1)
-        if rows > _MAX_ROWS or max(rows, values) > self._most_bytes:
+            about, paths = self._parquet.metadata, self._parquet.reader.column_paths
+            for group in map(about.row_group, range(about.num_row_groups)):
+                self._rows += group.num_rows
+                for number, (top, *_) in enumerate(paths):
+                    values += (chunk := group.column(number)).num_values
+                    self._bytes[top] += chunk.total_uncompressed_size
+        self._least_bytes = max(8 * values, 1)  # as a batch of every column is held at once
+        if not 0 <= self._rows <= _MAX_ROWS or max(self._rows, values) > self._most_bytes:
             raise ValueError(
-                f"it claims {max(rows, values):,} values, which is too many for its size"
+                f"it claims {max(self._rows, values):,} values, which is too many for its size"
             )
 
     def names(self) -> list[str]:
         return list(self._paths)
 
+    def outline(self) -> list[Any]:
+        """Its number of rows, and what each column holds, with no struct taken apart."""
+        return [self._rows, {name: self._kind(each) for name, each in self._types.items()}]
+
+    def _kind(self, each: Any) -> str:
+        types, each = self._pa.types, getattr(each, "storage_type", each)
+        if types.is_dictionary(each):
+            return self._kind(each.value_type)
+        if hasattr(each, "value_type"):  # a list
+            return "numbers" if self._kind(each.value_type) == "numbers" else "other"
+        if types.is_integer(each) or types.is_floating(each) or types.is_boolean(each):
+            return "numbers"
+        if types.is_struct(each):  # as Hugging Face stores images
+            return "files" if each.get_field_index("bytes") >= 0 else "other"
+        return _KINDS.get(str(each), "other")
+
     def _parts(self, name: str, unlisted: bool) -> Iterator[Any]:
-        top, *inner = self._paths[name]
+        top, *inner = self._paths.get(name, [name])
         batches = self._batches
-        if self._parquet is not None:
-            batches = self._parquet.iter_batches(self._batch_rows, columns=[top], use_threads=False)
-        for batch in batches:
-            self._note_progress()
-            (array := batch.column(top)).validate(full=True)
-            for field in inner:
-                array = self._pa.compute.struct_field(array, field)
-            array = self._plain(array)
-            if unlisted and (not self._is_list(array) or array.null_count):
-                raise _UnfitError("no list in each row")
-            if unlisted:  # a batch may hold a thousand episodes
-                yield from (array.slice(row, 1).flatten() for row in range(len(array)))
-            else:
-                yield array
+        with self._naming_damage():
+            if self._parquet is not None:
+                rows = _BATCH_BYTES * self._rows // max(self._bytes[top], self._least_bytes)
+                batches = self._parquet.iter_batches(max(rows, 1), None, [top], use_threads=False)
+            for batch in batches:
+                self._note_progress()
+                (array := batch.column(top)).validate(full=True)
+                for field in inner:
+                    array = self._pa.compute.struct_field(array, field)
+                array = self._plain(array)
+                if unlisted and (not self._is_list(array) or array.null_count):
+                    raise _UnfitError("no list in each row")
+                if unlisted:  # a batch may hold a thousand episodes
+                    yield from (array.slice(row, 1).flatten() for row in range(len(array)))
+                else:
+                    yield array
 
     def _plain(self, array: Any) -> Any:
         if isinstance(array, self._pa.ExtensionArray):
@@ -110,7 +142,7 @@ class Reader:
 
     def _values(self, array: Any, depth: int = 0) -> tuple[Any, Any]:
         """Those of the cells that are filled, and flags for the others."""
-        array, types = self._plain(array), self._pa.types
+        array = self._plain(array)
         gaps = array.is_null().to_numpy(zero_copy_only=False)
         if gaps.all():
             return None, gaps
@@ -122,9 +154,8 @@ class Reader:
             if holes.any() or (lengths[~gaps] != lengths.max()).any():
                 raise _UnfitError("lists of several lengths, or with empty items")
             return items.reshape(-1, lengths.max(), *items.shape[1:]), gaps
-        is_text = not depth and str(array.type) in ("string", "large_string", "string_view")
-        tests = types.is_integer, types.is_floating, types.is_boolean
-        if not is_text and not any(test(array.type) for test in tests):
+        kind = "other" if hasattr(array.type, "value_type") else self._kind(array.type)
+        if kind != "numbers" and (kind != "text" or depth):
             raise _UnfitError(f"values of the type {array.type}")
         return array.drop_null().to_numpy(zero_copy_only=False), gaps
 
@@ -143,7 +174,6 @@ class Reader:
             return [[0], "O", False, str(error)]
         shape, dtype = forms.pop() if forms else ((), np.dtype(float))
         self._forms[name] = unlisted, starts, shape, dtype
-        self._cursors.pop(name, None)
         code, fault = ("U", "text") if dtype.hasobject else (dtype.str, "")
         return [[starts[-1], *shape], code, has_gaps, fault]
 
@@ -151,28 +181,31 @@ class Reader:
         return [stop - start for start, stop in itertools.pairwise(self._forms[name][1])]
 
     def _read(self, name: str, start: int, stop: int) -> tuple[Any, Any]:
-        unlisted, starts, shape, dtype = self._forms[name]
+        if name not in self._forms:  # another file was open meanwhile
+            self.describe(name, False)
+        unlisted, _, shape, dtype = self._forms[name]
         values = np.full((stop - start, *shape), "" if dtype.hasobject else 0, dtype)
-        gaps = np.zeros(stop - start, bool)
-        for number in range(
-            bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
-        ):
-            first, end = max(start, starts[number]), min(stop, starts[number + 1])
-            part = self._part(name, unlisted, number).slice(first - starts[number], end - first)
-            filled, gaps[first - start : end - start] = self._values(part)
+        gaps, first = np.zeros(stop - start, bool), 0
+        for piece in self._pieces(name, unlisted, start, stop):
+            rows = slice(first, first := first + len(piece))
+            filled, gaps[rows] = self._values(piece)
             if filled is not None:
-                values[first - start : end - start][~gaps[first - start : end - start]] = filled
+                values[rows][~gaps[rows]] = filled
         return values, gaps
 
-    def _part(self, name: str, unlisted: bool, number: int) -> Any:
+    def _pieces(self, name: str, unlisted: bool, start: int, stop: int) -> Iterator[Any]:
         """Parts come in order, so to go back is to begin again."""
-        if name not in self._cursors or self._cursors[name][0] > number:
-            self._cursors[name] = -1, None, self._parts(name, unlisted)
-        at, part, rest = self._cursors[name]
-        if at < number:
-            part = next(itertools.islice(rest, number - at - 1, None))
-            self._cursors[name] = number, part, rest
-        return part
+        if (key := (name, unlisted)) not in self._cursors or self._cursors[key][0] > start:
+            self._cursors[key] = 0, (), self._parts(name, unlisted)
+        first, part, rest = self._cursors[key]
+        while start < stop:
+            while start >= first + len(part):
+                first, part = first + len(part), next(rest, None)
+                if part is None:
+                    raise ValueError(f"{name!r} has too few rows; download it again")
+                self._cursors[key] = first, part, rest
+            yield (piece := part.slice(start - first, stop - start))
+            start += len(piece)
 
     def rows(self, name: str, start: int, stop: int) -> memoryview:
         return memoryview(self._read(name, start, stop)[0].reshape(-1).view("u1"))
@@ -182,3 +215,17 @@ class Reader:
 
     def texts(self, name: str, start: int, stop: int) -> list[str]:
         return list(self._read(name, start, stop)[0])
+
+    def objects(self, name: str, start: int, stop: int) -> Any:
+        """What JSON has no form for is None."""
+        pieces = self._pieces(name, False, start, stop)
+        cells = [cell for piece in pieces for cell in piece.to_pylist()]
+        return json.loads(json.dumps(cells, default=lambda _: None))
+
+    def file_in(self, name: str, row: int) -> memoryview | str | None:
+        """Its bytes, or else its path."""
+        cell = next(self._pieces(name, False, row, row + 1))[0].as_py()
+        data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+        if isinstance(data, bytes):
+            return memoryview(data)
+        return path if isinstance(path, str) else None

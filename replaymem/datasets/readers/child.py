@@ -34,7 +34,8 @@ class ChildFile:
         line = self._child.stdout.readline()
         if not line.endswith(b"\n"):
             raise self._unreadable(
-                f"its library crashed or hung (status {self._child.wait()}), which points to damage"
+                f"its library crashed or hung (status {self._child.wait()}), which points to "
+                "damage; download or write it again"
             )
         outcome, answer = json.loads(line)
         if outcome == "missing":
@@ -55,6 +56,12 @@ class ChildFile:
         if size != rows.nbytes or self._child.stdout.readinto(rows.reshape(-1).view("u1")) < size:
             raise self._unreadable(f"{name} is cut short")
         return rows
+
+    def _bytes(self, size: int) -> bytes:
+        """Those that follow an answer."""
+        if len(data := self._child.stdout.read(size)) < size:
+            raise self._unreadable("its library crashed")
+        return bytes(data)
 
     def _unreadable(self, cause: str) -> ValueError:
         return ValueError(f"cannot read {self.path} as {self._noun}: {cause}")

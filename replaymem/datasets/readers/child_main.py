@@ -30,6 +30,7 @@ def _serve(program: Any) -> None:
         _note_progress()
         try:
             if opening != opened:
+                reader = opened = None  # so that two are never held at once
                 reader, opened = program.Reader(_note_progress, *opening), opening
             outcome, answer = "done", getattr(reader, method)(*arguments)
         except ModuleNotFoundError as error:

@@ -36,7 +36,7 @@ class HDF5File(ChildFile):
 
     def row_as_bytes(self, name: str, row: int) -> bytes:
         """Of an array of strings, or of rows of bytes, whose lengths may vary."""
-        return bytes(self._child.stdout.read(self._ask("row_as_bytes", name, row)))
+        return self._bytes(self._ask("row_as_bytes", name, row))
 
     def columns(self, group: str) -> dict[str, LazyArray]:
         """Every array at any depth below a group, by its path from there."""

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..._util.coerce import brief
+from .child import start_child
 from .columns import MAX_ARRAYS
 from .folder import Folder, damaged
-from .parquet import open_parquet
+from .parquet import ParquetFile
 
 _MAX_INFO_BYTES = 16 << 20
 _MAX_LINE_BYTES = 1 << 20
@@ -77,15 +79,25 @@ class Meta:
             for key, feature in self.features.items()
         }
         self.cameras = [key for key, dtype in self.dtypes.items() if dtype in ("video", "image")]
+        self._child: Any = None
+
+    @contextlib.contextmanager
+    def child(self) -> Iterator[Any]:
+        """The process that reads parquet. It is slow to start, so nested uses share one."""
+        with contextlib.ExitStack() as opened:
+            if self._child is None:
+                self._child = opened.enter_context(start_child("arrow_child"))
+                opened.callback(setattr, self, "_child", None)
+            yield self._child
 
     @functools.cached_property
     def tasks(self) -> dict[int, str]:
         if self.version == 2 or (
             self.folder.has("meta/tasks.jsonl") and not self.folder.has("meta/tasks.parquet")
         ):
-            records = self._lines("meta/tasks.jsonl")
+            records: Iterable[_Record] = self._lines("meta/tasks.jsonl")
         else:  # pandas' index has the text, under no name in older files
-            records = self._rows("meta/tasks.parquet", "task_index|task|__index_level_0__")
+            records = self._rows(["meta/tasks.parquet"], "task_index|task|__index_level_0__")
         tasks = {}
         for record in records:
             is_unnamed = "__index_level_0__" in record.values and "task" not in record.values
@@ -116,12 +128,10 @@ class Meta:
         if self.version == 2:
             yield from self._lines("meta/episodes.jsonl")
             return
-        for name in self.parquet_files("meta/episodes") or [
-            "meta/episodes/chunk-000/file-000.parquet"
-        ]:
-            yield from self._rows(
-                name, "episode_index|length|tasks|(data|videos)/.*_(index|timestamp)"
-            )
+        names = self.parquet_files("meta/episodes") or ["meta/episodes/chunk-000/file-000.parquet"]
+        yield from self._rows(
+            names, "episode_index|length|tasks|(data|videos)/.*_(index|timestamp)"
+        )
 
     def _episode(self, record: _Record) -> Episode:
         index = record.get("episode_index", int)
@@ -168,13 +178,17 @@ class Meta:
                 if line.strip():
                     yield _parsed(f"line {number} of {path}", line)
 
-    def _rows(self, name: str, pattern: str) -> Iterator[_Record]:
-        with open_parquet(self.folder.file(name)) as file:
-            if file.rows > _MAX_ENTRIES:
-                raise ValueError(f"{file.path} passes the limit of {_MAX_ENTRIES:,} rows")
-            keys = [key for key in file.types if re.fullmatch(pattern, key)]
-            for row in zip(*(file.values(key)(0, file.rows) for key in keys), strict=True):
-                yield _Record(file.path, dict(zip(keys, row, strict=True)))
+    def _rows(self, names: list[str], pattern: str) -> list[_Record]:
+        records: list[_Record] = []
+        with self.child() as child:
+            for name in names:
+                file = ParquetFile(self.folder.file(name), child)
+                if len(records) + file.rows > _MAX_ENTRIES:
+                    raise ValueError(f"{file.path} passes the limit of {_MAX_ENTRIES:,} rows")
+                keys = [key for key in file.kinds if re.fullmatch(pattern, key)]
+                rows = zip(*(file.objects(key, 0, file.rows) for key in keys), strict=True)
+                records += (_Record(file.path, dict(zip(keys, row, strict=True))) for row in rows)
+        return records
 
 
 def _parsed(origin: object, text: bytes) -> _Record:
