@@ -1,6 +1,6 @@
 """Blocks: the rows that a buffer has added or changed since a mark, with their frames as stored.
 
-Checkpoints and the mirror on a device know a buffer by these alone.
+Checkpoints, the mirror on a device and whatever crosses a network know a buffer by these alone.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
+
+from .batches import Steps
 
 __all__: list[str] = []
 
@@ -70,16 +72,68 @@ class Exporting(Protocol):
         *,
         pauses: bool = True,
         with_slots: bool = False,
+        resumes: bool = True,
     ) -> _Result:
         """Call `use` with its rows since a mark, which are good until that returns.
 
         Without `pauses`, others go on writing meanwhile. Such exports take turns, and begin at no
         mark. With `with_slots`, blocks also have `slots_N`, which numbers the place of each frame
-        that they bring, and `states_N`, the places of each row's two states.
+        that they bring, and `states_N`, the places of each row's two states. Without `resumes`,
+        every episode brings its first state.
         """
 
     def _import(self, export: Export) -> None:
         """Take in a whole export, or one since the last. Nobody else may be using the buffer."""
+
+
+NO_ROW, BREAK, NEWEST = -1, -2, -3
+
+
+class Arrivals(NamedTuple):
+    """Consecutive rows of a remote writer, from its own id `first` on.
+
+    Attributes
+    ----------
+    envs : int64 array
+        -1 for the rows of whole episodes.
+    follows : int64 array
+        The id of the row that each goes on from, or NEWEST for whichever ends its environment's
+        open episode. Otherwise NO_ROW, or BREAK after a silent reset.
+    ends : bool array
+        Whether each closes its episode.
+    priorities : float64 array
+        Infinity stands for the largest so far.
+    """
+
+    writer: int
+    first: int
+    steps: Steps
+    envs: NDArray[Any]
+    follows: NDArray[Any]
+    ends: NDArray[Any]
+    priorities: NDArray[Any]
+
+
+class Linking(Protocol):
+    """What the two ends of a link need besides `Exporting`."""
+
+    def _add_arrivals(self, arrivals: Arrivals) -> int:
+        """Add them and move their writer's receipt, as one step. Returns the first new id."""
+
+    def _receipt(self, writer: int) -> tuple[int, int] | None:
+        """Its own id of the row that comes next, and the buffer's id after its last row."""
+
+    def _end_episodes_at(self, ids: dict[int, int]) -> None:
+        """End the open episode of each of these environments, if that id is its newest."""
+
+    def _hold_from(self, writer: int, first: int) -> int:
+        """As this writer's outbox, refuse adds that would evict rows from `first` on.
+
+        Returns the oldest of them that is still there. A new buffer's ids start at `first`.
+        """
+
+    def _open_ids(self) -> NDArray[Any]:
+        """For each environment, the newest id of its open episode, or -1."""
 
 
 def spec_of(buffer: Exporting) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
 from ._util.pickling import set_attributes
 from .batches import BatchSize, Episodes, Steps, Transitions
-from .blocks import Export, Mark
+from .blocks import Arrivals, Export, Mark
 from .compose import epochs
 from .compose.replay import Derived
 from .compose.summaries import in_bytes
@@ -441,13 +441,32 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
         *,
         pauses: bool = True,
         with_slots: bool = False,
+        resumes: bool = True,
     ) -> _Result:
         if pauses:
-            return exporting.while_paused(self._engine, use, since, with_slots)
+            return exporting.while_paused(self._engine, use, since, with_slots, resumes)
         return exporting.beside_writers(self._engine, use)
 
     def _import(self, export: Export) -> None:
         importing.take_in(self._engine, export)
+
+    # And what `Linking` does.
+
+    def _add_arrivals(self, arrivals: Arrivals) -> int:
+        return adding.receive(self._engine, arrivals)
+
+    def _receipt(self, writer: int) -> tuple[int, int] | None:
+        return adding.receipt(self._engine, writer)
+
+    def _end_episodes_at(self, ids: dict[int, int]) -> None:
+        adding.end_episodes_at(self._engine, ids)
+
+    def _hold_from(self, writer: int, first: int) -> int:
+        return adding.hold_from(self._engine, writer, first)
+
+    def _open_ids(self) -> NDArray[Any]:
+        ids: NDArray[Any] = adding.open_ids(self._engine)
+        return ids
 
     def _capture(self) -> bytes:
         file = io.BytesIO()

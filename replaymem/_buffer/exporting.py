@@ -21,14 +21,18 @@ _BLOCK_BYTES = 32 << 20
 
 
 def while_paused(
-    engine: Engine, use: Callable[[Export], _Result], since: Mark | None, with_slots: bool
+    engine: Engine,
+    use: Callable[[Export], _Result],
+    since: Mark | None,
+    with_slots: bool,
+    resumes: bool,
 ) -> _Result:
     if since is not None and engine.layout.mask_offset:
         raise ValueError("a ReplayMemory's arrays can be written to without its knowing")
     since = since or Mark()
     with engine.paused():
         tail, *progress = contents.progress(engine)
-        snapshot = Snapshot(engine, False, since.head, with_slots)
+        snapshot = Snapshot(engine, False, since.head, with_slots, resumes)
         export = _describe(engine, snapshot, iter(snapshot.read, None))
         export.first, export.mark = max(tail, since.head), Mark(*progress)
         export.changed = functools.partial(_changed, engine, since, export.mark, tail)

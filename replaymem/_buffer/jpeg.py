@@ -15,18 +15,12 @@ from .._core.read.gather import join_stacks, move_planes
 from .._core.store.layout import DIGEST_BYTES
 from .._options.description import Description, frame_shape
 from .._util.optional import needs
+from .._util.picking import StoredState
 from ..threads import in_parallel
 
 Pixels = NDArray[np.uint8]
 
 _BYTES_A_THREAD = 1 << 19  # of pixels; fewer are done by the time that a thread has started
-
-
-class StoredState:
-    """A state's frames as one buffer stores them, on their way to another."""
-
-    def __init__(self, frames: list[bytes]) -> None:
-        self.frames = frames
 
 
 class JpegCodec:

@@ -11,3 +11,7 @@ class NothingToDrawError(ValueError):
 
 class WouldWaitError(RuntimeError):
     """A rate limit would make a call wait, in a thread that has paused the other side."""
+
+
+class OutboxFullError(Exception):
+    """An add of as many steps as its argument would evict some that have not been sent."""

@@ -19,6 +19,13 @@ class AsStored(NamedTuple):
     names: list[str]
 
 
+class StoredState:
+    """A state's frames as one buffer stores them, on their way to another."""
+
+    def __init__(self, frames: list[bytes]) -> None:
+        self.frames = frames
+
+
 def pick(fields: Any, paths: Mapping[str, list[Path]]) -> dict[str, Picks]:
     """What to copy under each name. `paths` has the leaves of obs, action and extras."""
     if fields is None:

@@ -318,6 +318,7 @@ class DeviceBuffer(Writes, Derived, Hooks):
         *,
         pauses: bool = True,
         with_slots: bool = False,
+        resumes: bool = True,
     ) -> _Result:
         if since is not None or with_slots:
             raise ValueError("a DeviceBuffer can only be exported whole")

@@ -12,9 +12,11 @@ from ..store.append cimport (
     clear_ring,
     has_room_for_a_step,
 )
-from ..store.copies cimport append_copy
+from ..store.arrivals cimport NEWEST, append_arrival
 from ..store.engine cimport Engine
+from ..store.episodes cimport WHOLE_EPISODES
 from ..store.journal cimport hindrance, is_saving, wait_for_save
+from ..store.ledger cimport begin_receiving, open_receipt, settle_receipt
 from ..store.limit cimport ADDS, DRAWS, wake
 from ..store.lockstep cimport append_run
 from ..store.region cimport is_metered
@@ -24,8 +26,11 @@ from ..store.ring cimport (
     REFUSED,
     TERMINATED,
     TRUNCATED,
+    UNSENT,
     NewSteps,
     Operation,
+    Priority,
+    Receipt,
     Ring,
 )
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
@@ -50,11 +55,13 @@ from .accepting cimport (
     point_at_jpegs,
     point_at_plain,
 )
+from .ledgers cimport Closing, close_at, hold_rows, list_open_ids, look_up_receipt
 from .with_texts cimport write_with_texts
 
 import numpy as np
 
-from ..._util.coerce import brief, to_count, to_numbers
+from ..._util.coerce import brief, to_count, to_indexes, to_numbers
+from ..._util.errors import OutboxFullError
 
 cnp.import_array()
 
@@ -77,6 +84,12 @@ cdef struct Addition:
 cdef struct Copying:
     Addition addition
     int64_t previous  # the last row of the copy's earlier part, or NO_ROW
+
+cdef struct Arriving:
+    Addition addition  # its `envs` are -1 for the track of whole episodes
+    int64_t writer, first
+    const int64_t* follows
+    const uint8_t* has_priority
 
 cdef struct EnvRange:
     size_t start, stop
@@ -157,15 +170,21 @@ cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
     return 0
 
 
+cdef inline int64_t _hindrance_of_part(Ring* ring, int64_t count, bint is_later) noexcept nogil:
+    """To a rate limit, all the parts of a copy or of a whole episode are one call."""
+    cdef double slack = ring.limit.slack
+    ring.limit.slack = INFINITY if is_later else slack
+    cdef int64_t wait = hindrance(ring, count)
+    ring.limit.slack = slack
+    return wait
+
+
 cdef int64_t _add_copies(Ring* ring, void* request) noexcept nogil:
-    """Returns the last new id. To a rate limit, all the parts of a copy are one call."""
+    """Returns the last new id."""
     cdef const Addition* addition = <Addition*>request
     cdef int64_t previous = (<Copying*>request).previous
-    cdef double slack = ring.limit.slack
     cdef Py_ssize_t index
-    ring.limit.slack = slack if previous == NO_ROW else INFINITY
-    cdef int64_t wait = hindrance(ring, addition.steps.count)
-    ring.limit.slack = slack
+    cdef int64_t wait = _hindrance_of_part(ring, addition.steps.count, previous != NO_ROW)
     if wait:
         return wait
     if not make_room_for_run(ring, &addition.steps, addition.episodes, addition.joins):
@@ -173,11 +192,38 @@ cdef int64_t _add_copies(Ring* ring, void* request) noexcept nogil:
     for index in range(addition.steps.count):
         if not has_room_for_a_step(ring):
             return REFUSED
-        append_copy(ring, &addition.steps, index, previous if addition.joins[index] else NO_ROW,
-                    _flags(addition, index))
+        append_arrival(ring, &addition.steps, index, WHOLE_EPISODES,
+                       previous if addition.joins[index] else NO_ROW, _flags(addition, index),
+                       False)
         previous = ring.header.head - 1
     wake(ring, DRAWS)
     return previous
+
+
+cdef int64_t _receive(Ring* ring, void* request) noexcept nogil:
+    """Returns the first new id."""
+    cdef Arriving* arriving = <Arriving*>request
+    cdef Addition* addition = &arriving.addition
+    cdef const Priority* priorities = addition.steps.priorities
+    cdef int64_t first = ring.header.head
+    cdef Py_ssize_t index
+    cdef int64_t wait = _hindrance_of_part(ring, addition.steps.count,
+                                           addition.envs[0] < 0 and arriving.follows[0] >= 0)
+    if wait:
+        return wait
+    if not make_room_for_steps(ring, addition.steps.count):
+        return NO_MEMORY
+    cdef Receipt* receipt = open_receipt(ring, arriving.writer)
+    if receipt.next > arriving.first:
+        return REFUSED
+    begin_receiving(ring, receipt, arriving.first)
+    for index in range(addition.steps.count):
+        addition.steps.priorities = priorities if arriving.has_priority[index] else NULL
+        append_arrival(ring, &addition.steps, index, addition.envs[index] + 1,
+                       arriving.follows[index], _flags(addition, index), not addition.ends[index])
+    settle_receipt(ring)
+    wake(ring, DRAWS)
+    return first
 
 
 cdef int64_t _end_episodes(Ring* ring, void* request) noexcept nogil:
@@ -210,9 +256,13 @@ cdef inline int64_t _write(Engine engine, Operation operation, Addition* additio
     else:
         result = write_with_texts(engine, operation, addition, slow,
                                   leaves[first:first + engine.ring.column_count], NULL, NULL)
-    if result == REFUSED:
-        raise RuntimeError("obs changed while it was being added, so only some steps were")
-    return result
+    if result >= 0:
+        return result
+    if result == UNSENT:
+        raise OutboxFullError(addition.steps.count)
+    if operation == _receive:
+        raise RuntimeError("another server has stored these steps")
+    raise RuntimeError("obs changed while it was being added, so only some steps were")
 
 
 cdef tuple _accept_outcomes(Addition* addition, const Shape* rows, reward, terminated, truncated):
@@ -388,6 +438,63 @@ def add_copies(Engine engine not None, steps, priority, int64_t previous, bint r
     addition.joins, copying.previous = <const uint8_t*>data(joins), previous
     addition.episodes = 1 + np.count_nonzero(~joins[1:])
     return _write(engine, _add_copies, addition, leaves)
+
+
+def receive(Engine engine not None, arrivals):
+    """This and the next four are what `Linking` does."""
+    _check_writable(engine)
+    cdef Shape rows
+    cdef Arriving arriving
+    cdef Addition* addition = &arriving.addition
+    steps = arrivals.steps
+    cdef cnp.ndarray envs = to_indexes("envs", arrivals.envs).copy()
+    cdef cnp.ndarray follows = to_indexes("follows", arrivals.follows)
+    addition.steps.count, addition.steps.priorities = len(steps.reward), NULL
+    if not (engine.ring.ledger_size and envs.size == follows.size == addition.steps.count
+            and -1 <= envs.min() <= envs.max() < engine.ring.env_count and follows.min() >= NEWEST):
+        raise ValueError("these steps are not of this buffer's environments")
+    set_length(&rows, addition.steps.count)
+    _outcomes = _accept_outcomes(addition, &rows, steps.reward, steps.terminated, steps.truncated)
+    cdef cnp.ndarray ends = GOES_ON_FLAG.accept(arrivals.ends, &rows)
+    cdef cnp.ndarray given = GOES_ON_FLAG.accept(arrivals.priorities != INFINITY, &rows)
+    if engine.alpha is not None and given.any():
+        _priorities = accept_priorities(engine, &addition.steps,
+                                        np.where(given, arrivals.priorities, 0), &rows)
+    leaves = accept_steps(engine, &addition.steps, &rows, steps.obs, steps.action, steps.next_obs,
+                          steps.extras)
+    if engine.ring.has_jpeg:
+        point_at_jpegs(&addition.steps, engine, leaves, [])
+    addition.envs, addition.ends = <const int64_t*>data(envs), <const uint8_t*>data(ends)
+    arriving.follows, arriving.has_priority = <const int64_t*>data(follows), <uint8_t*>data(given)
+    arriving.writer, arriving.first = arrivals.writer, arrivals.first
+    return _write(engine, _receive, addition, leaves)
+
+
+def receipt(Engine engine not None, int64_t writer):
+    cdef Receipt found = Receipt(writer, 0, 0)
+    if not engine.ring.ledger_size:
+        raise ValueError("this directory was made by an earlier release, and cannot tell which "
+                         "remote steps it has; save it, and load that with a new directory=")
+    return None if engine.peek(look_up_receipt, &found) else (found.next, found.head)
+
+
+def end_episodes_at(Engine engine not None, dict ids):
+    cdef cnp.ndarray pairs = np.array([list(ids), list(ids.values())], np.int64)
+    cdef const int64_t* envs = <const int64_t*>data(pairs)
+    cdef Closing closing = Closing(pairs.shape[1], envs, envs + pairs.shape[1])
+    engine.write_unseen(close_at, &closing, False)
+
+
+def hold_from(Engine engine not None, int64_t writer, first):
+    cdef Receipt wanted = Receipt(writer, to_count("first", first, most=(1 << 62) - 1), 0)
+    receipt(engine, writer)
+    return engine.peek(hold_rows, &wanted)
+
+
+def open_ids(Engine engine not None):
+    cdef cnp.ndarray ids = np.empty(engine.ring.env_count, np.int64)
+    engine.peek(list_open_ids, data(ids))
+    return ids
 
 
 cdef object end_episode(Engine engine, env):

@@ -8,7 +8,7 @@ from ..store.append cimport refresh_tree
 from ..store.engine cimport Engine
 from ..store.episodes cimport Episode, Index, Place, episode_at, episode_of
 from ..store.repair cimport mend_links, rebuild_texts, reindex
-from ..store.ring cimport Ring, advance, link_of, position_of, row_at, row_count
+from ..store.ring cimport Receipt, Ring, advance, link_of, position_of, row_at, row_count
 from ..store.room cimport commit_slots
 from ..store.slots cimport Slots, release_slot
 from ..values.columns cimport Texts
@@ -59,6 +59,11 @@ def restore_counters(Engine engine not None, counters):
     header.drawn = to_count("drawn", counters.get("drawn", 0), most=1 << 62)
     header.relabelled = to_count("relabelled", counters.get("relabelled", 0), most=1)
     header.counted_from = to_count("counted_from", counters.get("counted_from", 0), 0, header.head)
+    header.receipts = 0
+    for receipt in counters.get("writers", [])[:engine.ring.ledger_size]:
+        writer, following, head = [to_count("a receipt", n, most=1 << 62) for n in receipt]
+        engine.ring.ledger[header.receipts] = Receipt(writer, following, head)
+        header.receipts += 1
     if tree.has_leaves(&engine.ring.tree):
         refresh_tree(&engine.ring)
 

@@ -7,7 +7,12 @@ from ..store.engine import Engine
 @final
 class Snapshot:
     def __new__(
-        cls, engine: Engine, guards: bool, since: int = 0, with_slots: bool = False
+        cls,
+        engine: Engine,
+        guards: bool,
+        since: int = 0,
+        with_slots: bool = False,
+        resumes: bool = True,
     ) -> Snapshot: ...
     @property
     def counters(self) -> dict[str, Any]: ...

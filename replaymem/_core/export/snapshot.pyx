@@ -3,18 +3,22 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from ..store.codec cimport OLDEST_AGE
 from ..store.engine cimport Engine
 from ..store.journal cimport begin_save, mark_read, restore_noted
+from ..store.ledger cimport receipt_count
 from ..store.limit cimport SAVES
 from ..store.packed cimport Packed, age_of, join_chunks, packed_at
 from ..store.prefetch cimport prefetch
 from ..store.ring cimport (
     MAX_FIELDS,
+    NO_MEMORY,
     REFUSED,
     Header,
+    Receipt,
     Ring,
     Row,
     is_terminated,
@@ -43,6 +47,8 @@ cdef struct Instant:
     uint32_t episodes
     uint32_t* frames  # by field, like the next
     uint64_t* packed_bytes
+    size_t receipts
+    Receipt* ledger  # a copy, to be freed
 
 cdef struct Reading:
     bint guards
@@ -64,6 +70,11 @@ cdef struct Outputs:
 cdef int64_t _begin(Ring* ring, void* request) noexcept nogil:
     cdef Instant* instant = <Instant*>request
     cdef int field
+    instant.receipts = receipt_count(ring)
+    instant.ledger = <Receipt*>malloc(instant.receipts * sizeof(Receipt) + 1)
+    if instant.ledger == NULL:
+        return NO_MEMORY
+    memcpy(instant.ledger, ring.ledger, instant.receipts * sizeof(Receipt))
     instant.header, instant.stream = ring.header[0], instant.source[0]
     instant.episodes = slots_in_use(ring.index.episodes)
     for field in range(ring.obs_count):
@@ -135,7 +146,8 @@ cdef class Snapshot:
     """With `guards`, the caller must hold `engine.saving()`, and otherwise a pause.
 
     It begins at the id `since`, or at the oldest row. Its sizes are those of all the live rows.
-    With `with_slots`, blocks also say where their frames lie.
+    With `with_slots`, blocks also say where their frames lie. Without `resumes`, every episode
+    brings its first state.
     """
 
     cdef readonly dict counters, random_state
@@ -148,7 +160,7 @@ cdef class Snapshot:
     cdef dict _arrays
 
     def __cinit__(self, Engine engine not None, bint guards, int64_t since=0,
-                  bint with_slots=False):
+                  bint with_slots=False, bint resumes=True):
         cdef uint32_t[MAX_FIELDS] frames
         cdef uint64_t[MAX_FIELDS] packed_bytes
         cdef Instant instant
@@ -157,12 +169,16 @@ cdef class Snapshot:
         self._allocate()
         instant.guards, instant.source = guards, &engine.stream
         instant.frames, instant.packed_bytes = frames, packed_bytes
-        engine.inspect(_begin, &instant, False)
+        if engine.inspect(_begin, &instant, False) == NO_MEMORY:
+            raise MemoryError
+        writers = [[r.writer, r.next, r.head] for r in instant.ledger[:instant.receipts]]
+        free(instant.ledger)
         self._reading.guards, self.episode_count = guards, instant.episodes
         self._reading.block.first = min(max(since, instant.header.tail), instant.header.head)
-        self._reading.block.skips = since > instant.header.tail
+        self._reading.block.skips = resumes and since > instant.header.tail
         self._reading.block.stop = instant.header.head
         self.counters = engine.describe_counters(&instant.header)
+        self.counters |= {"writers": writers} if writers else {}
         self.random_state = engine.describe_stream(&instant.stream)
         self.slot_counts = [engine.ring.frames[field].free.high_water for field in range(fields)]
         self.frame_counts = [frames[field] for field in range(fields)]

@@ -8,7 +8,7 @@ from libc.string cimport memcpy, memset
 
 from .limit cimport ADDS, SAVES, must_wait, rm_wake_all
 from .lock cimport rm_order_stores
-from .ring cimport ADD_WAITS, JOURNAL_LISTS, SAVE_WAITS, Ring, Saving, position_of, row_at
+from .ring cimport ADD_WAITS, JOURNAL_LISTS, SAVE_WAITS, UNSENT, Ring, Saving, position_of, row_at
 from .room cimport commit_slots
 from .slots cimport Slots
 
@@ -42,6 +42,8 @@ cdef inline int64_t hindrance(Ring* ring, int64_t count) noexcept nogil:
         return ADD_WAITS
     if is_saving(ring) and ring.header.head + count - ring.capacity > ring.header.saving.unread:
         return wait_for_save(ring)
+    if ring.unsent != NULL and ring.header.head + count - ring.capacity > ring.unsent[0]:
+        return UNSENT
     return 0
 
 

@@ -21,7 +21,7 @@ LINK_BYTES = 4  # each slot has one, beside its contents
 
 # The sizes of the structs that a file holds. The engine checks them against its own.
 SIZES = {"FreeList": 64, "Track": 32, "Place": 8, "Episode": 32, "Node": 64, "Row": 8, "Packed": 8}
-SIZES |= {"Text": 24}
+SIZES |= {"Text": 24, "Receipt": 24}
 HEADER_BYTES = 4096  # most of it is spare
 
 _PAGE, _HUGE_PAGE = 1 << 16, 1 << 21
@@ -33,6 +33,7 @@ _ROWS_A_NODE = 15  # it has 16, and a sixteenth as many nodes lie above
 _NODES_A_TRACK = 16  # those that are partly filled, at both ends of every level
 _SPARE_POOLS = 64  # for what later releases add to a stored buffer
 _EXTENTS_A_POOL = 1024
+_RECEIPTS = 8192  # remote writers that a ring remembers
 _MASS_LOG_BITS = 10, 20  # its entries are about a 16th of the rows, within these powers of two
 _REWRITE_LOG_BITS = 14  # the fewest, since one batch of windows writes thousands of rows back
 
@@ -122,8 +123,10 @@ class Layout:
         self.priority_offset = last if prioritized and last >= end else 0
         self.pools = self._list_pools()
         self.placement = placement or self._place()
-        self.placement.sections.setdefault("rewrite_log", [0, 0])  # a ring can do without
+        for name in ["rewrite_log", "ledger"]:  # a ring can do without
+            self.placement.sections.setdefault(name, [0, 0])
         self._check_placement()
+        self.ledger_size = self.placement.sections["ledger"][1] // SIZES["Receipt"]
         self.mass_log_size, self.rewrite_log_size = (
             1 << min(self.placement.sections[name][1].bit_length(), 32) >> 3
             for name in ["mass_log", "rewrite_log"]
@@ -200,11 +203,13 @@ class Layout:
             "mass_log": 4 * self.prioritized,
             "rewrite_log": 0,
             "undo": self.packing.record_bytes,
+            "ledger": 0,
         }
 
     def _place(self) -> Placement:
         sizes = self._fixed_sizes(len(self.pools))
         sizes["free_lists"] += _SPARE_POOLS * SIZES["FreeList"]
+        sizes["ledger"] = _RECEIPTS * SIZES["Receipt"]
         fewest, most = _MASS_LOG_BITS
         sizes["mass_log"] <<= min(max(self.capacity.bit_length() - 4, fewest), most)
         if self.paths["extras"]:

@@ -24,7 +24,7 @@ from .region cimport (
     survey,
     whole_pages,
 )
-from .ring cimport MAX_FIELDS, Header, Ring, Row, Span
+from .ring cimport MAX_FIELDS, Header, Receipt, Ring, Row, Span
 from .room cimport commit_slots
 from .slots cimport FreeList, Slots
 from .texts cimport Text
@@ -47,10 +47,11 @@ cdef extern from "numpy/arrayobject.h":
                                 void*, int, PyObject*)
 
 cdef enum:  # the region's sections; each pool then has two, its links and its contents
-    HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, MASS_LOG, REWRITE_LOG, UNDO, FIRST_POOL
+    HEADER, FREE_LISTS, EXTENTS, TRACKS, ROWS, PLACES, TREE, MASS_LOG, REWRITE_LOG, UNDO, LEDGER
+    FIRST_POOL
 
 cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows", "places", "tree",
-                             "mass_log", "rewrite_log", "undo")
+                             "mass_log", "rewrite_log", "undo", "ledger")
 
 assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
 assert _layout.OLDEST_AGE == OLDEST_AGE and _layout.MAX_TEXT_BYTES == MAX_TEXT_BYTES
@@ -58,7 +59,7 @@ assert _layout.DIGEST_BYTES == DIGEST_BYTES
 assert _layout.SIZES == {
     "FreeList": sizeof(FreeList), "Track": sizeof(Track),
     "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
-    "Row": sizeof(Row), "Packed": sizeof(Packed), "Text": sizeof(Text)}
+    "Row": sizeof(Row), "Packed": sizeof(Packed), "Text": sizeof(Text), "Receipt": sizeof(Receipt)}
 
 
 def create_memory_file(bytes name not None):
@@ -242,6 +243,7 @@ cdef Region place_ring(Ring* ring, layout, file):
         ring.mass_log_size = layout.mass_log_size
     ring.rewrite_log = <uint32_t*>region.sections[REWRITE_LOG].start
     ring.rewrite_log_size = layout.rewrite_log_size
+    ring.ledger, ring.ledger_size = <Receipt*>region.sections[LEDGER].start, layout.ledger_size
     if file is not None:
         ring.undo_bytes = region.sections[UNDO].start
     _place_pools(ring, region, layout)

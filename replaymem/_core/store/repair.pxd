@@ -7,6 +7,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from ..values.format cimport MAX_TEXT_BYTES
 from .episodes cimport Episode, Index, Place, episode_at, episode_of, steps_before
+from .ledger cimport settle_receipt
 from .packed cimport Packed, age_at, age_of, chunks_for, packed_at, size_of
 from .rewrite cimport undo_rewrite
 from .ring cimport (
@@ -267,6 +268,7 @@ cdef inline bint rebuild_texts(Ring* ring) noexcept nogil:
 
 cdef inline bint rebuild(Ring* ring) noexcept nogil:
     """False if the rows themselves are damaged, which no death of a writer can cause."""
+    settle_receipt(ring)
     if not (undo_rewrite(ring) and mend_links(ring) and reindex(ring)):
         return False
     cdef int field

@@ -43,6 +43,12 @@ cdef struct Saving:
     int64_t used_bytes  # of the journal
     uint32_t[JOURNAL_LISTS] newest  # each list's newest note
 
+# How far a remote writer's rows have been stored.
+cdef struct Receipt:
+    int64_t writer  # a random name
+    int64_t next  # the writer's own id of the first row that is not
+    int64_t head  # the ring's, after the last that is
+
 # A file holds it in a section with much to spare, so a new member at its end starts as 0.
 cdef struct Header:
     Lock lock
@@ -63,6 +69,9 @@ cdef struct Header:
     Saving saving
     int64_t breaks, whole_episodes  # live episodes that a silent reset began, and `add_episode`'s
     int64_t relabelled  # rewards have been overwritten, so they may be learnt ones
+    int64_t receipts  # how many the ledger has
+    int64_t receiving  # 1 + the number of the receipt whose rows are being appended, or 0
+    int64_t writer_lead  # its writer's ids are this much more than those rows get
 
 cdef struct Span:
     size_t offset, size
@@ -99,9 +108,12 @@ cdef struct Ring:
     uint32_t rewrite_log_size  # a power of two, or 0
     char* undo_bytes  # NULL in private memory, which no process outlives
     Limit limit
+    const int64_t* unsent  # NULL, or the id from which an outbox's rows may not be evicted
     Slots* texts  # NULL unless a column is of text
     bint* is_text  # by column
     bint has_jpeg
+    Receipt* ledger
+    size_t ledger_size
 
 # Steps to append, as contiguous arrays in their stored form, with frames oldest first.
 cdef struct NewSteps:
@@ -121,7 +133,8 @@ cdef enum:  # refusals that any operation may meet; an operation's own lie below
     ADD_WAITS = -3
     DRAW_WAITS = -4
     SAVE_WAITS = -5
-    REFUSED = -6
+    UNSENT = -6
+    REFUSED = -7
 
 
 cdef inline uint32_t row_count(const Ring* ring) noexcept nogil:
