@@ -10,16 +10,6 @@ import numpy as np
 
 from . import chart
 from .groups import GROUPS, measure
-from .timing import Row
-
-
-def _line(row: Row) -> str:
-    ratio = row.rival / row.ours
-    ours, rival = (
-        f"{value:,.0f} {row.unit}" if value >= 100 else f"{value:.3g} {row.unit}"
-        for value in (row.ours, row.rival)
-    )
-    return f"| {row.workload} | {ours} | {row.rival_name} | {rival} | {ratio:.3g}x |"
 
 
 def main() -> None:
@@ -35,7 +25,7 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- |")
     for group in groups:
         for row in measure(group):
-            print(_line(row), flush=True)
+            print(row.line(), flush=True)
             rows.append(row)
     if options.chart:
         chart.draw(rows, options.chart)

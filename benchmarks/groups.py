@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from .races import (
     buffer,
+    cameras,
     checkpoint,
     datasets,
     device,
@@ -36,6 +37,7 @@ GROUPS = {
     "checkpoints": checkpoint.compare,
     "save-waits": checkpoint.waits,
     "datasets": datasets.compare,
+    "cameras": cameras.compare,
     "compression": scaling.compression,
     "sharing": scaling.sharing,
     "disk": disk.compare,

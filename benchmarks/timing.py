@@ -25,6 +25,14 @@ class Row(NamedTuple):
     rival: float
     unit: str = "µs"
 
+    def line(self) -> str:
+        ours, rival = (
+            f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
+            for value in (self.ours, self.rival)
+        )
+        ratio = self.rival / self.ours
+        return f"| {self.workload} | {ours} | {self.rival_name} | {rival} | {ratio:.3g}x |"
+
 
 def keep_freed_memory(however_large: bool = False) -> None:
     """Stop glibc returning large blocks to the system.

@@ -68,7 +68,4 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="a LeRobot dataset of version 3, with videos")
     keep_freed_memory()
     for row in compare(parser.parse_args().folder.resolve(strict=True)):
-        print(
-            f"| {row.workload} | {row.ours:.3g} ms | {row.rival_name} | {row.rival:.3g} ms "
-            f"| {row.rival / row.ours:.3g}x |"
-        )
+        print(row.line(), flush=True)
