@@ -16,7 +16,9 @@ def film(count: int, size: tuple[int, int]) -> np.ndarray:
     scene = np.full((height, width + count, 3), 128.0)
     for pace in np.geomspace(0.01, 0.7, 24):
         down, across = pace * rng.normal(size=2)
-        scene += np.sin(down * rows + across * columns)[..., None] * rng.normal(1, 0.3, 3) / pace**0.6
+        scene += (
+            np.sin(down * rows + across * columns)[..., None] * rng.normal(1, 0.3, 3) / pace**0.6
+        )
     pixels = scene.clip(0, 255).astype(np.uint8)
     return np.stack([pixels[:, n : n + width] for n in range(count)])
 

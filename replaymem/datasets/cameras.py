@@ -118,6 +118,9 @@ class Cameras(contextlib.AbstractContextManager["Cameras"]):
     def _in_parallel(
         self, work: Callable[[Any], Any], items: Iterable[Any], ahead: int
     ) -> Iterator[Any]:
+        if self._cores == 1:  # each frame is then used while it is in the cache
+            yield from map(work, items)
+            return
         waiting: collections.deque[Future[Any]] = collections.deque()
         for item in items:
             waiting.append(self._pool.submit(work, item))

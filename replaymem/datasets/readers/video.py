@@ -24,7 +24,6 @@ _MOST_BOXES = 64  # that are checked: a file in fragments has thousands
 _MOST_THREADS = 16  # of one decoder, each of which holds frames
 _ROUNDING = 1e-3  # seconds: a timestamp in float32 may fall just before its key frame
 _CODECS = "libdav1d,libaom-av1,av1,h264,hevc,mpeg4,vp8,vp9,mjpeg,ffv1,png"
-_LIKE_PILLOW = "bilinear+full_chroma_int+full_chroma_inp+accurate_rnd"
 _converters = threading.local()
 
 
@@ -97,11 +96,11 @@ class Video:
 
     def _frames(self, first: float, last: float, step: float) -> Iterator[Any]:
         """From a key frame at or before `first`, until all up to `last` are out."""
-        codec = self._stream.codec_context
+        codec, last_stamp = self._stream.codec_context, float(last / self._stream.time_base)
         with self._faults():
             for packet in self._packets(first, step):
                 stamp = packet.pts if packet.dts is None else packet.dts
-                if stamp is None or stamp * self._stream.time_base > last:
+                if stamp is None or stamp > last_stamp:
                     break
                 yield from self._checked(packet.decode())
             yield from self._checked(codec.decode(None))
@@ -136,14 +135,30 @@ def to_rgb(frame: Any, size: tuple[int, int] | None = None) -> NDArray[np.uint8]
         f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1:"
         f"colorspace={int(frame.colorspace)}:range={int(frame.color_range)}"
     )
-    filters = [("buffer", form), ("scale", "flags=bilinear:threads=1"), ("format", "rgb24")]
-    if size is not None:  # after the colours, so that it agrees with Pillow, in half its time
-        filters += [("scale", f"{size[1]}:{size[0]}:flags={_LIKE_PILLOW}:threads=1"), filters[-1]]
     with damaged("a video", av.FFmpegError):
-        if (graph := vars(_converters).get(key := str(filters))) is None:
-            graph = av.filter.Graph()
-            nodes = [graph.add(name, options) for name, options in filters]
-            graph.link_nodes(*nodes, graph.add("buffersink")).configure()
-            vars(_converters)[key] = graph
+        if (converter := vars(_converters).get(key := f"{form} {size}")) is None:
+            converter = vars(_converters)[key] = _converter(av.filter.Graph(), form, size)
+        graph, sinks = converter
         graph.vpush(frame)
-        return np.asarray(graph.vpull().to_ndarray())
+        parts = [sink.pull().to_ndarray() for sink in sinks]
+    return np.asarray(parts[0]) if size is None else np.stack(parts, -1)
+
+
+def _converter(graph: Any, form: str, size: tuple[int, int] | None) -> tuple[Any, list[Any]]:
+    """Each colour is resized alone, as by Pillow. Given RGB, FFmpeg would go back to YUV for it."""
+    colours = graph.add("format", "rgb24" if size is None else "gbrp")
+    graph.link_nodes(
+        graph.add("buffer", form), graph.add("scale", "flags=bilinear:threads=1"), colours
+    )
+    ends = [colours]
+    if size is not None:
+        colours.link_to(planes := graph.add("extractplanes", "r+g+b"))
+        options = f"{size[1]}:{size[0]}:flags=bilinear+accurate_rnd:threads=1"
+        ends = [graph.add("scale", options) for _ in "rgb"]
+        for number, end in enumerate(ends):
+            planes.link_to(end, number)
+    sinks = [graph.add("buffersink") for _ in ends]
+    for end, sink in zip(ends, sinks, strict=True):
+        end.link_to(sink)
+    graph.configure()
+    return graph, sinks
