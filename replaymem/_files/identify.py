@@ -56,14 +56,13 @@ TIANSHOU = (
 _ZARR = Kind("a zarr store", _MAY_CONVERT, tag="zarr")
 _ARROW = Kind("an Arrow table", _MAY_CONVERT, tag="arrow")
 _TFRECORD = Kind("a TFRecord file, as RLDS datasets have", _FROM_RLDS)
+STEPS = Kind("a text file, which looks like a table of steps", _MAY_CONVERT, False, "text")
 # By a word of its first line.
 _TEXTS = {
     "winner|choice|worker": Kind(
         "a text file", "`replaymem aggregate` reads tables of votes", False, "text"
     ),
-    "act|reward|obs|state|done|terminal": Kind(
-        "a text file, which looks like a table of steps", _MAY_CONVERT, False, "text"
-    ),
+    "act|reward|obs|state|done|terminal": STEPS,
 }
 
 _BY_START = {

@@ -15,9 +15,9 @@ from .._util.nested import leaves
 from ..buffer import ReplayBuffer
 from . import roles as naming
 from .bounds import Bounds, Flags
-from .cameras import as_cameras
+from .cameras import as_cameras, height_axis
 from .filling import Job, fill, fill_from_flat
-from .readers.columns import LazyArray, holds_rows, row_bytes, widen_exactly
+from .readers.columns import LazyArray, holds_rows, nest, row_bytes, widen_exactly
 from .steps import read_flags
 from .table import Table, part_of, take
 
@@ -57,13 +57,19 @@ def joined(name: str, columns: list[Any]) -> LazyArray:
 
 
 def of_arrays(name: str, arrays: dict[str, Any], roles: naming.Roles) -> Flat:
-    """A role may be an array, a group of them, or several that are joined."""
+    """A role may be an array, a group of them, or several that are joined or make a dict."""
     parts, used = {}, set()
     for role, names in roles.items():
         found = [take(dict(arrays), each) for each in names]
         if lacking := [each for each, part in zip(names, found, strict=True) if part is None]:
             raise ValueError(f"{name} has no rows of numbers for {lacking[0]}")
-        parts[role] = found[0] if len(found) == 1 else joined(f"{role} of {name}", found)
+        if len(found) == 1:
+            parts[role] = found[0]
+        elif role.endswith("obs") and any(map(_is_image, leaves(tuple(found)))):
+            keys = roles["obs"] if len(roles.get("obs", [])) == len(names) else names
+            parts[role] = nest(zip(keys, found, strict=True))
+        else:
+            parts[role] = joined(f"{role} of {name}", found)
         used.update([] if role in ("episode", "step", "env") else names)
     rest = {
         path: array
@@ -72,6 +78,11 @@ def of_arrays(name: str, arrays: dict[str, Any], roles: naming.Roles) -> Flat:
         or _is_lost(path, array, used)
     }
     return Flat(parts, rest)
+
+
+def _is_image(array: Any) -> bool:
+    """It would be of no use as part of a vector."""
+    return len(array.shape) > 3 or bool(height_axis(array))
 
 
 def _is_lost(path: str, array: Any, used: set[str]) -> bool:

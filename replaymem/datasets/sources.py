@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,7 +139,13 @@ def _tag_of_unknown(path: Path) -> str:
     if path.suffix.lower() in (".csv", ".tsv"):  # with a control character in some cell
         return "text"
     with path.open("rb") as file:
-        return "checkpoint" if file.read(4) == b"PK\x03\x04" else "event-log"
+        if file.read(4) != b"PK\x03\x04":
+            return "event-log"
+    if not zipfile.is_zipfile(path):
+        raise ValueError(
+            f"{path} is damaged: its zip archive is cut short; download or copy it again"
+        )
+    return "checkpoint"
 
 
 def _from_tables(layout: Callable[..., Any], *arguments: Any) -> Callable[..., ReplayBuffer]:

@@ -35,7 +35,8 @@ def read_csv(
         return known, 0 if known > 1 else sum(map(bool, names))
 
     with open_csv(path, score) as file:
-        if not mapping and kind and kind.advice and naming.count_known(file.names(), {}) < 2:
+        is_other = kind is not identify.STEPS and not mapping
+        if is_other and kind and kind.advice and naming.count_known(file.names(), {}) < 2:
             raise identify.foreign(path, kind, "a table of steps")
         flat = _read(file, f"{path} is a text file, with a header", mapping)
         return fill_flat(job, str(path), flat, **options)

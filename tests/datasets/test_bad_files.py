@@ -54,7 +54,7 @@ def test_a_cut_file_is_refused(any_layout, share, path):
     WRITERS[any_layout](path, play([40, 2], [1, 0], width=700))
     file = min(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else path
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
-    refused(path, "(is|or) damaged|truncated file")
+    refused(path, "(is|or) damaged" + ".*; download" * ("sb3" not in any_layout))
 
 
 @pytest.mark.parametrize("layout", [flat, lambda episodes: layouts.drq(episodes[0])])

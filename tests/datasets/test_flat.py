@@ -291,3 +291,33 @@ def test_but_not_of_a_switch_a_change_of_sign_a_rush_or_an_impact(path, capsys):
     obs[3, 30:] -= np.minimum(np.arange(1, 11), 3)[:, None] * 11
     obs[4, 20:, :2] -= 20
     assert found_jumps(path, obs, capsys) == []
+
+
+def test_an_image_is_not_joined_into_a_vector(tmp_path):
+    rgb, pose = np.arange(4, dtype="u1").repeat(768).reshape(4, 16, 16, 3), np.eye(4)
+    arrays = {"rgb": rgb[:3], "pose": pose[:3], "rgb2": rgb[1:], "pose2": pose[1:]}
+    np.savez(tmp_path / "a.npz", **arrays, actions=[0, 1, 0], terminated=[0, 0, 1])
+    buffer = datasets.load(
+        tmp_path / "a.npz", columns={"obs": "rgb+pose", "next_obs": "rgb2+pose2"}
+    )
+    rows = buffer.take(buffer.ids())
+    np.testing.assert_equal(rows.obs, {"rgb": rgb[:3], "pose": pose[:3]})
+    np.testing.assert_equal(rows.next_obs, {"rgb": rgb[1:], "pose": pose[1:]})
+
+
+def test_a_header_that_only_hints_at_steps_is_shown_a_mapping(tmp_path):
+    (tmp_path / "a.csv").write_text("Previous State,Move\n1,2\n")
+    with pytest.raises(ValueError, match=r"columns=\{'obs': 'Previous State', 'action': 'Move'"):
+        datasets.load(tmp_path / "a.csv")
+
+
+def test_odd_arrow_columns_are_left_out(extra, tmp_path):
+    arrow, parquet = extra("pyarrow"), extra("pyarrow.parquet")
+    obs = arrow.array([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]], arrow.list_(arrow.float32(), 2))
+    pairs = arrow.array([[("a", 1)]] * 3, arrow.map_(arrow.string(), arrow.int8()))
+    table = {"obs": obs, "action": [[7, 8], [9, 10], None], "pairs": pairs, "void": [None] * 3}
+    parquet.write_table(arrow.table(table), tmp_path / "a.parquet")
+    with pytest.warns(UserWarning, match="left out 'pairs', 'void'"):
+        buffer = datasets.load(tmp_path / "a.parquet")
+    rows = buffer.take(buffer.ids())
+    assert (rows.action.tolist(), rows.next_obs.tolist()) == ([[7, 8], [9, 10]], [[2, 3], [4, 5]])

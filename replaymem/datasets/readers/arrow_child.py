@@ -138,16 +138,20 @@ class Reader:
 
     def _is_list(self, array: Any) -> bool:
         kinds = self._pa.ListArray, self._pa.LargeListArray, self._pa.FixedSizeListArray
-        return isinstance(array, kinds)
+        return isinstance(array, kinds) and not isinstance(array, self._pa.MapArray)
 
     def _values(self, array: Any, depth: int = 0) -> tuple[Any, Any]:
         """Those of the cells that are filled, and flags for the others."""
         array = self._plain(array)
-        gaps = array.is_null().to_numpy(zero_copy_only=False)
+        gaps = np.zeros(len(array), bool)
+        if array.null_count:
+            gaps, array = array.is_null().to_numpy(zero_copy_only=False), array.drop_null()
         if gaps.all():
             return None, gaps
         if self._is_list(array) and depth < _MAX_NESTING:
-            lengths = self._pa.compute.list_value_length(array).fill_null(0).to_numpy()
+            lengths = np.zeros(len(gaps), np.int64)
+            is_fixed = hasattr(array.type, "list_size")
+            lengths[~gaps] = array.type.list_size if is_fixed else np.diff(array.offsets.to_numpy())
             if (gaps := lengths == 0).all():
                 return None, gaps
             items, holes = self._values(array.flatten(), depth + 1)
@@ -157,7 +161,7 @@ class Reader:
         kind = "other" if hasattr(array.type, "value_type") else self._kind(array.type)
         if kind != "numbers" and (kind != "text" or depth):
             raise _UnfitError(f"values of the type {array.type}")
-        return array.drop_null().to_numpy(zero_copy_only=False), gaps
+        return array.to_numpy(zero_copy_only=False), gaps
 
     def describe(self, name: str, unlisted: bool) -> list[Any]:
         """Its shape and dtype, whether it has empty cells, and what it has if not numbers."""
@@ -172,6 +176,8 @@ class Reader:
                 raise _UnfitError("lists of several lengths")
         except _UnfitError as error:
             return [[0], "O", False, str(error)]
+        if len(starts) == 2:  # its only part need not be read again
+            self._cursors[name, unlisted] = 0, part, iter(())
         shape, dtype = forms.pop() if forms else ((), np.dtype(float))
         self._forms[name] = unlisted, starts, shape, dtype
         code, fault = ("U", "text") if dtype.hasobject else (dtype.str, "")
@@ -190,7 +196,7 @@ class Reader:
             rows = slice(first, first := first + len(piece))
             filled, gaps[rows] = self._values(piece)
             if filled is not None:
-                values[rows][~gaps[rows]] = filled
+                values[rows][~gaps[rows] if len(filled) < len(piece) else ...] = filled
         return values, gaps
 
     def _pieces(self, name: str, unlisted: bool, start: int, stop: int) -> Iterator[Any]:

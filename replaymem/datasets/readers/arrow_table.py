@@ -17,7 +17,7 @@ from .folder import Folder, damaged
 from .sheet import Sheet
 
 _SPARE_BYTES = 64 << 20
-_READ_AHEAD_BYTES = 64 << 10
+_READ_AHEAD_BYTES = 256 << 10
 _MAX_STATE_BYTES = 16 << 20
 
 

@@ -166,7 +166,7 @@ def _naming_faults(name: object) -> Iterator[None]:
         yield
     except SYMPTOMS as error:
         cause = "it is cut short" if isinstance(error, EOFError) else error
-        raise ValueError(f"{name} is damaged: {cause}") from error
+        raise ValueError(f"{name} is damaged: {cause}; download or copy it again") from error
 
 
 def in_stream(

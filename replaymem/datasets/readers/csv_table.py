@@ -150,7 +150,11 @@ class CsvFile:
         if any(map(stripped, row[width:])):
             raise self._fault(line, counts)
         if any(self._header[len(row) :]) and not self._last_line.endswith(("\n", "\r")):
-            raise self._fault(line, f"{counts}, so the file is damaged or cut short")
+            raise self._fault(
+                line,
+                f"{counts}, so the file is damaged or cut short; "
+                f"download it again, or remove that line",
+            )
         return row[:width] + [""] * (width - len(row))
 
 

@@ -19,7 +19,12 @@ class Reader:
             note_progress()
             return name if isinstance(link, h5py.ExternalLink) else None
 
-        self._h5py, self._file, self._most_bytes = h5py, h5py.File(path, "r"), most_bytes
+        try:
+            self._h5py, self._file, self._most_bytes = h5py, h5py.File(path, "r"), most_bytes
+        except OSError as error:
+            if error.errno:  # such as a lock that its writer holds
+                raise
+            raise ValueError(f"it is cut short or damaged ({error}); download it again") from error
         if name := self._file.visititems_links(find_external):
             raise ValueError(f"{name} is a link to another file, and those are not followed")
 
