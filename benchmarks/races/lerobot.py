@@ -16,9 +16,10 @@ from typing import Any
 
 import replaymem as rm
 
-from ..timing import Row, keep_freed_memory
+from ..timing import ROUNDS, Row, keep_freed_memory
+from ..workloads.cameras import SMALL
 
-BATCH_SIZE, ACTIONS, SMALL, ROUNDS = 32, 50, (224, 224), 9
+BATCH_SIZE, ACTIONS = 32, 50
 
 
 def _batches(dataset: Any) -> Iterator[Any]:
@@ -35,7 +36,7 @@ def _milliseconds_a_sample(datasets: list[Any]) -> list[float]:
     for _ in range(ROUNDS + 1):
         for batches, own in zip(sources, times, strict=True):
             started = time.process_time()
-            samples = sum(len(next(batches)["index"]) for _ in range(3))
+            samples = sum(len(next(batches)["index"]) for _ in range(2))
             own.append(1000 * (time.process_time() - started) / samples)
     return [statistics.median(own[1:]) for own in times]
 

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from .._core.read.gather import join_stacks, move_planes
+from .._core.arrays import move_planes
+from .._core.read.gather import join_stacks
 from .._core.store.layout import DIGEST_BYTES
 from .._options.description import Description, frame_shape
 from .._util.optional import needs

@@ -20,6 +20,9 @@ from .._util.coerce import to_count, to_indexes
 
 cnp.import_array()
 
+cdef extern from "planes.h" nogil:
+    void rm_move_planes(char* out, const char* source, size_t pixels, bint splits)
+
 cdef extern from "write_at.h" nogil:
     int64_t rm_write_at(int file, const char* bytes, int64_t size, int64_t offset)
 
@@ -97,6 +100,19 @@ def discount_backward(cnp.ndarray values not None, cnp.ndarray ends not None,
             later = returns[index + width] if index + width < size else last[index + width - size]
             if not ended[index]:
                 returns[index] += gamma * later
+
+
+def move_planes(cnp.ndarray out not None, cnp.ndarray source not None, bint splits):
+    """Split an image's pixels of three bytes into three planes, or join them."""
+    cdef size_t size = cnp.PyArray_NBYTES(out)
+    if not (cnp.PyArray_ISCARRAY(out) and cnp.PyArray_ISCARRAY_RO(source) and size % 3 == 0
+            and cnp.PyArray_TYPE(out) == cnp.PyArray_TYPE(source) == cnp.NPY_UINT8
+            and <size_t>cnp.PyArray_NBYTES(source) == size):
+        raise ValueError("the images must be contiguous, of uint8, and of one size")
+    cdef char* target = data(out)
+    cdef const char* pixels = data(source)
+    with nogil:
+        rm_move_planes(target, pixels, size // 3, splits)
 
 
 def empty(shape, dtype):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._core.arrays import move_planes
 from .._files.identify import listed
 from .._util.coerce import brief, to_finite, to_flag, to_indexes, to_real
 from .._util.nested import leaves, paths_of
@@ -193,8 +194,13 @@ def _channels_first(frames: NDArray[Any]) -> NDArray[Any]:
     """In place, a frame at a time: fresh pages would cost more than the copy."""
     *leading, height, width, channels = frames.shape
     flat = frames.reshape(-1, height * width * channels)
+    planes = np.empty(flat.shape[1], flat.dtype)
     for frame in flat:
-        frame[:] = frame.reshape(-1, channels).T.ravel()
+        if channels == 3 and flat.dtype == np.uint8:
+            move_planes(planes, frame, True)
+        else:
+            planes[:] = frame.reshape(-1, channels).T.ravel()
+        frame[:] = planes
     return flat.reshape(*leading, channels, height, width)
 
 

@@ -30,9 +30,6 @@ cdef extern from "interleave.h" nogil:
     void rm_interleave(char* stack, const char* frames, const uint32_t* slots,
                        const uint32_t* upcoming, size_t depth, size_t unit, size_t groups)
 
-cdef extern from "planes.h" nogil:
-    void rm_move_planes(char* out, const char* source, size_t pixels, bint splits)
-
 cdef extern from "terms.h" nogil:
     void rm_join_terms(char* history, const char* frames, const uint32_t* slots,
                        const uint32_t* upcoming, size_t depth, size_t size, const size_t* terms)
@@ -80,13 +77,6 @@ cdef class Pair:
     def __dealloc__(self):
         PyBuffer_Release(&self.out)
         PyBuffer_Release(&self.source)
-
-
-def move_planes(out, source, bint splits):
-    """Split an image's pixels into three planes, or join them."""
-    cdef Pair pair = Pair(out, source, 3)
-    with nogil:
-        rm_move_planes(<char*>pair.out.buf, <char*>pair.source.buf, pair.out.len // 3, splits)
 
 
 def join_stacks(out, frames, size_t depth, size_t unit, size_t size):
