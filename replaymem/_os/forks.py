@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from .._util.interrupts import Cleanup, holding
 _gate = threading.RLock()  # held through a fork, so that no thread starts another stretch
 _locks: dict[int, Any] = {}  # by thread, so that threads do not wait for each other
 _forking = threading.local()
+_has_garbage = False
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -27,7 +29,17 @@ def no_fork() -> Cleanup:
     return holding(own)
 
 
+def collect_before_fork() -> None:
+    """For garbage that joins its threads when it is freed, which would hang a child."""
+    global _has_garbage
+    _has_garbage = True
+
+
 def _before_fork() -> None:
+    global _has_garbage
+    if _has_garbage:
+        _has_garbage = False
+        gc.collect()
     _forking.held = [holding(_gate)]
     _forking.held += map(holding, list(_locks.values()))
 

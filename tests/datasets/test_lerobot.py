@@ -1,7 +1,9 @@
+import gc
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -216,6 +218,22 @@ def test_a_video_is_resized_nearly_as_pillow_does(size, root):
     wanted = [Image.fromarray(f).resize(size[::-1], Image.BILINEAR) for f in plain_frames(root)]
     misses = abs(whole(root, resize=size).obs[CAMERA] - np.array(wanted, int))
     assert (misses.mean() < 0.5, misses.max() < 8) == (True, True)
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_inherits_no_garbage_that_would_hang_it(root):
+    gc.disable()
+    try:
+        datasets.load(root, resize=(32, 32))
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            gc.collect()
+            os._exit(0)
+    finally:
+        gc.enable()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_only_wanted_frames_are_decoded_and_each_once(path, decoded, capsys):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._os.forks import collect_before_fork
 from ..._util.optional import needs
 from .columns import Column
 
@@ -164,6 +165,7 @@ class Videos(_Series):
     def close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
+            collect_before_fork()  # PyAV's encoders lie in cycles
             file.close()
 
 

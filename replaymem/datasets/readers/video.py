@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._os import limits
+from ..._os.forks import collect_before_fork
 from ..._util.optional import needs
 from .folder import damaged
 from .images import MAX_PIXELS
@@ -77,6 +78,8 @@ class Video:
 
     def close(self) -> None:
         self._file.close()
+        vars(_converters).clear()
+        collect_before_fork()  # PyAV's decoders and filters lie in cycles
 
     def frames_at(self, times: NDArray[np.float64], slack: float) -> Iterator[Any]:
         """The nearest frame to each of some rising times, which must be within `slack` seconds."""
