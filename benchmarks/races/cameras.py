@@ -45,7 +45,6 @@ def _race(calls: dict[str, Call], cores: set[int]) -> Iterator[Row]:
 
 
 def on_folder(folder: Path) -> Iterator[Row]:
-    logging.disable()
     load = partial(rm.datasets.load, folder)
     small = partial(load, store=rm.Jpeg(90), resize=SMALL)
     ours, exact = (buffer.nbytes / len(buffer) for buffer in [small(), load(resize=SMALL)])
@@ -58,6 +57,7 @@ def on_folder(folder: Path) -> Iterator[Row]:
 
 
 def compare() -> Iterator[Row]:
+    logging.disable()
     with tempfile.TemporaryDirectory(dir=".") as place:
         rm.datasets.save(recording(film(600, (480, 640))), folder := Path(place, "robot"), fps=30)
         yield from on_folder(folder)
@@ -67,5 +67,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a LeRobot dataset with videos")
     keep_freed_memory()
+    logging.disable()
     for row in on_folder(parser.parse_args().folder):
         print(row.line(), flush=True)
