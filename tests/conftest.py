@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 from importlib import import_module
 from pathlib import Path
 
@@ -123,6 +124,7 @@ def one_arrow_child(_arrow_children, monkeypatch):
     from replaymem.datasets.readers import child, lerobot_meta
 
     opened, started = _arrow_children
+    owner = os.getpid(), threading.get_ident()
 
     @contextlib.contextmanager
     def lent(program):
@@ -134,4 +136,8 @@ def one_arrow_child(_arrow_children, monkeypatch):
             with contextlib.suppress(ValueError):  # it lets go of its file to open another
                 child.ChildFile(Path(), "", started[-1])._ask("names")
 
-    monkeypatch.setattr(lerobot_meta, "start_child", lent)
+    def start(program):
+        is_owner = (os.getpid(), threading.get_ident()) == owner  # others would mix up its answers
+        return (lent if is_owner else child.start_child)(program)
+
+    monkeypatch.setattr(lerobot_meta, "start_child", start)

@@ -14,7 +14,7 @@ from .._util.coerce import brief, to_count
 from .._util.nested import paths_of
 from .endings import last_rows
 from .readers.columns import holds_text, texts_in
-from .table import Table, Tables, part_of
+from .table import Table, Tables, steps_of
 
 
 def chosen_episodes(name: str, episodes: Any, available: Collection[int]) -> list[int]:
@@ -52,14 +52,8 @@ def with_episodes(
 
 
 def _part(table: Table, number: int, start: int, stop: int) -> Table:
-    names = ["action", "reward", "terminated", "truncated", "next_obs", "goes_on"]
-    parts = {name: part_of(getattr(table, name), start, stop) for name in names}
-    parts["obs"] = part_of(table.obs, start, None if stop == table.rows else stop)
-    parts["extras"] = {
-        path: part_of(array, start, stop) if array.shape[:1] == (table.rows,) else np.empty(0)
-        for path, array in table.extras.items()
-    }
-    return dataclasses.replace(table, name=f"episode {number} of {table.name}", **parts)
+    part = steps_of(table, start, stop, None if stop == table.rows else stop)
+    return dataclasses.replace(part, name=f"episode {number} of {table.name}")
 
 
 def to_keys(keys: Any) -> list[str]:

@@ -24,6 +24,11 @@ _SAY_THE_LIMIT = (
 )
 
 
+def check_after_terminal(after_terminal: Any) -> None:
+    if after_terminal not in (None, "reset", "continue"):
+        raise ValueError(f"after_terminal must be 'reset' or 'continue', got {after_terminal!r}")
+
+
 def with_terminals_settled(table: Table, after_terminal: str | None, repairs: Repairs) -> Table:
     """AntMaze marks every step at its goal as terminal, and is reset only by a timeout."""
     if after_terminal is None:

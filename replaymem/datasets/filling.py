@@ -21,7 +21,7 @@ from ..buffer import ReplayBuffer
 from ..fields import Field, History, Jpeg
 from .cameras import Cameras, has_encoded, has_images, without_encoded
 from .choosing import to_keys, with_episodes, with_keys
-from .endings import INFER, with_terminals_settled, with_time_limit
+from .endings import INFER, check_after_terminal, with_terminals_settled, with_time_limit
 from .readers.columns import nest
 from .steps import Repairs, blocks, find_ends, flag_blocks, read_as, read_states
 from .survey import Survey, why_left_out
@@ -98,8 +98,7 @@ def fill_from_flat(
     job: Job, table: Table, after_terminal: str | None = None, **options: Any
 ) -> ReplayBuffer:
     """For a table of many episodes, whose terminals may or may not be resets."""
-    if after_terminal not in (None, "reset", "continue"):
-        raise ValueError(f"after_terminal must be 'reset' or 'continue', got {after_terminal!r}")
+    check_after_terminal(after_terminal)
     (survey := Survey(False)).add(table)
     if all(options.get(name) is None for name in ["episodes", "keys", "resize"]):
         _check_room(job, survey, options)  # before any flag is read

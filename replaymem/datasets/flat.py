@@ -16,10 +16,11 @@ from ..buffer import ReplayBuffer
 from . import roles as naming
 from .bounds import Bounds, Flags
 from .cameras import as_cameras, height_axis
+from .endings import check_after_terminal
 from .filling import Job, fill, fill_from_flat
 from .readers.columns import LazyArray, holds_rows, nest, row_bytes, widen_exactly
 from .steps import read_flags
-from .table import Table, part_of, take
+from .table import Table, steps_of, take
 
 _LISTS = ["episode_starts", "episode_ends", "episode_lengths"]
 _READ_AHEAD_BYTES = 256 << 10
@@ -142,8 +143,7 @@ def fill_flat(
                 "(--time-limit none) if all the rows are one episode"
             )
         return fill_from_flat(job, table, after_terminal, **options)
-    if after_terminal not in (None, "reset", "continue"):
-        raise ValueError(f"after_terminal must be 'reset' or 'continue', got {after_terminal!r}")
+    check_after_terminal(after_terminal)
     is_last = _last_steps(table, flat, bounds, is_final, has_flags)
     if not has_flags and "time_limit" in options:
         table.terminated = is_last
@@ -213,7 +213,4 @@ def _between(table: Table, is_final: Flags) -> Iterator[Table]:
     """A table for each run of steps that a final state ends, and one for any steps after those."""
     finals = np.flatnonzero(is_final).tolist()
     for before, stop in itertools.pairwise([-1, *finals, table.rows]):
-        names = ["action", "reward", "terminated", "truncated", "next_obs", "goes_on", "extras"]
-        parts = {name: part_of(getattr(table, name), before + 1, stop) for name in names}
-        obs = part_of(table.obs, before + 1, stop + (table.next_obs is None))
-        yield dataclasses.replace(table, obs=obs, **parts)
+        yield steps_of(table, before + 1, stop, stop + (table.next_obs is None))

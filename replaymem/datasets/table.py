@@ -121,6 +121,17 @@ def part_of(nested: Any, first: int, stop: int | None = None) -> Any:
     return map_arrays(part, nested)
 
 
+def steps_of(table: Table, start: int, stop: int, obs_stop: int | None) -> Table:
+    """Some of its rows. `obs_stop` lies one further if a final state follows them."""
+    names = ["action", "reward", "terminated", "truncated", "next_obs", "goes_on"]
+    parts = {name: part_of(getattr(table, name), start, stop) for name in names}
+    parts["extras"] = {
+        path: part_of(array, start, stop) if array.shape[:1] == (table.rows,) else np.empty(0)
+        for path, array in table.extras.items()
+    }
+    return dataclasses.replace(table, obs=part_of(table.obs, start, obs_stop), **parts)
+
+
 def flags_from(count: int, function: Callable[[Any], Any]) -> LazyArray:
     """Flags that are worked out from a slice of rows."""
     return LazyArray([count], np.dtype(bool), lambda start, stop: function(slice(start, stop)))
