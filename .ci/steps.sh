@@ -6,9 +6,9 @@ export PIP_COMPILE=false      # they import only a small part of what is install
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# Redis, a browser, and any further packages that are named.
+# Redis, `ip`, a browser, and any further packages that are named.
 install_programs() {
-    local packages=(redis-server "$@")
+    local packages=(redis-server iproute2 "$@")
     command -v chromium google-chrome >/dev/null || packages+=(chromium)
     local root=(env DEBIAN_FRONTEND=noninteractive)
     ((EUID == 0)) || root=(sudo "${root[@]}")

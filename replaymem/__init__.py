@@ -12,6 +12,7 @@ from .fields import Field, History, Jpeg, Text
 from .limit import RateLimit
 from .memory import ReplayMemory
 from .prefs import PrefBuffer, PrefDB, Segment
+from .remote import connect, serve
 from .stats import RunningStats
 from .threads import set_threads
 
@@ -38,10 +39,12 @@ __all__ = [
     "Steps",
     "Text",
     "Transitions",
+    "connect",
     "datasets",
     "discounted_returns",
     "hindsight",
     "integrations",
+    "serve",
     "set_threads",
 ]
 __version__ = "0.2.0"

@@ -16,7 +16,7 @@ LAYERS = [
     ["_core.arrays", "_core.moments", "_core.returns", "_core.api", "_core.export"],
     ["_files", "fields", "limit", "threads"], ["_options", "formats"], ["blocks", "_finals"],
     ["protocol"], ["checkpoint", "compose"], ["_buffer"], ["buffer"], ["memory", "mixture"],
-    ["datasets", "device"], ["prefs", "stats", "training"], ["integrations"],
+    ["datasets", "device", "remote"], ["prefs", "stats", "training"], ["integrations"],
     ["compat", "cli"], ["__main__"],
 ]  # fmt: skip
 ENGINE = ("_core.values", "_core.store", "_core.read", "_core.api", "_core.export")

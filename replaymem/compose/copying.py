@@ -124,7 +124,7 @@ def _read(
         return source.take(rows, fields).map(to_host), source.locate(rows).map(to_host), priorities
 
     size, last = rows_a_chunk(source.fields), (-1, -2)
-    for run in _runs(ids, starts, size):
+    for run in runs_of(ids, starts, size):
         for steps, where, priorities in read_in_parts(source, run, size, read):
             steps.first = np.diff(where.episode, prepend=last[0]) != 0
             steps.first |= np.diff(where.step, prepend=last[1]) != 1
@@ -144,7 +144,7 @@ def _repeated(row: Any, count: int) -> Any:
     return map_arrays(lambda a: None if a is None else np.broadcast_to(a, (count, *a.shape)), row)
 
 
-def _runs(ids: Ids, starts: Ids, size: int) -> Iterator[Ids]:
+def runs_of(ids: Ids, starts: Ids, size: int) -> Iterator[Ids]:
     """Whole episodes that fit in one part together, or else one that is longer."""
     bounds, start = np.append(starts, len(ids)), 0
     while start < len(starts):

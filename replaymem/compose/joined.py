@@ -1,4 +1,4 @@
-"""Several buffers that answer as one: what `Mixture` and `ShardedBuffer` have in common.
+"""Buffers that answer as one: what `Mixture`, `ShardedBuffer` and `RemoteBuffer` have in common.
 
 Row `r` of member `n` has the id ``r * count + n``. A subclass says how to reach the members, and
 how to share a draw out among them.
@@ -51,7 +51,7 @@ class Need(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class _Anchors(Arrays[Any]):
+class Anchors(Arrays[Any]):
     """What `sample_ids` gives, as a batch."""
 
     ids: NDArray[np.int64]
@@ -241,8 +241,10 @@ class Joined(Hooks, Replay):
             name: None if value is None else match_fields(name, fields[name], value, convert, True)
             for name, value in [("reward", reward), ("extras", extras)]
         }
-        self._rehearse(named, **values)
-        return sum(self._ask("update", self._split_change(named, values)).values())
+        calls = self._split_change(named, values)
+        if self._count > 1:
+            self._ask("_rehearse", calls)
+        return sum(self._ask("update", calls).values())
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """As `ReplayBuffer.update_priorities`."""
@@ -254,7 +256,8 @@ class Joined(Hooks, Replay):
                 f"for id {named[bad][0]}"
             )
         calls = self._split_change(named, {"priorities": values})
-        self._prioritize("_rehearse", calls)
+        if self._count > 1:
+            self._prioritize("_rehearse", calls)
         self._prioritize("update_priorities", calls)
 
     def _rehearse(self, ids: Ids, **values: Any) -> None:
@@ -269,7 +272,7 @@ def draw(member: BasicReplay, method: str, size: BatchSize, options: dict[str, A
     if method == "sample_at" and not hasattr(member, method):
         return chunks.sample_at(member, size, **options)
     drawn = getattr(member, method)(size, **options)
-    return _Anchors(*drawn) if method == "sample_ids" else drawn
+    return Anchors(*drawn) if method == "sample_ids" else drawn
 
 
 def renumbered(reply: Any, stride: int, first: int) -> Any:

@@ -25,14 +25,18 @@ def test_ray_is_started_nowhere_else():
         pass
 
 
-def test_a_forked_writer_numbers_its_adds_apart(extra):
+def test_a_forked_writer_has_a_name_of_its_own(extra):
     extra("ray")
     source = """
         import os
-        from replaymem.integrations.ray.adding import _writer
-        name = _writer.name
-        if os.fork() == 0:
-            os._exit(_writer.name != name)
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        import replaymem as rm
+        from replaymem.integrations.ray.outboxes import Outboxes
+        outboxes = Outboxes(rm.blocks.spec_of(rm.ReplayBuffer(9, *[rm.Field((), "int64")] * 2)))
+        outboxes.put_back(0, first := outboxes.fill(0, "end_episode", (), {}))
+        is_child = os.fork() == 0
+        is_same = outboxes.fill(0, "end_episode", (), {}).writer == first.writer
+        if is_child:
+            os._exit(is_same)
+        print(is_same, os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert run_python(source) == "1\n"
+    assert run_python(source) == "True 0\n"

@@ -4,56 +4,50 @@ from __future__ import annotations
 
 import itertools
 import operator
-import secrets
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._os.forks import at_fork
-from ..._util.coerce import on_host, to_count, to_indexes, to_numbers, to_texts
+from ..._util.coerce import to_count, to_indexes, to_numbers, to_texts
 from ..._util.nested import map_arrays
 from ...batches import Steps
+from ...blocks import NO_ROW
 from ...buffer import ReplayBuffer
 from ...compose.joined import Joined
 from ...fields import Text
 from .cluster import Cluster
+from .outboxes import Outboxes, pack
 from .shard import LIFE_SHIFT, Added
-
-
-class _Writer(threading.local):
-    """Numbers one thread's adds, so that a shard knows one that Ray sends again."""
-
-    def __init__(self) -> None:
-        self.rename()
-
-    def rename(self) -> None:
-        self.name, self.serial = secrets.token_hex(8), 0
-
-
-_writer = _Writer()
-at_fork(after_in_child=_writer.rename)
 
 
 class ShardedAdding(Joined):
     _cluster: Cluster
     _checker: ReplayBuffer  # of one row; it refuses what a shard would, before any has changed
+    _outboxes: Outboxes
     _episodes: int  # decides which shard gets the next whole one
 
-    def _add(self, method: str, calls: Mapping[int, tuple[Any, Any]]) -> dict[int, Added]:
+    def _add(
+        self, method: str, calls: Mapping[int, tuple[Any, Any]], previous: int = NO_ROW
+    ) -> dict[int, Added]:
         """Each call has its positional arguments, and then its keywords."""
         if method not in ["add_episode", "_add_copies"] and self._checker.num_envs < self._count:
             raise ValueError(
                 f"each environment writes to one shard, so num_envs={self._checker.num_envs} would "
                 f"fill only part of {self._count} shards: use fewer shards, or add_episode"
             )
-        calls = on_host(calls)  # a shard may have no GPU, and no PyTorch
-        _writer.serial += 1
-        stamp = _writer.name, _writer.serial, method
-        added = self._cluster.call("add", {shard: (*stamp, *call) for shard, call in calls.items()})
-        self._level_ceilings({shard: reply.ceiling for shard, reply in added.items()})
+        filled = {shard: self._outboxes.fill(shard, method, *call) for shard, call in calls.items()}
+        added: dict[int, Added] = {}
+        resumes = True
+        while filled:  # again, for a shard that lacks the frames which these rows go on from
+            parcels = {shard: (pack(box, resumes), previous) for shard, box in filled.items()}
+            added |= self._cluster.call("add", parcels)
+            for shard in [n for n, box in filled.items() if added[n].stored == box.head]:
+                self._outboxes.put_back(shard, filled.pop(shard))
+            resumes = False
+        given = (shard for shard, (_, options) in calls.items() if options["priority"] is not None)
+        self._level_ceilings({shard: added[shard].ceiling for shard in given})
         return added
 
     def _level_ceilings(self, ceilings: Mapping[int, float | None]) -> None:
@@ -135,8 +129,8 @@ class ShardedAdding(Joined):
         local_env, shard = divmod(operator.index(env), self._count)
         steps = obs, action, reward, next_obs, terminated, truncated
         options = {"env": local_env, "extras": extras, "priority": priority, "goes_on": goes_on}
-        first = self._add("extend", {shard: (steps, options)})[shard].first_id
-        return first + self._count * np.arange(len(reward), dtype=np.int64)
+        stop = self._add("extend", {shard: (steps, options)})[shard].next_id
+        return stop + self._count * np.arange(-len(reward), 0, dtype=np.int64)
 
     def add_episode(
         self,
@@ -171,12 +165,9 @@ class ShardedAdding(Joined):
             if steps.first[start]:
                 self._episodes += 1
                 row, shard = -1, self._episodes % self._count
-            options = {
-                "priority": None if priority is None else rows(priority),
-                "previous": row if row < 0 else row % (1 << LIFE_SHIFT),
-            }
-            added = self._add("_add_copies", {shard: ((steps.map(rows),), options)})
-            previous = added[shard].first_id + self._count * int(stop - start - 1)
+            options = {"priority": None if priority is None else rows(priority), "previous": NO_ROW}
+            call, row = ((steps.map(rows),), options), row if row < 0 else row % (1 << LIFE_SHIFT)
+            previous = self._add("_add_copies", {shard: call}, row)[shard].next_id - self._count
         return previous
 
     def end_episode(self, env: int | None = None) -> None:

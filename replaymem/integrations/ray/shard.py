@@ -18,6 +18,9 @@ from ...batches import Locations
 from ...buffer import ReplayBuffer
 from ...compose.joined import draw, renumbered
 from ...protocol import Ids
+from ...remote import wire
+from ...remote.outbox import Parcel
+from ...remote.receiver import Receiver
 from . import checkpoints
 
 with needs("ShardedBuffer", "ray"):
@@ -56,10 +59,12 @@ def lost(number: int) -> RuntimeError:
 
 
 class Added(NamedTuple):
-    first_id: int
-    """Of the rows of an `extend`."""
+    stored: int
+    """The writer's own id of the first row that is not."""
+    next_id: int
+    """The buffer's, after the writer's last row."""
     ceiling: float | None
-    """The priority that new rows get, if these came with priorities."""
+    """The priority that new rows get."""
 
 
 class Drawn(NamedTuple):
@@ -80,8 +85,6 @@ class Shard:
         last, checkpoint = notes.get(number), notes.get("checkpoint")
         self._life: int = 0 if last is None else last["life"] + 1
         self._restarts: int = 0 if last is None else last["restarts"] + 1
-        self._applied: dict[str, int] = {}  # each writer's last add
-        self._extended: dict[str, int] = {}  # the first id that its last `extend` or copy gave
         self._stale = 0
         self._ceiling = 0.0  # the largest priority that another shard has seen
         if checkpoint is not None:
@@ -96,6 +99,7 @@ class Shard:
         note = {"life": self._life, "restarts": self._restarts}
         ray.get(notebook.write.remote(name, number, note))
         self._first_id = self._life << LIFE_SHIFT
+        self._receiver = Receiver(self._buffer, joins_by_state=True)
 
     def _restore(
         self, name: str, folder: Path, files: list[str], options: spec.Spec, resuming: bool
@@ -106,8 +110,7 @@ class Shard:
         changes = {key: options[key] for key in CHANGEABLE}
         self._buffer = ReplayBuffer.load(folder / manifest["files"][self._number], **changes)
         saved = manifest["shards"][self._number]
-        self._applied, self._stale = saved["applied"], saved["stale"]
-        self._extended, self._ceiling = saved.get("extended", {}), saved.get("ceiling", 0.0)
+        self._stale, self._ceiling = saved["stale"], saved.get("ceiling", 0.0)
         if resuming:
             self._life = saved["life"]
 
@@ -152,15 +155,11 @@ class Shard:
         self._stale += 0 if method == "_rehearse" else int((~own).sum())
         return self.ceiling() if method == "update_priorities" else live
 
-    def add(self, writer: str, serial: int, method: str, arguments: Any, options: Any) -> Added:
-        given = options["priority"] is not None
-        if serial > self._applied.get(writer, 0):
-            if method in ["extend", "_add_copies"]:
-                self._extended[writer] = self._named(self.span()[1])
-            priority = {} if given else {"priority": self.ceiling()}
-            getattr(self._buffer, method)(*arguments, **options | priority)
-            self._applied[writer] = serial
-        return Added(self._extended.get(writer, 0), self.ceiling() if given else None)
+    def add(self, packed: list[bytes], previous: int) -> Added:
+        for parcel in (Parcel(*wire.decode(each)) for each in packed):
+            standing = self._receiver.receive(parcel, self.ceiling() or 0, previous)
+        _, stop = self._buffer._receipt(parcel.writer) or (0, 0)
+        return Added(standing.stored, self._named(self._first_id + stop), self.ceiling())
 
     def end_episode(self, env: int | None) -> None:
         self._buffer.end_episode(env)
@@ -203,5 +202,4 @@ class Shard:
 
     def save(self, path: Path) -> dict[str, Any]:
         self._buffer.save(path)
-        writers: dict[str, Any] = {"applied": self._applied, "extended": self._extended}
-        return writers | {"stale": self._stale, "life": self._life, "ceiling": self._ceiling}
+        return {"stale": self._stale, "life": self._life, "ceiling": self._ceiling}

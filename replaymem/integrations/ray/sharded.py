@@ -28,6 +28,7 @@ from ...protocol import BasicReplay, importance_weights
 from . import checkpoints
 from .adding import ShardedAdding
 from .cluster import Cluster, shard_seeds
+from .outboxes import Outboxes
 
 _MAX_SHARDS = 1024
 
@@ -73,13 +74,14 @@ class ShardedBuffer(ShardedAdding):
         self._spec = spec.draw_up(1, obs, action, **options)
         self._spec["capacity"] = to_count("capacity", capacity, shards)
         sequence = to_seed(seed)
-        self._prepare(np.random.default_rng(sequence.spawn(1)[0]))
+        self._prepare(shards, np.random.default_rng(sequence.spawn(1)[0]))
         self._cluster = Cluster(self._spec, shards, sequence, actor_options)
         self.allow_loss = allow_loss
 
-    def _prepare(self, stream: np.random.Generator) -> None:
+    def _prepare(self, shards: int, stream: np.random.Generator) -> None:
         arguments = spec.arguments(self._spec | {"capacity": 1, "compress": False})
         self._checker, self._stream = ReplayBuffer(**arguments), stream
+        self._outboxes = Outboxes(self._spec | {"num_envs": -(-self._spec["num_envs"] // shards)})
         self._episodes = int(stream.integers(_MAX_SHARDS))
         self._own_streams: dict[int, Any] = {}  # by shard; empty while the shards' own are used
         self._drawing = threading.Lock()
@@ -97,7 +99,7 @@ class ShardedBuffer(ShardedAdding):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._spec = vars(self).pop("_blueprint")  # as pickles and manifests call it
-        self._prepare(np.random.default_rng())  # copies must not draw alike
+        self._prepare(self.shards, np.random.default_rng())  # copies must not draw alike
 
     @property
     def capacity(self) -> int:
@@ -303,7 +305,7 @@ class ShardedBuffer(ShardedAdding):
             changes["capacity"] = to_count("capacity", capacity, len(manifest["files"]))
         try:
             buffer._spec = manifest["blueprint"] | changes
-            buffer._prepare(np.random.default_rng())
+            buffer._prepare(len(manifest["files"]), np.random.default_rng())
             buffer._stream.bit_generator.state = manifest["stream"]
             buffer._own_streams = dict(enumerate(manifest.get("own_streams", [])))
         except (LookupError, OverflowError, TypeError) as error:

@@ -1,0 +1,119 @@
+"""A client's connection: one request at a time, sent again after each break."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._util.errors import NothingToDrawError
+from . import wire
+from .tickets import Ticket, zeromq
+
+ERRORS = ["MemoryError", "TimeoutError", "OSError", "TypeError", "ValueError", "RuntimeError"]
+
+_TICK = 0.1  # seconds
+_REFUSALS = 5  # of the handshake in a row, which a server that is merely restarting does not make
+
+
+class RestartedError(Exception):
+    """Another server has the ticket now, and did not carry the request out."""
+
+
+class Channel:
+    """For one thread at a time. `timeout` is how long a silent connection is trusted."""
+
+    def __init__(self, ticket: Ticket, timeout: float) -> None:
+        self._ticket, self._timeout = ticket, timeout
+        self._sockets: list[Any] = []
+        self._pid = os.getpid()
+        self._is_connected, self._refusals = False, 0
+
+    def call(
+        self, life: int, method: str, *arguments: Any, meanwhile: Callable[[], object] = tuple
+    ) -> Any:
+        """Raises `TimeoutError` once the server has been out of reach for the timeout."""
+        request = wire.encode([wire.VERSION, life, method, *arguments])
+        if len(request) > wire.MOST_REQUEST_BYTES:
+            raise ValueError(
+                f"a request of {len(request):,} bytes passes the limit of "
+                f"{wire.MOST_REQUEST_BYTES:,}"
+            )
+        try:
+            kind, result = wire.decode(self._exchange(request, meanwhile))
+        except BaseException:
+            self.close()  # or its reply would answer the next request
+            raise
+        if kind is None:
+            return result
+        known = {"Restarted": RestartedError, "NothingToDrawError": NothingToDrawError}
+        raise (getattr(builtins, kind) if kind in ERRORS else known[kind])(result)
+
+    def _exchange(self, request: bytes, meanwhile: Callable[[], object]) -> Any:
+        deadline, self._refusals = time.monotonic() + self._timeout, 0
+        while True:
+            if not self._sockets:
+                self._open()
+            self._sockets[0].send(request, copy=False)
+            while True:
+                ready = dict(self._poller.poll(1000 * _TICK))
+                if self._sockets[0] in ready:
+                    return self._sockets[0].recv(copy=False).buffer
+                was_connected = self._is_connected
+                is_broken = bool(ready) and self._note_event()
+                meanwhile()
+                if was_connected and not is_broken:
+                    deadline += _TICK
+                elif time.monotonic() > deadline:
+                    raise TimeoutError(
+                        f"no server at {self._ticket.address} has answered for {self._timeout:g} s"
+                    )
+                if is_broken:
+                    break
+            self.close()
+            time.sleep(_TICK)
+
+    def _note_event(self) -> bool:
+        """Whether the connection broke."""
+        zmq = zeromq()
+        event = int.from_bytes(self._sockets[1].recv_multipart()[0][:2], "little")
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._is_connected, self._refusals = True, 0
+            return False
+        self._refusals += not self._is_connected
+        if self._refusals == _REFUSALS:
+            raise PermissionError(f"what listens at {self._ticket.address} refuses this ticket")
+        return True
+
+    def _open(self) -> None:
+        zmq, ticket = zeromq(), self._ticket
+        socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._sockets, socket.linger = [socket], 0
+        socket.curve_serverkey = ticket.key_pair(True)[0]
+        socket.curve_publickey, socket.curve_secretkey = ticket.key_pair(False)
+        socket.ipv6, socket.maxmsgsize = ticket.host.startswith("["), 2 * wire.MOST_REPLY_BYTES
+        socket.connect_timeout = 3000  # or the system would try ever more seldom
+        socket.heartbeat_ivl = 2000
+        socket.heartbeat_timeout = int(1000 * min(max(self._timeout, 5), 3600))
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self._sockets.append(
+            socket.get_monitor_socket(events, f"inproc://{time.time_ns()}{id(self)}")
+        )
+        self._poller = zmq.Poller()
+        for each in self._sockets:
+            self._poller.register(each, zmq.POLLIN)
+        socket.connect(f"tcp://{ticket.address}")
+
+    def close(self) -> None:
+        sockets, self._sockets, self._is_connected = self._sockets, [], False
+        if self._pid != os.getpid():  # they are its parent's
+            return
+        if len(sockets) == 2:  # ZeroMQ would wait for ever to report to a monitor that is gone
+            sockets[0].monitor(None, 0)
+        for socket in sockets:
+            socket.close(0)
+
+    def __del__(self) -> None:
+        self.close()

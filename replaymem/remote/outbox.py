@@ -1,0 +1,83 @@
+"""The sending half of adding exactly once: steps wait in a ring, in their stored form."""
+
+from __future__ import annotations
+
+import secrets
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._options import spec
+from ..blocks import Block, Export, Mark
+from ..buffer import ReplayBuffer
+
+Place = tuple[int | None, int]  # a writer's name, or None for a new one, and its next id
+
+
+class Parcel(NamedTuple):
+    """Consecutive rows of one writer. It may arrive twice, late, or not at all."""
+
+    writer: int
+    held: int
+    """The writer has no row before this id left to send."""
+    first: int
+    block: Block | None
+    ends: NDArray[np.int64]
+    """The places of the rows that close their episodes."""
+    open_envs: NDArray[np.int64] | None
+    """Those whose episodes may go on, if the writer has no later rows."""
+    capacity: int
+    compress: bool
+
+    @property
+    def stop(self) -> int:
+        return self.first + (0 if self.block is None else len(self.block["next"]))
+
+
+class Outbox:
+    """An add to its `buffer` raises `OutboxFullError` rather than evict a row that is held."""
+
+    def __init__(self, buffer: ReplayBuffer, writer: int | None = None, first: int = 0) -> None:
+        self.buffer = buffer
+        self.spec, counters = buffer._export(lambda export: (export.spec, export.counters))
+        new = writer or secrets.randbelow((1 << 62) - 1) + 1, first
+        self.writer, stored, *_ = counters.get("writers", [new])[0]
+        self.hold_from(stored)
+
+    @classmethod
+    def like(
+        cls, options: spec.Spec, capacity: int, folder: Path | None = None, place: Place = (None, 0)
+    ) -> Outbox:
+        own = spec.arguments(options | {"capacity": capacity, "limit": None})
+        return cls(ReplayBuffer(**own, directory=folder), *place)
+
+    @property
+    def head(self) -> int:
+        return int(self.buffer.stats()["added"])
+
+    def hold_from(self, first: int) -> None:
+        """Earlier rows may go. Those that are still there can be held again."""
+        self.held = self.buffer._hold_from(self.writer, first)
+
+    def parcel(self, first: int, resumes: bool) -> Parcel:
+        """With `resumes`, it leaves out the frames that earlier parcels have brought."""
+        return self.buffer._export(self._pack, Mark(first), resumes=resumes)
+
+    def _pack(self, export: Export) -> Parcel:
+        open_ids, block = self.buffer._open_ids(), next(export.added, None)
+        links = np.empty(0, np.uint32) if block is None else block["next"]
+        ends, rows, places = links == 0, len(links), open_ids - export.first
+        ends[places[(places >= 0) & (places < rows)]] = False
+        if block is not None:
+            block["next"] = links * (np.arange(rows) + links < rows)
+            block.pop("mass", None)
+            if np.isinf(block.get("priority", 0)).all():
+                del block["priority"]
+        is_last = export.first + rows == export.mark.head
+        open_envs = np.flatnonzero(open_ids >= 0) if is_last else None
+        ring: tuple[Any, Any] = self.spec["capacity"], self.spec["compress"]
+        return Parcel(
+            self.writer, self.held, export.first, block, np.flatnonzero(ends), open_envs, *ring
+        )

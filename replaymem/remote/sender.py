@@ -1,0 +1,258 @@
+"""Empties an outbox into a server, from a thread that runs only while it has steps to send."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import queue
+import threading
+import time
+import warnings
+from collections.abc import Callable
+
+from .._options import spec
+from .._options.description import fields_of
+from .._util.nested import leaves, paths_of
+from .channel import Channel, RestartedError
+from .outbox import Outbox
+from .receiver import Standing
+
+_log = logging.getLogger("replaymem.remote")
+
+_GATHERING = 0.01  # seconds for which steps collect, so that an actor seldom has to give way
+_LINGERING = 100  # such waits with nothing to send, after which the thread ends
+_RETRY = 0.5
+_SPOOL_PATIENCE = 3.0  # with a server that takes nothing at the end; the steps are safe anyway
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class Sender:
+    """Whoever adds must call `attend` before and after, whenever `needs_attention` is set."""
+
+    def __init__(
+        self, outbox: Outbox, channel: Channel, timeout: float, spool: contextlib.ExitStack | None
+    ) -> None:
+        """`spool` holds the claim on the outbox's folder, if it has one."""
+        self.outbox, self._channel, self._is_spooled = outbox, channel, spool is not None
+        self._claim = spool or contextlib.ExitStack()
+        self._patience = min(timeout, _SPOOL_PATIENCE) if spool else timeout
+        self.add, self.needs_attention = outbox.buffer.add, True
+        self.refusal: Exception | None = None  # which every add raises, until it is cleared
+        self.lost, self._gap = 0, (0, 0)  # the last gap: its server's life, and the id after it
+        self._endings = self._told_endings = 0
+        self._life, self._next, self._resumes = 0, 0, False
+        self._trouble: str | None = None
+        self._contested: set[int] = set()
+        self._progressed, self._is_stopped = time.monotonic(), False
+        self._running = threading.Lock()
+        # Ctrl-C cannot break these queues, as it can an Event.
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._waiters: set[queue.SimpleQueue[None]] = set()
+
+    @property
+    def unsent(self) -> int:
+        return self.outbox.head - self.outbox.held
+
+    def note_ending(self) -> None:
+        self._endings += 1
+        self._start()
+
+    def attend(self, has_added: bool) -> None:
+        if has_added:
+            self._start()
+        elif self.refusal is not None:
+            raise type(self.refusal)(*self.refusal.args)
+
+    def wait_for_room(self, steps: int) -> None:
+        outbox, capacity = self.outbox, self.outbox.buffer.capacity
+        if steps > capacity:
+            raise ValueError(
+                f"{steps:,} steps at once are more than may wait to be sent; connect with a "
+                f"backlog above {capacity:,}"
+            ) from None
+        self._wait_until(lambda: outbox.head + steps - capacity <= outbox.held)
+
+    def flush(self, timeout: float | None, stall: float = math.inf) -> None:
+        head, endings = self.outbox.head, self._endings
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._wait_until(
+            lambda: self.outbox.held >= head and self._told_endings >= endings, deadline, stall
+        )
+
+    def finish(self) -> None:
+        """Send what is left, for as long as that gets anywhere."""
+        try:
+            self.flush(None, self._patience)
+        except (RuntimeError, TimeoutError, ValueError):
+            if self.unsent and not self._is_spooled:
+                raise
+        finally:
+            self._is_stopped = self.needs_attention = True
+            self._nudges.put(None)
+            with self._running, self._claim:
+                self.refusal = ValueError("the buffer is closed")
+                self._channel.close()
+                self.outbox.buffer.close()
+
+    def _wait_until(
+        self, is_done: Callable[[], bool], deadline: float = math.inf, stall: float = math.inf
+    ) -> None:
+        began, woken = time.monotonic(), queue.SimpleQueue[None]()
+        try:
+            self._waiters.add(woken)
+            while not is_done():
+                self.attend(False)
+                if time.monotonic() > min(deadline, max(began, self._progressed) + stall):
+                    cause = self._trouble or "the server has not taken them"
+                    raise TimeoutError(f"{self.unsent:,} steps are not stored: {cause}")
+                self._start()
+                self._nudges.put(None)
+                with contextlib.suppress(queue.Empty):
+                    woken.get(timeout=0.1)
+        finally:
+            self._waiters.discard(woken)
+
+    def _start(self) -> None:
+        if self._is_stopped or not self._running.acquire(blocking=False):
+            return
+        self._progressed = time.monotonic()
+        try:  # no daemon, so that Python sends the last steps before it exits
+            threading.Thread(target=self._run, name="replaymem-send", daemon=False).start()
+        except RuntimeError:  # it has begun to exit, or has no thread to spare
+            self._run()
+
+    def _has_work(self) -> bool:
+        return bool(self.unsent) or self._told_endings < self._endings
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._send_until_idle()
+            except _StoppedError:
+                return
+            finally:
+                self.needs_attention = True
+                self._running.release()
+            # A step that was added just before that flag was set started no thread.
+            with contextlib.suppress(ValueError):  # it is closed
+                if self._has_work() and self._running.acquire(blocking=False):
+                    continue
+            return
+
+    def _send_until_idle(self) -> None:
+        idle = 0
+        while idle < (_LINGERING if threading.main_thread().is_alive() else 1):
+            self.needs_attention = self.refusal is not None
+            if not self._has_work():
+                idle, self._progressed = idle + 1, time.monotonic()
+                self._check_stopped()
+                self._rest(_GATHERING)
+                continue
+            idle = 0
+            try:
+                is_behind = self._send()
+            except RestartedError:
+                self._life = 0
+            except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
+                self._note_trouble(error)
+            else:
+                self._rest(0 if is_behind else _GATHERING)
+
+    def _rest(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._nudges.get(timeout=seconds)
+
+    def _check_stopped(self) -> None:
+        has_stalled = time.monotonic() - self._progressed > self._patience
+        if self._is_stopped:
+            raise _StoppedError
+        if has_stalled and not threading.main_thread().is_alive():
+            if not self._is_spooled:
+                _log.error("%d steps are lost, since no server took them before exit", self.unsent)
+            raise _StoppedError
+
+    def _note_trouble(self, error: Exception) -> None:
+        if str(error) != self._trouble:
+            _log.warning("Steps wait to be sent: %s", error)
+        self._trouble, self._life = str(error), 0
+        if isinstance(error, TypeError | ValueError):  # which no wait is likely to mend
+            self.refusal, self.needs_attention = error, True
+        self._wake_waiters()
+        for _ in range(round(_RETRY / _GATHERING)):
+            self._check_stopped()
+            time.sleep(_GATHERING)
+
+    def _wake_waiters(self) -> None:
+        for waiter in list(self._waiters):
+            waiter.put(None)
+
+    def _send(self) -> bool:
+        """One parcel. Says whether the next must follow at once."""
+        if not self._life:
+            self._greet()
+        outbox, endings = self.outbox, self._endings
+        parcel = outbox.parcel(self._next, self._resumes)
+        reply = self._channel.call(self._life, "add", *parcel, meanwhile=self._check_stopped)
+        standing = Standing(*reply)
+        if standing.received > self._next or standing.stored > outbox.held:
+            self._progressed = time.monotonic()
+        outbox.hold_from(standing.stored)
+        self._next, self._resumes = standing.received, standing.resumes
+        is_behind = parcel.open_envs is None or standing.stored != parcel.stop
+        self._told_endings = self._told_endings if is_behind else endings
+        self._trouble = self.refusal = None
+        self._wake_waiters()
+        if new := set(standing.contested) - self._contested:
+            self._contested |= new
+            warnings.warn(
+                f"another actor also adds to env={min(new)}, which cuts the episodes of both "
+                "short; give each actor env numbers of its own",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return is_behind
+
+    def _greet(self) -> None:
+        """Find out where this server stands, which after a restart may be further back."""
+        outbox, held = self.outbox, self.outbox.held
+        life, options, stored = self._channel.call(
+            0, "greet", outbox.writer, meanwhile=self._check_stopped
+        )
+        check_alike(outbox.spec, options)
+        if stored is not None and stored > outbox.head:
+            raise ValueError("the server has later steps than this spool, so it is an old copy")
+        outbox.hold_from(held if stored is None else stored)
+        if (lost := outbox.held - (stored or 0)) > 0 and self._gap != (life, outbox.held):
+            self.lost, self._gap = self.lost + lost, (life, outbox.held)
+            _log.warning("The server lacks %d steps that an earlier one had stored", lost)
+        self._life, self._next, self._resumes = life, outbox.held, False
+
+
+def check_alike(ours: spec.Spec, theirs: spec.Spec) -> None:
+    mine, served = _list_fields(ours), _list_fields(theirs)
+    for name in mine | served:
+        if mine.get(name) != served.get(name):
+            raise ValueError(
+                f"this actor's {name} is {mine.get(name, 'absent')}, and the served buffer's is "
+                f"{served.get(name, 'absent')}; connect anew, and give a spool a new folder"
+            )
+    if ours["fields"] != theirs["fields"] or list(mine) != list(served):
+        raise ValueError(
+            "this actor's fields differ from the served buffer's in their order or in frame_stack; "
+            "connect anew, and give a spool a new folder"
+        )
+    if ours["num_envs"] > theirs["num_envs"]:
+        raise ValueError(
+            f"this actor has num_envs={ours['num_envs']}, and the served buffer only "
+            f"{theirs['num_envs']}"
+        )
+
+
+def _list_fields(options: spec.Spec) -> dict[str, str]:
+    fields = {name: fields_of(part) for name, part in options["fields"].items()}
+    names = (root + "".join(f"[{key!r}]" for key in keys) for root, *keys in paths_of(fields))
+    return dict(zip(names, map(repr, leaves(fields)), strict=True))

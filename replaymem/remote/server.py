@@ -1,0 +1,192 @@
+"""`serve`: the socket that takes requests, and the threads that answer them."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import queue
+import secrets
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._os.forks import at_fork
+from .._util.waiting import while_waiting
+from ..buffer import ReplayBuffer
+from . import wire
+from .answers import Answers, refusal
+from .tickets import Ticket, as_number, split_address, zeromq
+
+_GUARD = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether a client's key will do
+_REPLIES = "inproc://replies"
+_MOST_WAITING = 4096  # requests in a lane
+
+_servers: set[Server] = set()
+
+
+def serve(buffer: ReplayBuffer, address: str | None = None, *, ticket: str | None = None) -> Server:
+    """Let whoever has the server's `ticket` add to a buffer and draw from it, over a network.
+
+    It answers from threads of its own until it is closed, and can be used in a ``with`` block.
+
+    Parameters
+    ----------
+    address : str, optional
+        Where to listen. The default is ``"127.0.0.1:0"``, a free port that only this machine can
+        reach. ``"0.0.0.0:5555"`` is that port on all its addresses.
+    ticket : str, optional
+        Take the place of the server that had this ticket, at its address unless another is given.
+    """
+    return Server(buffer, address, ticket)
+
+
+class Server:
+    """What `serve` returns.
+
+    Attributes
+    ----------
+    ticket : str
+        All that `connect` needs. It holds the keys, so keep it as you would a password.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, address: str | None, ticket: str | None) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"only a ReplayBuffer can be served, got {type(buffer).__name__}")
+        earlier = None if ticket is None else Ticket.parse(ticket)
+        home = ("127.0.0.1", 0) if earlier is None else (earlier.home, earlier.port)
+        host, port = home if address is None else split_address(address)
+        self._ticket = earlier or Ticket.issue(host, port)
+        self._answers, self._context, self._is_closing = Answers(buffer), zeromq().Context(), False
+        self._context.linger = 0
+        try:
+            port = self._listen(host, port or home[1])
+        except BaseException:
+            self._context.destroy()
+            raise
+        self._ticket = earlier or self._ticket._replace(port=port)
+        self.ticket = str(self._ticket)
+        # A rate limit makes adds and draws wait for each other, so neither may hold the other up.
+        methods = ["add", "draw"] if buffer.limit else ["add"]
+        self._lanes: dict[str, queue.SimpleQueue[Any]] = {m: queue.SimpleQueue() for m in methods}
+        work = [(self._work, lane) for lane in self._lanes.values()] + [(self._take_requests,)]
+        self._threads = [
+            threading.Thread(target=run, args=rest, name="replaymem-serve", daemon=True)
+            for run, *rest in work
+        ]
+        _servers.add(self)
+        for thread in self._threads:
+            thread.start()
+
+    def _listen(self, host: str, port: int) -> int:
+        zmq = zeromq()
+        self._guard, self._replies = self._context.socket(zmq.REP), self._context.socket(zmq.PULL)
+        self._guard.bind(_GUARD)
+        self._replies.bind(_REPLIES)
+        socket = self._socket = self._context.socket(zmq.ROUTER)
+        socket.curve_server, socket.curve_secretkey = True, self._ticket.key_pair(True)[1]
+        socket.zap_domain, socket.maxmsgsize = b"replaymem", wire.MOST_REQUEST_BYTES + 1024
+        socket.ipv6, socket.backlog = host.startswith("["), 1024
+        socket.heartbeat_ivl, socket.heartbeat_timeout = 30_000, 600_000
+        with socket.get_monitor_socket(zmq.EVENT_LISTENING) as monitor:
+            try:
+                socket.bind(f"tcp://{as_number(host)}:{port}")
+                self._descriptor = int.from_bytes(monitor.recv_multipart()[0][2:], "little")
+            except (OSError, zmq.ZMQError) as error:
+                cause = f"Cannot listen on {host}:{port}: {str(error.strerror).partition(' (')[0]}"
+                raise OSError(error.errno, cause) from None
+            finally:
+                socket.monitor(None, 0)
+        return int(socket.last_endpoint.rpartition(b":")[2])
+
+    def publish(self, data: bytes) -> None:
+        """Make these bytes what `latest` gives to every client, such as a policy's weights."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"data must be bytes, got {type(data).__name__}")
+        if len(data := bytes(data)) > wire.MOST_REPLY_BYTES:
+            raise ValueError(f"{len(data):,} bytes pass the limit of {wire.MOST_REPLY_BYTES:,}")
+        if self._is_closing:
+            raise ValueError("the server is closed")
+        self._answers.published = secrets.randbits(62) + 1, data
+
+    def _take_requests(self) -> None:
+        zmq, socket = zeromq(), self._socket
+        poller, key = zmq.Poller(), zmq.utils.z85.decode(self._ticket.key_pair(False)[0])
+        for each in [socket, self._guard, self._replies]:
+            poller.register(each, zmq.POLLIN)
+        with socket, self._guard, self._replies:
+            while not self._is_closing:
+                for ready, _ in poller.poll(50):
+                    frames = ready.recv_multipart()
+                    if ready is socket:
+                        self._route(frames[0], frames[-1])
+                    elif ready is self._replies:
+                        socket.send_multipart(frames, copy=False)
+                    else:
+                        is_known = frames[5] == b"CURVE" and secrets.compare_digest(frames[6], key)
+                        ready.send_multipart(
+                            [*frames[:2], b"200" if is_known else b"400", *[b""] * 3]
+                        )
+
+    def _route(self, client: bytes, request: bytes) -> None:
+        method, answer = self._answers.open(request)
+        if (lane := self._lanes.get(method)) is None:
+            self._socket.send_multipart([client, answer()], copy=False)
+        elif lane.qsize() < _MOST_WAITING:
+            lane.put((client, answer))
+        else:
+            self._socket.send_multipart([client, refusal(RuntimeError("the server is too busy"))])
+
+    def _work(self, lane: queue.SimpleQueue[tuple[bytes, Callable[[], bytes]] | None]) -> None:
+        zmq = zeromq()
+        while_waiting.set(self._check_open)
+        with self._context.socket(zmq.PUSH) as replies:
+            replies.sndhwm = 0
+            replies.connect(_REPLIES)
+            for client, answer in iter(lane.get, None):
+                reply = b"" if self._is_closing else answer()
+                if not self._is_closing:  # its client will ask the next server
+                    replies.send_multipart([client, reply], zmq.DONTWAIT, copy=False)
+
+    def _check_open(self) -> None:
+        if self._is_closing:
+            raise RuntimeError("the server is closed")
+
+    def close(self) -> None:
+        """Stop serving. The buffer stays open, and the clients' steps wait for the next server."""
+        if self not in _servers:
+            return
+        self._is_closing = True
+        for lane in self._lanes.values():
+            lane.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._context.term()
+        _servers.discard(self)
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Server: {'closed' if self._is_closing else self._ticket.address}>"
+
+
+def _close_all() -> None:
+    for server in list(_servers):
+        server.close()
+
+
+def _leave_to_parent() -> None:
+    """A child that kept the port would stop the next server from taking it."""
+    for server in _servers:
+        server._is_closing = True
+        with Path(os.devnull).open("rb") as null:
+            os.dup2(null.fileno(), server._descriptor, inheritable=False)
+    _servers.clear()
+
+
+atexit.register(_close_all)
+at_fork(after_in_child=_leave_to_parent)
