@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of the file readers: python -m tests.fuzz RUNS [TARGET ...].
+"""Coverage-guided fuzzing of the readers: python -m tests.fuzz RUNS [TARGET ...].
 
 A reader may refuse with a `ValueError`. Any other error, a crash, 10 seconds or 2 GB is a finding,
 whose input is left in build/. Checksums and compression are redone, so that changes get past them.
@@ -50,6 +50,55 @@ def checkpoint(data, path):
     buffer.locate(buffer.walk(buffer.ids(), [[-3], [3]], across=True)[0])
     buffer.sample_sequences(2, 2, pad=True)
     replaymem.ReplayBuffer.load(path, capacity=3, compress=True)
+
+
+def _served():
+    """With every kind of field."""
+    import replaymem as rm
+    from replaymem.remote.answers import Answers
+
+    obs = rm.Field((2, 16, 16), "uint8"), rm.Field((2,), "float32", "float16")
+    options = {"extras": {"task": rm.Text()}, "num_envs": 2, "alpha": 1, "compress": True}
+    buffer = rm.ReplayBuffer(9, obs, rm.Field((), "int64"), frame_stack={0: 2}, **options)
+    answers = Answers(buffer)
+    answers._life = 1
+    return buffer, answers
+
+
+def link(data, path):
+    """Requests, of which each gets a reply. Whatever they store must be readable."""
+    from replaymem.remote import wire
+
+    buffer, answers = _served()
+    for request in data.split(SEPARATOR):
+        wire.decode(answers.open(request)[1]())
+    buffer.get(buffer.ids(), n_step=3)
+    buffer._engine.rebuild()
+    wire.decode(data)  # as a client would
+
+
+def _requests():
+    import numpy as np
+
+    from replaymem.remote import wire
+    from replaymem.remote.outbox import Outbox
+
+    outbox, adds = Outbox(_served()[0], 1), []
+    frames, ids = (
+        np.eye(16, dtype=np.uint8) * np.arange(5, dtype=np.uint8)[:, None, None],
+        np.arange(2),
+    )
+    for n in range(3):
+        states = [(frames[m : m + 2], [m, m]) for m in [n, n + 1]]
+        outbox.buffer.add(states[0], n, n, states[1], False, extras={"task": "a"}, priority=2)
+        adds.append(["add", *outbox.parcel(n, True)])
+    reads = [
+        ["draw", "sample_windows", (2, 2), {"length": 2, "fields": [("obs", 1)]}],
+        ["draw", "sample_at", (2,), {"offsets": {("obs", 0): [0, 1]}}],
+        ["ask", "walk", ids, {"offsets": ids, "across": True}],
+        ["ask", "update", ids, {"extras": {"task": np.array(["b", "c"], object)}}],
+    ]
+    return [SEPARATOR.join(wire.encode([1, 1, *each]) for each in [*adds, read]) for read in reads]
 
 
 def event_log(data, path):
@@ -245,6 +294,7 @@ def seeds():
     table = 'Votes\nleft;right;choice;worker;note\nc1;c2;c2;Zoë;"a\nb"\n\nc2;c1;Tie;\'=b;\n'
     return _dataset_seeds() | {
         checkpoint: [path.read_bytes() for path in sorted(DATA.glob("*_format_?.npz"))],
+        link: _requests(),
         lerobot: [bytes([n]) + files[name] for n, (files, name) in enumerate(_lerobot_files())],
         event_log: [path.read_bytes() for path in sorted(DATA.glob("event_log/*.log*"))],
         dqn_replay: [bytes([n]) + gzip.decompress(c.read_bytes()) for n, c in enumerate(COLUMNS)],

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import pickle
+import statistics
 import subprocess
 from collections.abc import Iterator
 from functools import partial
@@ -13,14 +15,35 @@ from replaymem import Field
 from .. import ray_sandbox
 from ..timing import Row, median_microseconds
 from ..workloads.buffer import EPISODE_STEPS, WORKLOADS, episode, episodes_to_wrap, full_buffer
+from .link import atari_buffer
+from .scaling import GAMES, played
 
+_ATARI_STEPS = 4000
 SHARDS = [1, 2, 4]
 BATCHES = {"small": [256, 4096], "atari": [32, 512]}
+
+
+def _traffic() -> Iterator[Row]:
+    """Ray passes large arguments through shared memory here, so they are counted as pickled."""
+    from replaymem.integrations.ray import ShardedBuffer
+
+    options = {"frame_stack": 4, "compress": True, "num_envs": 8, "shards": 1}
+    with ShardedBuffer(50_000, **atari_buffer().fields, **options) as buffer:
+        call, sent, sizes = buffer._cluster.call, [], []
+        buffer._cluster.call = lambda *each, **rest: sent.append(each) or call(*each, **rest)
+        for game in GAMES:
+            sent.clear()
+            played(game, 0, _ATARI_STEPS, buffer)
+            sizes.append(sum(len(pickle.dumps(each)) for each in sent) / _ATARI_STEPS)
+    for name, size in [("the mean game", statistics.mean(sizes)), ("the worst", max(sizes))]:
+        yield Row(f"Ray: an Atari step as sent, {name}", size, "two stacks", 8 * 84 * 84, "B")
 
 
 def _measure() -> Iterator[Row]:
     from replaymem.integrations.ray import ShardedBuffer
 
+    if importlib.util.find_spec("ale_py"):
+        yield from _traffic()
     for name, sizes in BATCHES.items():
         workload = WORKLOADS[name]._replace(capacity=50_000)
         fields = Field(workload.shape, workload.dtype), Field((workload.action_dim,), "float32")

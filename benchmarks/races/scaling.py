@@ -40,14 +40,15 @@ GAMES = [
 ATARI, SMALL = WORKLOADS["atari"], WORKLOADS["small"]
 
 
-def played(game: str, capacity: int, steps: int, **options: Any) -> ReplayBuffer:
-    """Real frames, from random play in eight emulators."""
+def played(game: str, capacity: int, steps: int, into: Any = None, **options: Any) -> Any:
+    """Real frames, from random play in eight emulators, in a new buffer or `into` another."""
     from ale_py.vector_env import AtariVectorEnv
 
     from replaymem.integrations.gymnasium import Record
 
     envs = AtariVectorEnv(game, 8)
-    envs = Record(envs, ReplayBuffer.for_env(envs, capacity, seed=0, **options))
+    buffer = ReplayBuffer.for_env(envs, capacity, seed=0, **options) if into is None else into
+    envs = Record(envs, buffer)
     envs.reset(seed=0)
     envs.action_space.seed(0)
     for _ in range(steps // 8):

@@ -52,39 +52,36 @@ class Channel:
         raise (getattr(builtins, kind) if kind in ERRORS else known[kind])(result)
 
     def _exchange(self, request: bytes, meanwhile: Callable[[], object]) -> Any:
-        deadline, self._refusals = time.monotonic() + self._timeout, 0
+        patience, is_sent, self._refusals = self._timeout, False, 0
         while True:
             if not self._sockets:
                 self._open()
-            self._sockets[0].send(request, copy=False)
-            while True:
-                ready = dict(self._poller.poll(1000 * _TICK))
-                if self._sockets[0] in ready:
-                    return self._sockets[0].recv(copy=False).buffer
-                was_connected = self._is_connected
-                is_broken = bool(ready) and self._note_event()
-                meanwhile()
-                if was_connected and not is_broken:
-                    deadline += _TICK
-                elif time.monotonic() > deadline:
-                    raise TimeoutError(
-                        f"no server at {self._ticket.address} has answered for {self._timeout:g} s"
-                    )
-                if is_broken:
-                    break
-            self.close()
-            time.sleep(_TICK)
+            try:
+                if not is_sent:
+                    self._sockets[0].send(request)
+                    is_sent = True
+                return self._sockets[0].recv(copy=False).buffer
+            except zeromq().Again:
+                is_sent &= self._is_unbroken()
+            meanwhile()
+            patience -= 0 if is_sent and self._is_connected else _TICK
+            if patience < 0:
+                raise TimeoutError(
+                    f"no server at {self._ticket.address} has answered for {self._timeout:g} s"
+                )
+            if not is_sent:
+                self.close()
 
-    def _note_event(self) -> bool:
-        """Whether the connection broke."""
-        zmq = zeromq()
-        event = int.from_bytes(self._sockets[1].recv_multipart()[0][:2], "little")
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._is_connected, self._refusals = True, 0
+    def _is_unbroken(self) -> bool:
+        while self._sockets[1].poll(0):
+            event = int.from_bytes(self._sockets[1].recv_multipart()[0][:2], "little")
+            if event == zeromq().EVENT_HANDSHAKE_SUCCEEDED:
+                self._is_connected, self._refusals = True, 0
+                continue
+            self._refusals += not self._is_connected
+            if self._refusals == _REFUSALS:
+                raise PermissionError(f"what listens at {self._ticket.address} refuses this ticket")
             return False
-        self._refusals += not self._is_connected
-        if self._refusals == _REFUSALS:
-            raise PermissionError(f"what listens at {self._ticket.address} refuses this ticket")
         return True
 
     def _open(self) -> None:
@@ -94,6 +91,7 @@ class Channel:
         socket.curve_serverkey = ticket.key_pair(True)[0]
         socket.curve_publickey, socket.curve_secretkey = ticket.key_pair(False)
         socket.ipv6, socket.maxmsgsize = ticket.host.startswith("["), 2 * wire.MOST_REPLY_BYTES
+        socket.rcvtimeo = socket.sndtimeo = int(1000 * _TICK)
         socket.connect_timeout = 3000  # or the system would try ever more seldom
         socket.heartbeat_ivl = 2000
         socket.heartbeat_timeout = int(1000 * min(max(self._timeout, 5), 3600))
@@ -101,9 +99,6 @@ class Channel:
         self._sockets.append(
             socket.get_monitor_socket(events, f"inproc://{time.time_ns()}{id(self)}")
         )
-        self._poller = zmq.Poller()
-        for each in self._sockets:
-            self._poller.register(each, zmq.POLLIN)
         socket.connect(f"tcp://{ticket.address}")
 
     def close(self) -> None:

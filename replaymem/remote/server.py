@@ -84,6 +84,7 @@ class Server:
         self._guard.bind(_GUARD)
         self._replies.bind(_REPLIES)
         socket = self._socket = self._context.socket(zmq.ROUTER)
+        self._more = int(zmq.SNDMORE)
         socket.curve_server, socket.curve_secretkey = True, self._ticket.key_pair(True)[1]
         socket.zap_domain, socket.maxmsgsize = b"replaymem", wire.MOST_REQUEST_BYTES + 1024
         socket.ipv6, socket.backlog = host.startswith("["), 1024
@@ -121,7 +122,7 @@ class Server:
                     if ready is socket:
                         self._route(frames[0], frames[-1])
                     elif ready is self._replies:
-                        socket.send_multipart(frames, copy=False)
+                        self._reply(*frames)
                     else:
                         is_known = frames[5] == b"CURVE" and secrets.compare_digest(frames[6], key)
                         ready.send_multipart(
@@ -131,11 +132,15 @@ class Server:
     def _route(self, client: bytes, request: bytes) -> None:
         method, answer = self._answers.open(request)
         if (lane := self._lanes.get(method)) is None:
-            self._socket.send_multipart([client, answer()], copy=False)
+            self._reply(client, answer())
         elif lane.qsize() < _MOST_WAITING:
             lane.put((client, answer))
         else:
-            self._socket.send_multipart([client, refusal(RuntimeError("the server is too busy"))])
+            self._reply(client, refusal(RuntimeError("the server is too busy")))
+
+    def _reply(self, client: bytes, reply: bytes) -> None:
+        self._socket.send(client, self._more)
+        self._socket.send(reply, copy=False)
 
     def _work(self, lane: queue.SimpleQueue[tuple[bytes, Callable[[], bytes]] | None]) -> None:
         zmq = zeromq()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._util import named_tuples
-from .._util.coerce import brief, on_host, to_dtype
+from .._util.coerce import brief, on_host
 from .._util.optional import needs
 from .._util.picking import StoredState
 from ..batches import Chunks, Episodes, Locations, Sequences, Steps, Transitions, WithGoals
@@ -20,6 +20,9 @@ MOST_REQUEST_BYTES, MOST_REPLY_BYTES = 1 << 28, 1 << 30
 
 _BATCHES = [Transitions, Steps, Sequences, Chunks, Locations, Episodes, WithGoals, Anchors]
 _ARRAY, _OBJECTS, _TUPLE, _NAMED, _BATCH, _FRAMES, _INTEGER = range(7)
+_DTYPES = {d.name: d.newbyteorder("<") for d in map(np.dtype, "?bBhHiIqQefdFD")}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_AS_FLAGS = b"\0" + b"\1" * 255
 _TEXT = {"unicode_errors": "surrogatepass"}
 
 
@@ -39,20 +42,17 @@ def decode(packed: Any) -> Any:
     """Arrays have memory of their own. Nothing is built but data."""
     msgpack, _ = _library()
     try:
-        hooks = {"ext_hook": _builder_for, "list_hook": _build}
-        return msgpack.unpackb(packed, strict_map_key=False, **hooks, **_TEXT)
+        return msgpack.unpackb(packed, strict_map_key=False, **_HOOKS, **_TEXT)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"the message is malformed: {error!r:.200}") from None
 
 
 def _as_list(value: Any) -> Any:
     tags = _library()[1]
-    if isinstance(value, np.ndarray) and not np.ma.is_masked(value):
-        if value.dtype.kind in "OU":
-            return [tags[_OBJECTS], list(value.shape), *_distinct(value.ravel().tolist())]
-        name = _name_of(value.dtype)
-        plain = np.ascontiguousarray(value, _dtype_of(name)).reshape(-1)
-        return [tags[_ARRAY], name, list(value.shape), plain.view(np.uint8).data]
+    if type(value) is np.ndarray and (name := _NAMES.get(value.dtype)):
+        return [tags[_ARRAY], name, value.tobytes(), *value.shape]
+    if type(value) is np.ndarray and value.dtype.kind in "OU":
+        return [tags[_OBJECTS], *_distinct(value.ravel().tolist()), *value.shape]
     if type(value) in _BATCHES:
         return [tags[_BATCH], _BATCHES.index(type(value)), *value.as_dict().values()]
     if isinstance(value, tuple):
@@ -72,7 +72,9 @@ def _as_plain(value: Any) -> Any:
         if isinstance(value, kind):
             return plain(value)
     if hasattr(value, "__array__") and not np.ma.is_masked(value):
-        return _as_list(np.asarray(on_host(value)))
+        array = np.asarray(on_host(value))
+        if array.dtype.kind in "OU" or array.dtype.name in _DTYPES:
+            return _as_list(array.astype(_DTYPES.get(array.dtype.name, object)))
     raise TypeError(f"{brief(value)} cannot be sent to a remote buffer")
 
 
@@ -82,24 +84,13 @@ def _distinct(values: list[Any]) -> tuple[list[Any], Any]:
     return list(numbers), places
 
 
-@functools.lru_cache(maxsize=64)
-def _name_of(dtype: np.dtype[Any]) -> str:
-    return to_dtype("an array's dtype", dtype).newbyteorder("<").str[1:]
+def _array(name: str, values: bytes, *shape: int) -> Any:
+    own = bytearray(values.translate(_AS_FLAGS) if name == "bool" else values)
+    array = np.frombuffer(own, _DTYPES[name])
+    return array if shape == array.shape else array.reshape(shape)
 
 
-@functools.lru_cache(maxsize=64)
-def _dtype_of(name: str) -> np.dtype[Any]:
-    if not (name[:1] in list("biufc") and name[1:].isdigit()):
-        raise ValueError(f"{name!r} is no dtype")
-    return to_dtype("an array's dtype", name).newbyteorder("<")
-
-
-def _array(name: str, shape: list[int], values: bytes) -> Any:
-    array = np.frombuffer(values, _dtype_of(name)).reshape(shape)
-    return array.view(np.uint8) != 0 if name == "b1" else array.copy()
-
-
-def _objects(shape: list[int], distinct: list[Any], places: Any) -> Any:
+def _objects(distinct: list[Any], places: Any, *shape: int) -> Any:
     return np.fromiter(distinct, object, len(distinct))[places].reshape(shape)
 
 
@@ -119,9 +110,8 @@ _BUILDERS = [
 ]
 
 
-def _builder_for(code: int, _: bytes) -> _Builder:
-    return _BUILDERS[code]
-
-
 def _build(parts: list[Any]) -> Any:
     return parts[0].build(*parts[1:]) if parts and type(parts[0]) is _Builder else parts
+
+
+_HOOKS = {"ext_hook": dict(enumerate(_BUILDERS)).get, "list_hook": _build}
