@@ -19,6 +19,7 @@ INTEGRATIONS = [
 MODULES = [
     "replaymem",
     "replaymem.datasets",
+    "replaymem.remote",
     "replaymem.prefs",
     "replaymem.prefs.labelling",
     "replaymem.integrations",

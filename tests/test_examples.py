@@ -53,3 +53,9 @@ def test_pendulum_is_learned_from_simulated_votes_alone(extra, tmp_path):
 @pytest.mark.linux
 def test_actors_feed_a_learner_through_shared_memory():
     assert 7 < actor_learner.on_shared_memory(actors=2, steps=200) < 10
+
+
+def test_actors_add_over_a_link_and_get_the_learners_weights():
+    buffer, used = actor_learner.over_a_link(actors=2, steps=1000)
+    assert (buffer.stats()["silent_resets"], len(set(buffer.episodes().env))) == (0, 16)
+    assert max(used) > 1
