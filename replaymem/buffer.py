@@ -20,7 +20,6 @@ from ._core.api import adding, episodes, reading, updating
 from ._core.api.faces import BufferCore
 from ._core.export import contents, restore
 from ._core.store.engine import Engine
-from ._files.identify import open_file
 from ._options import description, spaces, spec
 from ._util.coerce import to_flag, to_seed
 from ._util.pickling import set_attributes
@@ -35,6 +34,7 @@ from .protocol import BasicReplay, Hooks, Ids
 
 _Self = TypeVar("_Self", bound="ReplayBuffer")
 _Result = TypeVar("_Result")
+_Path = str | os.PathLike[str]
 Fields = Field | Mapping[str, Any] | tuple[Any, ...]
 
 
@@ -245,15 +245,19 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
         epochs.relabel(self, fn)
 
     @overload
-    def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
+    def save(self, path: _Path, *, wait: Literal[True] = True, incremental: bool = ...) -> None: ...
     @overload
-    def save(self, path: str | os.PathLike[str], *, wait: Literal[False]) -> Future[None]: ...
+    def save(
+        self, path: _Path, *, wait: Literal[False], incremental: bool = ...
+    ) -> Future[None]: ...
     @overload
-    def save(self, path: str | os.PathLike[str], *, wait: bool) -> Future[None] | None: ...
-    def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> Future[None] | None:
+    def save(self, path: _Path, *, wait: bool, incremental: bool = ...) -> Future[None] | None: ...
+    def save(
+        self, path: str | os.PathLike[str], *, wait: bool = True, incremental: bool = False
+    ) -> Future[None] | None:
         """Write a checkpoint of the buffer as it is now, while others go on adding and sampling.
 
-        Whatever happens, `path` holds either the old file or the new. If another save of this
+        Whatever happens, `path` holds either the old checkpoint or the new. If another save of this
         buffer is under way, this one starts when that has ended.
 
         Parameters
@@ -261,14 +265,18 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
         wait : bool
             If false, return a `concurrent.futures.Future` as soon as the save has started. A
             failure is logged, and raised by the future's `result`. Python waits for it at exit.
+        incremental : bool
+            Keep the checkpoint as a folder, in which a save writes only what has changed since the
+            last, and removes what was evicted. The folder is made if need be.
         """
         engine, path = self._engine, os.fspath(path)
+        incremental = to_flag("incremental", incremental)
         if self.shared and engine.file.path == Path(path).resolve():
             raise ValueError(f"{path} is the file that the buffer lives in")
         engine.counters()  # it is a read, after which this thread's pause must not be lifted
         if not to_flag("wait", wait):
-            return checkpoint.save_in_background(self, path)
-        checkpoint.save(self, path)
+            return checkpoint.save_in_background(self, path, incremental)
+        checkpoint.save(self, path, incremental)
         return None
 
     @classmethod
@@ -302,9 +310,8 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
         changes = spec.check_changes(
             capacity=capacity, alpha=alpha, num_envs=num_envs, compress=compress, limit=limit
         )
-        with open_file(path, "a checkpoint") as file:
-            hold = cls.__new__(cls)._hold
-            buffer = importing.load(hold, file, os.fspath(path), changes, shared, directory)
+        hold, source = cls.__new__(cls)._hold, checkpoint.opened(path)
+        buffer = importing.load(hold, source, os.fspath(path), changes, shared, directory)
         if directory is None and changes.keys() & {"capacity", "compress"}:
             warn_if_larger_than_ram(buffer._engine.layout, buffer.capacity)
         return buffer
@@ -475,7 +482,8 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
 
     def _restore(self, captured: Any) -> None:
         loaded = ReplayBuffer.__new__(ReplayBuffer)  # so that a damaged pickle changes nothing
-        importing.load(loaded._hold, io.BytesIO(captured), "the pickled buffer", {})
+        name = "the pickled buffer"
+        importing.load(loaded._hold, checkpoint.Reader(io.BytesIO(captured), name), name, {})
         self._attach(loaded._engine)
 
     def _sent(self, directly: bool) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import functools
 import gzip
 import io
 import logging
+import re
 import shutil
 import struct
 import subprocess
@@ -25,8 +26,8 @@ DATA = Path(__file__).parent / "data"
 LOGS = DATA / "dqn_replay/Toy/1/replay_logs"
 COLUMNS = [*sorted(LOGS.glob("$store$*.1.gz")), LOGS / "add_count_ckpt.1.gz"]
 SEPARATOR = b"<next>"
-# Of the runs, since each of these starts a process.
-SHARES = {"hdf5": 20, "arrow": 40, "lerobot": 40, "zarr": 50}
+# Of the runs, since each of these starts a process or syncs files.
+SHARES = {"hdf5": 20, "arrow": 40, "lerobot": 40, "zarr": 50, "increments": 40}
 
 
 def sealed(data):
@@ -40,9 +41,13 @@ def sealed(data):
 
 
 def checkpoint(data, path):
+    path.write_bytes(sealed(data))
+    _use_checkpoint(path)
+
+
+def _use_checkpoint(path):
     import replaymem
 
-    path.write_bytes(sealed(data))
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         replaymem.cli.main(["inspect", str(path)])
     buffer = replaymem.ReplayBuffer.load(path)
@@ -50,6 +55,46 @@ def checkpoint(data, path):
     buffer.locate(buffer.walk(buffer.ids(), [[-3], [3]], across=True)[0])
     buffer.sample_sequences(2, 2, pad=True)
     replaymem.ReplayBuffer.load(path, capacity=3, compress=True)
+
+
+def increments(data, path):
+    """The index's JSON and each piece that it names, between separators."""
+    text, *pieces = data.split(SEPARATOR)
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    for name, piece in zip(_pieces_named(text), pieces, strict=False):
+        (path / f"{(checksum := xxhash.xxh3_128_hexdigest(piece))}.piece").write_bytes(piece)
+        text = re.sub(rb'\d+, "%b"' % name, f'{len(piece)}, "{checksum}"'.encode(), text)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("manifest.json", text)
+        archive.comment = b"0" * 32
+    (path / "replaymem.index").write_bytes(sealed(file.getvalue()))
+    with contextlib.suppress(ValueError):
+        _use_checkpoint(path)
+    _saved_increments().save(path, incremental=True)
+    try:
+        _use_checkpoint(path)
+    except ValueError as error:
+        raise AssertionError("a save must mend whatever it finds") from error
+
+
+def _pieces_named(text):
+    return dict.fromkeys(re.findall(rb'[1-9]\d*, "([0-9a-f]{32})"', text))
+
+
+@functools.cache
+def _saved_increments():
+    import replaymem
+
+    return replaymem.ReplayBuffer.load(DATA / "incremental_format_1")
+
+
+def _increments_seed():
+    folder = DATA / "incremental_format_1"
+    with zipfile.ZipFile(folder / "replaymem.index") as archive:
+        text = archive.read("manifest.json")
+    pieces = [(folder / f"{name.decode()}.piece").read_bytes() for name in _pieces_named(text)]
+    return SEPARATOR.join([text, *pieces])
 
 
 def _served():
@@ -294,6 +339,7 @@ def seeds():
     table = 'Votes\nleft;right;choice;worker;note\nc1;c2;c2;Zoë;"a\nb"\n\nc2;c1;Tie;\'=b;\n'
     return _dataset_seeds() | {
         checkpoint: [path.read_bytes() for path in sorted(DATA.glob("*_format_?.npz"))],
+        increments: [_increments_seed()],
         link: _requests(),
         lerobot: [bytes([n]) + files[name] for n, (files, name) in enumerate(_lerobot_files())],
         event_log: [path.read_bytes() for path in sorted(DATA.glob("event_log/*.log*"))],

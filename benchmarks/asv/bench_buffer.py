@@ -9,7 +9,7 @@ from pathlib import Path
 
 from replaymem import ReplayBuffer
 
-from ..races import simulator
+from ..races import increments, simulator
 from ..races.buffer import ATARI, LARGE, SMALL, calls
 from ..races.checkpoint import TITLES, extra_bytes, longest_waits
 from ..races.peers import ALPHA
@@ -117,6 +117,33 @@ class Checkpoints:
         return longest_waits(self.buffer, WORKLOADS[name], self.path, learns=False)["add"]
 
     track_longest_wait_of_an_add.unit = "ms"
+
+
+class Increments:
+    """A save after 2% of a million small rows were replaced, and every priority."""
+
+    number, repeat, warmup_time = 1, 5, 0  # each save needs a setup
+
+    def setup(self) -> None:
+        self.folder = tempfile.TemporaryDirectory(dir=".")
+        self.buffer, add = increments.simulated(1_000_000)
+        increments.learn(self.buffer, add, 1.1)
+        self.buffer.save(self.folder.name, incremental=True)
+        increments.learn(self.buffer, add, 0.02)
+
+    def teardown(self) -> None:
+        self.folder.cleanup()
+
+    def time_save(self) -> None:
+        self.buffer.save(self.folder.name, incremental=True)
+
+    def time_load(self) -> None:
+        ReplayBuffer.load(self.folder.name)
+
+    def track_bytes_written(self) -> int:
+        return increments.timed_save(self.buffer, Path(self.folder.name))[1]
+
+    track_bytes_written.unit = "bytes"
 
 
 class Placed:

@@ -40,8 +40,8 @@ GAMES = [
 ATARI, SMALL = WORKLOADS["atari"], WORKLOADS["small"]
 
 
-def played(game: str, capacity: int, steps: int, into: Any = None, **options: Any) -> Any:
-    """Real frames, from random play in eight emulators, in a new buffer or `into` another."""
+def recorded(game: str, capacity: int, into: Any = None, **options: Any) -> Any:
+    """Eight emulators, which add real frames to their `buffer`: a new one, or `into`."""
     from ale_py.vector_env import AtariVectorEnv
 
     from replaymem.integrations.gymnasium import Record
@@ -51,9 +51,17 @@ def played(game: str, capacity: int, steps: int, into: Any = None, **options: An
     envs = Record(envs, buffer)
     envs.reset(seed=0)
     envs.action_space.seed(0)
+    return envs
+
+
+def play_at_random(envs: Any, steps: int) -> Any:
     for _ in range(steps // 8):
         envs.step(envs.action_space.sample())
     return envs.buffer
+
+
+def played(game: str, capacity: int, steps: int, into: Any = None, **options: Any) -> Any:
+    return play_at_random(recorded(game, capacity, into, **options), steps)
 
 
 def in_colour(game: str) -> ReplayBuffer:

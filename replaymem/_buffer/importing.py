@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class _UnfitError(Exception):
 
 def load(
     hold: Callable[[Engine], _Buffer],
-    file: BinaryIO,
+    source: contextlib.AbstractContextManager[checkpoint.Reader],
     name: str,
     changes: spec.Spec,
     shared: bool = False,
@@ -38,7 +38,7 @@ def load(
     backing.check_place(shared, directory)
     try:
         # The checksum is compared first, and only then does a directory get its buffer.
-        with contextlib.ExitStack() as created, checkpoint.Reader(file, name) as reader:
+        with contextlib.ExitStack() as created, source as reader:
             saved, state = reader.export(), reader.manifest["random_state"]
             # So that processes which attach do not draw what those of the saved run drew.
             path = (*state["spawn_key"], saved.counters["head"])

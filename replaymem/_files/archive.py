@@ -16,19 +16,20 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterable
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
+from .._os.atomic import start_writeback
 from .identify import ForeignFileError, foreign, identify_file
-from .versions import CHECKPOINT, PREFERENCES, STATISTICS, Format
+from .versions import CHECKPOINT, INCREMENTAL, PREFERENCES, STATISTICS, Format
 
 _Reader = TypeVar("_Reader", bound="ArchiveReader")
 Form = tuple[DTypeLike, tuple[int, ...]]
 
-_NOUNS = {kind.name: kind.noun for kind in [CHECKPOINT, PREFERENCES, STATISTICS]}
+_NOUNS = {kind.name: kind.noun for kind in [CHECKPOINT, INCREMENTAL, PREFERENCES, STATISTICS]}
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 16 << 20
 _BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked out
@@ -41,6 +42,10 @@ _SYMPTOMS = (
     ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, TypeError, ValueError,
     struct.error, zipfile.BadZipFile,
 )  # fmt: skip
+
+
+class DamagedFileError(ValueError):
+    """As against a sound file of another kind, or of a newer release."""
 
 
 def npy_header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
@@ -86,12 +91,9 @@ class _HashingSink:
         self.file.flush()
 
     def _start_writeback(self) -> None:
-        """Let the disk work while we do, so that little is left for the final fsync."""
         start, self._handed_over = self._handed_over, self._written
-        if hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError):
-                descriptor = self.file.fileno()
-                os.posix_fadvise(descriptor, start, self._written - start, os.POSIX_FADV_DONTNEED)
+        with contextlib.suppress(OSError):  # it may lie in memory
+            start_writeback(self.file.fileno(), start, self._written - start)
 
 
 class ArchiveWriter:
@@ -124,10 +126,14 @@ class ArchiveWriter:
         self.sink.file.write(self.sink.hash.hexdigest().encode())
 
 
+class _Source(Protocol):
+    def read_at(self, position: int, out: memoryview) -> None: ...
+
+
 class Member:
     """An array in an archive, to be read a few entries of its first axis at a time."""
 
-    def __init__(self, reader: ArchiveReader, start: int, form: Form) -> None:
+    def __init__(self, reader: _Source, start: int, form: Form) -> None:
         self._reader, self.position, (self._dtype, self._shape) = reader, start, form
         self._room = np.empty(0, np.uint8)
 
@@ -240,14 +246,17 @@ class ArchiveReader:
         while self._hashed < position:
             self.read_at(self._hashed, room[: position - self._hashed])
 
+    def _check(self) -> None:
+        self._hash_up_to(end := self.size - len(_BLANK_CHECKSUM))
+        self._hash.update(_BLANK_CHECKSUM)
+        self._file.seek(end)
+        if self._file.read() != self._hash.hexdigest().encode():
+            raise ValueError("its checksum does not match")
+
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             try:
-                self._hash_up_to(end := self.size - len(_BLANK_CHECKSUM))
-                self._hash.update(_BLANK_CHECKSUM)
-                self._file.seek(end)
-                if self._file.read() != self._hash.hexdigest().encode():
-                    raise ValueError("its checksum does not match")
+                self._check()
             except _SYMPTOMS as mismatch:
                 error = mismatch
         if isinstance(error, _SYMPTOMS):
@@ -255,7 +264,7 @@ class ArchiveReader:
 
     def _damage(self, error: BaseException) -> ValueError:
         cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
-        return ValueError(f"{self._name} is damaged, or is not a {self._kind.noun}: {cause}")
+        return DamagedFileError(f"{self._name} is damaged, or is not a {self._kind.noun}: {cause}")
 
 
 def format_of(file: BinaryIO) -> str | None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 UNPACK_IT = "unpack it first"
+INDEX = "replaymem.index"  # in the folder of an incremental save
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _AFTER_USER_BLOCKS = 512, 1024, 2048
 _HEAD_BYTES = 4096
@@ -47,6 +48,8 @@ NPY = Kind("a NumPy .npy array")
 BUFFER_DIRECTORY = Kind(
     "a buffer's directory", "ReplayBuffer.open resumes it, and can then save it"
 )
+FOLDER = Kind("a folder")
+INCREMENTAL = Kind("an incremental checkpoint", "ReplayBuffer.load reads it", tag="checkpoint")
 _TO_ARRAYS = "and pass the arrays to replaymem.datasets.from_arrays"
 _FROM_RLDS = f"read it with tensorflow_datasets, {_TO_ARRAYS}"
 TIANSHOU = (
@@ -208,6 +211,8 @@ def listed(names: list[str], most: int = _MOST_NAMES) -> str:
 
 def _of_folder(folder: Path) -> Kind:
     names = set(os.listdir(folder))  # noqa: PTH208
+    if INDEX in names:
+        return INCREMENTAL
     has_arrays = any(name.endswith(".npz") and not name.startswith(".") for name in names)
     if names & {".zgroup", "zarr.json"} or os.path.lexists(folder / "meta/episode_ends"):
         return _ZARR
@@ -234,7 +239,7 @@ def _of_folder(folder: Path) -> Kind:
     if recorded := sorted(maniskill_files(folder)):
         advice = _MAY_CONVERT if len(recorded) == 1 else f"pass one of {listed(recorded)}"
         return Kind("a folder of ManiSkill's files", advice, tag="maniskill" * (len(recorded) == 1))
-    return Kind("a folder")
+    return FOLDER
 
 
 def maniskill_files(folder: Path) -> list[str]:

@@ -35,6 +35,7 @@ HISTORY_TERMS, TEXT, JPEG = "history_terms", "text", "jpeg"
 _BUFFER_FEATURES = frozenset([HISTORY_TERMS, TEXT, JPEG])
 
 CHECKPOINT = Format("replaymem.checkpoint", "checkpoint", 2, _BUFFER_FEATURES)
+INCREMENTAL = Format("replaymem.incremental", "folder's index", 1)
 DIRECTORY = Format("replaymem ring", "directory", 2, _BUFFER_FEATURES)
 MEMORY_PICKLE = Format("replaymem.memory", "pickled ReplayMemory", 2)
 PREFERENCES = Format("replaymem.prefs", "preference database", 1)

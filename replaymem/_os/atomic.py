@@ -78,6 +78,13 @@ def _temporary_name() -> str:
     return f".replaymem-{secrets.token_hex(8)}.tmp"
 
 
+def start_writeback(descriptor: int, start: int, size: int) -> None:
+    """Let the disk work while we do, so that little is left for fsync. A size of 0 is the rest."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_DONTNEED)
+
+
 def sync_path(path: Path) -> None:
     if _ON_WINDOWS and path.is_dir():
         return

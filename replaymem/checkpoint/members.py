@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._files.archive import Form
 from .._options import description
+from .._options.spec import to_manifest
+from ..blocks import Export
 
 EPISODES: dict[str, Any] = {
     "episode_first": np.int64,
@@ -15,6 +18,30 @@ EPISODES: dict[str, Any] = {
     "episode_track": np.uint32,
     "episode_break": np.bool_,
 }
+
+
+def manifest_of(export: Export) -> dict[str, Any]:
+    state = {"counters": export.counters, "random_state": export.random_state}
+    return to_manifest(export.spec) | state
+
+
+def forms_of(export: Export) -> dict[str, Form]:
+    """Each member's dtype and shape, in the file's order."""
+    rows, lengths = export.counters["head"] - export.first, export.lengths
+    forms, episodes = row_forms(export.spec, rows), lengths["episode_first"]
+    forms |= {name: (dtype, (episodes,)) for name, dtype in EPISODES.items()}
+    for field, leaf in enumerate(leaves(export.spec, "obs")):
+        frames = lengths[f"frames_{field}"]
+        if leaf["frame_stack"] > 1:
+            forms[f"shifted_{field}"] = np.bool_, (rows,)
+        if f"packed_{field}" not in lengths:
+            forms[f"frames_{field}"] = leaf["store"], (frames, *description.frame_shape(leaf))
+            continue
+        forms[f"bases_{field}"] = np.uint8, (episodes,)
+        forms[f"sizes_{field}"] = np.uint32, (frames,)
+        forms[f"ages_{field}"] = np.uint8, (frames,)
+        forms[f"packed_{field}"] = np.uint8, (lengths[f"packed_{field}"],)
+    return forms
 
 
 def row_forms(spec: dict[str, Any], rows: int) -> dict[str, Form]:
@@ -28,6 +55,14 @@ def row_forms(spec: dict[str, Any], rows: int) -> dict[str, Form]:
     forms["next"] = np.uint32, (rows,)
     forms["terminated"] = forms["truncated"] = np.bool_, (rows,)
     return forms
+
+
+def count_frames(
+    depth: int, shifts: NDArray[Any], bases: NDArray[Any], rows: int, episodes: int
+) -> int:
+    """How many frames of a field the first rows bring, if they begin so many episodes."""
+    shifted = int(np.count_nonzero(shifts[:rows]))
+    return (episodes + rows - shifted) * depth + shifted + int(bases[:episodes].sum())
 
 
 def row_leaves(spec: dict[str, Any]) -> list[description.Description]:

@@ -14,7 +14,7 @@ from .._files.versions import CHECKPOINT
 from .._options import spec
 from .._options.description import Description, frame_shape, is_jpeg
 from ..blocks import Block, Export
-from .members import EPISODES, leaves, row_forms
+from .members import EPISODES, count_frames, leaves, row_forms
 from .texts import with_texts
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 1 << 14
@@ -97,9 +97,7 @@ class _Frames:
         self.values = reader.member(f"packed_{field}", np.uint8, (size,))
 
     def _count(self, rows: int, episodes: int) -> int:
-        """How many frames the next rows bring, if they begin so many episodes."""
-        shifted, bases = int(np.count_nonzero(self._shifts[:rows])), self._bases[:episodes]
-        return (episodes + rows - shifted) * self._depth + shifted + int(bases.sum())
+        return count_frames(self._depth, self._shifts, self._bases, rows, episodes)
 
     def bytes_of(self, starts: NDArray[np.bool_]) -> int:
         """Those of the next rows' frames, if none is compressed."""

@@ -14,25 +14,25 @@ from concurrent.futures import CancelledError, Future
 
 from .._os.atomic import replace_atomically
 from ..blocks import Export, Exporting
-from . import writing
+from . import incremental, writing
 
 _TICK = 0.05  # seconds; Windows lets Ctrl-C in only between waits
 _GRACE = 1.0  # for an abandoned save to clear up
 
 
-def save(buffer: Exporting, path: str) -> None:
+def save(buffer: Exporting, path: str, is_incremental: bool = False) -> None:
     """Writes go on meanwhile. Saves take turns up to their renames, so the newest comes last."""
-    saver = _Saver(buffer, path, None)
+    saver = _Saver(buffer, path, is_incremental, None)
     saver.run_until(saver.ended)
     if saver.errors:
         raise saver.errors.pop()
 
 
-def save_in_background(buffer: Exporting, path: str) -> Future[None]:
+def save_in_background(buffer: Exporting, path: str, is_incremental: bool = False) -> Future[None]:
     """Returns once the instant is fixed. If Ctrl-C comes sooner, nothing is saved."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
-    saver = _Saver(buffer, path, future)
+    saver = _Saver(buffer, path, is_incremental, future)
     saver.run_until(saver.begun)
     return future
 
@@ -40,9 +40,11 @@ def save_in_background(buffer: Exporting, path: str) -> Future[None]:
 class _Saver:
     """Its caller touches only bare locks, since Ctrl-C can break an `Event` or a `Thread`."""
 
-    def __init__(self, buffer: Exporting, path: str, future: Future[None] | None) -> None:
+    def __init__(
+        self, buffer: Exporting, path: str, is_incremental: bool, future: Future[None] | None
+    ) -> None:
         self._buffers = [buffer]  # so that a dropped one is gone by the time that it has ended
-        self._path, self._future = path, future
+        self._path, self._is_incremental, self._future = path, is_incremental, future
         self._has_begun = self._has_ended = self._is_abandoned = False
         self.errors: list[BaseException] = []
         self.begun, self.ended = threading.Lock(), threading.Lock()
@@ -77,7 +79,10 @@ class _Saver:
 
     def _run(self) -> None:
         try:
-            self._buffers.pop()._export(self._write, pauses=False)
+            if self._is_incremental:
+                incremental.write(self._buffers.pop(), self._path, self._report)
+            else:
+                self._buffers.pop()._export(self._write, pauses=False)
         except BaseException as error:
             _drop_locals(error)
             if not self._is_abandoned:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._files.archive import ArchiveReader, ArchiveWriter
+from .._files.archive import ArchiveReader
 from .._options.description import is_text
 from ..blocks import Block
 from .members import row_leaves
@@ -18,29 +18,48 @@ def _members(spec: dict[str, Any]) -> list[str]:
     return [f"column_{number}" for number, leaf in enumerate(row_leaves(spec)) if is_text(leaf)]
 
 
-class Numbering:
-    """Numbers texts in the order that it meets them."""
+def has_texts(spec: dict[str, Any]) -> bool:
+    return bool(_members(spec))
 
-    def __init__(self, spec: dict[str, Any]) -> None:
-        self._members, self._numbers = _members(spec), dict[str, int]()
+
+class Numbering(dict[str, int]):
+    """Numbers texts in the order that it meets them.
+
+    Given those of an `earlier` save, it keeps their numbers. There an empty text marks a free
+    number, but for 0, which is the empty text's own.
+    """
+
+    def __init__(self, spec: dict[str, Any], earlier: list[str] | None = None) -> None:
+        known = [] if earlier is None else ["", *earlier[1:]]
+        self._members = _members(spec)
+        self._earlier = {text: number for number, text in enumerate(known) if text or not number}
+        free = [number for number, text in enumerate(known) if number and not text]
+        self._free = itertools.chain(free, itertools.count(len(known)))
+
+    def __missing__(self, text: str) -> int:
+        self[text] = self._earlier[text] if text in self._earlier else next(self._free)
+        return self[text]
 
     def numbered(self, block: Block) -> Block:
-        known, block = self._numbers, dict(block)
+        block = dict(block)
         for name in self._members:
-            numbers = [known.setdefault(text, len(known)) for text in block[name].tolist()]
-            block[name] = np.array(numbers, np.uint32)
+            block[name] = np.array([self[text] for text in block[name].tolist()], np.uint32)
         return block
 
-    def write(self, writer: ArchiveWriter) -> dict[str, Any]:
-        """Add them to the file. Returns what its manifest must say."""
-        if not self._members:
-            return {}
-        encoded = [text.encode(errors="surrogatepass") for text in self._numbers]
+    def arrays(self) -> Block:
+        """The two members that hold the texts which it has met."""
+        encoded = [b""] * (max(self.values(), default=-1) + 1)
+        for text, number in self.items():
+            encoded[number] = text.encode(errors="surrogatepass")
         sizes = np.array(list(map(len, encoded)), np.uint32)
-        joined = np.frombuffer(b"".join(encoded), np.uint8)
-        writer.add("text_sizes", np.uint32, sizes.shape, [sizes])
-        writer.add("text_bytes", np.uint8, joined.shape, [joined])
-        return {"texts": len(sizes)}
+        return {"text_sizes": sizes, "text_bytes": np.frombuffer(b"".join(encoded), np.uint8)}
+
+
+def read_texts(reader: ArchiveReader) -> list[str]:
+    sizes = reader.array("text_sizes", np.uint32, (reader.manifest["texts"],)).tolist()
+    joined = reader.array("text_bytes", np.uint8, (sum(sizes),)).data
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [str(joined[start:stop], "utf-8", "surrogatepass") for start, stop in spans]
 
 
 def with_texts(
@@ -49,10 +68,7 @@ def with_texts(
     """The reverse of `Numbering`, for blocks whose columns are bytes."""
     if not (members := _members(spec)):
         return blocks
-    sizes = reader.array("text_sizes", np.uint32, (reader.manifest["texts"],)).tolist()
-    joined = reader.array("text_bytes", np.uint8, (sum(sizes),)).data
-    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    texts = np.array([str(joined[a:b], "utf-8", "surrogatepass") for a, b in spans], object)
+    texts = np.array(read_texts(reader), object)
 
     def look_up(block: Block) -> Block:
         for name in members:

@@ -125,7 +125,7 @@ def examine_steps(options: argparse.Namespace) -> tuple[dict[str, Any], Episodes
 
 
 def _of_checkpoint(path: Path) -> tuple[dict[str, Any], Episodes]:
-    with path.open("rb") as file, checkpoint.Reader(file, str(path)) as reader:
+    with checkpoint.opened(path) as reader:
         manifest, size, saved = reader.manifest, reader.size, reader.export()
         episodes = read_episodes(reader, saved.first, saved.counters["head"] - saved.first)
         about = {"file": str(path), "kind": "checkpoint", "format": manifest["version"]}

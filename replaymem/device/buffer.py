@@ -7,12 +7,11 @@ import io
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .. import checkpoint
-from .._files.identify import open_file
 from .._options import description, spec
 from .._os.atomic import replace_atomically
 from .._util.coerce import to_flag
@@ -225,11 +224,10 @@ class DeviceBuffer(Writes, Derived, Hooks):
         The options are as for `ReplayBuffer.load`, and rows are placed as by `from_buffer`.
         """
         changes = spec.check_changes(capacity=capacity, alpha=alpha, num_envs=num_envs)
-        with open_file(path, "a checkpoint") as file:
-            return cls.__new__(cls)._read(file, os.fspath(path), device, changes)
+        return cls.__new__(cls)._read(checkpoint.opened(path), device, changes)
 
-    def _read(self: _Self, file: BinaryIO, name: str, device: Any, changes: spec.Spec) -> _Self:
-        with checkpoint.Reader(file, name) as reader:
+    def _read(self: _Self, opened: Any, device: Any, changes: spec.Spec) -> _Self:
+        with opened as reader:
             saved = reader.export()
             note = importing.check_note(saved.counters.get("device"))
             source = importing.on_host(saved, changes.get("capacity"))
@@ -283,7 +281,8 @@ class DeviceBuffer(Writes, Derived, Hooks):
         return {"checkpoint": file.getvalue(), "device": str(self._on), "attributes": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._read(io.BytesIO(state["checkpoint"]), "the pickled buffer", state["device"], {})
+        reader = checkpoint.Reader(io.BytesIO(state["checkpoint"]), "the pickled buffer")
+        self._read(reader, state["device"], {})
         vars(self).update(state["attributes"])
 
     def _device(self) -> Any:

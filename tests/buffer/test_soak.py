@@ -28,7 +28,7 @@ from ..support.buffer_model import (
 )
 from ..support.jpeg import picture, through_jpeg
 from ..support.machines import only_if
-from ..support.saves import held_save
+from ..support.saves import held_save, pieces_of_a_few_rows
 from .episode_rules import EpisodeRules, betas
 
 DTYPES = [
@@ -507,10 +507,21 @@ class BufferMachine(EpisodeRules):
         self.buffer = loaded
         self.model.end_episode(None)
 
-    @rule(moves=st.lists(moves, max_size=14), clears=st.booleans())
-    def change_during_a_save(self, moves, clears):
+    @rule(goes_on_from_it=st.booleans())
+    def save_incrementally(self, goes_on_from_it):
+        with pieces_of_a_few_rows():
+            self.buffer.save(folder := Path(self.folder.name, "increments"), incremental=True)
+        loaded = ReplayBuffer.load(folder, **self.new_place())
+        assert loaded._capture() == pickle.loads(pickle.dumps(self.buffer))._capture()
+        if goes_on_from_it:
+            self.buffer = loaded
+            self.model.end_episode(None)
+
+    @rule(moves=st.lists(moves, max_size=14), clears=st.booleans(), incremental=st.booleans())
+    def change_during_a_save(self, moves, clears, incremental):
         before, ids = pickle.loads(pickle.dumps(self.buffer)), self.buffer.ids()
-        with held_save(self.buffer, path := Path(self.folder.name, "during.npz")) as go_on:
+        path = Path(self.folder.name, "increments" if incremental else "during.npz")
+        with held_save(self.buffer, path, incremental) as go_on:
             for _ in range(2):
                 self.relabel()
                 self.overwrite_every_row(but=self.texts)  # an update of those waits for the save
@@ -644,6 +655,8 @@ def go_through(key, compress, place="private"):
         machine.add_while_the_others_stall(turn, [{}, {"jump": True}, {}, {}])
         machine.sample_sequences(5, 3, pad=turn % 2, beta=1)
         machine.sample_windows((5, 2, 3), True, True, None, 1)
+        if turn > 1 and compress:
+            machine.save_incrementally(goes_on_from_it=False)
     machine.save_and_load(by_pickle=True)
     machine.load_with_other_options({"capacity": 6, "compress": key.depth % 2 == 0})
     machine.holds_what_the_list_holds()
