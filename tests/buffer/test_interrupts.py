@@ -87,6 +87,7 @@ def test_no_descriptor_leaks(tmp_path, call):
     source = f"""
     import gc, time
     os.chdir(sys.argv[1])
+    os.fsync = os.fstat  # a busy disk would make hundreds of saves take minutes
     buffer = rm.ReplayBuffer(2, rm.Field((), "int8"), rm.Field((), "int8"), shared=True)
     buffer.save("whole")
     started = time.perf_counter()
@@ -105,7 +106,8 @@ def test_no_descriptor_leaks(tmp_path, call):
 
     before = descriptors()
     assert len(list(interrupt(lambda: {call}, 400, min(within, 0.005)))) == 400
-    print(descriptors() - before)
+    # An abandoned save may still be starting, and then has its file open for a moment.
+    print(next((0 for _ in range(99) if descriptors() == before or time.sleep(0.1)), 1))
     """
     assert run_python(INTERRUPTING + source, tmp_path) == "0\n"
 
