@@ -36,6 +36,8 @@ class ReplayBuffer(StockRing):
     It draws the same batches as that does with `optimize_memory_usage` off. The option changes
     nothing here, since each state is stored once anyway, and the final ones are kept.
 
+    It needs PyTorch and Gymnasium, and not Stable-Baselines3.
+
     Parameters
     ----------
     frame_stack : int, optional

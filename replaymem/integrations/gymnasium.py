@@ -39,6 +39,9 @@ class Record:
     Environments that reset within a step, such as Isaac Lab's and ManiSkill's, go through a
     `Rollout`, whose rule holds if they give no final observation.
 
+    A vector environment may fill a `DeviceBuffer`. Around an EnvPool, `step` and `send` also take
+    an `env_id`, or a dict with "action" and "env_id".
+
     Parameters
     ----------
     buffer : ReplayBuffer or DeviceBuffer

@@ -49,6 +49,10 @@ def import_dataset(
     out with a warning, and so are infos that lack one shape for every step. A terminated step in
     mid-episode does not end its episode.
 
+    A truncated step does end it. Where episodes differ in dtype, the buffer's is wide enough for
+    all, and an integer that it would round is refused. Images may be JPEG or raw, even in an old
+    dataset that does not say which.
+
     Parameters
     ----------
     dataset : MinariDataset, str or path

@@ -26,6 +26,10 @@ class DeviceSampler:
     The buffer stays the truth: add to it, update it, save it and share it as ever. A batch is never
     overwritten, however long it is kept.
 
+    A mirror takes a little more than the buffer's capacity in frames, and is built anew, larger, if
+    short episodes outgrow it. After updates to the extras of more than 16,384 rows, it may be sent
+    all rows' extras.
+
     Parameters
     ----------
     buffer : Replay

@@ -49,6 +49,11 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
     It draws the same batches as the stock buffer. `optimize_memory_usage` changes nothing, since
     each state is stored once anyway. The keyword-only options go in ``replay_buffer_kwargs``.
 
+    As in the stock buffer, spaces cannot be tuples or nested dicts, and Gymnasium's dict of `infos`
+    needs ``handle_timeout_termination=False``. `buffer` holds actions as the model stores them. If
+    yours go beyond ±1, or 32 or more all keep to a narrower action space, the model refuses to
+    learn from them. An algorithm that sets no priorities draws evenly from a buffer that has them.
+
     Parameters
     ----------
     n_steps : int, optional
@@ -191,6 +196,8 @@ class ReplayBuffer(StockRing, buffers.ReplayBuffer):
 
         Episodes and flags are kept, and of the extras and observed keys those that this buffer
         has. Images are transposed if the model transposes them.
+
+        The steps join the first environment's, whose open episode ends there.
 
         Parameters
         ----------

@@ -22,6 +22,8 @@ class PrioritizedDQN(DQN):
     It takes every argument of `DQN`, `n_steps` included. Its buffer is a `ReplayBuffer`, whose
     options go in ``replay_buffer_kwargs``.
 
+    It saves and loads as `DQN` does. A replay buffer that is loaded keeps its own `alpha`.
+
     Parameters
     ----------
     alpha : float

@@ -49,6 +49,10 @@ class ReplayBuffer:
     first batch. A sample has the same entries, and ``"index"``; with priorities it also has
     ``"priority_weight"``, and with `n_step` above 1 ``"steps_to_next_obs"``.
 
+    A step is truncated if it is "done" but not "terminated". With `n_step`, a flat batch is refused
+    if its steps mostly do not follow one another, or if it has more open trajectories than
+    `num_envs`.
+
     Parameters
     ----------
     capacity : int or replaymem.ReplayBuffer
