@@ -70,7 +70,7 @@ class _HashingSink:
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.hash = file, xxhash.xxh3_128()
-        self._written = self._handed_over = 0
+        self._written = self.handed_over = 0
 
     def write(self, data: bytes | memoryview) -> int:
         self.file.write(data)
@@ -80,7 +80,7 @@ class _HashingSink:
         """These bytes are the file's next."""
         self.hash.update(data)
         self._written += len(data)
-        if self._written - self._handed_over >= _WRITEBACK_BYTES:
+        if self._written - self.handed_over >= _WRITEBACK_BYTES:
             self._start_writeback()
         return len(data)
 
@@ -91,7 +91,7 @@ class _HashingSink:
         self.file.flush()
 
     def _start_writeback(self) -> None:
-        start, self._handed_over = self._handed_over, self._written
+        start, self.handed_over = self.handed_over, self._written
         with contextlib.suppress(OSError):  # it may lie in memory
             start_writeback(self.file.fileno(), start, self._written - start)
 

@@ -14,9 +14,11 @@ from zlib_ng import zlib_ng
 
 from .._core.arrays import write_at
 from .._files.archive import ArchiveWriter, Form, npy_header
+from .._os.atomic import start_writeback
 from ..blocks import Block
 
 _READ_BACK_BYTES = 1 << 24  # each piece has to win the GIL three times
+_WRITEBACK_BYTES = 4 << 20
 _SIZES_FOLLOW = 0x08  # the zip flag that announces a data descriptor
 _SIZES = struct.Struct("<4sLQQ")
 
@@ -33,12 +35,15 @@ class ScatteringWriter(ArchiveWriter):
             places[name] = end + len(_entry(name, 0).FileHeader(True) + npy_header(dtype, shape))
             stops[name] = places[name] + sizes[name]
             end = stops[name] + _SIZES.size
+        handed_over = dict(places)
         for block in blocks:
             self._scatter(places, block)
             places = {name: place + block[name].nbytes for name, place in places.items()}
+            self._hand_over(handed_over, places)
         if places != stops:
             raise RuntimeError("the arrays to write are not of the sizes that were announced")
         self.sink.file.seek(0)
+        self.sink.handed_over = end
         members = [self._frame(name, npy_header(*forms[name]), sizes[name]) for name in forms]
         self.zip.filelist += members
 
@@ -49,6 +54,14 @@ class ScatteringWriter(ArchiveWriter):
         for name, place in places.items():
             file.seek(place)
             file.write(block[name].data)
+
+    def _hand_over(self, starts: dict[str, int], places: dict[str, int]) -> None:
+        """Only what is new, since pages that are on the disk would leave the cache."""
+        for name, start in starts.items():
+            if (size := places[name] - start) >= _WRITEBACK_BYTES:
+                if not isinstance(file := self.sink.file, io.BytesIO):
+                    start_writeback(file.fileno(), start, size)
+                starts[name] += size
 
     def _frame(self, name: str, header: bytes, size: int) -> zipfile.ZipInfo:
         """Write what lies on each side of so many bytes that are in place already."""
