@@ -296,6 +296,12 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
 
         Episodes that were open are closed, since their environments did not survive.
 
+        Besides the buffer it needs a few MiB, the distinct texts, 1 byte a row, 1 more for each
+        stacked field, and 4 bytes for each compressed frame. Dropping rows or changing `compress`
+        also holds an observation for each environment. Rows that a release before 0.2.0 saved with
+        an `alpha` of 0 get the priority of a new row. A limit that differs only in `slack` or
+        `timeout` keeps its counts.
+
         Parameters
         ----------
         capacity, alpha, num_envs, compress, limit : optional

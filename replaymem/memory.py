@@ -44,6 +44,11 @@ class ReplayMemory(travel.Traveller, MemoryCore):
     A row holds the numbers of two slots in one state array, and consecutive rows share a slot.
     Sampling uses NumPy's global stream, so `np.random.seed` makes a run repeatable.
 
+    An episode longer than the ring keeps its last steps. A batch has float32 actions, and float32
+    rewards and masks of shape ``(n, 1)``. `batch` calls `random_indexes`, so a subclass can replace
+    that. `stats` counts `>add_episode`, `>add`, `>batch` and `cache_evicted_s2`. `state`, `action`,
+    `reward` and `terminal_mask` are writable views of the storage.
+
     Parameters
     ----------
     buffer_size : int

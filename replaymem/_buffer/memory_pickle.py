@@ -1,4 +1,8 @@
-"""What a pickled `ReplayMemory` holds: plain arrays, with no trace of the engine's layout."""
+"""What a pickled `ReplayMemory` holds: plain arrays, with no trace of the engine's layout.
+
+It is a versioned dict, with the slot numbers and the free list, which are checked as it loads. A
+subclass's attributes are kept, as in a `ReplayBuffer`'s pickle.
+"""
 
 from __future__ import annotations
 

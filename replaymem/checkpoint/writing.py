@@ -1,4 +1,9 @@
-"""Streams a whole export into a checkpoint."""
+"""Streams a whole export into a checkpoint.
+
+It takes 4 MiB of rows at a time, and needs about 30 MiB, one row and the distinct texts in memory.
+Reading ahead takes about 40 MiB more, and the engine's journal up to 64 MiB, which the buffer keeps
+for the next save. The file is read back once for its checksums.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""`replaymem show`: a picture of a source's episodes, or a picture or a video of one of them."""
+"""`replaymem show`: a picture of a source's episodes, or a picture or a video of one of them.
+
+An observation with two sides of 16 or more is a camera, and of a stack the newest frame is shown.
+An episode in a directory is read up to 128 MiB at one instant, which fails if the rest is evicted
+before its turn. The output is replaced atomically, and never a file of the source.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Finds a table's images, and decodes and resizes them on every core."""
+"""Finds a table's images, and decodes and resizes them on every core.
+
+Resizing is Pillow's antialiased bilinear filter. For a video it is FFmpeg's, which comes within a
+few levels of that.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Files with a row for each step, whose columns are known by their names or by a mapping."""
+"""Files with a row for each step, whose columns are known by their names or by a mapping.
+
+The arrays of an observation become a dict if one is an image, and otherwise one vector. Every other
+column becomes an extra, unless some step lacks it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Turns the episodes of a LeRobot dataset into tables."""
+"""Turns the episodes of a LeRobot dataset into tables.
+
+A row gets the video's frame at its timestamp, and is refused if none is within half a step.
+`next.done` does not end an episode before its last row. Shapes, dtypes and codecs come from the
+files, whatever `meta/info.json` declares.
+"""
 
 from __future__ import annotations
 

@@ -34,6 +34,16 @@ def load(
     Nothing in a file is run. Further columns of numbers become extras, and an episode that ends
     with no flag is truncated. Frames are decoded once, on every core, and by default kept exactly.
 
+    A reward, a flag or a next observation may also go by another usual name, such as `rews`. Long
+    double, columns whose shape changes between episodes and those past 256 fields are left out,
+    with a warning. `episodes` does not apply to Stable-Baselines3's buffers. A checkpoint takes
+    only the options of `ReplayBuffer.load`. A rate limit is refused, since it would stall the load.
+
+    Some things are held whole: an array that NumPy stored by column, a flat file's flags and step
+    numbers, a hindsight buffer's infos, a pickle of replaymem's own class for Stable-Baselines3, an
+    episode of Minari or of an event log, and a row of an HDF5 array's chunks, up to 256 MiB. CSV
+    passes through a temporary file of about 8 bytes a number.
+
     Parameters
     ----------
     source : path, or ``"minari:ID"``
@@ -100,6 +110,9 @@ def from_arrays(
     the very last state. With it, a change of state that has no flag is a truncation. `capacity`,
     `last` and the options are those of `load`, which also has the rule for whether a terminated
     step ends its episode. No time limit is inferred.
+
+    Lists that could be read as either episodes or steps are refused. Where dtypes differ, the
+    buffer's is wide enough for both, and an integer that it would round is refused.
 
     Examples
     --------

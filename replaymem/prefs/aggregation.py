@@ -60,6 +60,12 @@ def aggregate(
 ) -> Consensus:
     """Combine votes, given one to a row.
 
+    With the first two methods, a worker's reliability starts from the crowd's mean, so a few votes
+    cannot make one look perfect. If no query has two votes or a known label, the votes stand as
+    given. With "mace", an answer that no vote disputes is always the likeliest, and which clip is
+    listed first changes no result, unless some workers clearly favour a side. With "dawid-skene", a
+    lone tie can come out undecided where ties are rare.
+
     Parameters
     ----------
     query, worker : array_like

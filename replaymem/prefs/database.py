@@ -56,7 +56,12 @@ class PrefDB:
         self.seg_refs: dict[int, int] = {}
 
     def append(self, s1: Any, s2: Any, pref: Any) -> None:
-        """Add a preference between two segments, dropping the oldest past `maxlen`."""
+        """Add a preference between two segments, dropping the oldest past `maxlen`.
+
+        `pref` is a pair of weights such as ``(1.0, 0.0)``, or the probability that `s1` is better,
+        and is kept as given. A step may be a dict or a tuple of arrays. A field may be a tuple of
+        fields, or a single number. A segment counts as long as its shortest array.
+        """
         maxlen = _checked_maxlen(self.maxlen)
         keys = content_key(s1), content_key(s2)
         store = self.segments.store

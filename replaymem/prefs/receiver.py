@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.05  # how soon the receiver sees `stop_recv`
 class PrefBuffer:
     """Splits arriving preferences between two databases, in proportion to their `maxlen`.
 
+    A pair that a database held at the start stays there.
+
     Parameters
     ----------
     db_train, db_val : PrefDB

@@ -1,4 +1,9 @@
-"""Tables that describe votes: a row for each pair, each worker or each clip."""
+"""Tables that describe votes: a row for each pair, each worker or each clip.
+
+A pair's ids are in sorted order, and simulated votes that do not count are left out of its `votes`
+and `skips`. A worker's agreement is with the others' votes on the same pairs. Scores weigh the
+workers, unless the method is "majority".
+"""
 
 from __future__ import annotations
 

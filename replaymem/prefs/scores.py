@@ -53,6 +53,11 @@ def score_clips(
 ) -> ClipScores:
     """Give each clip a score under the Bradley-Terry model, from votes given one to a row.
 
+    The scores minimise the votes' cross-entropy plus the penalty, which is twice the `alpha` of
+    choix's `opt_pairwise`. With `worker`, each gets a factor that multiplies the gaps in their
+    votes. The factors have a mean of 1, and are fitted along with the scores. If no chain of votes
+    links two groups of clips, you get a warning. The same votes always give the same errors.
+
     Parameters
     ----------
     left, right : array_like

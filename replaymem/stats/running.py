@@ -147,6 +147,9 @@ class RunningStats(PickledByContents):
         Nothing is counted twice, even across a retry, a fork, or a worker restarted from a saved
         file. If the server has lost its data, the workers put it back.
 
+        A share's count never falls, so of two versions the one with more samples is the newer. A
+        copy, a fork or a loaded file starts a new share when it is first updated.
+
         Parameters
         ----------
         server : str, redis.Redis or redis.RedisCluster

@@ -1,6 +1,13 @@
 """Reads the DQN Replay Dataset: Dopamine's ring buffers, dumped as gzipped `.npy` files.
 
 Observations are streamed, since a file holds 7 GB of them. The other columns are small.
+
+A log is a dump after one *lap* around the ring:
+`$store$_{observation,action,reward,terminal}_ckpt.N.gz` and `add_count_ckpt.N.gz`. Row t holds a
+frame, the action taken, its reward and whether that ended the episode. Only the rows below
+`add_count` modulo the capacity are in order. Later ones are left over from the previous lap, but
+for the very last, which is the step before row 0. A lap that the writer skipped truncates the
+episode before it.
 """
 
 from __future__ import annotations

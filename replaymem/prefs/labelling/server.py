@@ -36,6 +36,17 @@ def serve(
 
     A second link, for the researcher alone, also shows each worker's score on the attention checks.
 
+    A pair is reserved for the labeller who has it on screen, until 20 seconds after their page
+    closes or falls idle. It falls idle after 20 seconds without input, plus the time to play the
+    clips twice. An undo puts its pair back on screen, and is refused if that cannot be given out
+    again.
+
+    If the study is replaced, or the `instructions` change, an open page asks to be reloaded, and
+    its vote is not stored. A pair with a clip that has no frames or is damaged is passed over, and
+    logged to ``replaymem``. A clip of over four million pixels is sent as JPEG of quality 90, and
+    any other without loss. Up to 128 MiB of encoded clips are kept. On loopback, requests that name
+    another host or come from another origin are refused.
+
     Parameters
     ----------
     port : int

@@ -30,6 +30,10 @@ class Study:
     Any number of threads and processes may use it at once. Each call is on disk when it returns,
     and a refused one changes nothing.
 
+    A call that adds many rows writes in short transactions, so that labellers hardly wait. Its rows
+    still appear all at once, or not at all if it is killed. Reading a damaged clip raises
+    `ValueError`.
+
     Parameters
     ----------
     create : bool
@@ -51,6 +55,9 @@ class Study:
         `frames` gives labellers a uint8 array of images for each. Without it they see the
         observations, if those are images. `names` are ids of your own, which every call, table
         and export then uses. The labelling page never shows them.
+
+        Names must differ by more than letter case. A clip's frames may have 4,096 pixels a side,
+        and 2**27 pixels in all.
         """
         if isinstance(clips, Mapping):
             raise TypeError("clips must be a list of clips, and is one dict")
@@ -176,6 +183,8 @@ class Study:
         """`aggregate` on the votes and `gold`, without "can't tell".
 
         Simulated votes count only on pairs that have no real answer. `simulated` keeps one kind.
+
+        Real and simulated workers are judged apart, so neither changes the other's reliability.
         """
         votes = listing.votes(self.path).cast
         kept = votes if simulated is None else votes.select(votes.simulated == simulated)
@@ -226,6 +235,12 @@ class Study:
         case_sensitive: bool = False,
     ) -> int:
         """Add the votes in a CSV, TSV, JSON or .xlsx file that are not yet here. Returns how many.
+
+        Of a workbook, the one sheet that has the columns is read. Without a column of workers,
+        every vote counts alike, and a table is recognised by its votes, even in another order or
+        with more rows below. In Chatbot Arena's layout, `model_a` and `model_b` are the sides,
+        `judge` is the worker, and a tie is `tie`, `tie (bothbad)` or `both_bad`. A table may have 1
+        GiB, and 100 lines above its header, and an id 1,000 characters.
 
         Parameters
         ----------
