@@ -43,6 +43,14 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
 
     All its options combine, and any thread may call any method.
 
+    Tensors may be on any device: a call waits for it, and widens bfloat16 and float8. The sum of a
+    `summed` extra has its field's dtype, and a draw that would overflow it is refused. Reads that
+    need episodes are refused once an environment has added 100 steps, and over 90% of the live
+    steps that could have gone on with an episode did not.
+
+    It warns if, once full, it would not fit in the RAM, its container's limit or ``ulimit -v``.
+    Under such a limit, an add that truly has no room is refused whole.
+
     Parameters
     ----------
     capacity : int

@@ -16,6 +16,12 @@ class RateLimit:
     only while that many have been added and the balance is above `slack`. A call that may start
     runs whole, so both sides never wait at once.
 
+    A refused draw does not count. A waiting call holds no lock, and raises `ValueError` if its own
+    process closes the buffer. An add that waits for a pause or a save is not timed. In a pause, a
+    first draw that would have to wait raises `RuntimeError` after another read, or while its thread
+    pauses another buffer too. Checkpoints and directories keep the limit and its counts, and
+    `clear` starts them anew.
+
     Parameters
     ----------
     samples_per_add : float

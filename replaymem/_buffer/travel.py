@@ -3,6 +3,14 @@
 A fork or `multiprocessing` passes a shared buffer itself, and everything else copies. A copy that
 is kept must resume exactly. One that goes to a worker must draw from a stream of its own, and be
 known for a copy, so a note in each pickle says where it came from.
+
+A copy by a fork or `multiprocessing` has a stream that follows from the seed, and so has any pickle
+that is made while `multiprocessing` packs a new process's arguments. A plain pickle that is opened
+in its writer's `multiprocessing` or joblib worker is seeded at random.
+
+`Record` refuses a copy of a buffer that lies in a directory, or in shared memory that is still open
+here, and any copy in a worker of the process that has the original. It accepts a buffer that a
+worker returns, and the pickle of an earlier run.
 """
 
 from __future__ import annotations

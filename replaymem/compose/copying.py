@@ -1,4 +1,10 @@
-"""`extend_from`: copies the episodes of any buffer into another, a part at a time."""
+"""`extend_from`: copies the episodes of any buffer into another, a part at a time.
+
+What is left of a partly evicted episode becomes a whole one. If memory or the disk runs out, a
+`RuntimeError` says how many rows were copied. Rows go through a temporary file if the source cannot
+be paused or is a view of the target, or if a rate limit makes the copy wait. A `ShardedBuffer`
+cannot be paused, so another writer's episode may split a long one there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""One pass over the rows of a buffer that others may be adding to."""
+"""One pass over the rows of a buffer that others may be adding to.
+
+No rank's batch is empty: one with too few rows repeats a row, and the newest rows stand in for a
+batch that has been evicted.
+"""
 
 from __future__ import annotations
 

@@ -41,6 +41,11 @@ class Mixture(Joined):
     A mixture has ids of its own, which its methods take. `update_priorities` skips the members that
     have no priorities.
 
+    `newest` counts within each member. A member's rate limit counts the rows drawn from it, and
+    makes the whole draw wait. If all members are empty and one has a limit, a draw waits until any
+    has rows. If one refuses a draw, no limit counts it, but the random streams of those before it
+    have moved on. There is no `paused`, and no `out`.
+
     Parameters
     ----------
     buffers : list of Replay

@@ -82,6 +82,10 @@ class Derived(Protocol):
 
         Its ids are the buffer's, and it refuses those of other episodes' rows.
 
+        A walk or a window with `across` stops before an episode outside it, and `newest` counts its
+        own rows. An episode that is unknown or evicted is refused. A view of a mixture is a mixture
+        of views, with the shares that it had then.
+
         Parameters
         ----------
         episodes : list of int, optional
@@ -175,6 +179,11 @@ class Replay(Derived, BasicReplay, Protocol):
     A subclass writes `fields`, `ids`, `sample_ids`, `locate`, `walk`, `take`, `update` and `seed`,
     and the rest follows from those. If it has a method `paused`, each draw runs in one pause.
     A batch size that is a shape calls `sample_ids` once for each batch.
+
+    Its `update` must skip the id -1. With priorities, it also replaces `alpha`, `priorities` and
+    `update_priorities`. For any subclass, `hindsight` chooses goals from NumPy's global stream, and
+    a view draws too many rows and rejects some. A mixture checks only the ids of an update for it,
+    and updates it first. A loader's worker cannot tell when its copy has gone stale.
 
     Attributes
     ----------

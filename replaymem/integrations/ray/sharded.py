@@ -40,6 +40,11 @@ class ShardedBuffer(ShardedAdding):
     the distribution and weights of one buffer. Once a shard is lost, calls that need it raise
     `RuntimeError`.
 
+    Shards have no common order, so `newest` is divided among them in proportion to the rows that
+    each has received, and a walk across the episodes of `add_episode` stays in its shard. A process
+    that builds such buffers starts one more actor on its own node, which holds no rows and tells a
+    restarted shard its last checkpoint.
+
     Parameters
     ----------
     shards : int
