@@ -16,7 +16,7 @@ def pause_for_copy(pauses: contextlib.ExitStack, source: BasicReplay, target: Ba
     stands_still = all(hasattr(part, "paused") for part in parts)
     both = [(part, False) for part in parts] + [(target, True)] * stands_still
     for buffer, is_target in sorted(both, key=lambda pair: hooks(pair[0])._pause_order()):
-        if is_target and _is_paused_here(target):
+        if is_target and is_paused_here(target):
             stands_still = False
         pauses.enter_context(pause(buffer))
     if stands_still:
@@ -24,7 +24,7 @@ def pause_for_copy(pauses: contextlib.ExitStack, source: BasicReplay, target: Ba
     return stands_still
 
 
-def _is_paused_here(buffer: BasicReplay) -> bool:
+def is_paused_here(buffer: BasicReplay) -> bool:
     """Unlike a comparison with the source, this sees through a second handle."""
     try:
         buffer.update([])

@@ -25,11 +25,12 @@ _BY_ID = ["get", "take", "take_at", "locate", "walk", "priorities"]
 _BY_ID += ["update", "update_priorities", "_rehearse"]
 _NONE = np.empty(0, np.int64)
 _BYTES_BESIDE_FIELDS = 64  # of a row: its ids, flags and the like
+_TURN = 0.1  # seconds; under a rate limit, a long parcel would keep all writers without news
 
 
 class Answers:
     def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer, self._receiver = buffer, Receiver(buffer)
+        self._buffer, self._receiver = buffer, Receiver(buffer, turn=_TURN)
         self._life = secrets.randbits(62) + 1
         self._row_bytes = _bytes_a_row(buffer.take(_NONE))
         self.published: tuple[int, bytes] | None = None

@@ -29,13 +29,14 @@ class Channel:
         self._ticket, self._timeout = ticket, timeout
         self._sockets: list[Any] = []
         self._pid = os.getpid()
-        self._is_connected, self._refusals = False, 0
+        self._is_connected, self._refusals, self._is_known = False, 0, False
 
     def call(
         self, life: int, method: str, *arguments: Any, meanwhile: Callable[[], object] = tuple
     ) -> Any:
         """Raises `TimeoutError` once the server has been out of reach for the timeout."""
         request = wire.encode([wire.VERSION, life, method, *arguments])
+        self._is_known = life != 0  # the ticket has worked, so whatever hangs up is an outage
         if len(request) > wire.MOST_REQUEST_BYTES:
             raise ValueError(
                 f"a request of {len(request):,} bytes passes the limit of "
@@ -43,8 +44,10 @@ class Channel:
             )
         try:
             kind, result = wire.decode(self._exchange(request, meanwhile))
-        except BaseException:
+        except BaseException as error:
             self.close()  # or its reply would answer the next request
+            if isinstance(error, zeromq().ZMQError):
+                raise OSError(error.errno, f"Cannot connect: {error.strerror}") from None
             raise
         if kind is None:
             return result
@@ -79,8 +82,11 @@ class Channel:
                 self._is_connected, self._refusals = True, 0
                 continue
             self._refusals += not self._is_connected
-            if self._refusals == _REFUSALS:
-                raise PermissionError(f"what listens at {self._ticket.address} refuses this ticket")
+            if self._refusals == _REFUSALS and not self._is_known:
+                raise PermissionError(
+                    f"what listens at {self._ticket.address} refuses this ticket, or is a tunnel "
+                    "to no server"
+                )
             return False
         return True
 
@@ -95,10 +101,11 @@ class Channel:
         socket.connect_timeout = 3000  # or the system would try ever more seldom
         socket.heartbeat_ivl = 2000
         socket.heartbeat_timeout = int(1000 * min(max(self._timeout, 5), 3600))
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        self._sockets.append(
-            socket.get_monitor_socket(events, f"inproc://{time.time_ns()}{id(self)}")
-        )
+        self._sockets.append(monitor := socket.context.socket(zmq.PAIR))
+        monitor.rcvhwm = 0  # were it full, every socket of this process would stand still
+        name = f"inproc://{time.time_ns()}{id(self)}"
+        socket.monitor(name, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        monitor.connect(name)
         socket.connect(f"tcp://{ticket.address}")
 
     def close(self) -> None:

@@ -77,7 +77,8 @@ class RemoteBuffer(RemoteAdding):
         self, ticket: Ticket, spool: Path | None, backlog: int | None, timeout: float
     ) -> None:
         self._ticket, self._timeout, self._has_spool = ticket, timeout, spool is not None
-        self._life = self._first_life = 0
+        self._life = 0
+        self._first_ids: dict[int, int] = {}  # by life
         self._channels: list[Channel] | None = []
         with contextlib.ExitStack() as undo:
             if spool is not None:
@@ -100,7 +101,7 @@ class RemoteBuffer(RemoteAdding):
 
     def __getstate__(self) -> dict[str, Any]:
         """The ticket is among it."""
-        names = ["_ticket", "_timeout", "_has_spool", "_life", "_first_life", "_spec"]
+        names = ["_ticket", "_timeout", "_has_spool", "_life", "_first_ids", "_spec"]
         return {name: vars(self)[name] for name in names} | {"outbox": self._sender.outbox.spec}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -116,15 +117,19 @@ class RemoteBuffer(RemoteAdding):
     def _new_channel(self) -> Channel:
         return Channel(self._ticket, self._timeout)
 
-    def _send(self, life: int, method: str, *arguments: Any) -> Any:
+    def _idle_channels(self) -> list[Channel]:
         if (channels := self._channels) is None:
             raise ValueError("the buffer is closed")
+        return channels
+
+    def _send(self, life: int, method: str, *arguments: Any) -> Any:
+        channels = self._idle_channels()
         try:
             channel = channels.pop()
         except IndexError:
             channel = self._new_channel()
         try:
-            return channel.call(life, method, *arguments)
+            return channel.call(life, method, *arguments, meanwhile=self._idle_channels)
         finally:
             channels.append(channel)
 
@@ -132,7 +137,11 @@ class RemoteBuffer(RemoteAdding):
         life, options, _ = self._send(0, "greet", 0)
         if hasattr(self, "_spec"):
             check_alike(self._spec | {"num_envs": 1}, options)
-        self._first_life = self._first_life or life
+        firsts = self._first_ids
+        first = (life % _LIVES + 1) << _LIFE_SHIFT if firsts else 0  # as in every copy
+        while first in firsts.values():
+            first += 1 << _LIFE_SHIFT
+        self._first_ids = {life: first} | firsts
         self._spec, self._life = options, life
 
     def _call(self, ask: Callable[[int], tuple[Any, ...]]) -> tuple[Any, int]:
@@ -142,7 +151,7 @@ class RemoteBuffer(RemoteAdding):
         """
         while True:
             life = self._life
-            first = 0 if life == self._first_life else (life % _LIVES + 1) << _LIFE_SHIFT
+            first = self._first_ids.get(life, 0)
             try:
                 return self._send(life, *ask(first)), first
             except RestartedError:
@@ -187,15 +196,16 @@ class RemoteBuffer(RemoteAdding):
         """How many of its steps a restarted server lacks, and could not be sent again."""
         return self._sender.lost
 
-    def latest(self, wait: float = 1.0) -> bytes | None:
+    def latest(self, wait: float | None = None) -> bytes | None:
         """The newest bytes that a server has published, or None if none has.
 
         It gives the same object until there are newer ones. Fetching them goes on in the
-        background. But for the first time, it waits only until `wait` seconds after that began.
+        background, and it waits only until `wait` seconds after that began. The default is one
+        second, or the client's `timeout` until a server has answered it.
         """
-        wait = to_real("wait", wait) if self._latest[0] else max(self._timeout, wait)
-        if self._channels is None:
-            raise ValueError("the buffer is closed")
+        usual = 1.0 if self._latest[0] else self._timeout
+        wait = usual if wait is None else to_real("wait", wait)
+        self._idle_channels()  # refused if it is closed
         if self._fetch is None or not self._fetch[0].is_alive():
             thread = threading.Thread(target=self._refresh, name="replaymem-fetch", daemon=True)
             thread.start()
@@ -218,6 +228,8 @@ class RemoteBuffer(RemoteAdding):
     def _ask(self, method: str, calls: Calls) -> dict[int, Any]:
         ((ids, options),) = calls.values()
         is_change = method in ["update", "update_priorities", "_rehearse"]
+        if not is_change and _are_foreign(ids, self._first_ids.get(self._life, 0)).any():
+            self._greet()  # a copy may have met the next server first
         reply, first = self._call(
             lambda first: ("ask", method, _own(ids, first, is_change), options)
         )
@@ -301,13 +313,19 @@ class RemoteBuffer(RemoteAdding):
         self.close()
 
 
+def _are_foreign(ids: Ids, first: int) -> NDArray[np.bool_]:
+    return np.asarray((ids >= 0) & (ids >> _LIFE_SHIFT != first >> _LIFE_SHIFT))
+
+
 def _own(ids: Ids, first: int, is_change: bool) -> Ids:
     """The server's ids. Those of an earlier server are skipped by a change, as evicted ones are."""
-    foreign = (ids >= 0) & (ids >> _LIFE_SHIFT != first >> _LIFE_SHIFT)
+    foreign = _are_foreign(ids, first)
     if not foreign.any():
         return np.where(ids < 0, ids, ids - first) if first else ids
     if not is_change:
-        raise ValueError(f"ids holds {ids[foreign][0]}, which this server has never issued")
+        raise ValueError(
+            f"ids holds {ids[foreign][0]}, which is from before a restart or was never issued"
+        )
     return np.where(foreign, -1, np.where(ids < 0, ids, ids - first))
 
 

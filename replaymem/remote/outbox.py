@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from .._options import spec
 from ..blocks import Block, Export, Mark
 from ..buffer import ReplayBuffer
+from .cutting import with_fewer_texts
 
 Place = tuple[int | None, int]  # a writer's name, or None for a new one, and its next id
 
@@ -67,6 +68,8 @@ class Outbox:
 
     def _pack(self, export: Export) -> Parcel:
         open_ids, block = self.buffer._open_ids(), next(export.added, None)
+        if block is not None:
+            block = with_fewer_texts(block, self.spec)
         links = np.empty(0, np.uint32) if block is None else block["next"]
         ends, rows, places = links == 0, len(links), open_ids - export.first
         ends[places[(places >= 0) & (places < rows)]] = False

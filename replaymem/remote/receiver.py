@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,8 +45,12 @@ class Receiver:
     With `joins_by_state` it goes on from anyone's, if the states fit, as a local add does.
     """
 
-    def __init__(self, buffer: ReplayBuffer, joins_by_state: bool = False) -> None:
+    def __init__(
+        self, buffer: ReplayBuffer, joins_by_state: bool = False, turn: float = math.inf
+    ) -> None:
+        """After `turn` seconds with one parcel, it leaves the rest until its writer asks again."""
         buffer._receipt(1)  # refused if it has no ledger
+        self._turn = turn
         self._buffer, self._joins_by_state, self.spec = buffer, joins_by_state, spec_of(buffer)
         jpegs = list(buffer._jpeg_leaves())
         self._fields: list[Any] = [*NAMES, AsStored(jpegs)] if jpegs else list(NAMES)
@@ -71,6 +76,8 @@ class Receiver:
                     if previous != NO_ROW and arrivals.first == parcel.held:
                         arrivals.follows[0] = previous
                     contested |= self._store(inbox, arrivals)
+            if time.monotonic() - inbox.heard >= self._turn:
+                break
         if parcel.open_envs is not None and parcel.stop == inbox.stored:
             self._close_others(inbox, {_WHOLE_EPISODES, *parcel.open_envs.tolist()})
         return Standing(inbox.stored, inbox.head, resumes, sorted(contested))
@@ -98,7 +105,7 @@ class Receiver:
                 break
             self._with_rings.popitem(last=False)[1].empty()
 
-    def _runs_in(self, inbox: Inbox) -> list[Ids]:
+    def _runs_in(self, inbox: Inbox) -> Iterable[Ids]:
         """The rows that can be stored now. No other may come into a whole episode."""
         if inbox.ring is None or not len(inbox.notes):
             return []
@@ -108,7 +115,7 @@ class Receiver:
         places = np.flatnonzero(starts)
         if where.env[-1] == _WHOLE_EPISODES and not inbox.notes["ends"][-1]:
             ids, places = ids[: places[-1]], places[:-1]
-        return list(runs_of(ids, places, self._run))
+        return runs_of(ids, places, self._run)
 
     def _read(self, writer: int, inbox: Inbox, ids: Ids) -> Arrivals:
         ring: Any = inbox.ring

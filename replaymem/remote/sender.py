@@ -24,6 +24,8 @@ _GATHERING = 0.01  # seconds for which steps collect, so that an actor seldom ha
 _LINGERING = 100  # such waits with nothing to send, after which the thread ends
 _RETRY = 0.5
 _SPOOL_PATIENCE = 3.0  # with a server that takes nothing at the end; the steps are safe anyway
+_BRIEF_PATIENCE = 0.5  # the same, if no step waits
+_THREAD = "replaymem-send"
 
 
 class _StoppedError(Exception):
@@ -42,12 +44,14 @@ class Sender:
         self._patience = min(timeout, _SPOOL_PATIENCE) if spool else timeout
         self.add, self.needs_attention = outbox.buffer.add, True
         self.refusal: Exception | None = None  # which every add raises, until it is cleared
-        self.lost, self._gap = 0, (0, 0)  # the last gap: its server's life, and the id after it
+        self._gaps: list[range] = []  # of ids that the server lacks for good
+        self._sent = outbox.head  # no server can have had a later row from here
         self._endings = self._told_endings = 0
         self._life, self._next, self._resumes = 0, 0, False
         self._trouble: str | None = None
         self._contested: set[int] = set()
-        self._progressed, self._is_stopped = time.monotonic(), False
+        self._progressed = time.monotonic()
+        self._is_closing = self._is_stopped = self._is_borrowing = self._has_given_up = False
         self._running = threading.Lock()
         # Ctrl-C cannot break these queues, as it can an Event.
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -57,14 +61,24 @@ class Sender:
     def unsent(self) -> int:
         return self.outbox.head - self.outbox.held
 
+    @property
+    def lost(self) -> int:
+        return sum(map(len, self._gaps))
+
     def note_ending(self) -> None:
         self._endings += 1
         self._start()
 
     def attend(self, has_added: bool) -> None:
+        if self._is_closing:
+            raise ValueError("the buffer is closed")
         if has_added:
             self._start()
-        elif self.refusal is not None:
+        else:
+            self._check_refusal()
+
+    def _check_refusal(self) -> None:
+        if self.refusal is not None:
             raise type(self.refusal)(*self.refusal.args)
 
     def wait_for_room(self, steps: int) -> None:
@@ -76,38 +90,40 @@ class Sender:
             ) from None
         self._wait_until(lambda: outbox.head + steps - capacity <= outbox.held)
 
-    def flush(self, timeout: float | None, stall: float = math.inf) -> None:
-        head, endings = self.outbox.head, self._endings
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+    def flush(self, timeout: float | None) -> None:
+        head = self.outbox.head
+        self._endings += head > 0  # always ask, since the server may have gone back meanwhile
+        endings = self._endings
         self._wait_until(
-            lambda: self.outbox.held >= head and self._told_endings >= endings, deadline, stall
+            lambda: self._told_endings >= endings and self.outbox.held >= head,
+            math.inf if timeout is None else time.monotonic() + timeout,
         )
 
     def finish(self) -> None:
         """Send what is left, for as long as that gets anywhere."""
         try:
-            self.flush(None, self._patience)
+            self._is_closing = self.needs_attention = True
+            self.flush(None)
         except (RuntimeError, TimeoutError, ValueError):
             if self.unsent and not self._is_spooled:
                 raise
         finally:
-            self._is_stopped = self.needs_attention = True
+            self._is_stopped = True
             self._nudges.put(None)
             with self._running, self._claim:
-                self.refusal = ValueError("the buffer is closed")
                 self._channel.close()
                 self.outbox.buffer.close()
 
-    def _wait_until(
-        self, is_done: Callable[[], bool], deadline: float = math.inf, stall: float = math.inf
-    ) -> None:
+    def _wait_until(self, is_done: Callable[[], bool], deadline: float = math.inf) -> None:
         began, woken = time.monotonic(), queue.SimpleQueue[None]()
         try:
             self._waiters.add(woken)
             while not is_done():
-                self.attend(False)
-                if time.monotonic() > min(deadline, max(began, self._progressed) + stall):
+                self._check_refusal()
+                if time.monotonic() > deadline or (self._is_closing and self._has_stalled(began)):
                     cause = self._trouble or "the server has not taken them"
+                    if not self.unsent:
+                        raise TimeoutError(self._trouble or "the server has not answered")
                     raise TimeoutError(f"{self.unsent:,} steps are not stored: {cause}")
                 self._start()
                 self._nudges.put(None)
@@ -116,21 +132,30 @@ class Sender:
         finally:
             self._waiters.discard(woken)
 
+    def _has_stalled(self, since: float = -math.inf) -> bool:
+        waited = time.monotonic() - max(since, self._progressed)
+        return waited > (self._patience if self.unsent else _BRIEF_PATIENCE)
+
     def _start(self) -> None:
-        if self._is_stopped or not self._running.acquire(blocking=False):
+        if self._is_stopped or self._running.locked():
             return
-        self._progressed = time.monotonic()
-        try:  # no daemon, so that Python sends the last steps before it exits
-            threading.Thread(target=self._run, name="replaymem-send", daemon=False).start()
-        except RuntimeError:  # it has begun to exit, or has no thread to spare
-            self._run()
+        if not self._has_given_up:
+            self._progressed = time.monotonic()
+        if not _is_exiting():
+            # No daemon, so that Python sends the last steps before it exits.
+            with contextlib.suppress(RuntimeError):  # it has no thread to spare
+                threading.Thread(target=self._run, name=_THREAD, daemon=False).start()
+                return
+        self._run(is_borrowing=True)
 
     def _has_work(self) -> bool:
-        return bool(self.unsent) or self._told_endings < self._endings
+        return not self._is_stopped and (self.unsent > 0 or self._told_endings < self._endings)
 
-    def _run(self) -> None:
-        while True:
+    def _run(self, is_borrowing: bool = False) -> None:
+        """It takes the lock itself, so that no Ctrl-C can leave that held with no thread."""
+        while self._running.acquire(blocking=False):
             try:
+                self._is_borrowing = is_borrowing  # the caller's thread
                 self._send_until_idle()
             except _StoppedError:
                 return
@@ -139,17 +164,20 @@ class Sender:
                 self._running.release()
             # A step that was added just before that flag was set started no thread.
             with contextlib.suppress(ValueError):  # it is closed
-                if self._has_work() and self._running.acquire(blocking=False):
+                if self._has_work():
                     continue
             return
 
     def _send_until_idle(self) -> None:
-        idle = 0
-        while idle < (_LINGERING if threading.main_thread().is_alive() else 1):
-            self.needs_attention = self.refusal is not None
+        idle, last = 0, math.inf
+        while idle < _LINGERING:
+            self.needs_attention = self._is_closing or self.refusal is not None
+            if last == math.inf and _is_exiting():  # a daemon thread may never stop adding
+                last = self.outbox.head
             if not self._has_work():
+                if self._is_stopped or self._is_borrowing or last < math.inf:
+                    return
                 idle, self._progressed = idle + 1, time.monotonic()
-                self._check_stopped()
                 self._rest(_GATHERING)
                 continue
             idle = 0
@@ -160,6 +188,8 @@ class Sender:
             except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
                 self._note_trouble(error)
             else:
+                if self.outbox.held >= last:
+                    raise _StoppedError
                 self._rest(0 if is_behind else _GATHERING)
 
     def _rest(self, seconds: float) -> None:
@@ -167,12 +197,12 @@ class Sender:
             self._nudges.get(timeout=seconds)
 
     def _check_stopped(self) -> None:
-        has_stalled = time.monotonic() - self._progressed > self._patience
         if self._is_stopped:
             raise _StoppedError
-        if has_stalled and not threading.main_thread().is_alive():
-            if not self._is_spooled:
+        if (self._is_borrowing or _is_exiting()) and self._has_stalled():
+            if self.unsent and not (self._is_spooled or self._has_given_up):
                 _log.error("%d steps are lost, since no server took them before exit", self.unsent)
+            self._has_given_up = self.unsent > 0
             raise _StoppedError
 
     def _note_trouble(self, error: Exception) -> None:
@@ -196,10 +226,12 @@ class Sender:
             self._greet()
         outbox, endings = self.outbox, self._endings
         parcel = outbox.parcel(self._next, self._resumes)
+        self._sent = max(self._sent, parcel.stop)
         reply = self._channel.call(self._life, "add", *parcel, meanwhile=self._check_stopped)
         standing = Standing(*reply)
+        self._check_own(standing.received)
         if standing.received > self._next or standing.stored > outbox.held:
-            self._progressed = time.monotonic()
+            self._progressed, self._has_given_up = time.monotonic(), False
         outbox.hold_from(standing.stored)
         self._next, self._resumes = standing.received, standing.resumes
         is_behind = parcel.open_envs is None or standing.stored != parcel.stop
@@ -223,13 +255,28 @@ class Sender:
             0, "greet", outbox.writer, meanwhile=self._check_stopped
         )
         check_alike(outbox.spec, options)
-        if stored is not None and stored > outbox.head:
-            raise ValueError("the server has later steps than this spool, so it is an old copy")
+        self._check_own(first := stored or 0)
         outbox.hold_from(held if stored is None else stored)
-        if (lost := outbox.held - (stored or 0)) > 0 and self._gap != (life, outbox.held):
-            self.lost, self._gap = self.lost + lost, (life, outbox.held)
-            _log.warning("The server lacks %d steps that an earlier one had stored", lost)
+        earlier, kept = self.lost, [gap for gap in self._gaps if gap.stop <= first]
+        self._gaps = [*filter(None, [*kept, range(first, outbox.held)])]
+        if self.lost > earlier:
+            _log.warning("The server lacks %d steps that an earlier one had stored", self.lost)
         self._life, self._next, self._resumes = life, outbox.held, False
+
+    def _check_own(self, stop: int) -> None:
+        if stop > self._sent:
+            raise ValueError(
+                "the server has later steps than this spool has sent, so it is an old copy of "
+                "another; give the spool a new folder"
+            )
+
+
+def _is_exiting() -> bool:
+    """Whether Python waits for nothing but senders."""
+    return not threading.main_thread().is_alive() and not any(
+        thread.is_alive() and not thread.daemon and thread.name != _THREAD
+        for thread in threading.enumerate()
+    )
 
 
 def check_alike(ours: spec.Spec, theirs: spec.Spec) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import queue
 import secrets
+import socket as sockets
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import Any
 from .._os.forks import at_fork
 from .._util.waiting import while_waiting
 from ..buffer import ReplayBuffer
+from ..compose.pausing import is_paused_here
 from . import wire
 from .answers import Answers, refusal
 from .tickets import Ticket, as_number, split_address, zeromq
@@ -58,7 +61,7 @@ class Server:
         host, port = home if address is None else split_address(address)
         self._ticket = earlier or Ticket.issue(host, port)
         self._answers, self._context, self._is_closing = Answers(buffer), zeromq().Context(), False
-        self._context.linger = 0
+        self._buffer, self._ending, self._context.linger = buffer, threading.Lock(), 0
         try:
             port = self._listen(host, port or home[1])
         except BaseException:
@@ -89,16 +92,14 @@ class Server:
         socket.zap_domain, socket.maxmsgsize = b"replaymem", wire.MOST_REQUEST_BYTES + 1024
         socket.ipv6, socket.backlog = host.startswith("["), 1024
         socket.heartbeat_ivl, socket.heartbeat_timeout = 30_000, 600_000
-        with socket.get_monitor_socket(zmq.EVENT_LISTENING) as monitor:
-            try:
-                socket.bind(f"tcp://{as_number(host)}:{port}")
-                self._descriptor = int.from_bytes(monitor.recv_multipart()[0][2:], "little")
-            except (OSError, zmq.ZMQError) as error:
-                cause = f"Cannot listen on {host}:{port}: {str(error.strerror).partition(' (')[0]}"
-                raise OSError(error.errno, cause) from None
-            finally:
-                socket.monitor(None, 0)
-        return int(socket.last_endpoint.rpartition(b":")[2])
+        try:
+            socket.bind(f"tcp://{as_number(host)}:{port}")
+        except (OSError, zmq.ZMQError) as error:
+            cause = f"Cannot listen on {host}:{port}: {str(error.strerror).partition(' (')[0]}"
+            raise OSError(error.errno, cause) from None
+        number, _, bound = socket.last_endpoint.decode().removeprefix("tcp://").rpartition(":")
+        self._place = number.strip("[]"), int(bound)
+        return int(bound)
 
     def publish(self, data: bytes) -> None:
         """Make these bytes what `latest` gives to every client, such as a policy's weights."""
@@ -139,8 +140,9 @@ class Server:
             self._reply(client, refusal(RuntimeError("the server is too busy")))
 
     def _reply(self, client: bytes, reply: bytes) -> None:
-        self._socket.send(client, self._more)
-        self._socket.send(reply, copy=False)
+        if not self._is_closing:  # its client will ask the next server
+            self._socket.send(client, self._more)
+            self._socket.send(reply, copy=False)
 
     def _work(self, lane: queue.SimpleQueue[tuple[bytes, Callable[[], bytes]] | None]) -> None:
         zmq = zeromq()
@@ -150,7 +152,7 @@ class Server:
             replies.connect(_REPLIES)
             for client, answer in iter(lane.get, None):
                 reply = b"" if self._is_closing else answer()
-                if not self._is_closing:  # its client will ask the next server
+                if not self._is_closing:
                     replies.send_multipart([client, reply], zmq.DONTWAIT, copy=False)
 
     def _check_open(self) -> None:
@@ -164,9 +166,17 @@ class Server:
         self._is_closing = True
         for lane in self._lanes.values():
             lane.put(None)
+        with contextlib.suppress(ValueError):  # the buffer is closed, or cannot be written to
+            if is_paused_here(self._buffer):  # a write may be waiting for this very thread
+                threading.Thread(target=self._end, name="replaymem-serve", daemon=True).start()
+                return
+        self._end()
+
+    def _end(self) -> None:
         for thread in self._threads:
             thread.join()
-        self._context.term()
+        with self._ending:
+            self._context.term()
         _servers.discard(self)
 
     def __enter__(self) -> Server:
@@ -185,12 +195,34 @@ def _close_all() -> None:
 
 
 def _leave_to_parent() -> None:
-    """A child that kept the port would stop the next server from taking it."""
+    """A child would keep the port from the next server, and the clients from noticing the end."""
+    places = {server._place for server in _servers}
     for server in _servers:
         server._is_closing = True
-        with Path(os.devnull).open("rb") as null:
-            os.dup2(null.fileno(), server._descriptor, inheritable=False)
     _servers.clear()
+    if not places:
+        return
+    usual = sockets.getdefaulttimeout()
+    sockets.setdefaulttimeout(None)  # or to look at a socket would change it
+    with Path(os.devnull).open("rb") as null:
+        for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
+            with contextlib.suppress(OSError):  # it is no socket
+                if places & _places_of(descriptor):
+                    os.dup2(null.fileno(), descriptor, inheritable=False)
+    sockets.setdefaulttimeout(usual)
+
+
+def _places_of(descriptor: int) -> set[tuple[str, int]]:
+    """Where a server may listen, if this is one of its sockets."""
+    found = sockets.socket(fileno=descriptor)
+    try:
+        anywhere = {sockets.AF_INET: "0.0.0.0", sockets.AF_INET6: "::"}.get(found.family)
+        if anywhere is None or found.type != sockets.SOCK_STREAM:
+            return set()
+        host, port, *_ = found.getsockname()
+        return {(host, port), (anywhere, port)}
+    finally:
+        found.detach()
 
 
 atexit.register(_close_all)

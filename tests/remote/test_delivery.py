@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from replaymem import Field, History, Jpeg, ReplayBuffer, Text
 from replaymem._util.errors import OutboxFullError
 from replaymem.blocks import spec_of
+from replaymem.remote import cutting
 from replaymem.remote.answers import Answers
 from replaymem.remote.channel import Channel, RestartedError
 from replaymem.remote.outbox import Outbox
@@ -84,6 +85,11 @@ class Delivery(RuleBasedStateMachine):
     def serve(self):
         self.answers = Answers(self.buffer)
         self.answers._receiver._part = self.answers._receiver._run = 5
+        self.answers._receiver._turn = np.inf
+
+    @rule()
+    def answer_after_each_run(self):
+        self.answers._receiver._turn = 0
 
     def states(self, first, count):
         """They repeat, so that a wrong join would often fit."""
@@ -192,7 +198,7 @@ class Delivery(RuleBasedStateMachine):
 
     def teardown(self):
         for writer in self.writers:
-            for _ in range(8):
+            for _ in range(2 * BACKLOG):
                 self.send(writer.number, [None])
             assert writer.sender.unsent == 0
         self.rows_come_once_and_in_order_and_with_their_episodes()
@@ -201,7 +207,10 @@ class Delivery(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_step_is_stored_once(kind):
-    examples = 3 if kind == "several blocks" else settings().max_examples // 4
+@pytest.mark.parametrize("cuts", [False, True], ids=["whole", "cut for their texts"])
+def test_every_step_is_stored_once(kind, cuts, monkeypatch):
+    if cuts:
+        monkeypatch.setattr(cutting, "_MOST_CHARACTERS", 20)
+    examples = 2 if kind == "several blocks" else settings().max_examples // 8
     seeded = settings(max_examples=examples, stateful_step_count=50, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Delivery(kind), settings=seeded)

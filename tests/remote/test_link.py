@@ -1,6 +1,7 @@
 """`serve` and `connect`, over real sockets on loopback."""
 
 import contextlib
+import copy
 import itertools
 import multiprocessing
 import os
@@ -42,21 +43,6 @@ forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 class Pose(NamedTuple):
     place: object
     turn: object
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as opened:
-        yield opened
-
-
-@pytest.fixture
-def link(stack):
-    def open_link(buffer, **options):
-        server = stack.enter_context(rm.serve(buffer))
-        return server, stack.enter_context(rm.connect(server.ticket, **options))
-
-    return open_link
 
 
 def steps_between(states):
@@ -312,15 +298,17 @@ def test_a_child_adds_as_a_writer_of_its_own(link, method):
 
 @pytest.mark.posix
 @forks
-def test_a_forked_child_does_not_keep_the_port():
-    server, (wait, go) = rm.serve(buffer := scalar_buffer()), multiprocessing.Pipe()
+def test_a_forked_child_keeps_neither_the_port_nor_the_connections(link):
+    server, remote = link(buffer := scalar_buffer(), timeout=1e6)
+    wait, go = multiprocessing.Pipe()
     if not (child := os.fork()):
         wait.send(None)
         os._exit(wait.recv())
     go.recv()
     server.close()
     try:
-        rm.serve(buffer, ticket=server.ticket).close()
+        with rm.serve(buffer, ticket=server.ticket):
+            assert len(remote) == 0
     finally:
         go.send(0)
         assert os.waitpid(child, 0)[1] == 0
@@ -362,6 +350,9 @@ def test_weights_go_back_and_outlast_an_outage(link, stack):
         server.publish("text")
     server.close()
     assert remote.latest(0.01) is first
+    with copy.copy(remote) as newcomer:
+        newcomer._timeout = 1e6
+        assert newcomer.latest(0) is None
     stack.enter_context(rm.serve(buffer, ticket=server.ticket)).publish(b"newer")
     wait_until(lambda: remote.latest() == b"newer")
 

@@ -1,0 +1,188 @@
+"""Restarts, exits and other upsets that could lose a step or hang a program."""
+
+import copy
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import zmq
+
+import replaymem as rm
+from replaymem import RateLimit, Text
+from replaymem.remote import answers, client, cutting, sender, wire
+from replaymem.remote.tickets import Ticket
+
+from ..support.helpers import pairs, run_python, scalar_buffer, walk
+from ..support.redis_server import wait_until
+
+
+@pytest.fixture
+def restart(stack):
+    def serve_anew(server, buffer):
+        server.close()
+        return stack.enter_context(rm.serve(buffer, ticket=server.ticket))
+
+    return serve_anew
+
+
+@pytest.mark.parametrize("method", ["flush", "close"])
+def test_an_idle_actor_sends_what_a_restart_has_lost(link, restart, method, monkeypatch):
+    monkeypatch.setattr(sender, "_BRIEF_PATIENCE", 60)
+    server, remote = link(buffer := scalar_buffer())
+    walk(remote, [0, 1])
+    remote.flush()
+    saved = copy.copy(buffer)
+    walk(remote, [1, 2, 3])
+    remote.flush()
+    restart(server, saved)
+    getattr(remote, method)()
+    assert pairs(saved) == pairs(buffer)
+
+
+def test_a_step_is_counted_as_lost_once(link, restart):
+    server, remote = link(buffer := scalar_buffer(99), backlog=2)
+    walk(remote, [0, 1])
+    remote.flush()
+    saved = copy.copy(buffer)
+    for added in [6, 11, 16]:
+        walk(remote, range(6))
+        remote.flush()
+        server = restart(server, buffer := copy.copy(saved))
+        remote.flush()
+        assert remote.lost == added - len(buffer) > 0
+
+
+def test_copies_agree_on_ids_and_no_two_servers_share_any(link, restart, monkeypatch):
+    monkeypatch.setattr(client, "_LIVES", 1)
+    server, remote = link(buffer := scalar_buffer())
+    walk(buffer, [0, 1])
+    with copy.copy(remote) as worker:
+        server = restart(server, buffer)
+        ids = worker.ids()
+    assert remote.get(ids).next_obs == 1
+    restart(server, buffer)
+    assert remote.update(ids, reward=[1]) == 0
+
+
+@pytest.mark.linux
+def test_an_old_copy_of_a_spool_is_refused_though_it_has_caught_up(link, restart, tmp_path):
+    server, _ = link(buffer := scalar_buffer())
+    rm.connect(server.ticket, tmp_path / "spool").close()
+    shutil.copytree(tmp_path / "spool", tmp_path / "old")
+    with rm.connect(server.ticket, tmp_path / "spool") as remote:
+        walk(remote, [0, 1, 2])
+        remote.flush()
+    server.close()
+    with rm.connect(server.ticket, tmp_path / "old") as stale:
+        walk(stale, range(10, 14))
+        restart(server, buffer)
+        with pytest.raises(ValueError, match="an old copy"):
+            stale.flush()
+    assert len(buffer) == 2
+
+
+def test_many_large_texts_go_in_smaller_parcels(link, monkeypatch):
+    monkeypatch.setattr(wire, "MOST_REQUEST_BYTES", 1 << 16)
+    monkeypatch.setattr(cutting, "_MOST_CHARACTERS", 1 << 13)
+    _, remote = link(buffer := scalar_buffer(99, extras={"task": Text()}))
+    texts = [chr(0x1F600 + n) * 2000 for n in range(40)]
+    remote.add_episode(range(41), [0] * 40, [0] * 40, extras={"task": texts})
+    remote.flush()
+    assert buffer.episode(0).extras["task"].tolist() == texts
+
+
+def test_an_actor_hears_of_progress_under_a_rate_limit(link, monkeypatch):
+    monkeypatch.setattr(answers, "_TURN", 0)
+    _, remote = link(buffer := scalar_buffer(99, limit=RateLimit(1)))
+    remote.extend(range(9), [0] * 9, [0] * 9, range(1, 10), [False] * 9)
+    wait_until(lambda: remote.unsent == 9 - len(buffer) < 9)
+    buffer.sample(9)
+    remote.flush()
+    assert buffer.episodes().length.tolist() == [9]
+
+
+def test_a_client_with_no_step_left_closes_without_its_server(link):
+    server, remote = link(scalar_buffer(), timeout=1e6)
+    server.close()
+    remote.end_episode()
+    remote.close()
+
+
+def test_closing_ends_a_read_and_refuses_other_threads_adds(link, restart):
+    server, remote = link(buffer := scalar_buffer(), timeout=1e6)
+    server.close()
+    walk(remote, [0, 1])
+    with ThreadPoolExecutor(2) as pool:
+        reading, _ = pool.submit(len, remote), pool.submit(remote.close)
+        wait_until(lambda: remote._sender._is_closing)
+        try:
+            for call in [reading.result, lambda: walk(remote, [1, 2])]:
+                with pytest.raises(ValueError, match="closed"):
+                    call()
+        finally:
+            restart(server, buffer)
+    assert pairs(buffer) == [(0, 1)]
+
+
+def test_a_server_can_be_closed_in_a_pause(link, restart, monkeypatch):
+    server, remote = link(buffer := scalar_buffer())
+    store, has_come = buffer._add_arrivals, threading.Event()
+    with buffer.paused(), monkeypatch.context() as patches:
+        patches.setattr(type(buffer), "_add_arrivals", lambda _, new: has_come.set() or store(new))
+        walk(remote, [0, 1])
+        has_come.wait()
+        server.close()
+    restart(server, buffer)
+    remote.flush()
+    assert pairs(buffer) == [(0, 1)]
+
+
+def test_ctrl_c_as_the_thread_starts_stops_nothing(link, monkeypatch):
+    def interrupt(thread):
+        raise KeyboardInterrupt
+
+    _, remote = link(buffer := scalar_buffer())
+    with monkeypatch.context() as patches:
+        patches.setattr(threading.Thread, "start", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            walk(remote, [0, 1])
+    remote.flush()
+    assert pairs(buffer) == [(0, 1)]
+
+
+def test_python_exits_beside_a_daemon_and_sends_what_its_handlers_add(link):
+    server, _ = link(buffer := scalar_buffer(10**6, num_envs=2))
+    source = """
+        import atexit, sys, threading, time, replaymem
+        busy, last = replaymem.connect(sys.argv[1]), replaymem.connect(sys.argv[1])
+        def act():
+            while True:
+                busy.add(0, 0, 0, 0, False)
+                time.sleep(0.0001)
+        threading.Thread(target=act, daemon=True).start()
+        atexit.register(last.add, 1, 0, 0, 2, False, env=1)
+        while not len(busy):
+            pass
+    """
+    run_python(source, server.ticket)
+    assert (1, 2) in pairs(buffer)
+
+
+def test_a_tunnel_to_no_server_is_an_outage(link, monkeypatch):
+    """Nor do its hang-ups, which an idle client never reads, bring ZeroMQ to a halt."""
+    monkeypatch.setitem(zmq.Context.instance().sockopts, zmq.RECONNECT_IVL, 1)
+    server, remote = link(scalar_buffer())
+    server.close()
+    with socket.create_server(("127.0.0.1", Ticket.parse(server.ticket).port)) as tunnel:
+        tunnel.settimeout(60)
+        for _ in range(2100):
+            tunnel.accept()[0].close()
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(len, remote)
+            for _ in range(1000):
+                tunnel.accept()[0].close()
+            remote.close()
+            with pytest.raises(ValueError, match="closed"):
+                reading.result()
