@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._util.errors import NothingToDrawError
+from .._util.waiting import while_waiting
 from . import wire
 from .tickets import Ticket, zeromq
 
@@ -67,6 +68,7 @@ class Channel:
             except zeromq().Again:
                 is_sent &= self._is_unbroken()
             meanwhile()
+            while_waiting.get()()
             patience -= 0 if is_sent and self._is_connected else _TICK
             if patience < 0:
                 raise TimeoutError(

@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import zmq
 
@@ -186,3 +187,27 @@ def test_a_tunnel_to_no_server_is_an_outage(link, monkeypatch):
             remote.close()
             with pytest.raises(ValueError, match="closed"):
                 reading.result()
+
+
+def test_python_exits_while_a_prefetch_waits_for_the_server(link):
+    server, _ = link(buffer := scalar_buffer(limit=RateLimit(1)))
+    walk(buffer, [0, 1])
+    source = """
+        import sys, replaymem
+        from replaymem.integrations._prefetch import _in_background
+        remote = replaymem.connect(sys.argv[1])
+        next(batches := _in_background(lambda: remote.sample(9), None, 2))
+    """
+    run_python(source, server.ticket)
+
+
+def test_a_rollout_and_a_view_work_as_they_do_locally(link):
+    local, (_, remote) = scalar_buffer(num_envs=2), link(scalar_buffer(num_envs=2))
+    for buffer in [local, remote]:
+        rollout = rm.Rollout(buffer, np.zeros(2))
+        for n in range(1, 4):
+            flags = np.array([[n == 2, False], [False, False]])
+            rollout.step(np.zeros(2, int), np.ones(2), np.full(2, n), *flags, np.full(2, -1))
+    remote.flush()
+    assert pairs(remote, n_step=2) == pairs(local, n_step=2)
+    assert remote.view([0]).ids().tolist() == local.view([0]).ids().tolist() == [0, 2]
