@@ -46,6 +46,7 @@ GROUPS = {
     "sharing": scaling.sharing,
     "disk": disk.compare,
     "gpu": gpu.compare,
+    "cpu-sampler": gpu.on_a_cpu,
     "device-size": device.size,
     "device": device.on_a_cpu,
     "device-gpu": device.on_a_gpu,

@@ -112,6 +112,14 @@ def in_private_mounts(program):
     return run
 
 
+@pytest.fixture
+def staging(extra, monkeypatch):
+    """A `DeviceSampler` on the CPU stages its batches, as one on a GPU does."""
+    extra("torch")
+    module = "replaymem.integrations._device"
+    monkeypatch.setattr(extra(f"{module}.sampler"), "stager_for", extra(f"{module}.staged").Stager)
+
+
 @pytest.fixture(scope="session")
 def _arrow_children():
     with contextlib.ExitStack() as opened:

@@ -205,7 +205,7 @@ def test_prefetch_takes_one(own, method, options):
 
 
 @pytest.mark.parametrize(("method", "options"), DRAWS)
-def test_the_staged_sampler_takes_one(extra, own, method, options):
+def test_the_staged_sampler_takes_one(extra, staging, own, method, options):
     torch = extra("torch")
     sampler = extra("replaymem.integrations.torch").DeviceSampler(own, "cpu")
     batches = [getattr(sampler, method)(4, **options) for _ in range(3)]

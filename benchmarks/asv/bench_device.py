@@ -1,9 +1,13 @@
-"""asv benchmarks of `DeviceBuffer`, on the CPU."""
+"""asv benchmarks of `DeviceBuffer` and `DeviceSampler`, on the CPU."""
 
 from __future__ import annotations
 
 import itertools
 from functools import partial
+
+import numpy as np
+
+import replaymem as rm
 
 from ..workloads import device
 
@@ -25,6 +29,21 @@ class DeviceBuffer:
 
     def time_call(self, call: str, is_compiled: bool) -> None:
         self.call()
+
+
+class DeviceSampler:
+    params = ([False, True],)
+    param_names = ("resident",)
+
+    def setup(self, resident: bool) -> None:
+        from replaymem.integrations import torch
+
+        states = np.random.default_rng(0).random((100_001, 17), np.float32)
+        buffer = rm.datasets.from_arrays(states, states[1:, :6])
+        self.sampler = torch.DeviceSampler(buffer, "cpu", resident=resident)
+
+    def time_sample_256(self, resident: bool) -> None:
+        self.sampler.sample(256)
 
 
 class DeviceRow:

@@ -95,6 +95,18 @@ def _compare(case: Case, device: str) -> Iterator[Row]:
     yield Row(f"Resident: {case.title}", resident.nbytes / 1e6, "TorchRL", held / 1e6, "MB")
 
 
+def on_a_cpu() -> Iterator[Row]:
+    from replaymem.integrations.torch import DeviceSampler
+
+    for case in CASES:
+        sampler = DeviceSampler(buffer := _filled(case)[0], "cpu")
+        for size in case.batch_sizes:
+            ours = partial(lambda n, sampler=sampler: sampler.sample(n), size)
+            theirs = partial(lambda n, buffer=buffer: buffer.sample(n).torch(), size)
+            title = f"`DeviceSampler` on the CPU: {size:,} of {case.title}"
+            yield from race(title, ours, {"`sample().torch()`": theirs})
+
+
 def compare() -> Iterator[Row]:
     """It needs a GPU, unless BENCHMARK_DEVICE names another device."""
     import torch

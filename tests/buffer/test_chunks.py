@@ -155,7 +155,7 @@ def test_chunks_are_a_batch_like_the_others(extra):
     assert stacked.masks["obs", "at"].all()
 
 
-def test_the_loaders_draw_them(extra):
+def test_the_loaders_draw_them(extra, staging):
     loaders, options = extra("replaymem.integrations.torch"), {"offsets": OFFSETS, "after": 1}
     expected = as_bytes(filled().sample_at(9, **options).as_dict())
     for batch in [

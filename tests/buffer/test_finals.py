@@ -141,7 +141,7 @@ def test_refusals(options, message):
         filled().sample_windows(1, 2, **{"finals": True} | options)
 
 
-def test_the_loaders_draw_them(extra):
+def test_the_loaders_draw_them(extra, staging):
     kind, options = extra("replaymem.integrations.torch").DeviceSampler, {"finals": True}
     twin, samplers = filled(), [kind(filled(), "cpu", resident=own) for own in [False, True]]
     for ahead in prefetch(filled(), 9, count=2, windows=True, length=3, **options):

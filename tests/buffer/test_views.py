@@ -292,7 +292,7 @@ def test_another_process_gets_a_view_of_the_very_buffer_if_that_is_shared():
 
 @pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:This DataLoader will", "ignore:.*fork:DeprecationWarning")
-def test_loaders_and_the_staged_sampler_take_a_view(extra):
+def test_loaders_and_the_staged_sampler_take_a_view(extra, staging):
     torch, ours = extra("torch"), extra("replaymem.integrations.torch")
     view = (buffer := busy()).holdout(0.5)[1]
     own, sampler = set(view.ids()), ours.DeviceSampler(view, "cpu")

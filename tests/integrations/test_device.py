@@ -25,7 +25,7 @@ def torch(extra):
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def sampler_of(request, extra, torch):
+def sampler_of(request, extra, torch, staging):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     kind = extra("replaymem.integrations.torch").DeviceSampler
@@ -301,3 +301,27 @@ def test_a_mirror_that_does_not_fit_and_a_missing_device_are_named(sampler_of, e
         sampler_of(huge)
     with pytest.raises(ValueError, match="cannot use the device 'cuda:99'"):
         extra("replaymem.integrations.torch").DeviceSampler(huge, "cuda:99")
+
+
+@MODES
+@pytest.mark.parametrize(
+    "options", [{"n_step": 0}, {"n_step": 1 << 31}, {"n_step": 1.5}, {"gamma": 2}, {"beta": -1}]
+)
+def test_a_bad_argument_gets_the_hosts_error_and_draws_nothing(sampler_of, resident, options):
+    walk(buffer := scalar_buffer(limit=RateLimit(2)), range(2))
+    with pytest.raises((TypeError, ValueError)) as wanted:
+        buffer.sample(1, **options)
+    with pytest.raises(wanted.type) as raised:
+        sampler_of(buffer, resident).sample(1, **options)
+    assert str(raised.value) == str(wanted.value)
+    assert buffer.stats()["drawn"] == 0
+
+
+def test_the_cpu_gets_the_hosts_batches_with_no_staging(extra, torch, monkeypatch):
+    monkeypatch.delattr(extra("replaymem.integrations._device.staged"), "Stager")
+    play(buffer := wide_buffer(20, alpha=1), 30)
+    sampler = extra("replaymem.integrations.torch").DeviceSampler(buffer, "cpu")
+    assert check(sampler, "sample", (2, 3), 2, 0.5, 1)
+    assert check(sampler, "sample_windows", 3, 4, before=1, pad=True, fields=["obs"])
+    assert check(sampler, "sample_windows", 3, 4, finals=True)
+    assert check(sampler, "sample_sequences", 3, 4)

@@ -59,7 +59,7 @@ def test_a_reward_model_is_given_the_text(extra):
 
 
 @pytest.mark.parametrize("resident", [False, True])
-def test_a_device_sampler_gives_the_text_of_its_rows(extra, resident):
+def test_a_device_sampler_gives_the_text_of_its_rows(extra, staging, resident):
     extras = {"task": Text(), "more": (NUMBER, Text()), "cost": NUMBER}
     twins = [ReplayBuffer(5, NUMBER, NUMBER, extras=extras, summed=["cost"], seed=0) for _ in "ab"]
     sampler = ours(extra, "torch").DeviceSampler(twins[0], "cpu", resident=resident)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._util.batching import in_shape
-from ..._util.coerce import to_batch_shape
+from ..._util.coerce import to_batch_shape, to_count, to_real
 from ..._util.errors import WouldWaitError
 from ..._util.nested import leaves, map_arrays, paths_of
 from ...batches import BatchSize, Steps, Transitions
@@ -16,6 +16,7 @@ from .mirror import Mirror
 from .parcels import arrays_of, send_copies
 
 _SCALARS = ["reward", "terminated", "truncated"]
+_MOST_STEPS = (1 << 31) - 1  # that the engine takes
 
 
 class _Numbers:
@@ -77,7 +78,6 @@ class Resident:
 
     def sample(self, batch_size: BatchSize, n_step: int, gamma: float, beta: float) -> Transitions:
         def draw() -> Any:
-            self._buffer.get([], n_step, gamma)  # which refuses what `sample` would
             ids, weight = self._buffer.sample_ids(batch_size, beta=beta)
             ids, weight = ids.ravel(), weight.ravel()
             batch = BasicReplay.get(self._numbers, ids, n_step, gamma)  # type: ignore[arg-type]
@@ -88,6 +88,7 @@ class Resident:
             return self._complete(batch, wanted, ids, last)
 
         shape = to_batch_shape("batch_size", batch_size)
+        n_step, gamma = to_count("n_step", n_step, 1, _MOST_STEPS), to_real("gamma", gamma, 1)
         batch: Transitions = self._in_step(shape, draw)
         batch.extras = {key: batch.extras[key] for key in self._copies["extras"]}
         return in_shape(batch, shape)

@@ -14,7 +14,7 @@ from ...device.inputs import to_device
 from ...protocol import BasicReplay, check_replay, hooks
 from .mirror import ADVICE
 from .resident import Resident
-from .staged import Stager
+from .staged import stager_for
 
 if TYPE_CHECKING:
     from ..._tensor_batches import TensorChunks, TensorSequences, TensorSteps, TensorTransitions
@@ -35,9 +35,10 @@ class DeviceSampler:
     buffer : Replay
     device : str or torch.device
     resident : bool
-        By default, each batch is gathered into pinned memory and sent in one asynchronous copy.
-        With this, the device keeps a mirror of the buffer's states and columns, is sent only what
-        has changed, and gathers there. That needs a `ReplayBuffer` without `compress`.
+        By default, each batch is gathered into pinned memory and sent in one asynchronous copy,
+        which the CPU does without. With this, the device keeps a mirror of the buffer's states and
+        columns, is sent only what has changed, and gathers there. That needs a `ReplayBuffer`
+        without `compress`.
 
     Raises
     ------
@@ -50,7 +51,7 @@ class DeviceSampler:
         if (own := hooks(buffer)._device()) is not None:
             raise ValueError(f"this buffer's own batches are on {own} already; draw from it")
         self.buffer, self.device, self._resident = buffer, to_device(device), None
-        self._stager = Stager(self.device)
+        self._stager = stager_for(self.device)
         if to_flag("resident", resident):
             if not isinstance(buffer, ReplayBuffer):
                 raise ValueError(f"a {type(buffer).__name__} cannot be resident; {ADVICE}")
@@ -68,6 +69,8 @@ class DeviceSampler:
         arguments = batch_size, n_step, gamma, beta
         if self._resident is not None:
             return cast("TensorTransitions", self._resident.sample(*arguments))
+        if self._stager is None:
+            return self.buffer.sample(*arguments).torch()
         form = to_batch_shape("batch_size", batch_size)
         return cast("TensorTransitions", self._stager.draw(form, self.buffer.sample, *arguments))
 
@@ -86,13 +89,15 @@ class DeviceSampler:
         """As `ReplayBuffer.sample_windows`. With `finals`, they are gathered on the host."""
         fields = list(fields) if isinstance(fields, Iterator) else fields
         options: dict[str, Any] = {"before": before, "across": across, "pad": pad, "beta": beta}
+        sample = self.buffer.sample_windows
         if to_flag("finals", finals):
-            options |= {"fields": fields, "finals": True}
-            steps = self._stager.send(self.buffer.sample_windows(batch_size, length, **options))
+            steps = self._send(sample(batch_size, length, fields=fields, finals=True, **options))
         elif self._resident is not None:
             steps = self._resident.sample_windows(batch_size, length, fields, **options)
+        elif self._stager is None:
+            steps = sample(batch_size, length, fields=fields, **options).torch()
         else:
-            form, sample = repr([batch_size, length, before, fields]), self.buffer.sample_windows
+            form = repr([batch_size, length, before, fields])
             steps = self._stager.draw(form, sample, batch_size, length, fields=fields, **options)
         return cast("TensorSteps", steps)
 
@@ -101,7 +106,7 @@ class DeviceSampler:
     ) -> TensorSequences:
         """As `ReplayBuffer.sample_sequences`. They are gathered on the host, even with a mirror."""
         batch = self.buffer.sample_sequences(batch_size, length, pad, beta)
-        return cast("TensorSequences", self._stager.send(batch))
+        return cast("TensorSequences", self._send(batch))
 
     def sample_at(
         self, batch_size: BatchSize, offsets: chunks.Offsets, *, after: int = 0, beta: float = 0.4
@@ -109,8 +114,11 @@ class DeviceSampler:
         """As `ReplayBuffer.sample_at`. They are gathered on the host, even with a mirror."""
         options = {"offsets": offsets, "after": after, "beta": beta}
         batch = draw(self.buffer, "sample_at", batch_size, options)
-        return cast("TensorChunks", self._stager.send(batch))
+        return cast("TensorChunks", self._send(batch))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`, with tensors on any device. It waits for those."""
         self.buffer.update_priorities(ids, priorities)
+
+    def _send(self, batch: Any) -> Any:
+        return batch.torch() if self._stager is None else self._stager.send(batch)

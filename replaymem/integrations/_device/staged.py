@@ -35,3 +35,8 @@ class Stager:
 
     def send(self, batch: Any) -> Any:
         return Pattern(batch).holding(send_copies(arrays_of(batch), self._device))
+
+
+def stager_for(device: Any) -> Stager | None:
+    """The CPU needs none, since its tensors can share a batch's memory."""
+    return None if device.type == "cpu" else Stager(device)
