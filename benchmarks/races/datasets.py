@@ -9,14 +9,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from replaymem import datasets
 
 from ..timing import Row, median_microseconds
+from ..workloads.datasets import ROWS, write_d4rl
 
-ROWS = 1_000_000  # as in D4RL's usual files
-_BLOCK, _EPISODE = 100_000, 1000
 # The peak of resident memory above what stays, and the HDF5 library's process's whole peak.
 _MEASURE = """
 import re, resource, sys, h5py, tqdm, replaymem
@@ -27,25 +24,6 @@ buffer = replaymem.datasets.load(sys.argv[1])
 child = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(resident("VmHWM") - before - buffer.nbytes, child)
 """
-
-
-def _write(path: Path, rows: int) -> Path:
-    import h5py
-
-    rng = np.random.default_rng(0)
-    states = rng.random((_BLOCK + 1, 17), np.float32)
-    block = {"observations": states[:-1], "next_observations": states[1:]}
-    block |= {"actions": states[1:, :6], "rewards": states[1:, 0]}
-    block |= {
-        "terminals": np.zeros(_BLOCK, bool),
-        "timeouts": np.r_[1 : _BLOCK + 1] % _EPISODE == 0,
-    }
-    with h5py.File(path, "w") as file:
-        for name, array in block.items():
-            column = file.create_dataset(name, (rows, *array.shape[1:]), array.dtype)
-            for start in range(0, rows, _BLOCK):
-                column[start : start + _BLOCK] = array
-    return path
 
 
 def _read_whole(path: Path) -> object:
@@ -60,12 +38,18 @@ def _extra_megabytes(path: Path) -> list[float]:
     return [int(size) / 1e6 for size in printed.split()]
 
 
+def _race(title: str, path: Path, rounds: int) -> Row:
+    calls = {"": partial(datasets.load, path), "h5py": partial(_read_whole, path)}
+    ours, plain = (time / 1000 for time in median_microseconds(calls, rounds).values())
+    return Row(title, ours, "reading the arrays with h5py", plain, "ms")
+
+
 def compare() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        usual, large = _write(Path(folder, "usual"), ROWS), _write(Path(folder, "large"), 10 * ROWS)
-        calls = {"": partial(datasets.load, usual), "h5py": partial(_read_whole, usual)}
-        ours, plain = (time / 1000 for time in median_microseconds(calls, 5).values())
-        yield Row("Load 1M rows of D4RL", ours, "reading the arrays with h5py", plain, "ms")
+        usual = write_d4rl(Path(folder, "usual"))
+        yield _race("Load 1M rows of D4RL", usual, 9)
+        yield _race("The same, in gzip", write_d4rl(Path(folder, "gzip"), compression="gzip"), 3)
+        large = write_d4rl(Path(folder, "large"), 10 * ROWS)
         parts = ["Memory besides the buffer", "Memory of the HDF5 library's process"]
         sizes = zip(parts, _extra_megabytes(large), _extra_megabytes(usual), strict=True)
         for part, at_large, at_usual in sizes:

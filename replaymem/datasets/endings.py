@@ -52,8 +52,8 @@ def _count_terminals(table: Table) -> tuple[int, int, bool]:
     terminals, followed, has_timeouts = 0, 0, False
     for rows in flag_blocks(table) if table.truncated is not None else []:
         flags = read_flags(table, "terminated", slice(rows.start, min(rows.stop + 1, table.rows)))
-        terminals += int(flags[: rows.stop - rows.start].sum())
-        followed += int((flags[:-1] & flags[1:]).sum())
+        terminals += int(np.count_nonzero(flags[: rows.stop - rows.start]))
+        followed += int(np.count_nonzero(flags[:-1] & flags[1:]))
         has_timeouts |= bool(read_flags(table, "truncated", rows).any())
     return terminals, followed, has_timeouts
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import math
 import operator
 import shutil
@@ -23,7 +25,8 @@ from .cameras import Cameras, has_encoded, has_images, without_encoded
 from .choosing import to_keys, with_episodes, with_keys
 from .endings import INFER, check_after_terminal, with_terminals_settled, with_time_limit
 from .readers.columns import nest
-from .steps import Repairs, blocks, find_ends, flag_blocks, read_as, read_states
+from .relay import Relay
+from .steps import Ends, Repairs, blocks, find_ends, flag_blocks, read_as, read_states
 from .survey import Survey, why_left_out
 from .table import Table, Tables
 from .tally import Tally
@@ -200,17 +203,25 @@ class _Load:
         self.job.repairs.choices.append("its frames were not decoded")
 
     def add(self, buffer: ReplayBuffer, tables: Iterable[Table]) -> None:
-        with progress("Loading", sum(self.counts)) as bar:
+        with progress("Loading", sum(self.counts)) as bar, Relay() as relay:
             for table in tables:
                 table.extras = {path: table.extras[path] for path in self.survey.extras}
                 for rows in blocks(table):
-                    try:
-                        bar.update(_add(self.job, buffer, table, rows, self.survey, self.tolerance))
-                    except ValueError as error:
-                        where = f"rows {rows.start:,} to {rows.stop - 1:,} of {table.name}"
-                        raise ValueError(f"{where}: {error}") from error
+                    with _naming(table, rows):
+                        ends, steps = self._read(table, rows)
+                    add = functools.partial(_add, self.job, buffer, table, rows, ends, steps)
+                    relay.run(add, waits=rows.stop == table.rows)
+                    bar.update(np.count_nonzero(ends.kept))
                 if table.keeps_flags:
                     buffer.end_episode()
+
+    def _read(self, table: Table, rows: slice) -> tuple[Ends, Any]:
+        ends, survey = find_ends(table, rows, self.job.last), self.survey
+        obs, next_obs = read_states(table, rows, ends, survey.obs, self.tolerance, self.job.repairs)
+        reward = np.zeros(len(ends.kept)) if table.reward is None else np.ravel(table.reward[rows])
+        action, extras = read_as((survey.action, survey.extras), (table.action, table.extras), rows)
+        flags = ends.terminated, ends.truncated
+        return ends, (obs, action, reward, next_obs, *flags, nest(extras.items()))
 
     def _count(self, expected_rows: int) -> list[int]:
         """Survey the tables, and give the number of steps in each."""
@@ -247,7 +258,7 @@ def _check_room(job: Job, survey: Survey, options: dict[str, Any], expected_rows
 
 
 def steps_in(table: Table, last: str) -> int:
-    return sum(int(find_ends(table, rows, last).kept.sum()) for rows in flag_blocks(table))
+    return sum(int(np.count_nonzero(find_ends(table, r, last).kept)) for r in flag_blocks(table))
 
 
 def _build(job: Job, survey: Survey, steps: int, options: dict[str, Any]) -> ReplayBuffer:
@@ -257,31 +268,28 @@ def _build(job: Job, survey: Survey, steps: int, options: dict[str, Any]) -> Rep
     return job.build(steps, obs, survey.action, extras=nest(survey.extras.items()), **options)
 
 
-def _add(
-    job: Job,
-    buffer: ReplayBuffer,
-    table: Table,
-    rows: slice,
-    survey: Survey,
-    tolerance: float | None,
-) -> int:
-    ends = find_ends(table, rows, job.last)
-    obs, next_obs = read_states(table, rows, ends, survey.obs, tolerance, job.repairs)
-    reward = np.zeros(len(ends.kept)) if table.reward is None else np.ravel(table.reward[rows])
-    action, extras = read_as((survey.action, survey.extras), (table.action, table.extras), rows)
-    steps = obs, action, reward, next_obs, ends.terminated, ends.truncated, nest(extras.items())
-    if table.envs > 1:
-        _add_in_turns(buffer, steps, ends.kept.reshape(-1, table.envs))
-    elif ends.kept.any():
-        *parts, extras = steps if ends.kept.all() else _at(steps, ends.kept)
-        buffer.extend(*parts, extras=extras, goes_on=(ends.terminated & ~ends.ended)[ends.kept])
+@contextlib.contextmanager
+def _naming(table: Table, rows: slice) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        where = f"rows {rows.start:,} to {rows.stop - 1:,} of {table.name}"
+        raise ValueError(f"{where}: {error}") from error
+
+
+def _add(job: Job, buffer: ReplayBuffer, table: Table, rows: slice, ends: Ends, steps: Any) -> None:
+    with _naming(table, rows):
+        if table.envs > 1:
+            _add_in_turns(buffer, steps, ends.kept.reshape(-1, table.envs))
+        elif ends.kept.any():
+            *parts, extras = steps if ends.kept.all() else _at(steps, ends.kept)
+            buffer.extend(*parts, extras=extras, goes_on=(ends.terminated & ~ends.ended)[ends.kept])
     if job.tally is not None and ends.kept.any():
-        envs = np.r_[rows] % table.envs
+        (obs, _, reward, next_obs, *_), envs = steps, np.r_[rows] % table.envs
         *parts, ended = _at((envs, reward, ends.terminated, ends.truncated, ends.ended), ends.kept)
         job.tally.add_rows(*parts, ends=ended)
         if table.envs == 1:
             job.tally.jumps.add(_at(obs, ends.kept), _at(next_obs, ends.kept), ended)
-    return int(ends.kept.sum())
 
 
 def _add_in_turns(buffer: ReplayBuffer, steps: Any, kept: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -95,11 +96,17 @@ def find_ends(table: Table, rows: slice, last: str) -> Ends:
     terminated, truncated, goes_on = (
         read_flags(table, name, ahead) for name in ["terminated", "truncated", "goes_on"]
     )
-    is_last = np.r_[ahead] >= table.rows - envs
-    truncated |= is_last & ~terminated & (not table.keeps_flags)
-    ended = (terminated & ~goes_on) | truncated | is_last
-    lost = ended & ~(is_last & table.has_final_obs) & (table.next_obs is None)
-    dropped = lost & (table.has_dummy_ends | (~terminated & (last == "drop")))
+    finals = slice(max(table.rows - envs - rows.start, 0), None)  # each environment's last row
+    if not table.keeps_flags:
+        truncated[finals] |= ~terminated[finals]
+    ended = (terminated & ~goes_on) | truncated
+    ended[finals] = True
+    lost = ended.copy() if table.next_obs is None else np.zeros_like(ended)
+    lost[finals] &= not table.has_final_obs
+    if table.has_dummy_ends:
+        dropped = lost.copy()
+    else:
+        dropped = lost & ~terminated if last == "drop" else np.zeros_like(lost)
     if len(table.unknown_ends):
         dropped |= np.isin(np.r_[ahead], table.unknown_ends)
     truncated[:-envs] |= dropped[envs:] & ~ended[:-envs]
@@ -132,7 +139,7 @@ def read_states(
     obs = map_arrays(lambda array: array[:count], ahead)
     following = map_arrays(lambda array: array[table.envs :], ahead)
     if table.next_obs is not None:
-        repairs.unknown_ends += int((~ends.kept).sum())
+        repairs.unknown_ends += count - int(np.count_nonzero(ends.kept))
         next_obs = read_as(fields, table.next_obs, rows)
         was_open = ~ends.ended
         next_obs = _linked(next_obs, following, ends, tolerance, repairs)
@@ -155,7 +162,7 @@ def _linked(
     count = len(pairs[0][1])  # the rows after these end the table
     differ = np.zeros(count, bool)
     for given, then in pairs if count else []:
-        differ |= (_as_bytes(given[:count]) != _as_bytes(then)).any(axis=1)
+        differ[_differing(given[:count], then)] = True
     if not len(rows := np.flatnonzero(differ & ~ends.ended[:count])):
         return next_obs
     gaps, are_near, are_rounded = zip(
@@ -182,6 +189,8 @@ def _linked(
 
 def _truncate_breaks(ends: Ends, breaks: NDArray[np.bool_], envs: int, repairs: Repairs) -> None:
     """Noise breaks every step. Those get no flag, so that the buffer knows it has no episodes."""
+    if not breaks.any() and not np.any(repairs.breaks_running):
+        return
     total = repairs.breaks_running + breaks.reshape(-1, envs).cumsum(axis=0)
     running = total - np.maximum.accumulate(total * ~ends.ended.reshape(-1, envs))
     resets = breaks & (running.ravel() <= _MOST_RESETS)
@@ -191,9 +200,14 @@ def _truncate_breaks(ends: Ends, breaks: NDArray[np.bool_], envs: int, repairs: 
     repairs.silent_resets += int((breaks & ~resets).sum())
 
 
-def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """The buffer compares bytes, so NaN equals itself and the two zeros differ."""
-    return np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
+def _differing(one: NDArray[Any], other: NDArray[Any]) -> Any:
+    """An index of rows. The buffer compares bytes, so NaN equals itself and the zeros differ."""
+    word = f"u{math.gcd(row_bytes(one), 8)}"
+    one, other = (np.ascontiguousarray(a).reshape(len(a), -1).view(word) for a in (one, other))
+    unequal = one != other
+    if np.count_nonzero(unequal) > len(unequal):
+        return unequal.any(axis=1)
+    return np.flatnonzero(unequal) // unequal.shape[1]  # NumPy is slow along short rows
 
 
 def _gaps(one: NDArray[Any], other: NDArray[Any]) -> tuple[Any, Any, Any]:

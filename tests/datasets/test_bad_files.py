@@ -130,7 +130,7 @@ def test_an_hdf5_file_reaches_no_other_file(trick, path, tmp_path):
 
 @pytest.mark.parametrize("fate", ["SIGKILL", "SIGPROF"] if os.name == "posix" else ["SIGTERM"])
 def test_the_end_of_the_hdf5_library_is_an_error(fate, path):
-    with open_hdf5(write_hdf5(path, flat(play()))) as file:
+    with open_hdf5(write_hdf5(path, flat(play()), compression="gzip")) as file:
         column = file.columns("/")["rewards"]
         file._child.send_signal(getattr(signal, fate))
         file._child.wait()

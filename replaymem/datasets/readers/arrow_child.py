@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import importlib
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -31,7 +32,6 @@ class Reader:
         self, note_progress: Callable[[], None], path: str, most_bytes: int, most_columns: int
     ) -> None:
         import pyarrow
-        import pyarrow.compute
         import pyarrow.parquet
 
         self._pa, self._note_progress, self._most_bytes = pyarrow, note_progress, most_bytes
@@ -122,7 +122,7 @@ class Reader:
                 self._note_progress()
                 (array := batch.column(top)).validate(full=True)
                 for field in inner:
-                    array = self._pa.compute.struct_field(array, field)
+                    array = importlib.import_module("pyarrow.compute").struct_field(array, field)
                 array = self._plain(array)
                 if unlisted and (not self._is_list(array) or array.null_count):
                     raise _UnfitError("no list in each row")
@@ -149,12 +149,16 @@ class Reader:
         if gaps.all():
             return None, gaps
         if self._is_list(array) and depth < _MAX_NESTING:
-            lengths = np.zeros(len(gaps), np.int64)
-            is_fixed = hasattr(array.type, "list_size")
-            lengths[~gaps] = array.type.list_size if is_fixed else np.diff(array.offsets.to_numpy())
+            if hasattr(array.type, "list_size"):
+                bounds = (array.offset + np.arange(len(array) + 1)) * array.type.list_size
+            else:
+                bounds = array.offsets.to_numpy()
+            # Not by `flatten`, which imports `pyarrow.compute`, in a fifth of a child's start.
+            items, lengths = array.values[bounds[0] : bounds[-1]], np.zeros(len(gaps), np.int64)
+            lengths[~gaps] = np.diff(bounds)
             if (gaps := lengths == 0).all():
                 return None, gaps
-            items, holes = self._values(array.flatten(), depth + 1)
+            items, holes = self._values(items, depth + 1)
             if holes.any() or (lengths[~gaps] != lengths.max()).any():
                 raise _UnfitError("lists of several lengths, or with empty items")
             return items.reshape(-1, lengths.max(), *items.shape[1:]), gaps

@@ -6,6 +6,7 @@ Neither it nor the readers that it runs import the package, so that it starts qu
 from __future__ import annotations
 
 import faulthandler
+import gc
 import importlib
 import json
 import signal
@@ -38,6 +39,9 @@ def _serve(program: Any) -> None:
         except Exception as error:
             outcome, answer = "failed", str(error) or repr(error)
         faulthandler.cancel_dump_traceback_later()  # the parent may take its time
+        if not gc.isenabled():  # the imports are over
+            gc.freeze()
+            gc.enable()
         has_rows = isinstance(answer, memoryview)
         out.write(json.dumps([outcome, len(answer) if has_rows else answer]).encode() + b"\n")
         out.write(answer if has_rows else b"")
@@ -45,4 +49,5 @@ def _serve(program: Any) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()
     _serve(importlib.import_module(sys.argv[1]))

@@ -32,7 +32,8 @@ SYMPTOMS = (
 class LazyArray:
     """An array that can only be sliced. It keeps its last block, which the next may overlap.
 
-    `read(start, stop)` gives those rows. It is asked for whole multiples of `grain` rows.
+    `read(start, stop)` gives those rows. It is asked for whole multiples of `grain` rows. A grain
+    of 0 says that to read a row again costs less than to keep it.
     """
 
     def __init__(
@@ -53,6 +54,8 @@ class LazyArray:
         start, stop, _ = rows.indices(len(self))
         if stop <= start:
             return np.empty((0, *self.shape[1:]), self.dtype)
+        if not self._grain:
+            return self._read(start, stop).astype(self.dtype, copy=False)
         end = self._first + len(self._block)
         if start < self._first or stop > end:
             overlaps = self._first <= start < end

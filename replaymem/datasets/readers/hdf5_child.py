@@ -57,8 +57,19 @@ class Reader:
             if count == most:
                 raise ValueError(f"{group} passes the limit of {most:,} arrays and groups")
             if isinstance(array, self._h5py.Dataset):
-                found.append([name, *self._form(self._checked(array))])
+                found.append([name, self._offset(self._checked(array)), *self._form(array)])
         return found
+
+    def _offset(self, array: Any) -> int | None:
+        """Where its bytes begin, if they lie in one piece and just as NumPy would hold them."""
+        offset: int | None = array.id.get_offset()
+        is_plain = (
+            offset is not None
+            and array.dtype.kind in "biufc"
+            and array.id.get_storage_size() == array.nbytes
+            and array.id.get_type() == self._h5py.h5t.py_create(array.dtype)
+        )
+        return offset if is_plain else None
 
     def _form(self, array: Any) -> tuple[Any, str, int]:
         """Its shape and dtype, and the rows to read at once so that no chunk is unpacked twice."""
