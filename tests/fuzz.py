@@ -362,13 +362,16 @@ def seeds():
     }
 
 
-def fuzz(target, runs, folder):
+def fuzz(name, runs, folder):
     import atheris
 
     with atheris.instrument_imports(include=["replaymem"]):
         import replaymem.cli
         import replaymem.formats.event_log
         import replaymem.training  # noqa: F401
+
+    # Only now, since making seeds imports modules, and those would give no coverage.
+    target = next(each for each in seeds() if each.__name__ == name)
 
     def attempt(data):
         with contextlib.suppress(ValueError):
@@ -395,12 +398,11 @@ def fuzz(target, runs, folder):
 
 
 def main(runs, *names):
-    targets = {target.__name__: target for target in seeds()}
     if names[:1] == ("--in",):
-        return fuzz(targets[names[2]], runs, Path(names[1]))
+        return fuzz(names[2], runs, Path(names[1]))
     Path("build").mkdir(exist_ok=True)
     failed = False
-    for name in names or targets:
+    for name in names or [target.__name__ for target in seeds()]:
         with tempfile.TemporaryDirectory() as folder:  # libFuzzer ends its own process
             command = [sys.executable, "-m", "tests.fuzz", runs, "--in", folder, name]
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
