@@ -79,7 +79,7 @@ def learn(ticket, folder, saves):
         while True:
             time.sleep(random.uniform(0, 1))
             if saves:
-                buffer.save(saved)
+                buffer.save(saved, incremental=True)
                 (folder / "has saved").touch()
 
 

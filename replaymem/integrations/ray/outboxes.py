@@ -11,6 +11,8 @@ from ..._util.errors import OutboxFullError
 from ...remote import wire
 from ...remote.outbox import Outbox, Place
 
+_MOST_KEPT_BYTES = 16 << 20  # of a ring that a long call has grown, and the next may need
+
 
 class Outboxes(threading.local):
     """Each thread has one for each shard. One whose rows did not all arrive is never put back."""
@@ -36,7 +38,7 @@ class Outboxes(threading.local):
 
     def put_back(self, shard: int, outbox: Outbox) -> None:
         outbox.hold_from(outbox.head)
-        if outbox.buffer.capacity == self._usual:
+        if outbox.buffer.capacity == self._usual or outbox.buffer.nbytes <= _MOST_KEPT_BYTES:
             self._kept[shard] = outbox
         else:
             self._places[shard] = outbox.writer, outbox.held
