@@ -58,6 +58,7 @@ GROUPS = {
     "stats": stats.compare,
     "sb3": sb3_training.compare,
 }
+LONG = ["aggregation", "study", "sb3"]  # which time whole jobs, and run only when they are named
 
 
 def _rows(group: str) -> list[Row]:

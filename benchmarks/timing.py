@@ -25,13 +25,16 @@ class Row(NamedTuple):
     rival: float
     unit: str = "µs"
 
+    @property
+    def ratio(self) -> float:
+        return self.rival / self.ours
+
     def line(self) -> str:
         ours, rival = (
             f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
             for value in (self.ours, self.rival)
         )
-        ratio = self.rival / self.ours
-        return f"| {self.workload} | {ours} | {self.rival_name} | {rival} | {ratio:.3g}x |"
+        return f"| {self.workload} | {ours} | {self.rival_name} | {rival} | {self.ratio:.3g}x |"
 
 
 def keep_freed_memory(however_large: bool = False) -> None:

@@ -211,3 +211,30 @@ def test_a_rollout_and_a_view_work_as_they_do_locally(link):
     remote.flush()
     assert pairs(remote, n_step=2) == pairs(local, n_step=2)
     assert remote.view([0]).ids().tolist() == local.view([0]).ids().tolist() == [0, 2]
+
+
+@pytest.mark.linux
+def test_steps_wait_while_the_learners_disk_is_full(in_private_mounts, tmp_path):
+    source = """
+        import contextlib, logging, os, subprocess, sys, numpy as np, replaymem as rm
+        logging.disable()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", sys.argv[1]], check=True)
+        os.chdir(sys.argv[1])
+        buffer = rm.ReplayBuffer(99, rm.Field((9999,), "int64"), rm.Field((), "int64"), directory="b")
+        with contextlib.suppress(OSError), open("filler", "wb", buffering=0) as filler:
+            while filler.write(bytes(1 << 16)):
+                pass
+        with rm.serve(buffer) as server, rm.connect(server.ticket) as remote:
+            for n in range(50):
+                remote.add(np.full(9999, n), n, 0, np.full(9999, n + 1), False)
+            while remote.unsent:
+                try:
+                    remote.flush(0.1)
+                except TimeoutError as error:
+                    if "No space left" in str(error) and os.path.exists("filler"):
+                        os.remove("filler")
+        steps = buffer.take(buffer.ids())
+        assert (steps.obs[:, -1] == steps.action).all() and not os.path.exists("filler")
+        print(steps.action.tolist() == list(range(50)), len(buffer.episodes()))
+    """
+    assert in_private_mounts(source, tmp_path) == "True 1\n"
