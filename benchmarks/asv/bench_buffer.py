@@ -59,9 +59,23 @@ class LastAxis(_Timed):
         self.calls = calls(self.buffer, ATARI) | {"add": add}
 
 
-class Simulator(_Timed):
+class Simulator:
     def setup(self) -> None:
-        self.calls = simulator.calls()
+        self.sample = simulator.sampler()
+
+    def time_sample(self) -> None:
+        self.sample()
+
+
+class VectorAdds:
+    params = (simulator.ADDS,)
+    param_names = ("floats and steps of an episode",)
+
+    def setup(self, shape: tuple[int, int]) -> None:
+        self.add = simulator.worn_add(*shape)
+
+    def time_add(self, shape: tuple[int, int]) -> None:
+        self.add()
 
 
 class Growth(_Timed):

@@ -9,39 +9,37 @@ from typing import Any
 
 import numpy as np
 
-from replaymem import set_threads
+from replaymem import Field, ReplayBuffer, set_threads
 
 from ..timing import Call, Row, race
 from ..workloads.buffer import EPISODE_STEPS, SIMULATOR, full_buffer, vector_steps
 
-WORN_STEPS = 100_000_000
+ADDS = [(48, EPISODE_STEPS), (48, 20), (4, 200)]  # floats of an observation, steps of an episode
+LAPS = 8  # episodes that end anywhere scatter the frames over their pool, more in every lap
+STEPS_A_LAP = SIMULATOR.capacity // SIMULATOR.envs
 
 
-def calls() -> dict[str, Call]:
-    buffer, steps = full_buffer(SIMULATOR), itertools.cycle(vector_steps(SIMULATOR))
-    return {
-        "add": itertools.starmap(buffer.add_vector, steps).__next__,
-        "sample": partial(buffer.sample, SIMULATOR.batch),
-    }
+def _steps(floats: int, episode_steps: int) -> list[tuple[Any, ...]]:
+    return vector_steps(SIMULATOR._replace(shape=(floats,)), episode_steps)
 
 
-def _worn_add() -> Call:
-    """Episodes that end anywhere scatter the frames over their pool, a little more in every lap."""
-    buffer, rng = full_buffer(SIMULATOR), np.random.default_rng(0)
-    steps = [
-        (*step[:4], rng.random(SIMULATOR.envs) < 1 / EPISODE_STEPS, step[5])
-        for step in vector_steps(SIMULATOR) * 250
-    ]
-    add = itertools.starmap(buffer.add_vector, itertools.cycle(steps)).__next__
-    for _ in range(WORN_STEPS // SIMULATOR.envs):
+def worn_add(floats: int, episode_steps: int) -> Call:
+    fields = Field(floats, "float32"), Field(SIMULATOR.action_dim, "float32")
+    buffer = ReplayBuffer(SIMULATOR.capacity, *fields, num_envs=SIMULATOR.envs)
+    steps = itertools.cycle(_steps(floats, episode_steps))
+    add = itertools.starmap(buffer.add_vector, steps).__next__
+    for _ in range(LAPS * STEPS_A_LAP):
         add()
     return add
 
 
-def _plain_calls() -> dict[str, Call]:
-    steps, rng = vector_steps(SIMULATOR), np.random.default_rng(0)
-    laps = SIMULATOR.capacity // SIMULATOR.envs
-    columns = [np.concatenate([values] * laps) for values in steps[0]]
+def sampler() -> Call:
+    return partial(full_buffer(SIMULATOR).sample, SIMULATOR.batch)
+
+
+def plain_calls(floats: int, episode_steps: int) -> dict[str, Call]:
+    steps, rng = _steps(floats, episode_steps), np.random.default_rng(0)
+    columns = [np.concatenate([values] * STEPS_A_LAP) for values in steps[0]]
     batch = [np.ones_like(column[: SIMULATOR.batch]) for column in columns]
     starts = itertools.cycle(range(0, SIMULATOR.capacity, SIMULATOR.envs))
 
@@ -59,14 +57,18 @@ def _plain_calls() -> dict[str, Call]:
     return {"add": itertools.starmap(add, itertools.cycle(steps)).__next__, "sample": sample}
 
 
+def compare_adds() -> Iterator[Row]:
+    for floats, steps in ADDS:
+        title = f"`add_vector`: 1,024 environments of {floats} float32, episodes of {steps}"
+        slices = {"NumPy's slices": plain_calls(floats, steps)["add"]}
+        yield from race(title, worn_add(floats, steps), slices)
+
+
 def compare() -> Iterator[Row]:
-    ours, plain = calls(), _plain_calls()
-    title, takes = f"Sample {SIMULATOR.title}", {"`np.take`": plain["sample"]}
-    yield from race(title, ours["sample"], takes)
+    title, sample = f"Sample {SIMULATOR.title}", sampler()
+    takes = {"`np.take`": plain_calls(*ADDS[0])["sample"]}
+    yield from race(title, sample, takes)
     threads = set_threads(1)
-    yield from race(f"{title}, on one thread", ours["sample"], takes)
+    yield from race(f"{title}, on one thread", sample, takes)
     set_threads(threads)
-    title = "`add_vector`: 1,024 environments of 48 float32"
-    slices = {"NumPy's slices": plain["add"]}
-    yield from race(title, ours["add"], slices)
-    yield from race(f"{title}, after {WORN_STEPS:,} steps", _worn_add(), slices)
+    yield from compare_adds()

@@ -102,24 +102,24 @@ def full_buffer(workload: Workload, widen_to: str | None = None, **options: Any)
     return buffer
 
 
-def vector_steps(workload: Workload) -> list[tuple[Any, ...]]:
-    """A few steps of every environment, of which the last leads back to the first.
+def vector_steps(workload: Workload, episode_steps: int) -> list[tuple[Any, ...]]:
+    """Steps of every environment, of which the last leads back to the first. Episodes end at random.
 
-    They stay in cache, as what a simulator has just written does. One step in 500 ends an episode.
+    Two sets of values take turns, and so stay in cache, as what a simulator has just written does.
     """
-    rng, count, envs = np.random.default_rng(0), 2, workload.envs
-    obs = rng.random((count, envs, *workload.shape), np.float32)
-    return [
+    rng, envs = np.random.default_rng(0), workload.envs
+    obs = rng.random((2, envs, *workload.shape), np.float32)
+    values = [
         (
-            obs[step].copy(),
+            obs[turn].copy(),
             rng.random((envs, workload.action_dim), np.float32),
             rng.random(envs, np.float32),
-            obs[(step + 1) % count].copy(),
-            rng.random(envs) < 1 / EPISODE_STEPS,
-            np.zeros(envs, bool),
+            obs[1 - turn].copy(),
         )
-        for step in range(count)
+        for turn in range(2)
     ]
+    never = np.zeros(envs, bool)
+    return [(*step, rng.random(envs) < 1 / episode_steps, never) for step in values * 251]
 
 
 def resident_bytes() -> int:
