@@ -14,7 +14,7 @@ from replaymem import Field, ReplayBuffer, set_threads
 
 from .support.kills import counters, kill_at_random
 
-ENVS, WIDTH, EPISODE, CAPACITY, RUN_STEPS = 500, 20, 97, 3100, 24
+ENVS, WIDTH, EPISODE, CAPACITY, RUN_STEPS = 500, 20, 97, 3100, 32
 EVERYONE = np.arange(ENVS)
 
 
@@ -23,7 +23,8 @@ def states(step, env):
 
 
 def ends(step, env):
-    return (step + env // 7) % EPISODE == 0
+    """Some environments have long episodes, and others episodes of a few steps."""
+    return (step + env // 7) % EPISODE % (1 + env % 5 * 24) == 0
 
 
 def check(rows):

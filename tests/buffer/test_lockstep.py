@@ -10,21 +10,21 @@ from replaymem import Field, ReplayBuffer
 from ..support.saves import contents
 
 # Around each size at which the kernels change their way of copying.
-SIZES = [1, 3, 4, 15, 16, 63, 64, 65, 129, 512, 513]
+SIZES = [1, 3, 4, 8, 9, 16, 17, 32, 33, 64, 65, 129, 512, 513]
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("size", SIZES)
 def test_it_stores_what_naming_the_environments_does(size, seed):
     rng = np.random.default_rng([size, seed])
-    envs, action_size = int(rng.choice([2, 23, 24, 25, 70])), int(rng.choice(SIZES))
+    envs, action_size = int(rng.choice([2, 31, 32, 33, 70])), int(rng.choice(SIZES))
     capacity = envs * [1, 1, 2, 3, 9, 9][seed] + int(rng.choice([0, 1, envs // 2]))
     fields = Field(size, "uint8"), Field(action_size, "uint8")
     options = {"num_envs": envs, "extras": {"n": Field((), "int64")}, "alpha": [None, 1][seed % 2]}
     fast, general = (ReplayBuffer(capacity, *fields, **options, seed=0) for _ in range(2))
     obs, added = rng.integers(256, size=(envs, size), dtype=np.uint8), []
     for step in range(60):
-        rate = rng.choice([0, 0, 0.02, 0.3])
+        rate = rng.choice([0, 0, 0.02, 0.3, 1])
         obs = obs.copy()
         obs[rng.random(envs) < rate, rng.integers(size)] += 1  # a reset that no flag announces
         next_obs = rng.integers(256, size=obs.shape, dtype=np.uint8)
@@ -50,3 +50,42 @@ def test_it_stores_what_naming_the_environments_does(size, seed):
             assert np.array_equal(fast.sample(50).ids, general.sample(50).ids)
             assert pickle.dumps(fast.locate(rows.ids)) == pickle.dumps(general.locate(rows.ids))
     assert fast.stats() == general.stats()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_runs_go_on_among_other_writes(seed):
+    """Those change how far back each row's earlier step lies, and whose rows are evicted.
+
+    There are so few states that an episode often begins at one that is stored.
+    """
+    rng, envs = np.random.default_rng(seed), 40
+    capacity, fields = int(rng.choice([7, 45, 90, 333, 1500])), [Field(1, "int32")] * 2
+    options = {"num_envs": envs, "alpha": [None, 0.5][seed % 2], "seed": 0}
+    fast, general = (ReplayBuffer(capacity, *fields, **options) for _ in range(2))
+    obs = np.zeros((envs, 1), np.int32)
+    for step in range(150):
+        next_obs = rng.integers(2, size=obs.shape, dtype=np.int32)
+        values = obs, obs + step, rng.random(envs), next_obs, *(rng.random((2, envs)) < 0.05)
+        fast.add_vector(*values)
+        general.add_vector(*values, envs=np.arange(envs))
+        obs, env, length = next_obs, int(rng.integers(envs)), int(rng.integers(1, 60))
+        episode, kind = np.arange(length + 1)[:, None], rng.integers(25)
+        for buffer in fast, general:
+            if kind < 4:
+                buffer.add_episode(episode, episode[1:], np.ones(length))
+            elif kind < 6:
+                buffer.add(obs[env], [0], 0, obs[env], False, env=env)
+            elif kind == 6:
+                buffer.end_episode(env)
+            elif kind == 7 and step % 3 == 0:
+                buffer.clear()
+        assert fast.stats() == general.stats()
+        if step % 10 == 9 and len(fast):
+            assert contents(fast) == contents(general)
+            assert np.array_equal(fast.sample(50).ids, general.sample(50).ids)
+            ids = fast.ids()
+            assert pickle.dumps(fast.locate(ids)) == pickle.dumps(general.locate(ids))
+            assert np.array_equal(fast.walk(ids, -3), general.walk(ids, -3))
+    used = fast.nbytes
+    fast._engine.rebuild()
+    assert fast.nbytes == used == general.nbytes

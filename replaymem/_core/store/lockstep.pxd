@@ -1,15 +1,18 @@
-# What `usual_step` does, for a run of neighbouring environments that keep in step.
+# Appends a step for each of a run of neighbouring environments that keep in step, wherever their
+# episodes begin and end. It serves one plain observation field, as `usual_step` does.
 #
-# Each pass over the run is a loop tight enough to stay in registers. The rows that the run replaces
-# are all evicted before any of its steps is live. Needs the ring's lock.
+# Each pass over the run is a loop tight enough to stay in registers. It notes the few steps that
+# need more as bits, which are seen to afterwards. The rows that the run replaces are all evicted
+# before any of its steps is live. Needs the ring's lock.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.string cimport memcpy
 
 from .append cimport give_mass
 from .bounds cimport bounded
-from .episodes cimport Episode, Place
+from .episodes cimport SILENT_RESET, Episode, Place, episode_at, start_episode
 from .lock cimport rm_order_stores
-from .prefetch cimport prefetch
+from .prefetch cimport prefetch, prefetch_span
 from .ring cimport (
     LINK_SHIFT,
     TERMINATED,
@@ -19,6 +22,7 @@ from .ring cimport (
     Ring,
     Row,
     Span,
+    count_episode,
     head_position,
     link_of,
     row_at,
@@ -26,67 +30,142 @@ from .ring cimport (
     rows_between,
     states_of,
 )
-from .slots cimport Slots, take_slot
+from .slots cimport Slots, release_slot, slot_at, take_slot
 from .tracks cimport Track, pop_row, push_row
 from .tree cimport has_leaves
-from .usual_step cimport prefetch_frame
 
 
 cdef extern from "scatter.h" nogil:
     void rm_scatter(char* base, size_t stride, const uint32_t* slots, const char* values,
                     size_t size, size_t count) noexcept
-    size_t rm_count_equal(const char* base, const uint32_t* slots, const char* values, size_t size,
-                          size_t count) noexcept
+    uint32_t rm_differ(char* base, const uint32_t* slots, const char* values, size_t size,
+                       size_t count) noexcept
+    int lowest_bit "__builtin_ctz"(uint32_t bits) noexcept
 
 cdef enum:
-    RUN_STEPS = 24  # what the next run needs is loaded meanwhile, and more would swamp the cache
+    RUN_STEPS = 32  # at most, since each has a bit
+    FEWEST_STEPS = 4
+    RUN_BYTES = 1024  # of frames; in longer runs, loading them overlaps less with the other work
+    AHEAD = 16  # rows; what is evicted there is loaded now, and those rows twice as early
+    LOADED_BYTES = 256  # of a frame; the processor foresees the rest
 
 cdef struct Run:
     size_t first, count  # environments
-    uint32_t position, earlier  # of its first row, and of the row before that in its episode
+    uint32_t position, earlier  # of its first row, and of that environment's row before it
     uint32_t link
-    bint evicts
-    uint32_t[RUN_STEPS] positions, states, next_states
+    uint32_t closed  # a bit for each environment that has no open episode
+    uint32_t[RUN_STEPS] links, episodes, states, next_states
 
 
 cdef inline void _find_run(const Ring* ring, Run* run) noexcept nogil:
-    """Cut it at the first environment that is out of step, or whose row would evict an end."""
-    cdef size_t index = 0, count = run.count, stride = ring.stride
-    cdef const char* before = <char*>row_at(ring, run.earlier)
-    cdef const char* row = <char*>row_at(ring, run.position)
+    """Cut it at the first environment that is out of step. Take the others' episodes to go on."""
+    cdef size_t index, stride = ring.stride
+    cdef int64_t tail = ring.header.tail, first_open = ring.header.head + 1 - run.link
     cdef const Track* tracks = ring.index.tracks + run.first + 1
-    cdef int64_t first_open = tracks.open
-    cdef uint32_t position = run.position
-    cdef bint evicts = run.evicts
-    while index < count and tracks[index].open == first_open + <int64_t>index:
-        run.positions[index] = bounded(position + index, ring.capacity)
-        run.states[index] = bounded(states_of(<Row*>before, 0)[1], ring.frames.mapped)
-        if evicts:
-            if link_of(<Row*>row) == 0:
+    cdef const Place* places = ring.index.places + run.earlier
+    cdef const char* before = <char*>row_at(ring, run.earlier)
+    cdef uint32_t closed = 0, link_bits = run.link << LINK_SHIFT
+    for index in range(run.count):
+        if tracks[index].open != first_open + <int64_t>index:
+            if tracks[index].open > tail:
+                run.count = index
                 break
-            run.next_states[index] = bounded(states_of(<Row*>row, 0)[0], ring.frames.mapped)
-        before, row, index = before + stride, row + stride, index + 1
-    run.count = index
+            closed |= <uint32_t>1 << index
+        run.links[index], run.episodes[index] = link_bits, places[index].episode
+        run.states[index] = bounded(states_of(<Row*>before, 0)[1], ring.frames.mapped)
+        prefetch(before + AHEAD * stride)
+        before += stride
+    run.closed = closed
 
 
-cdef inline void _take_slots(Ring* ring, Run* run) noexcept nogil:
-    """Make `next_states` the run's own."""
+cdef inline void _prefetch_slot(const Slots* slots, uint32_t slot) noexcept nogil:
+    prefetch(slots.links + slot)
+    prefetch_span(slots.contents + slot * slots.slot_bytes,
+                  min(slots.slot_bytes, <size_t>LOADED_BYTES))
+
+
+cdef inline void _prefetch_evictions(const Ring* ring, const Run* run) noexcept nogil:
+    cdef const char* row = <char*>row_at(ring, run.position + AHEAD)
+    cdef const Place* places = ring.index.places + run.position + AHEAD
+    cdef const Episode* episodes = <Episode*>ring.index.episodes.contents
+    cdef const char* frames = ring.frames.contents
+    cdef size_t index, stride = ring.stride, size = ring.frames.frame_bytes
+    for index in range(run.count):
+        prefetch(row + AHEAD * stride)
+        prefetch(places + index + AHEAD)
+        prefetch(episodes + places[index].episode)
+        prefetch_span(frames + states_of(<Row*>row, 0)[0] * size, min(size, <size_t>LOADED_BYTES))
+        row += stride
+
+
+cdef inline void _evict_run(Ring* ring, Run* run) noexcept nogil:
+    """The slots of the evicted rows' states become the run's `next_states`."""
     cdef const Place* places = ring.index.places + run.position
+    cdef const char* row = <char*>row_at(ring, run.position)
     cdef Episode* episodes = <Episode*>ring.index.episodes.contents
     cdef Track* tracks = ring.index.tracks
     cdef Slots* nodes = ring.index.nodes
+    cdef size_t index, count = run.count, stride = ring.stride
+    cdef uint32_t final, ends = 0
+    cdef uint32_t[RUN_STEPS] owners
     cdef Episode* episode
-    cdef size_t index
-    if not run.evicts:
-        for index in range(run.count):
-            run.next_states[index] = take_slot(ring.frames)
-        return
-    ring.header.tail += run.count
+    ring.header.tail += count
     rm_order_stores()
-    for index in range(run.count):
+    for index in range(count):
         episode = episodes + bounded(places[index].episode, ring.index.episodes.mapped)
+        if link_of(<Row*>row) == 0:
+            ends |= <uint32_t>1 << index
+        run.next_states[index] = bounded(states_of(<Row*>row, 0)[0], ring.frames.mapped)
+        owners[index] = bounded(episode.track, ring.index.track_count)
         episode.live -= 1
-        pop_row(nodes, tracks + bounded(episode.track, ring.index.track_count))
+        row += stride
+    for index in range(count):
+        pop_row(nodes, tracks + owners[index])
+    while ends:
+        index, ends = lowest_bit(ends), ends & (ends - 1)
+        final = states_of(row_at(ring, run.position + index), 0)[1]
+        count_episode(ring.header, episode_at(&ring.index, places[index].episode), -1)
+        release_slot(ring.index.episodes, places[index].episode)
+        release_slot(ring.frames, final)
+        prefetch(ring.frames.links + final)
+
+
+cdef inline void _start_episodes(Ring* ring, Run* run, const char* states) noexcept nogil:
+    """Where none is open, or the step does not start where it stopped."""
+    cdef Slots* slots = ring.frames
+    cdef size_t index, size = slots.frame_bytes
+    cdef uint32_t starts = run.closed | rm_differ(slots.contents, run.states, states, size,
+                                                  run.count)
+    cdef bint is_break
+    while starts:
+        index, starts = lowest_bit(starts), starts & (starts - 1)
+        is_break = not run.closed >> index & 1
+        ring.header.silent_resets += is_break
+        run.links[index], run.states[index] = 0, take_slot(slots)
+        run.episodes[index] = start_episode(&ring.index, run.first + index + 1,
+                                            ring.header.head + index, SILENT_RESET * is_break)
+        count_episode(ring.header, episode_at(&ring.index, run.episodes[index]), 1)
+        _prefetch_slot(slots, slots.free.first)
+        _prefetch_slot(ring.index.episodes, ring.index.episodes.free.first)
+        memcpy(slot_at(slots, run.states[index]), states + index * size, size)
+
+
+cdef inline void _index_run(Ring* ring, const Run* run) noexcept nogil:
+    cdef Episode* episodes = <Episode*>ring.index.episodes.contents
+    cdef Place* places = ring.index.places + run.position
+    cdef Track* tracks = ring.index.tracks + run.first + 1
+    cdef Slots* nodes = ring.index.nodes
+    cdef size_t index, count = run.count, position = run.position
+    cdef Episode* episode
+    cdef Place place
+    for index in range(count):
+        episode = episodes + bounded(run.episodes[index], ring.index.episodes.mapped)
+        place = Place(run.episodes[index], <uint32_t>episode.length)
+        episode.length += 1
+        episode.live += 1
+        places[index] = place
+    for index in range(count):
+        push_row(nodes, tracks + index, position + index)
 
 
 cdef inline void _copy_values(Ring* ring, const Run* run, const NewSteps* steps) noexcept nogil:
@@ -97,51 +176,38 @@ cdef inline void _copy_values(Ring* ring, const Run* run, const NewSteps* steps)
                size, run.count)
     for index in range(<size_t>ring.column_count):
         column = ring.columns + index
-        rm_scatter(ring.rows + column.offset, ring.stride, run.positions,
+        rm_scatter(<char*>row_at(ring, run.position) + column.offset, ring.stride, NULL,
                    steps.columns[index] + run.first * column.size, column.size, run.count)
 
 
 cdef inline void _make_live(Ring* ring, const Run* run, const NewSteps* steps,
                             const uint8_t* terminated, const uint8_t* truncated) noexcept nogil:
-    # Any store could change what a pointer leads to, so the loop works on copies.
+    # Any store could change what a pointer leads to, so the loops work on copies.
     cdef Header* header = ring.header
-    cdef Slots* nodes = ring.index.nodes
-    cdef Episode* episodes = <Episode*>ring.index.episodes.contents
-    cdef Place* places = ring.index.places + run.position
-    cdef const Place* earlier = ring.index.places + run.earlier
     cdef Track* track = ring.index.tracks + run.first + 1
     cdef char* before = <char*>row_at(ring, run.earlier)
     cdef char* row = <char*>row_at(ring, run.position)
-    cdef size_t index, stride = ring.stride
-    cdef uint32_t number, flags, link_bits = run.link << LINK_SHIFT
+    cdef size_t index, count = run.count, stride = ring.stride
     cdef int64_t head = header.head
     cdef const float* rewards = steps.rewards + run.first
-    cdef bint looks_ahead = run.evicts and run.position + 3 * RUN_STEPS <= ring.capacity
     cdef bint has_masses = has_leaves(&ring.tree)
-    cdef Episode* episode
-    for index in range(run.count):
-        if looks_ahead:
-            prefetch(row + 2 * RUN_STEPS * stride)
-            prefetch(before + RUN_STEPS * stride)
-            prefetch(places + index + 2 * RUN_STEPS)
-            prefetch_frame(ring.frames, <Row*>(row + RUN_STEPS * stride))
-        number = bounded(earlier[index].episode, ring.index.episodes.mapped)
-        episode = episodes + number
-        (<Row*>before).bits |= link_bits
-        places[index] = Place(number, <uint32_t>episode.length)
-        episode.length += 1
-        episode.live += 1
-        push_row(nodes, track, run.positions[index])
+    cdef uint32_t flags
+    for index in range(count):
         flags = (TERMINATED if terminated[index] else 0) | (TRUNCATED if truncated[index] else 0)
         (<Row*>row)[0] = Row(flags, rewards[index])
         states_of(<Row*>row, 0)[0] = run.states[index]
         states_of(<Row*>row, 0)[1] = run.next_states[index]
-        if has_masses:  # no sooner, since a repair looks for stray mass only just past the head
-            give_mass(ring, run.positions[index], steps, run.first + index)
+        row += stride
+    row = <char*>row_at(ring, run.position)
+    for index in range(count):  # a repair looks for a stray link or mass only just past the head
+        flags = (<Row*>row).bits
+        (<Row*>before).bits |= run.links[index]
+        if has_masses:
+            give_mass(ring, run.position + index, steps, run.first + index)
         rm_order_stores()
         header.head = head = head + 1
         rm_order_stores()
-        track.open = 0 if flags else head
+        track.open = head & -<int64_t>(flags == 0)  # a branch would often be mispredicted
         before, row, track = before + stride, row + stride, track + 1
 
 
@@ -149,21 +215,29 @@ cdef inline size_t append_run(Ring* ring, const NewSteps* steps, const uint8_t* 
                               const uint8_t* truncated, size_t first) noexcept nogil:
     """Step i is of environment i. Returns how many it took from `first` on, which may be none."""
     cdef int64_t previous = ring.index.tracks[first + 1].open - 1
-    cdef size_t size = ring.frames.frame_bytes, capacity = ring.capacity, rows = row_count(ring)
+    cdef size_t index, size = ring.frames.frame_bytes
+    cdef size_t capacity = ring.capacity, rows = row_count(ring)
+    cdef bint evicts = rows == capacity
     cdef Run run
-    if previous <= ring.header.tail:
+    run.link = steps.count if previous < ring.header.tail else ring.header.head - previous
+    if run.link + evicts > rows:
         return 0
-    run.first, run.link, run.evicts = first, ring.header.head - previous, rows == capacity
-    run.position = head_position(ring)
+    run.first, run.position = first, head_position(ring)
     run.earlier = rows_between(ring, run.link, run.position)
-    # It may neither wrap, nor fill the ring midway, nor evict a row that it goes on from.
-    run.count = min(<size_t>RUN_STEPS, steps.count - first,
-                    capacity - max(run.position, run.earlier),
-                    capacity - (run.link if run.evicts else rows))
+    run.count = min(<size_t>RUN_STEPS, FEWEST_STEPS + RUN_BYTES // (size + 1), steps.count - first)
+    # The rows that it goes on from must be live throughout. It may not wrap, or fill the ring midway.
+    run.count = min(run.count, run.link, capacity - max(run.position, run.earlier),
+                    capacity - (run.link if evicts else rows))
     _find_run(ring, &run)
-    run.count = rm_count_equal(ring.frames.contents, run.states, steps.states[0] + first * size,
-                               size, run.count)
-    _take_slots(ring, &run)
+    if evicts:
+        _evict_run(ring, &run)
+    else:
+        for index in range(run.count):
+            run.next_states[index] = take_slot(ring.frames)
+    _start_episodes(ring, &run, steps.states[0] + first * size)
+    _index_run(ring, &run)
     _copy_values(ring, &run, steps)
+    if evicts and run.position + RUN_STEPS + AHEAD <= capacity:
+        _prefetch_evictions(ring, &run)
     _make_live(ring, &run, steps, terminated + first, truncated + first)
     return run.count

@@ -37,12 +37,6 @@ cdef inline bint has_plain_states(const Ring* ring) noexcept nogil:
     return ring.obs_count == 1 and ring.frames.depth == 1 and ring.frames.chunks == NULL
 
 
-cdef inline void prefetch_frame(const Slots* slots, const Row* row) noexcept nogil:
-    """The start of the frame that the row's eviction will free."""
-    prefetch_span(slots.contents + states_of(row, 0)[0] * slots.frame_bytes,
-                  min(slots.frame_bytes, <size_t>256))
-
-
 cdef inline bint append_usual_step(Ring* ring, const NewSteps* step, uint32_t env,
                                    uint32_t flags) noexcept nogil:
     """False, with nothing changed, if it is not usual."""
@@ -69,7 +63,8 @@ cdef inline bint append_usual_step(Ring* ring, const NewSteps* step, uint32_t en
         rm_order_stores()
         next_state = bounded(states_of(row, 0)[0], slots.mapped)
         if position + AHEAD < ring.capacity:
-            prefetch_frame(slots, row_at(ring, position + AHEAD))
+            prefetch_span(slots.contents + states_of(row_at(ring, position + AHEAD), 0)[0] * size,
+                          min(size, <size_t>256))
         forget_row(&ring.index, position, False)
     else:
         return False
