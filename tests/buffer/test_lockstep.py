@@ -17,7 +17,7 @@ SIZES = [1, 3, 4, 8, 9, 16, 17, 32, 33, 64, 65, 129, 512, 513]
 @pytest.mark.parametrize("size", SIZES)
 def test_it_stores_what_naming_the_environments_does(size, seed):
     rng = np.random.default_rng([size, seed])
-    envs, action_size = int(rng.choice([2, 31, 32, 33, 70])), int(rng.choice(SIZES))
+    envs, action_size = int(rng.choice([2, 9, 32, 33, 70])), int(rng.choice(SIZES))
     capacity = envs * [1, 1, 2, 3, 9, 9][seed] + int(rng.choice([0, 1, envs // 2]))
     fields = Field(size, "uint8"), Field(action_size, "uint8")
     options = {"num_envs": envs, "extras": {"n": Field((), "int64")}, "alpha": [None, 1][seed % 2]}

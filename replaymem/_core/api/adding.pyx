@@ -11,6 +11,7 @@ from ..store.append cimport (
     chain_states,
     clear_ring,
     has_room_for_a_step,
+    refresh_newest,
 )
 from ..store.arrivals cimport NEWEST, append_arrival
 from ..store.engine cimport Engine
@@ -133,6 +134,8 @@ cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
                         index if addition.envs == NULL else addition.envs[index],
                         _flags(addition, index))
         index += max(taken, 1)
+    if in_lockstep and has_leaves(&ring.tree):
+        refresh_newest(ring, addition.steps.count)
     wake(ring, DRAWS)
     return 0
 

@@ -103,14 +103,15 @@ cdef inline uint32_t _store_next_state(Slots* slots, uint32_t state, const char*
     return store_state(slots, state, frames + newest, next_frames)
 
 
-cdef inline void give_mass(Ring* ring, uint32_t position, const NewSteps* steps,
-                           Py_ssize_t index) noexcept nogil:
+cdef inline double give_priority(Ring* ring, uint32_t position, const NewSteps* steps,
+                                 Py_ssize_t index) noexcept nogil:
+    """Returns the row's mass, which the tree is yet to be told."""
     cdef Priority priority = Priority(ring.header.max_priority, ring.header.max_mass)
     if steps.priorities != NULL:
         priority = steps.priorities[index]
         raise_ceiling(ring.header, priority)
     keep_priority(ring, position, priority.value)
-    set_mass(&ring.tree, position, priority.mass)
+    return priority.mass
 
 
 cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize_t index,
@@ -158,7 +159,7 @@ cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize
         column = ring.columns + field
         memcpy(<char*>row + column.offset, steps.columns[field] + index * column.size, column.size)
     if has_leaves(&ring.tree):
-        give_mass(ring, position, steps, index)
+        set_mass(&ring.tree, position, give_priority(ring, position, steps, index))
     rm_order_stores()
     header.head += 1
     rm_order_stores()
@@ -241,6 +242,11 @@ cdef inline Py_ssize_t append_episode(Ring* ring, int fields, const NewSteps* st
 cdef inline void refresh_tree(Ring* ring) noexcept nogil:
     """Recompute the sums above every live row, touching no more of the tree than that."""
     _refresh_rows(ring, position_of(ring, ring.header.tail), row_count(ring))
+
+
+cdef inline void refresh_newest(Ring* ring, size_t count) noexcept nogil:
+    count = min(count, row_count(ring))
+    _refresh_rows(ring, position_of(ring, ring.header.head - count), count)
 
 
 cdef inline void _refresh_rows(Ring* ring, size_t start, size_t count) noexcept nogil:

@@ -8,7 +8,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
-from .append cimport give_mass
+from .append cimport give_priority
 from .bounds cimport bounded
 from .episodes cimport SILENT_RESET, Episode, Place, episode_at, start_episode
 from .lock cimport rm_order_stores
@@ -44,8 +44,8 @@ cdef extern from "scatter.h" nogil:
 
 cdef enum:
     RUN_STEPS = 32  # at most, since each has a bit
-    FEWEST_STEPS = 4
-    RUN_BYTES = 1024  # of frames; in longer runs, loading them overlaps less with the other work
+    FEWEST_STEPS = 2
+    RUN_BYTES = 512  # of frames; in longer runs, loading them overlaps less with the other work
     AHEAD = 16  # rows; what is evicted there is loaded now, and those rows twice as early
     LOADED_BYTES = 256  # of a frame; the processor foresees the rest
 
@@ -73,7 +73,6 @@ cdef inline void _find_run(const Ring* ring, Run* run) noexcept nogil:
             closed |= <uint32_t>1 << index
         run.links[index], run.episodes[index] = link_bits, places[index].episode
         run.states[index] = bounded(states_of(<Row*>before, 0)[1], ring.frames.mapped)
-        prefetch(before + AHEAD * stride)
         before += stride
     run.closed = closed
 
@@ -190,7 +189,7 @@ cdef inline void _make_live(Ring* ring, const Run* run, const NewSteps* steps,
     cdef size_t index, count = run.count, stride = ring.stride
     cdef int64_t head = header.head
     cdef const float* rewards = steps.rewards + run.first
-    cdef bint has_masses = has_leaves(&ring.tree)
+    cdef double* masses = ring.tree.levels[0] + run.position if has_leaves(&ring.tree) else NULL
     cdef uint32_t flags
     for index in range(count):
         flags = (TERMINATED if terminated[index] else 0) | (TRUNCATED if truncated[index] else 0)
@@ -202,8 +201,8 @@ cdef inline void _make_live(Ring* ring, const Run* run, const NewSteps* steps,
     for index in range(count):  # a repair looks for a stray link or mass only just past the head
         flags = (<Row*>row).bits
         (<Row*>before).bits |= run.links[index]
-        if has_masses:
-            give_mass(ring, run.position + index, steps, run.first + index)
+        if masses != NULL:
+            masses[index] = give_priority(ring, run.position + index, steps, run.first + index)
         rm_order_stores()
         header.head = head = head + 1
         rm_order_stores()
@@ -213,7 +212,10 @@ cdef inline void _make_live(Ring* ring, const Run* run, const NewSteps* steps,
 
 cdef inline size_t append_run(Ring* ring, const NewSteps* steps, const uint8_t* terminated,
                               const uint8_t* truncated, size_t first) noexcept nogil:
-    """Step i is of environment i. Returns how many it took from `first` on, which may be none."""
+    """Step i is of environment i. Returns how many it took from `first` on, which may be none.
+
+    The sums above their masses are left for `refresh_newest`.
+    """
     cdef int64_t previous = ring.index.tracks[first + 1].open - 1
     cdef size_t index, size = ring.frames.frame_bytes
     cdef size_t capacity = ring.capacity, rows = row_count(ring)
@@ -225,7 +227,7 @@ cdef inline size_t append_run(Ring* ring, const NewSteps* steps, const uint8_t* 
     run.first, run.position = first, head_position(ring)
     run.earlier = rows_between(ring, run.link, run.position)
     run.count = min(<size_t>RUN_STEPS, FEWEST_STEPS + RUN_BYTES // (size + 1), steps.count - first)
-    # The rows that it goes on from must be live throughout. It may not wrap, or fill the ring midway.
+    # It may neither wrap, nor fill the ring midway, nor go on from a row that is not live.
     run.count = min(run.count, run.link, capacity - max(run.position, run.earlier),
                     capacity - (run.link if evicts else rows))
     _find_run(ring, &run)

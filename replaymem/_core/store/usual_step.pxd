@@ -7,7 +7,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcmp, memcpy
 
-from .append cimport give_mass
+from .append cimport give_priority
 from .bounds cimport bounded
 from .episodes cimport forget_row, index_row
 from .lock cimport rm_order_stores
@@ -27,7 +27,7 @@ from .ring cimport (
 )
 from .slots cimport Slots, take_slot
 from .tracks cimport Track
-from .tree cimport has_leaves
+from .tree cimport has_leaves, set_mass
 
 cdef enum:
     AHEAD = 8  # rows; the frame that is evicted there is loaded now
@@ -78,7 +78,7 @@ cdef inline bint append_usual_step(Ring* ring, const NewSteps* step, uint32_t en
         column = ring.columns + index
         memcpy(<char*>row + column.offset, step.columns[index], column.size)
     if has_leaves(&ring.tree):
-        give_mass(ring, position, step, 0)
+        set_mass(&ring.tree, position, give_priority(ring, position, step, 0))
     rm_order_stores()
     header.head = head + 1
     rm_order_stores()
