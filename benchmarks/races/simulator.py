@@ -15,7 +15,7 @@ from ..timing import Call, Row, race
 from ..workloads.buffer import EPISODE_STEPS, SIMULATOR, full_buffer, vector_steps
 
 ADDS = [(48, EPISODE_STEPS), (48, 20), (4, 200)]  # floats of an observation, steps of an episode
-LAPS = 8  # episodes that end anywhere scatter the frames over their pool, more in every lap
+LAPS, MANY_LAPS = 8, 100  # episodes that end anywhere scatter the frames more in every lap
 STEPS_A_LAP = SIMULATOR.capacity // SIMULATOR.envs
 
 
@@ -23,12 +23,12 @@ def _steps(floats: int, episode_steps: int) -> list[tuple[Any, ...]]:
     return vector_steps(SIMULATOR._replace(shape=(floats,)), episode_steps)
 
 
-def worn_add(floats: int, episode_steps: int) -> Call:
+def worn_add(floats: int, episode_steps: int, laps: int = LAPS) -> Call:
     fields = Field(floats, "float32"), Field(SIMULATOR.action_dim, "float32")
     buffer = ReplayBuffer(SIMULATOR.capacity, *fields, num_envs=SIMULATOR.envs)
     steps = itertools.cycle(_steps(floats, episode_steps))
     add = itertools.starmap(buffer.add_vector, steps).__next__
-    for _ in range(LAPS * STEPS_A_LAP):
+    for _ in range(laps * STEPS_A_LAP):
         add()
     return add
 
@@ -58,10 +58,10 @@ def plain_calls(floats: int, episode_steps: int) -> dict[str, Call]:
 
 
 def compare_adds() -> Iterator[Row]:
-    for floats, steps in ADDS:
-        title = f"`add_vector`: 1,024 environments of {floats} float32, episodes of {steps}"
+    for floats, steps, laps in [*((*add, LAPS) for add in ADDS), (*ADDS[0], MANY_LAPS)]:
+        title = f"`add_vector`: 1,024 of {floats} float32, episodes of {steps}, after {laps} laps"
         slices = {"NumPy's slices": plain_calls(floats, steps)["add"]}
-        yield from race(title, worn_add(floats, steps), slices)
+        yield from race(title, worn_add(floats, steps, laps), slices)
 
 
 def compare() -> Iterator[Row]:

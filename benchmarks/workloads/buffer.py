@@ -103,7 +103,7 @@ def full_buffer(workload: Workload, widen_to: str | None = None, **options: Any)
 
 
 def vector_steps(workload: Workload, episode_steps: int) -> list[tuple[Any, ...]]:
-    """Steps of every environment, of which the last leads back to the first. Episodes end at random.
+    """Steps of every environment, whose episodes end at random. The last leads to the first.
 
     Two sets of values take turns, and so stay in cache, as what a simulator has just written does.
     """
