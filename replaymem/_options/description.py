@@ -75,6 +75,12 @@ def _by_key(
 
 def _describe_leaf(name: str, field: Field, frame_stack: Any, stack_axis: Any) -> Description:
     terms: tuple[int, ...] = ()
+    for option, value in [("frame_stack", frame_stack), ("stack_axis", stack_axis)]:
+        if isinstance(value, Mapping):
+            raise TypeError(
+                f"{option} has the keys {brief(list(value))}, but {name} is one array; "
+                "give its setting without a dict"
+            )
     if isinstance(frame_stack, History):
         _check_history(name, field.shape, frame_stack)
         frame_stack, terms = frame_stack.length, frame_stack.terms or ()

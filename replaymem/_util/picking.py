@@ -39,7 +39,7 @@ def pick(fields: Any, paths: Mapping[str, list[Path]]) -> dict[str, Picks]:
         if not isinstance(name, str) or name not in NAMES:
             raise ValueError(
                 f"fields holds {reprlib.repr(entry)}; each entry must be one of {list(NAMES)}, or "
-                "a path such as ('obs', 'pixels')"
+                f"a path such as {_path_to(name, paths)}"
             )
         if not keys:
             picks[name] = True
@@ -55,6 +55,16 @@ def pick(fields: Any, paths: Mapping[str, list[Path]]) -> dict[str, Picks]:
             for number in under[name][tuple(keys)]:
                 picked[number] = True
     return picks
+
+
+def _path_to(key: Any, paths: Mapping[str, list[Path]]) -> Path:
+    """The path that was probably meant by a bare key, or else an example."""
+    meant = (
+        (name, key)
+        for name, leaves in paths.items()
+        if isinstance(key, str) and (key,) in _by_prefix(leaves)
+    )
+    return next(meant, ("obs", "pixels"))
 
 
 def _by_prefix(leaves: list[Path]) -> dict[Path, list[int]]:

@@ -26,6 +26,13 @@ def filled(**options):
     return buffer
 
 
+def test_a_bare_key_is_refused_with_its_path():
+    buffer = filled()
+    for read in [buffer.describe, lambda key: buffer.take([0], [key])]:
+        with pytest.raises(ValueError, match=r"a path such as \('obs', 'pair'\)"):
+            read("pair")
+
+
 def test_parts_of_one_field_have_offsets_of_their_own():
     chunks = filled().take_at([3, 4], OFFSETS | {("obs", "pair", 0): [2, 2, -9]})
     assert chunks.obs.keys() == {"at", "pair"}

@@ -272,6 +272,8 @@ def looped():
         ({"frame_stack": 2, "stack_axis": 1}, ValueError, "first or last axis"),
         ({"frame_stack": 2, "obs": Field((), "int8")}, ValueError, "is a scalar"),
         ({"frame_stack": {"b": 2}, "obs": {"a": Field(2, "int8")}}, ValueError, r"names \['b'\]"),
+        ({"frame_stack": {"b": 2}}, TypeError, r"keys \[.b.\], but obs is one array"),
+        ({"stack_axis": {"b": 0}}, TypeError, "stack_axis has the keys"),
         ({"alpha": -1}, ValueError, "alpha"),
         ({"seed": -1}, ValueError, "seed"),
     ],
