@@ -220,7 +220,8 @@ def test_steps_wait_while_the_learners_disk_is_full(in_private_mounts, tmp_path)
         logging.disable()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", sys.argv[1]], check=True)
         os.chdir(sys.argv[1])
-        buffer = rm.ReplayBuffer(99, rm.Field((9999,), "int64"), rm.Field((), "int64"), directory="b")
+        fields = rm.Field((9999,), "int64"), rm.Field((), "int64")
+        buffer = rm.ReplayBuffer(99, *fields, directory="b")
         with contextlib.suppress(OSError), open("filler", "wb", buffering=0) as filler:
             while filler.write(bytes(1 << 16)):
                 pass
