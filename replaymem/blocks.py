@@ -123,6 +123,9 @@ class Linking(Protocol):
     def _receipt(self, writer: int) -> tuple[int, int] | None:
         """Its own id of the row that comes next, and the buffer's id after its last row."""
 
+    def _mark_ledger(self, name: int) -> None:
+        """Give the name an empty receipt, which lasts only while no writer is forgotten."""
+
     def _end_episodes_at(self, ids: dict[int, int]) -> None:
         """End the open episode of each of these environments, if that id is its newest."""
 

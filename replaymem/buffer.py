@@ -479,6 +479,9 @@ class ReplayBuffer(travel.Traveller, BufferCore, Derived, Hooks):
     def _receipt(self, writer: int) -> tuple[int, int] | None:
         return adding.receipt(self._engine, writer)
 
+    def _mark_ledger(self, name: int) -> None:
+        adding.mark_ledger(self._engine, name)
+
     def _end_episodes_at(self, ids: dict[int, int]) -> None:
         adding.end_episodes_at(self._engine, ids)
 

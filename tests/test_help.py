@@ -10,7 +10,7 @@ import pytest
 import replaymem
 from docs.write_api import MODULES, _members
 
-HEAVY = ("sb3", "minari", "torch", "ray", "cleanrl", "torchrl")
+HEAVY = ("sb3", "minari", "torch", "ray", "cleanrl", "torchrl", "rsl_rl", "lerobot")
 
 
 def public_things(path):
@@ -43,7 +43,7 @@ def test_every_public_call_has_a_docstring_and_types(path):
 
 @pytest.mark.parametrize("path", [path for path in MODULES if path.endswith(HEAVY)])
 def test_those_of_the_heavy_integrations_have_too(extra, path):
-    for package in ["stable_baselines3", "minari", "ray", "torchrl"]:
+    for package in ["stable_baselines3", "minari", "ray", "torchrl", "rsl_rl"]:
         extra(package)
     assert list(faults(path)) == []
 

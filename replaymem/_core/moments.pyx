@@ -153,4 +153,4 @@ cdef cnp.ndarray _summable(batch):
     cdef cnp.ndarray array = to_reals("the batch", batch)
     dtype = array.dtype.newbyteorder("=") if _summer_for(array) != NULL else np.float64
     with np.errstate(over="ignore"):
-        return np.require(array, dtype, "CAE")
+        return np.require(array, dtype, ["C", "A", "E"])

@@ -7,20 +7,19 @@ and read in pieces, so neither direction needs much memory.
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import math
 import operator
 import os
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterable
 from typing import Any, BinaryIO, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
+from zlib_ng import zlib_ng
 
 from .._os.atomic import start_writeback
 from .identify import ForeignFileError, foreign, identify_file
@@ -35,6 +34,8 @@ _MAX_MANIFEST_BYTES = 16 << 20
 _BLANK_CHECKSUM = b"0" * 32  # stands in for the checksum while that is worked out
 _PIECE_BYTES = 1 << 19  # hashed while it is still in cache
 _WRITEBACK_BYTES = 8 << 20
+_SIZES_FOLLOW = 0x08  # the zip flag that announces a data descriptor
+SIZES, _SMALL_SIZES = struct.Struct("<4sLQQ"), struct.Struct("<4sLLL")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 # What parsing arbitrary bytes as a zip, JSON, an array header and a manifest can raise.
@@ -53,6 +54,12 @@ def npy_header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
     text = repr({"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
     text += " " * (-(len(text) + 11) % 64) + "\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
+
+
+def zip_entry(name: str) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name)
+    member.flag_bits = _SIZES_FOLLOW
+    return member
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:
@@ -101,27 +108,43 @@ class ArchiveWriter:
 
     def __init__(self, file: BinaryIO, kind: Format) -> None:
         self.sink, self._kind = _HashingSink(file), kind
-
-    @functools.cached_property
-    def zip(self) -> zipfile.ZipFile:
-        return _Zip(self.sink, "w")  # type: ignore[call-overload, no-any-return]
+        self._members: list[zipfile.ZipInfo] = []
 
     def add(
         self, name: str, dtype: DTypeLike, shape: tuple[int, ...], chunks: Iterable[NDArray[Any]]
     ) -> None:
         """Write an array that arrives as consecutive chunks of its rows."""
-        with self.zip.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-            member.write(npy_header(dtype, shape))
-            for chunk in chunks:
-                member.write(_bytes_of(np.ascontiguousarray(chunk, dtype)))
+        pieces = (_bytes_of(np.ascontiguousarray(chunk, dtype)) for chunk in chunks)
+        self.frame(f"{name}.npy", npy_header(dtype, shape), map(self._written, pieces))
+
+    def _written(self, piece: memoryview) -> memoryview:
+        self.sink.write(piece)
+        return piece
+
+    def frame(self, name: str, start: bytes, rest: Iterable[memoryview], mode: int = 0o600) -> None:
+        """Write a member, whose `rest` gives each piece once that has passed the sink.
+
+        Not through ZipFile, whose writer complains as it is dropped if Ctrl-C met it half built.
+        """
+        member, is_array = zip_entry(name), name != _MANIFEST
+        member.header_offset, member.external_attr = self.sink.tell(), mode << 16
+        self.sink.write(member.FileHeader(is_array) + start)
+        size, crc = len(start), zlib_ng.crc32(start)  # zlib's own would take longer than the disk
+        for piece in rest:
+            size, crc = size + len(piece), zlib_ng.crc32(piece, crc)
+        member.file_size = member.compress_size = size
+        member.CRC = crc
+        self.sink.write((SIZES if is_array else _SMALL_SIZES).pack(b"PK\x07\x08", crc, size, size))
+        self._members.append(member)
 
     def finish(self, manifest: dict[str, Any]) -> None:
         text = json.dumps({"format": self._kind.name, "version": self._kind.version, **manifest})
         if len(text) > _MAX_MANIFEST_BYTES:
             raise ValueError(f"the fields' names pass the limit of {_MAX_MANIFEST_BYTES:,} bytes")
-        self.zip.writestr(zipfile.ZipInfo(_MANIFEST), text)
-        self.zip.comment = _BLANK_CHECKSUM
-        self.zip.close()  # writes the directory; after an error it must not
+        self.frame(_MANIFEST, text.encode(), ())
+        directory = _Zip(self.sink, "w")  # type: ignore[call-overload]
+        directory.filelist, directory.comment = self._members, _BLANK_CHECKSUM
+        directory.close()
         self.sink.file.seek(-len(_BLANK_CHECKSUM), os.SEEK_END)
         self.sink.file.write(self.sink.hash.hexdigest().encode())
 
@@ -199,7 +222,7 @@ class ArchiveReader:
                 raise ValueError(f"its manifest passes the limit of {_MAX_MANIFEST_BYTES:,} bytes")
         # Not through ZipFile, whose reader complains as it is dropped if Ctrl-C met it half built.
         self._file.seek(self._start_of(member))
-        if zlib.crc32(text := self._file.read(member.file_size)) != member.CRC:
+        if zlib_ng.crc32(text := self._file.read(member.file_size)) != member.CRC:
             raise ValueError("its manifest's checksum does not match")
         return json.loads(text)
 

@@ -5,22 +5,17 @@ from __future__ import annotations
 import errno
 import io
 import math
-import struct
-import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
-from zlib_ng import zlib_ng
 
 from .._core.arrays import write_at
-from .._files.archive import ArchiveWriter, Form, npy_header
+from .._files.archive import SIZES, ArchiveWriter, Form, npy_header, zip_entry
 from .._os.atomic import start_writeback
 from ..blocks import Block
 
 _READ_BACK_BYTES = 1 << 24  # each piece has to win the GIL three times
 _WRITEBACK_BYTES = 4 << 20
-_SIZES_FOLLOW = 0x08  # the zip flag that announces a data descriptor
-_SIZES = struct.Struct("<4sLQQ")
 
 
 class ScatteringWriter(ArchiveWriter):
@@ -32,9 +27,10 @@ class ScatteringWriter(ArchiveWriter):
         places, stops, sizes, end = {}, {}, {}, 0
         for name, (dtype, shape) in forms.items():
             sizes[name] = np.dtype(dtype).itemsize * math.prod(shape)
-            places[name] = end + len(_entry(name, 0).FileHeader(True) + npy_header(dtype, shape))
+            headers = zip_entry(f"{name}.npy").FileHeader(True) + npy_header(dtype, shape)
+            places[name] = end + len(headers)
             stops[name] = places[name] + sizes[name]
-            end = stops[name] + _SIZES.size
+            end = stops[name] + SIZES.size
         handed_over = dict(places)
         for block in blocks:
             self._scatter(places, block)
@@ -44,8 +40,8 @@ class ScatteringWriter(ArchiveWriter):
             raise RuntimeError("the arrays to write are not of the sizes that were announced")
         self.sink.file.seek(0)
         self.sink.handed_over = end
-        members = [self._frame(name, npy_header(*forms[name]), sizes[name]) for name in forms]
-        self.zip.filelist += members
+        for name, form in forms.items():
+            self.frame(f"{name}.npy", npy_header(*form), self._read_back(sizes[name]), 0)
 
     def _scatter(self, places: dict[str, int], block: Block) -> None:
         if not isinstance(file := self.sink.file, io.BytesIO):
@@ -63,24 +59,11 @@ class ScatteringWriter(ArchiveWriter):
                     start_writeback(file.fileno(), start, size)
                 starts[name] += size
 
-    def _frame(self, name: str, header: bytes, size: int) -> zipfile.ZipInfo:
-        """Write what lies on each side of so many bytes that are in place already."""
-        sink, room = self.sink, memoryview(bytearray(min(size, _READ_BACK_BYTES)))
-        member = _entry(name, sink.tell())
-        member.file_size = member.compress_size = len(header) + size
-        sink.write(_entry(name, 0).FileHeader(True) + header)
-        crc = zlib_ng.crc32(header)  # zlib's own would take longer than the disk
+    def _read_back(self, size: int) -> Iterator[memoryview]:
+        """So many bytes that are in place already."""
+        room = memoryview(bytearray(min(size, _READ_BACK_BYTES)))
         while piece := room[:size]:
-            if sink.file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
+            if self.sink.file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
                 raise OSError(errno.EIO, "What was written could not be read back")
-            size -= sink.note(piece)
-            crc = zlib_ng.crc32(piece, crc)
-        member.CRC = crc
-        sink.write(_SIZES.pack(b"PK\x07\x08", crc, member.file_size, member.file_size))
-        return member
-
-
-def _entry(name: str, offset: int) -> zipfile.ZipInfo:
-    member = zipfile.ZipInfo(f"{name}.npy")
-    member.flag_bits, member.header_offset = _SIZES_FOLLOW, offset
-    return member
+            size -= self.sink.note(piece)
+            yield piece

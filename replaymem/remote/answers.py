@@ -29,7 +29,9 @@ _TURN = 0.1  # seconds; under a rate limit, a long parcel would keep all writers
 
 
 class Answers:
-    def __init__(self, buffer: ReplayBuffer) -> None:
+    def __init__(self, buffer: ReplayBuffer, mark: int = -1) -> None:
+        """`mark` is in the ledger of the buffer for which the ticket was issued, and its saves."""
+        self._mark = mark
         self._buffer, self._receiver = buffer, Receiver(buffer, turn=_TURN)
         self._life = secrets.randbits(62) + 1
         self._row_bytes = _bytes_a_row(buffer.take(_NONE))
@@ -74,6 +76,8 @@ class Answers:
 
     def _greet(self, writer: int) -> list[Any]:
         receipt = self._buffer._receipt(to_count("the writer", writer, most=1 << 62))
+        # Any other buffer may have this writer's rows without knowing, as `extend_from` gives them.
+        receipt = receipt or self._buffer._receipt(self._mark)
         return [self._life, self._receiver.spec, receipt and receipt[0]]
 
     def _latest(self, known: int) -> list[Any] | None:

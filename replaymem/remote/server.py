@@ -60,7 +60,8 @@ class Server:
         home = ("127.0.0.1", 0) if earlier is None else (earlier.home, earlier.port)
         host, port = home if address is None else split_address(address)
         self._ticket = earlier or Ticket.issue(host, port)
-        self._answers, self._context, self._is_closing = Answers(buffer), zeromq().Context(), False
+        self._answers = Answers(buffer, self._ticket.mark)
+        self._context, self._is_closing = zeromq().Context(), False
         self._buffer, self._ending, self._context.linger = buffer, threading.Lock(), 0
         try:
             port = self._listen(host, port or home[1])
@@ -68,6 +69,8 @@ class Server:
             self._context.destroy()
             raise
         self._ticket = earlier or self._ticket._replace(port=port)
+        if earlier is None:
+            buffer._mark_ledger(self._ticket.mark)
         self.ticket = str(self._ticket)
         # A rate limit makes adds and draws wait for each other, so neither may hold the other up.
         methods = ["add", "draw"] if buffer.limit else ["add"]

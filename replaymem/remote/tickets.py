@@ -9,6 +9,8 @@ import re
 import socket
 from typing import Any, NamedTuple
 
+import xxhash
+
 from .._util.optional import needs
 
 _ADDRESS = r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>[0-9]{1,5})"
@@ -64,6 +66,11 @@ class Ticket(NamedTuple):
     def home(self) -> str:
         """The host on which its server listened."""
         return _EVERYWHERE.get(self.listens or "", self.host)
+
+    @property
+    def mark(self) -> int:
+        """A name for it that may go into files."""
+        return xxhash.xxh3_64_intdigest(self.key_pair(True)[0]) >> 3
 
     def key_pair(self, of_server: bool) -> tuple[bytes, bytes]:
         """The public and the secret key, in ZeroMQ's text."""

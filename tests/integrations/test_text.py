@@ -43,7 +43,8 @@ def test_pinning_passes_text_by(extra, monkeypatch):
 
 
 def test_and_among_the_arrays_of_jax(extra):
-    check(holding(TASKS).sample(9).jax(), extra("jax").Array)
+    kind = extra("jax").Array
+    check(holding(TASKS).sample(9).jax(), kind)
 
 
 def test_a_reward_model_is_given_the_text(extra):

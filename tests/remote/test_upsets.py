@@ -239,3 +239,18 @@ def test_steps_wait_while_the_learners_disk_is_full(in_private_mounts, tmp_path)
         print(steps.action.tolist() == list(range(50)), len(buffer.episodes()))
     """
     assert in_private_mounts(source, tmp_path) == "True 1\n"
+
+
+@pytest.mark.parametrize("successor", ["save", "new", "copy of the rows"])
+def test_an_actor_that_joined_after_the_last_save_sends_to_that_save_alone(
+    link, restart, successor
+):
+    server, remote = link(buffer := scalar_buffer())
+    following = copy.copy(buffer) if successor == "save" else scalar_buffer()
+    walk(remote, [0, 1, 2])
+    remote.flush()
+    if successor == "copy of the rows":
+        following.extend_from(buffer)
+    restart(server, following)
+    remote.flush()
+    assert pairs(following) == ([] if successor == "new" else [(0, 1), (1, 2)])

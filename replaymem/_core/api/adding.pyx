@@ -56,7 +56,14 @@ from .accepting cimport (
     point_at_jpegs,
     point_at_plain,
 )
-from .ledgers cimport Closing, close_at, hold_rows, list_open_ids, look_up_receipt
+from .ledgers cimport (
+    Closing,
+    close_at,
+    hold_rows,
+    list_open_ids,
+    look_up_receipt,
+    open_spare_receipt,
+)
 from .with_texts cimport write_with_texts
 
 import numpy as np
@@ -444,7 +451,7 @@ def add_copies(Engine engine not None, steps, priority, int64_t previous, bint r
 
 
 def receive(Engine engine not None, arrivals):
-    """This and the next four are what `Linking` does."""
+    """This and the next five are what `Linking` does."""
     _check_writable(engine)
     cdef Shape rows
     cdef Arriving arriving
@@ -479,6 +486,10 @@ def receipt(Engine engine not None, int64_t writer):
         raise ValueError("this directory was made by an earlier release, and cannot tell which "
                          "remote steps it has; save it, and load that with a new directory=")
     return None if engine.peek(look_up_receipt, &found) else (found.next, found.head)
+
+
+def mark_ledger(Engine engine not None, int64_t name):
+    engine.peek(open_spare_receipt, &name)
 
 
 def end_episodes_at(Engine engine not None, dict ids):

@@ -3,7 +3,7 @@
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from ..store.ledger cimport find_receipt, open_receipt
+from ..store.ledger cimport find_receipt, open_receipt, receipt_count
 from ..store.ring cimport REFUSED, Receipt, Ring
 
 cdef struct Closing:
@@ -18,6 +18,12 @@ cdef inline int64_t look_up_receipt(Ring* ring, void* request) noexcept nogil:
     if found == NULL:
         return REFUSED
     (<Receipt*>request)[0] = found[0]
+    return 0
+
+
+cdef inline int64_t open_spare_receipt(Ring* ring, void* writer) noexcept nogil:
+    if receipt_count(ring) < ring.ledger_size:
+        open_receipt(ring, (<int64_t*>writer)[0])
     return 0
 
 
