@@ -121,13 +121,13 @@ class ArchiveWriter:
         self.sink.write(piece)
         return piece
 
-    def frame(self, name: str, start: bytes, rest: Iterable[memoryview], mode: int = 0o600) -> None:
+    def frame(self, name: str, start: bytes, rest: Iterable[memoryview]) -> None:
         """Write a member, whose `rest` gives each piece once that has passed the sink.
 
         Not through ZipFile, whose writer complains as it is dropped if Ctrl-C met it half built.
         """
         member, is_array = zip_entry(name), name != _MANIFEST
-        member.header_offset, member.external_attr = self.sink.tell(), mode << 16
+        member.header_offset, member.external_attr = self.sink.tell(), 0o600 << 16
         self.sink.write(member.FileHeader(is_array) + start)
         size, crc = len(start), zlib_ng.crc32(start)  # zlib's own would take longer than the disk
         for piece in rest:

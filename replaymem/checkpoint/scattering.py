@@ -41,7 +41,7 @@ class ScatteringWriter(ArchiveWriter):
         self.sink.file.seek(0)
         self.sink.handed_over = end
         for name, form in forms.items():
-            self.frame(f"{name}.npy", npy_header(*form), self._read_back(sizes[name]), 0)
+            self.frame(f"{name}.npy", npy_header(*form), self._read_back(sizes[name]))
 
     def _scatter(self, places: dict[str, int], block: Block) -> None:
         if not isinstance(file := self.sink.file, io.BytesIO):

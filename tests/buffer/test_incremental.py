@@ -241,8 +241,10 @@ def faulty_save(buffer, folder, turn, fault):
     def open_torn(path, mode="r", *rest, **options):
         return counted(Torn)(path, mode) if "x" in mode else real_open(path, mode, *rest, **options)
 
-    names = ["open", "fsync", "link", "replace", "unlink"]
+    names = ["open", "fsync", "link", "replace"]
+    remover = Path if sys.version_info < (3, 11) else os  # where pathlib has its own os.unlink
     with (
+        mock.patch.object(remover, "unlink", counted(remover.unlink)),
         mock.patch.multiple(os, **{name: counted(getattr(os, name)) for name in names}),
         mock.patch.object(Path, "open", open_torn),
         mock.patch.object(ArchiveWriter, "finish", counted(ArchiveWriter.finish)),
