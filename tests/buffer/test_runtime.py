@@ -144,7 +144,8 @@ def test_a_thread_with_the_smallest_stack(options, tmp_path):
         stats = rm.RunningStats((2, 999))
         fields = rm.Field((2, 999), "int64"), rm.Field((), "int64")
         buffer = rm.ReplayBuffer(2, *fields, frame_stack=2, {options})
-        for kibibytes in [128, 64, 32]:
+        # A ufunc of NumPy 2.2 takes 21 KiB, and Python 3.10 puts its own calls on this stack too.
+        for kibibytes in [128, 64, 32 if sys.version_info >= (3, 11) else 48]:
             with contextlib.suppress(ValueError):  # newer Pythons ask for more
                 threading.stack_size(kibibytes << 10)
         thread = threading.Thread(target=use)
