@@ -34,6 +34,8 @@ def sampler_of(request, extra, torch, staging):
 
 def on_host(batch, device=None):
     def to_numpy(tensor):
+        if isinstance(tensor, np.ndarray) and tensor.dtype == object:  # text stays on the host
+            return tensor
         assert device in (None, tensor.device)
         assert tensor.is_contiguous()
         return tensor.numpy(force=True)
