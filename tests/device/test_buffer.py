@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import multiprocessing
 import pickle
 import threading
 import time
@@ -13,7 +12,7 @@ import pytest
 
 from replaymem import Field, History, ReplayBuffer, Rollout
 
-from ..support.helpers import assert_frequencies, scalar_buffer, walk
+from ..support.helpers import assert_frequencies, run_python, scalar_buffer, walk
 
 NUMBER = Field((), "float32")
 
@@ -351,12 +350,18 @@ def test_it_keeps_its_lock_while_another_thread_compiles(torch, build):
 
 
 @pytest.mark.posix
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_is_forked_during_another_threads_call_can_use_it(kind):
-    buffer = kind(2, NUMBER, NUMBER, num_envs=1, device="cpu")
-    child = multiprocessing.get_context("fork").Process(target=len, args=[buffer], daemon=True)
-    with buffer.paused():
-        (thread := threading.Thread(target=child.start)).start()
-        thread.join()
-    child.join(60)
-    assert child.exitcode == 0
+    """In a new process, since what PyAV keeps for the main thread would hang such a child."""
+    source = """
+        import multiprocessing, threading, replaymem as rm
+        from replaymem.integrations.torch import DeviceBuffer
+
+        buffer = DeviceBuffer(2, *[rm.Field((), "float32")] * 2, num_envs=1, device="cpu")
+        child = multiprocessing.get_context("fork").Process(target=len, args=[buffer], daemon=True)
+        with buffer.paused():
+            (thread := threading.Thread(target=child.start)).start()
+            thread.join()
+        child.join(60)
+        print(child.exitcode)
+    """
+    assert run_python(source) == "0\n"
