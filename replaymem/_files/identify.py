@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import codecs
 import contextlib
+import errno
 import gzip
 import io
 import os
@@ -110,9 +111,11 @@ def open_file(path: str | os.PathLike[str], wanted: str) -> io.BufferedReader:
     """Open it for reading. For a folder, the error says what that holds."""
     try:
         return Path(path).open("rb")
-    except IsADirectoryError as error:
+    except (IsADirectoryError, PermissionError):  # the second is how Windows refuses a folder
+        if not Path(path).is_dir():
+            raise
         cause = foreign("This", _of_folder(Path(path)), wanted)
-        raise IsADirectoryError(error.errno, str(cause), os.fspath(path)) from None
+        raise IsADirectoryError(errno.EISDIR, str(cause), os.fspath(path)) from None
 
 
 def identify(path: Path) -> Kind | None:
