@@ -13,6 +13,7 @@ import traceback
 from concurrent.futures import CancelledError, Future
 
 from .._os.atomic import replace_atomically
+from .._util.liveness import has_main_ended
 from ..blocks import Export, Exporting
 from . import incremental, writing
 
@@ -53,9 +54,8 @@ class _Saver:
 
     def run_until(self, stage: threading.Lock) -> None:
         try:
-            # Python waits for no thread that starts once it has begun to exit.
-            if not (threading.main_thread().is_alive() and self._start()):
-                self._run()
+            if has_main_ended() or not self._start():
+                self._run(is_borrowing=True)
             _wait(stage)
         except BaseException:
             self._is_abandoned = True
@@ -77,7 +77,7 @@ class _Saver:
         except RuntimeError:
             self._run()
 
-    def _run(self) -> None:
+    def _run(self, is_borrowing: bool = False) -> None:
         try:
             if self._is_incremental:
                 incremental.write(self._buffers.pop(), self._path, self._report)
@@ -85,6 +85,8 @@ class _Saver:
                 self._buffers.pop()._export(self._write, pauses=False)
         except BaseException as error:
             _drop_locals(error)
+            if is_borrowing and not isinstance(error, Exception):  # Ctrl-C is for the caller
+                raise
             if not self._is_abandoned:
                 self._fail(error)
         else:

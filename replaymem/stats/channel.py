@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._files import old_pickle
+from .._util.liveness import is_running
 from .server import address_of, library, patience, reaching
 
 _log = logging.getLogger("replaymem.stats")
@@ -93,7 +94,7 @@ class SharedRunningStats(abc.ABC):
         subscriber = self.subscriber
         if subscriber is None or self.pubsub is None:
             raise ValueError(f"the statistics {self.name!r} are closed")
-        if not subscriber.is_alive():  # threads do not survive a fork
+        if not is_running(subscriber):  # threads do not survive a fork
             self.subscriber = SharedRunningStatsSubscribe(self, trusted=subscriber.trusted)
             self.subscriber.start()
         elif not subscriber.connected.wait(deadline - time.monotonic()):
@@ -229,6 +230,6 @@ class SharedRunningStatsSubscribe(threading.Thread):
     def close(self) -> None:
         """Stop, and wait until the thread has."""
         self._closing.set()
-        if self.is_alive() and self is not threading.current_thread():
+        if is_running(self) and self is not threading.current_thread():
             self.join()
         self.pubsub.close()

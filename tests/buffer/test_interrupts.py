@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from replaymem import ReplayMemory
+from replaymem import Field, ReplayBuffer, ReplayMemory
 from replaymem._util.interrupts import holding
 
 from ..support.helpers import numbered_episode, run_python
@@ -110,6 +110,30 @@ def test_no_descriptor_leaks(tmp_path, call):
     print(next((0 for _ in range(99) if descriptors() == before or time.sleep(0.1)), 1))
     """
     assert run_python(INTERRUPTING + source, tmp_path) == "0\n"
+
+
+@pytest.mark.posix
+def test_python_still_waits_for_its_threads_after_interrupted_saves(tmp_path):
+    source = """
+    from replaymem.checkpoint.saving import _Saver
+
+    buffer = rm.ReplayBuffer(2, rm.Field((), "int8"), rm.Field((), "int8"))
+    _Saver._start = lambda saver: saver.begun.release() or True  # so that most come before it
+    list(interrupt(lambda: buffer.save(sys.argv[1], wait=False), 3000, 0.0001))
+    threading.Timer(0.3, print, ["waited"]).start()
+    """
+    assert run_python(INTERRUPTING + source, tmp_path / "saved") == "waited\n"
+
+
+def test_it_reaches_the_caller_of_a_background_save_that_got_no_thread(tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("replaymem.checkpoint.saving._Saver._start", lambda _: False)
+    monkeypatch.setattr("replaymem.checkpoint.writing.write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ReplayBuffer(2, Field((), "int8"), Field((), "int8")).save(tmp_path / "saved", wait=False)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.posix
