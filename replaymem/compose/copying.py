@@ -22,6 +22,7 @@ from .._util.nested import map_arrays, match_fields
 from .._util.picking import AsStored
 from .._util.tensors import to_host
 from ..batches import Steps
+from ..blocks import NO_ROW
 from ..fields import Field, Text
 from ..protocol import BasicReplay, Ids, check_replay, hooks, parts_of
 from .epochs import read_in_parts, rows_a_chunk
@@ -30,7 +31,6 @@ from .pausing import alone_in, pause_for_copy
 Part = tuple[Steps, Any]  # and the steps' priorities, or None
 
 _LOCATED_AT_ONCE = 1 << 16
-_NO_ROW = -1
 
 
 def extend_from(target: BasicReplay, source: BasicReplay, defaults: Any) -> int:
@@ -52,7 +52,7 @@ def _copy(target: BasicReplay, source: BasicReplay, fillers: dict[str, Any]) -> 
         ids, starts = _in_order(source)
         if stands_still:
             for part in _read(source, target, ids, starts, fillers):
-                hooks(target)._add_copies(*part, _NO_ROW, rehearses=True)
+                hooks(target)._add_copies(*part, NO_ROW, rehearses=True)
             with contextlib.suppress(WouldWaitError):  # which only the first part can raise
                 return _write(target, _read(source, target, ids, starts, fillers))
         # Its rows could be evicted before their turn, even by this very copy. Or the target's rate
@@ -60,7 +60,7 @@ def _copy(target: BasicReplay, source: BasicReplay, fillers: dict[str, Any]) -> 
         with tempfile.TemporaryFile() as spool:
             count = 0
             for part in _read(source, target, ids, starts, fillers):
-                hooks(target)._add_copies(*part, _NO_ROW, rehearses=True)
+                hooks(target)._add_copies(*part, NO_ROW, rehearses=True)
                 pickle.dump(part, spool, pickle.HIGHEST_PROTOCOL)
                 count += 1
             pauses.close()
@@ -160,7 +160,7 @@ def runs_of(ids: Ids, starts: Ids, size: int) -> Iterator[Ids]:
 
 
 def _write(target: BasicReplay, parts: Iterable[Part]) -> int:
-    previous, count = _NO_ROW, 0
+    previous, count = NO_ROW, 0
     with alone_in(target):
         try:
             for steps, priorities in parts:

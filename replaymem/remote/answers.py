@@ -74,11 +74,13 @@ class Answers:
             return refusal(error)
         return reply
 
-    def _greet(self, writer: int) -> list[Any]:
-        receipt = self._buffer._receipt(to_count("the writer", writer, most=1 << 62))
+    def _greet(self, writers: list[int]) -> list[Any]:
+        """Which is the last of these that has a receipt, and its next id."""
+        for number, writer in reversed(list(enumerate(writers))):
+            if receipt := self._buffer._receipt(to_count("the writer", writer, most=1 << 62)):
+                return [self._life, self._receiver.spec, number, receipt[0]]
         # Any other buffer may have this writer's rows without knowing, as `extend_from` gives them.
-        receipt = receipt or self._buffer._receipt(self._mark)
-        return [self._life, self._receiver.spec, receipt and receipt[0]]
+        return [self._life, self._receiver.spec, None, self._buffer._receipt(self._mark) and 0]
 
     def _latest(self, known: int) -> list[Any] | None:
         published = self.published

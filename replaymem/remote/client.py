@@ -15,13 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._files.places import RING
 from .._options import description, spec
 from .._os.forks import at_fork
-from .._os.locks import locked
 from .._util.coerce import to_count, to_real, to_seed
+from .._util.liveness import is_running
 from ..batches import Episodes, Transitions
-from ..buffer import ReplayBuffer
 from ..compose import epochs
 from ..compose.joined import Calls, Need, renumbered
 from ..protocol import Ids
@@ -30,6 +28,7 @@ from .adding import RemoteAdding
 from .channel import Channel, RestartedError
 from .outbox import Outbox
 from .sender import Sender, check_alike
+from .spool import claim, has_outbox, reopen, write_names
 from .tickets import Ticket
 
 _LIFE_SHIFT, _LIVES = 40, 1 << 14
@@ -82,16 +81,18 @@ class RemoteBuffer(RemoteAdding):
         self._channels: list[Channel] | None = []
         with contextlib.ExitStack() as undo:
             if spool is not None:
-                _claim(spool, undo)
-            if spool is not None and (spool / RING).exists():
-                outbox = _reopen(spool)
+                claim(spool, undo)
+            if spool is not None and has_outbox(spool):
+                outbox = reopen(spool)
                 self._spec = outbox.spec
             else:
                 self._greet()
                 outbox = Outbox.like(self._spec, _backlog_for(self._spec, backlog), spool)
+            if spool is not None:
+                write_names(spool, outbox)
             self._begin(outbox, undo.pop_all() if self._has_spool else None)
         if self._has_spool:
-            self.end_episode()  # whatever it was doing ended with the last process
+            self._sender.note_ending()  # of whatever the last process was doing
 
     def _begin(self, outbox: Outbox, spool: contextlib.ExitStack | None = None) -> None:
         self._sender = Sender(outbox, self._new_channel(), self._timeout, spool)
@@ -134,7 +135,7 @@ class RemoteBuffer(RemoteAdding):
             channels.append(channel)
 
     def _greet(self) -> None:
-        life, options, _ = self._send(0, "greet", 0)
+        life, options, *_ = self._send(0, "greet", [])
         if hasattr(self, "_spec"):
             check_alike(self._spec | {"num_envs": 1}, options)
         firsts = self._first_ids
@@ -206,7 +207,7 @@ class RemoteBuffer(RemoteAdding):
         usual = 1.0 if self._latest[0] else self._timeout
         wait = usual if wait is None else to_real("wait", wait)
         self._idle_channels()  # refused if it is closed
-        if self._fetch is None or not self._fetch[0].is_alive():
+        if self._fetch is None or not is_running(self._fetch[0]):
             thread = threading.Thread(target=self._refresh, name="replaymem-fetch", daemon=True)
             thread.start()
             self._fetch = thread, time.monotonic()
@@ -319,33 +320,14 @@ def _are_foreign(ids: Ids, first: int) -> NDArray[np.bool_]:
 
 def _own(ids: Ids, first: int, is_change: bool) -> Ids:
     """The server's ids. Those of an earlier server are skipped by a change, as evicted ones are."""
-    foreign = _are_foreign(ids, first)
+    foreign, own = _are_foreign(ids, first), np.where(ids < 0, ids, ids - first) if first else ids
     if not foreign.any():
-        return np.where(ids < 0, ids, ids - first) if first else ids
+        return own
     if not is_change:
         raise ValueError(
             f"ids holds {ids[foreign][0]}, which is from before a restart or was never issued"
         )
-    return np.where(foreign, -1, np.where(ids < 0, ids, ids - first))
-
-
-def _claim(spool: Path, undo: contextlib.ExitStack) -> None:
-    spool.mkdir(parents=True, exist_ok=True)
-    if (spool / RING).exists() and not (spool / "spool").exists():
-        raise ValueError(f"{spool} holds a buffer, and is no spool")
-    (spool / "spool").touch()
-    try:
-        undo.enter_context(locked(spool / "spool", wait=False))
-    except BlockingIOError:
-        raise ValueError(f"another client is using the spool {spool}") from None
-
-
-def _reopen(spool: Path) -> Outbox:
-    try:
-        return Outbox(ReplayBuffer.open(spool))
-    except ValueError as error:
-        cause = str(error).partition(";")[0]
-        raise ValueError(f"{cause}; give the spool a new folder") from None
+    return np.where(foreign, -1, own)
 
 
 def _backlog_for(options: spec.Spec, given: int | None) -> int:

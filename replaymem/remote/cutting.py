@@ -1,4 +1,4 @@
-"""Shortens a block whose texts, which do not count towards its size, would overfill a request."""
+"""Shortens blocks."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ _MOST_CHARACTERS = 1 << 25  # of up to four bytes each
 
 
 def with_fewer_texts(block: Block, options: spec.Spec) -> Block:
+    """Texts do not count towards a block's size, and could overfill a request."""
     columns = [column for column in block.values() if column.dtype == object]
     if sum(len(text) for column in columns for text in set(column)) <= _MOST_CHARACTERS:
         return block
@@ -18,11 +19,13 @@ def with_fewer_texts(block: Block, options: spec.Spec) -> Block:
     for column in columns:
         firsts = {text: row for row, text in reversed(list(enumerate(column)))}
         sizes[list(firsts.values())] += list(map(len, firsts))
-    return _first_rows(block, int((sizes.cumsum() <= _MOST_CHARACTERS).sum()) or 1, options)
+    return first_rows(block, int((sizes.cumsum() <= _MOST_CHARACTERS).sum()) or 1, options)
 
 
-def _first_rows(block: Block, rows: int, options: spec.Spec) -> Block:
+def first_rows(block: Block, rows: int, options: spec.Spec) -> Block:
     links, every = block["next"], len(block["next"])
+    if rows >= every:
+        return block
     starts = np.setdiff1d(np.arange(every), (np.arange(every) + links)[links > 0])
     episodes = int(starts.searchsorted(rows))
     lengths = {

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from .._options import spec
 from .._options.description import fields_of
+from .._util.liveness import has_main_ended
 from .._util.nested import leaves, paths_of
 from .channel import Channel, RestartedError
 from .outbox import Outbox
@@ -45,9 +46,8 @@ class Sender:
         self.add, self.needs_attention = outbox.buffer.add, True
         self.refusal: Exception | None = None  # which every add raises, until it is cleared
         self._gaps: list[range] = []  # of ids that the server lacks for good
-        self._sent = outbox.head  # no server can have had a later row from here
         self._endings = self._told_endings = 0
-        self._life, self._next, self._resumes = 0, 0, False
+        self._life, self._turn, self._next, self._resumes = 0, 0, 0, False
         self._trouble: str | None = None
         self._contested: set[int] = set()
         self._progressed = time.monotonic()
@@ -224,17 +224,19 @@ class Sender:
         """One parcel. Says whether the next must follow at once."""
         if not self._life:
             self._greet()
-        outbox, endings = self.outbox, self._endings
-        parcel = outbox.parcel(self._next, self._resumes)
-        self._sent = max(self._sent, parcel.stop)
+        outbox, endings, turn = self.outbox, self._endings, self._turn
+        parcel = outbox.parcel(self._next, self._resumes, turn)
         reply = self._channel.call(self._life, "add", *parcel, meanwhile=self._check_stopped)
         standing = Standing(*reply)
-        self._check_own(standing.received)
-        if standing.received > self._next or standing.stored > outbox.held:
+        # The original of a copied spool may have gone further in that turn.
+        stored, received = self._own(turn, standing.stored), self._own(turn, standing.received)
+        if received > self._next or stored > outbox.held:
             self._progressed, self._has_given_up = time.monotonic(), False
-        outbox.hold_from(standing.stored)
-        self._next, self._resumes = standing.received, standing.resumes
-        is_behind = parcel.open_envs is None or standing.stored != parcel.stop
+        outbox.hold_from(stored)
+        self._next, self._resumes = received, standing.resumes
+        is_behind = parcel.open_envs is None or stored != parcel.stop
+        if not is_behind and turn + 1 < len(outbox.names):
+            self._turn, self._resumes, is_behind = turn + 1, False, True
         self._told_endings = self._told_endings if is_behind else endings
         self._trouble = self.refusal = None
         self._wake_waiters()
@@ -251,29 +253,31 @@ class Sender:
     def _greet(self) -> None:
         """Find out where this server stands, which after a restart may be further back."""
         outbox, held = self.outbox, self.outbox.held
-        life, options, stored = self._channel.call(
-            0, "greet", outbox.writer, meanwhile=self._check_stopped
+        life, options, turn, stored = self._channel.call(
+            0, "greet", [name for _, name in outbox.names], meanwhile=self._check_stopped
         )
         check_alike(outbox.spec, options)
-        self._check_own(first := stored or 0)
-        outbox.hold_from(held if stored is None else stored)
+        first = 0 if turn is None else self._own(turn, stored)
+        outbox.hold_from(held if stored is None else first)
         earlier, kept = self.lost, [gap for gap in self._gaps if gap.stop <= first]
         self._gaps = [*filter(None, [*kept, range(first, outbox.held)])]
         if self.lost > earlier:
             _log.warning("The server lacks %d steps that an earlier one had stored", self.lost)
+        self._turn = max(turn or 0, sum(start < outbox.held for start, _ in outbox.names[1:]))
         self._life, self._next, self._resumes = life, outbox.held, False
 
-    def _check_own(self, stop: int) -> None:
-        if stop > self._sent:
+    def _own(self, turn: int, id: int) -> int:
+        if (id := self.outbox.within(turn, id)) > self.outbox.head:
             raise ValueError(
-                "the server has later steps than this spool has sent, so it is an old copy of "
-                "another; give the spool a new folder"
+                "the server has steps that this actor never added, so it is a copy of a running "
+                "one; connect anew"
             )
+        return id
 
 
 def _is_exiting() -> bool:
     """Whether Python waits for nothing but senders."""
-    return not threading.main_thread().is_alive() and not any(
+    return has_main_ended() and not any(
         thread.is_alive() and not thread.daemon and thread.name != _THREAD
         for thread in threading.enumerate()
     )

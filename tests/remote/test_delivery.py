@@ -50,6 +50,9 @@ class Writer:
         self.number, self.model, self.times = number, machine.new_buffer(), [0, 0]
         outbox = Outbox.like(spec_of(self.model), BACKLOG)
         self.network = Network(machine)
+        self.send_from(outbox)
+
+    def send_from(self, outbox):
         self.sender = Sender(outbox, self.network, 1, None)
         self.sender._start = tuple  # no thread
 
@@ -149,6 +152,13 @@ class Delivery(RuleBasedStateMachine):
             except ConnectionError:
                 pass
 
+    @rule(number=writers)
+    def reopen_as_a_spool(self, number):
+        writer = self.writers[number]
+        writer.sender.outbox.begin_turn()
+        writer.model.end_episode()
+        writer.send_from(writer.sender.outbox)
+
     @rule(number=st.integers(1, 9))
     def deliver_an_old_request(self, number):
         if self.requests:
@@ -198,7 +208,7 @@ class Delivery(RuleBasedStateMachine):
 
     def teardown(self):
         for writer in self.writers:
-            for _ in range(2 * BACKLOG):
+            for _ in range(3 * BACKLOG):
                 self.send(writer.number, [None])
             assert writer.sender.unsent == 0
         self.rows_come_once_and_in_order_and_with_their_episodes()

@@ -6,7 +6,6 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import shutil
 import socket
 import subprocess
 import sys
@@ -252,7 +251,6 @@ def test_a_spool_outlives_its_actor_and_needs_no_server(stack, tmp_path):
     server, spool = rm.serve(buffer := scalar_buffer()), tmp_path / "spool"
     with server:
         rm.connect(server.ticket, spool).close()
-    shutil.copytree(spool, tmp_path / "old")
     source = """
         import os, sys, replaymem
         replaymem.connect(*sys.argv[1:]).add(7, 0, 0, 7, False)
@@ -268,9 +266,6 @@ def test_a_spool_outlives_its_actor_and_needs_no_server(stack, tmp_path):
         stack.enter_context(rm.serve(buffer, ticket=server.ticket))
         remote.flush()
     assert buffer.episodes().length.tolist() == [1, 1]
-    stale = stack.enter_context(rm.connect(server.ticket, tmp_path / "old"))
-    with pytest.raises(ValueError, match="an old copy"):
-        stale.flush()
 
 
 @pytest.mark.linux
@@ -403,7 +398,7 @@ def test_a_client_with_no_key_or_no_protocol_gets_nothing(link):
     with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(f"tcp://{ticket.address}")
-        plain.send(wire.encode([wire.VERSION, 0, "greet", 0]))
+        plain.send(wire.encode([wire.VERSION, 0, "greet", []]))
         assert len(remote) == 0
         assert not plain.poll(200)
     assert server.ticket[-50:] not in f"{server!r} {remote!r} {remote} {ticket!r}"

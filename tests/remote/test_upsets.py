@@ -68,20 +68,58 @@ def test_copies_agree_on_ids_and_no_two_servers_share_any(link, restart, monkeyp
 
 
 @pytest.mark.linux
-def test_an_old_copy_of_a_spool_is_refused_though_it_has_caught_up(link, restart, tmp_path):
-    server, _ = link(buffer := scalar_buffer())
-    rm.connect(server.ticket, tmp_path / "spool").close()
-    shutil.copytree(tmp_path / "spool", tmp_path / "old")
-    with rm.connect(server.ticket, tmp_path / "spool") as remote:
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_spool_and_its_copy_store_every_step_once(link, restart, tmp_path, order, monkeypatch):
+    monkeypatch.setattr(sender, "_SPOOL_PATIENCE", 0)
+    server, _ = link(buffer := scalar_buffer(99))
+    original, twin = spools = tmp_path / "original", tmp_path / "twin"
+    with rm.connect(server.ticket, original) as remote:
+        server.close()
         walk(remote, [0, 1, 2])
+        shutil.copytree(original, twin)
+        walk(remote, [2, 3, 4])
+    with rm.connect(server.ticket, twin) as remote:
+        walk(remote, [2, 7, 8, 9])
+    restart(server, buffer)
+    monkeypatch.undo()
+    for spool in spools[::order]:
+        with rm.connect(server.ticket, spool) as remote:
+            remote.flush()
+            assert remote.lost == 0
+    assert sorted(pairs(buffer)) == [(0, 1), (1, 2), (2, 3), (2, 7), (3, 4), (7, 8), (8, 9)]
+    lengths = buffer.episodes().length.tolist()
+    assert lengths == ([4, 3] if order == 1 else [2, 3, 2])
+
+
+@pytest.mark.linux
+def test_a_spool_counts_what_a_save_from_before_its_last_openings_lacks(link, restart, tmp_path):
+    server, _ = link(buffer := scalar_buffer(99))
+    for opening in range(5):
+        with rm.connect(server.ticket, tmp_path / "spool", backlog=4) as remote:
+            walk(remote, range(3 * opening, 3 * opening + 4))
+            remote.flush()
+        if opening == 0:
+            saved = copy.copy(buffer)
+    restart(server, saved)
+    with rm.connect(server.ticket, tmp_path / "spool") as remote:
         remote.flush()
-    server.close()
-    with rm.connect(server.ticket, tmp_path / "old") as stale:
-        walk(stale, range(10, 14))
-        restart(server, buffer)
-        with pytest.raises(ValueError, match="an old copy"):
-            stale.flush()
-    assert len(buffer) == 2
+        assert remote.lost == 8
+    assert [obs for obs, _ in pairs(saved)] == [0, 1, 2, 11, 12, 13, 14]
+    assert saved.episodes().length.tolist() == [3, 1, 3]
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("contents", [None, b"", b"odd", b"\xff" * 16, bytes(32)])
+def test_a_spool_without_its_writers_names_is_refused(link, tmp_path, contents):
+    server, _ = link(scalar_buffer())
+    with rm.connect(server.ticket, tmp_path) as remote:
+        walk(remote, [0, 1])
+    assert (tmp_path / "writers").read_bytes()[:8] == bytes(8)
+    (tmp_path / "writers").unlink()
+    if contents is not None:
+        (tmp_path / "writers").write_bytes(contents)
+    with pytest.raises(ValueError, match="writers is missing or damaged; give the spool a new"):
+        rm.connect(server.ticket, tmp_path)
 
 
 def test_many_large_texts_go_in_smaller_parcels(link, monkeypatch):

@@ -71,7 +71,7 @@ class ShardedAdding(Joined):
     ) -> None:
         """As `ReplayBuffer.add`. It costs a round trip, so prefer the others."""
         step = obs, action, reward, next_obs, terminated, truncated
-        self._checker.add(*step, env, extras, priority=priority)
+        self._checker.end_episode(to_count("env", env))
         local_env, shard = divmod(operator.index(env), self._count)
         self._add("add", {shard: ((*step, local_env, extras), {"priority": priority})})
 
