@@ -13,7 +13,7 @@
 #include "moments.h"
 #include "pool.h"
 #include "region.h"
-#include "scatter.h"
+#include "short.h"
 
 #define CHECK(condition) \
     if (!(condition)) printf("line %d failed: %s\n", __LINE__, #condition), exit(1)
@@ -74,23 +74,22 @@ static uint64_t random_bits(void) {
 }
 
 /* Of two values into slots 2 and 0, by the chosen kernels and by the portable ones. */
-static void check_scatter(size_t size) {
-    const uint32_t slots[] = {2, 0};
-    char *values = malloc(2 * size + 1);
-    for (int portable = 0; portable < 2; portable++) {
-        for (size_t i = 0; i < 2 * size; i++) values[i] = (char)random_bits();
-        memset(got, 0, 4 * size), memset(expected, 0, 4 * size);
-        memcpy(expected + 2 * size, values, size), memcpy(expected, values + size, size);
-        (portable ? rm_scatter_baseline : rm_scatter)(got, size, slots, values, size, 2);
-        CHECK(!memcmp(got, expected, 4 * size));
-        for (size_t i = 0; i <= 2 * size; i++) {
-            values[i] ^= 1;
-            CHECK((portable ? rm_count_equal_baseline : rm_count_equal)(got, slots, values, size, 2)
-                  == (size ? i / size : 2));
-            values[i] ^= 1;
+static void check_short(size_t size) {
+    char *one = malloc(size + 1), *other = malloc(size + 1), *in = malloc(size + 1);
+    rm_stepper steppers[] = {rm_stepper_for(size), rm_step_any, rm_step_lines_baseline};
+    for (size_t i = 0; i <= size; i++) one[i] = other[i] = (char)random_bits(), in[i] = ~one[i];
+    memset(got, 0, size + 64), memset(expected, 0, size + 64), memcpy(expected + 1, in, size);
+    rm_copy_value(got + 1, in, size);
+    CHECK(!memcmp(got, expected, size + 64));
+    for (int n = 0; n < 2 + (size >= 32); n++) {
+        for (size_t i = 0; i <= size; i++) {
+            other[i] ^= 1, memset(got, 0, size + 64);
+            CHECK(rm_step_frames(steppers[n], one, other, got + 1, in, size, in, in) == (i < size));
+            CHECK(!memcmp(got, expected, size + 64));
+            other[i] ^= 1;
         }
     }
-    free(values);
+    free(one), free(other), free(in);
 }
 
 /* Noise, runs and repeats, over some of what is there. */
@@ -182,7 +181,7 @@ static void check_threads_and_memory(void) {
 int main(void) {
     check_halves();
     check_copies();
-    for (size_t size = 0; size <= 600; size++) check_scatter(size);
+    for (size_t size = 0; size <= 600; size++) check_short(size);
     for (int turn = 0; turn < 20000; turn++)
         check_codec(256 + random_bits() % (16 << turn % 11));
     check_sums();

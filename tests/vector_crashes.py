@@ -14,7 +14,7 @@ from replaymem import Field, ReplayBuffer, set_threads
 
 from .support.kills import counters, kill_at_random
 
-ENVS, WIDTH, EPISODE, CAPACITY, RUN_STEPS = 500, 20, 97, 3100, 32
+ENVS, WIDTH, EPISODE, CAPACITY = 500, 20, 97, 3100
 EVERYONE = np.arange(ENVS)
 
 
@@ -58,7 +58,7 @@ def audit(buffer, done):
         following, found = buffer.walk(rows.ids, 1)
         assert np.isin(buffer.sample_ids(5000)[0], rows.ids).all()
     check(rows)
-    assert len(rows.ids) >= min(CAPACITY - RUN_STEPS, completed * ENVS)
+    assert len(rows.ids) >= min(CAPACITY - 1, completed * ENVS)
     assert (rows.action[following - rows.ids[0]] - rows.action == [1, 0])[found].all()
     for env in range(0, ENVS, 13):
         steps = rows.action[rows.action[:, 1] == env, 0]

@@ -3,7 +3,7 @@
 cimport numpy as cnp
 from libc.float cimport FLT_MAX
 from libc.math cimport INFINITY, fabsf, isfinite
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 from ..store.engine cimport Engine
 from ..store.jpegs cimport DIGEST_BYTES, Jpeg
@@ -120,18 +120,31 @@ cdef cnp.ndarray accept_terminations(terminated, const Shape* rows):
     return None if accept_flag(TERMINATED_FLAG, terminated) else np.zeros(rows.dims[0], bool)
 
 
+cdef bint _are_distinct(const int64_t* envs, size_t count, uint32_t env_count) except -1:
+    """And in range."""
+    cdef bytearray marks = bytearray(env_count // 8 + 1)
+    cdef unsigned char* seen = marks
+    cdef size_t index, env
+    for index in range(count):
+        env = envs[index]
+        if env >= env_count or seen[env // 8] >> env % 8 & 1:
+            return False
+        seen[env // 8] |= 1 << env % 8
+    return True
+
+
 cdef cnp.ndarray accept_envs(object envs, uint32_t env_count):
     if to_numbers("envs", envs).dtype == bool:
         raise ValueError("envs must be integers, and not a mask: pass np.flatnonzero(mask)")
     chosen = to_indexes("envs", envs)
     if chosen.ndim != 1:
         raise ValueError(f"envs must be a list of indexes, got shape {chosen.shape}")
+    if _are_distinct(<const int64_t*>data(chosen), len(chosen), env_count):
+        return chosen
     listed = chosen.tolist()
-    if listed and not 0 <= min(listed) <= max(listed) < env_count:
+    if not 0 <= min(listed) <= max(listed) < env_count:
         raise ValueError(f"envs must be from 0 to {env_count - 1}, got {brief(listed)}")
-    if len(set(listed)) < len(listed):
-        raise ValueError(f"envs must name each environment at most once, got {brief(listed)}")
-    return chosen
+    raise ValueError(f"envs must name each environment at most once, got {brief(listed)}")
 
 
 cdef double alpha_of(Engine engine) except -1:

@@ -19,7 +19,7 @@ from ..store.episodes cimport WHOLE_EPISODES
 from ..store.journal cimport hindrance, is_saving, wait_for_save
 from ..store.ledger cimport begin_receiving, open_receipt, settle_receipt
 from ..store.limit cimport ADDS, DRAWS, wake
-from ..store.lockstep cimport append_run
+from ..store.plain_steps cimport EachStep, Run, append_run, find_run
 from ..store.region cimport is_metered
 from ..store.ring cimport (
     NO_MEMORY,
@@ -35,8 +35,7 @@ from ..store.ring cimport (
     Ring,
 )
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
-from ..store.tree cimport has_leaves
-from ..store.usual_step cimport append_usual_step, has_plain_states
+from ..store.tree cimport has_leaves, refresh_leaves
 from ..values.columns cimport DETACH_BYTES, ONE_VALUE, Column
 from ..values.scalars cimport is_false, read_number
 from ..values.shapes cimport Shape, data, set_length
@@ -81,8 +80,7 @@ cdef enum:
     COPIES = -1  # stands for an environment
 
 cdef struct Addition:
-    const uint8_t* terminated
-    const uint8_t* truncated
+    const uint8_t* flags  # as a row has them
     const int64_t* envs  # NULL: step i is of environment i
     const uint8_t* ends  # for `extend`: which steps end their episodes
     const uint8_t* joins  # for `make_room_for_run`, like the next
@@ -103,11 +101,6 @@ cdef struct EnvRange:
     size_t start, stop
 
 
-cdef inline uint32_t _flags(const Addition* addition, Py_ssize_t index) noexcept nogil:
-    return ((TERMINATED if addition.terminated[index] else 0)
-            | (TRUNCATED if addition.truncated[index] else 0))
-
-
 cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
     """`_add_steps` for one, without the cost of its loops."""
     cdef const Addition* addition = <Addition*>request
@@ -116,33 +109,37 @@ cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
         return wait
     if not (has_room_for_steps(ring, 1) or make_room_for_steps(ring, 1)):
         return NO_MEMORY
-    cdef uint32_t env = addition.envs[0], flags = _flags(addition, 0)
-    if not (has_plain_states(ring) and append_usual_step(ring, &addition.steps, env, flags)):
-        append_step(ring, &addition.steps, 0, env, flags)
+    cdef Run run = find_run(ring, addition.envs, 0, 1)
+    cdef uint32_t position = run.position
+    if run.stop:
+        run.first, run.stop = 0, 1
+        append_run[uint32_t](ring, run, &addition.steps, addition.flags[0])
+        if has_leaves(&ring.tree):
+            refresh_leaves(&ring.tree, &position, 1)
+    else:
+        append_step(ring, &addition.steps, 0, addition.envs[0], addition.flags[0])
     wake(ring, DRAWS)
     return 0
 
 
 cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
-    cdef Py_ssize_t taken, index = 0
-    cdef int64_t wait = hindrance(ring, addition.steps.count)
+    cdef size_t index = 0, count = addition.steps.count
+    cdef int64_t wait = hindrance(ring, count)
     if wait:
         return wait
-    if not (has_room_for_steps(ring, addition.steps.count)
-            or make_room_for_steps(ring, addition.steps.count)):
+    if not (has_room_for_steps(ring, count) or make_room_for_steps(ring, count)):
         return NO_MEMORY
-    cdef bint in_lockstep = addition.envs == NULL and has_plain_states(ring)
-    while index < addition.steps.count:
-        taken = append_run(ring, &addition.steps, addition.terminated, addition.truncated,
-                           index) if in_lockstep else 0
-        if taken == 0:
-            append_step(ring, &addition.steps, index,
-                        index if addition.envs == NULL else addition.envs[index],
-                        _flags(addition, index))
-        index += max(taken, 1)
-    if in_lockstep and has_leaves(&ring.tree):
-        refresh_newest(ring, addition.steps.count)
+    cdef Run run
+    while index < count:
+        run = find_run(ring, addition.envs, index, count)
+        if run.stop > index:
+            index = append_run[EachStep](ring, run, &addition.steps, addition.flags)
+        else:
+            append_step(ring, &addition.steps, index, run.env, addition.flags[index])
+            index += 1
+    if has_leaves(&ring.tree):
+        refresh_newest(ring, count)
     wake(ring, DRAWS)
     return 0
 
@@ -160,7 +157,7 @@ cdef int64_t _extend(Ring* ring, void* request) noexcept nogil:
     for index in range(addition.steps.count):
         if not has_room_for_a_step(ring):
             return REFUSED
-        append_step(ring, &addition.steps, index, addition.envs[0], _flags(addition, index))
+        append_step(ring, &addition.steps, index, addition.envs[0], addition.flags[index])
         if not addition.ends[index]:
             ring.index.tracks[addition.envs[0] + 1].open = ring.header.head
     wake(ring, DRAWS)
@@ -174,7 +171,7 @@ cdef int64_t _add_episode(Ring* ring, void* request) noexcept nogil:
         return wait
     if not make_room_for_run(ring, &addition.steps, 1, NULL):
         return NO_MEMORY
-    if append_episode(ring, ring.obs_count, &addition.steps, addition.terminated) < 0:
+    if append_episode(ring, ring.obs_count, &addition.steps, addition.flags) < 0:
         return REFUSED
     wake(ring, DRAWS)
     return 0
@@ -203,7 +200,7 @@ cdef int64_t _add_copies(Ring* ring, void* request) noexcept nogil:
         if not has_room_for_a_step(ring):
             return REFUSED
         append_arrival(ring, &addition.steps, index, WHOLE_EPISODES,
-                       previous if addition.joins[index] else NO_ROW, _flags(addition, index),
+                       previous if addition.joins[index] else NO_ROW, addition.flags[index],
                        False)
         previous = ring.header.head - 1
     wake(ring, DRAWS)
@@ -230,7 +227,7 @@ cdef int64_t _receive(Ring* ring, void* request) noexcept nogil:
     for index in range(addition.steps.count):
         addition.steps.priorities = priorities if arriving.has_priority[index] else NULL
         append_arrival(ring, &addition.steps, index, addition.envs[index] + 1,
-                       arriving.follows[index], _flags(addition, index), not addition.ends[index])
+                       arriving.follows[index], addition.flags[index], not addition.ends[index])
     settle_receipt(ring)
     wake(ring, DRAWS)
     return first
@@ -275,15 +272,24 @@ cdef inline int64_t _write(Engine engine, Operation operation, Addition* additio
     raise RuntimeError("obs changed while it was being added, so only some steps were")
 
 
+cdef inline uint8_t _flags(bint is_terminated, bint is_truncated) noexcept:
+    return (TERMINATED if is_terminated else 0) | (TRUNCATED if is_truncated else 0)
+
+
 cdef tuple _accept_outcomes(Addition* addition, const Shape* rows, reward, terminated, truncated):
     """Point `addition` at copies of them, which must outlive the write."""
     cdef cnp.ndarray rewards = copied(accept_rewards(reward, rows))
-    cdef cnp.ndarray terminations = copied(TERMINATED_FLAG.accept(terminated, rows))
-    cdef cnp.ndarray truncations = copied(TRUNCATED_FLAG.accept(truncated, rows))
-    addition.steps.rewards = <const float*>data(rewards)
-    addition.terminated = <const uint8_t*>data(terminations)
-    addition.truncated = <const uint8_t*>data(truncations)
-    return rewards, terminations, truncations
+    cdef cnp.ndarray terminations = TERMINATED_FLAG.accept(terminated, rows)
+    cdef cnp.ndarray truncations = TRUNCATED_FLAG.accept(truncated, rows)
+    cdef cnp.npy_intp index, count = addition.steps.count
+    cdef cnp.ndarray flags = cnp.PyArray_EMPTY(1, &count, cnp.NPY_UINT8, False)
+    cdef const uint8_t* is_terminated = <const uint8_t*>data(terminations)
+    cdef const uint8_t* is_truncated = <const uint8_t*>data(truncations)
+    cdef uint8_t* out = <uint8_t*>data(flags)
+    for index in range(count):
+        out[index] = _flags(is_terminated[index], is_truncated[index])
+    addition.steps.rewards, addition.flags = <const float*>data(rewards), out
+    return rewards, flags
 
 
 cdef inline int _check_writable(Engine engine) except -1:
@@ -303,9 +309,9 @@ cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated
     if not (read_number(reward, &number) and fabs(number) <= FLT_MAX):
         number = (<float*>data(accept_rewards(reward, &ONE_STEP)))[0]
     cdef float stored_reward = <float>number
-    cdef uint8_t is_terminated, is_truncated
-    is_terminated = not is_false(terminated) and accept_flag(TERMINATED_FLAG, terminated)
-    is_truncated = not is_false(truncated) and accept_flag(TRUNCATED_FLAG, truncated)
+    cdef uint8_t flags = _flags(
+        not is_false(terminated) and accept_flag(TERMINATED_FLAG, terminated),
+        not is_false(truncated) and accept_flag(TRUNCATED_FLAG, truncated))
     cdef uint32_t env_count = engine.ring.env_count
     cdef int64_t chosen
     if env is ZERO:
@@ -317,8 +323,7 @@ cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated
 
     cdef Addition addition
     addition.steps.count, addition.steps.rewards, addition.envs = 1, &stored_reward, &chosen
-    addition.terminated, addition.truncated = &is_terminated, &is_truncated
-    addition.steps.priorities = NULL
+    addition.flags, addition.steps.priorities = &flags, NULL
     if priority is not None:
         _priorities = accept_priorities(engine, &addition.steps, priority, &ONE_STEP)
     cdef list leaves = None
@@ -375,13 +380,13 @@ cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, tru
     count = addition.steps.count = len(reward)
     addition.envs, addition.joins, addition.episodes = &chosen, NULL, count
     set_length(&rows, addition.steps.count)
-    outcomes = _accept_outcomes(&addition, &rows, reward, terminated,
-                                np.zeros(count, bool) if truncated is None else truncated)
+    _rewards, flags = _accept_outcomes(&addition, &rows, reward, terminated,
+                                       np.zeros(count, bool) if truncated is None else truncated)
     addition.steps.priorities = NULL
     if priority is not None:
         _priorities = accept_priorities(engine, &addition.steps, priority, &rows)
-    cdef cnp.ndarray ends = outcomes[2] | (
-        outcomes[1] if goes_on is None else outcomes[1] & ~GOES_ON_FLAG.accept(goes_on, &rows))
+    # Only TERMINATED, which is 1, can go on.
+    cdef cnp.ndarray ends = flags > (0 if goes_on is None else GOES_ON_FLAG.accept(goes_on, &rows))
     cdef cnp.ndarray joins = np.roll(~ends, 1)
     addition.ends = <const uint8_t*>data(ends)
     leaves = accept_steps(engine, &addition.steps, &rows, obs, action, next_obs, extras)
@@ -418,7 +423,7 @@ cdef object add_episode(Engine engine, obs, action, reward, terminated, extras, 
         raise ValueError(f"{error} (with {len(rewards)} rewards, obs needs "
                          f"{len(rewards) + 1} rows)") from error.__cause__
     addition.steps.rewards = <const float*>data(rewards)
-    addition.terminated = NULL if flags is None else <uint8_t*>data(flags)
+    addition.flags = NULL if flags is None else <uint8_t*>data(flags)
     point_at(&addition.steps, engine, leaves, addition.steps.count + 1)
     if engine.ring.has_jpeg:
         point_at_jpegs(&addition.steps, engine, leaves, [])

@@ -1,11 +1,27 @@
 # A prefetch goes to the second-level cache, which keeps several times more misses in flight than
 # the first. But some processors drop those that also miss the TLB. So where it matters a tight
 # loop of real loads follows, except on Intel's, where it was measured to be only a delay.
+
+from libc.stdint cimport uint32_t
+
+
 cdef extern from "cpu.h" nogil:
     """
+    #include <stdint.h>
     static inline void rm_prefetch(const void *address) {
         __builtin_prefetch(address, 0, 2);
         __asm__ volatile("");  /* GCC deletes a function that only prefetches */
+    }
+    static inline void rm_prefetch_near(const void *address) {
+        __builtin_prefetch(address, 0, 3);
+        __asm__ volatile("");
+    }
+    static inline uint32_t rm_foreseen(uint32_t value, uint32_t guess) {
+        uint32_t hidden = guess;
+        __asm__("" : "+r"(hidden));  /* or the compiler would see that it returns `value` */
+        if (__builtin_expect(value == hidden, 1)) return guess;
+        __asm__ volatile("");
+        return value;
     }
     static inline void rm_touch(const void *address) { (void)*(const volatile char *)address; }
     #ifndef RM_CHECKED  /* a checked build tests the loads anywhere */
@@ -15,6 +31,9 @@ cdef extern from "cpu.h" nogil:
     #endif
     """
     void prefetch "rm_prefetch"(const void* address) noexcept
+    void prefetch_near "rm_prefetch_near"(const void* address) noexcept  # to the first level
+    # `value`. If `guess` is right, what follows need not wait for `value` to be loaded.
+    uint32_t foreseen "rm_foreseen"(uint32_t value, uint32_t guess) noexcept
     bint drops_prefetches "rm_drops_prefetches"() noexcept
     void touch "rm_touch"(const void* address) noexcept
 

@@ -10,12 +10,23 @@ from replaymem import Field, ReplayBuffer
 from ..support.saves import contents
 
 # Around each size at which the kernels change their way of copying.
-SIZES = [1, 3, 4, 8, 9, 16, 17, 32, 33, 64, 65, 129, 512, 513]
+SIZES = [1, 3, 4, 7, 8, 16, 17, 32, 33, 64, 65, 97, 512, 513]
+
+
+def extend_each(buffer, values, envs=None, extras=None, priority=None):
+    """`extend` always takes the general path."""
+    for n, env in enumerate(range(buffer.num_envs) if envs is None else envs):
+        buffer.extend(
+            *(column[n : n + 1] for column in values),
+            env=env,
+            extras=extras and {name: column[n : n + 1] for name, column in extras.items()},
+            priority=None if priority is None else priority[n],
+        )
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("size", SIZES)
-def test_it_stores_what_naming_the_environments_does(size, seed):
+def test_it_stores_what_the_general_path_does(size, seed):
     rng = np.random.default_rng([size, seed])
     envs, action_size = int(rng.choice([2, 9, 32, 33, 70])), int(rng.choice(SIZES))
     capacity = envs * [1, 1, 2, 3, 9, 9][seed] + int(rng.choice([0, 1, envs // 2]))
@@ -36,7 +47,7 @@ def test_it_stores_what_naming_the_environments_does(size, seed):
             more["priority"] = rng.random(envs) + 0.1
         order = rng.permutation(envs) if rng.random() < 0.05 else None  # puts them out of step
         fast.add_vector(*values, **more, envs=order)
-        general.add_vector(*values, **more, envs=np.arange(envs) if order is None else order)
+        extend_each(general, values, order, **more)
         added.append(values[:4])
         obs = next_obs if order is None else next_obs[np.argsort(order)]
 
@@ -66,15 +77,20 @@ def test_runs_go_on_among_other_writes(seed):
     for step in range(150):
         next_obs = rng.integers(2, size=obs.shape, dtype=np.int32)
         values = obs, obs + step, rng.random(envs), next_obs, *(rng.random((2, envs)) < 0.05)
-        fast.add_vector(*values)
-        general.add_vector(*values, envs=np.arange(envs))
-        obs, env, length = next_obs, int(rng.integers(envs)), int(rng.integers(1, 60))
+        named = np.flatnonzero(rng.random(envs) < 0.9) if step % 7 == 0 else None
+        values = values if named is None else [column[named] for column in values]
+        fast.add_vector(*values, envs=named)
+        extend_each(general, values, named)
+        obs[slice(None) if named is None else named] = values[3]
+        env, length = int(rng.integers(envs)), int(rng.integers(1, 60))
         episode, kind = np.arange(length + 1)[:, None], rng.integers(25)
         for buffer in fast, general:
             if kind < 4:
                 buffer.add_episode(episode, episode[1:], np.ones(length))
-            elif kind < 6:
+            elif kind < 6 and buffer is fast:
                 buffer.add(obs[env], [0], 0, obs[env], False, env=env)
+            elif kind < 6:
+                buffer.extend(obs[[env]], [[0]], [0], obs[[env]], [False], env=env)
             elif kind == 6:
                 buffer.end_episode(env)
             elif kind == 7 and step % 3 == 0:
