@@ -24,6 +24,7 @@ cdef extern from "planes.h" nogil:
     void rm_move_planes(char* out, const char* source, size_t pixels, bint splits)
 
 cdef extern from "write_at.h" nogil:
+    void rm_reserve(int file, int64_t size)
     int64_t rm_write_at(int file, const char* bytes, int64_t size, int64_t offset)
 
 
@@ -121,6 +122,12 @@ def empty(shape, dtype):
     read_shape(&dims, shape)
     scalar.ndim = 0
     return new_array(&dims, &scalar, np.dtype(dtype))
+
+
+def reserve(int descriptor, int64_t size):
+    """Say how long a file will be, so that scattered writes need not each find room."""
+    with nogil:
+        rm_reserve(descriptor, size)
 
 
 def write_at(int descriptor, list offsets not None, list arrays not None):

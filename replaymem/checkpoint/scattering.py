@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from .._core.arrays import write_at
+from .._core.arrays import reserve, write_at
 from .._files.archive import SIZES, ArchiveWriter, Form, npy_header, zip_entry
 from .._os.atomic import start_writeback
 from ..blocks import Block
 
-_READ_BACK_BYTES = 1 << 24  # each piece has to win the GIL three times
-_WRITEBACK_BYTES = 4 << 20
+_READ_BACK_BYTES = 1 << 23  # each piece has to win the GIL three times
+_WRITEBACK_BYTES = 1 << 20
 
 
 class ScatteringWriter(ArchiveWriter):
@@ -31,6 +31,8 @@ class ScatteringWriter(ArchiveWriter):
             places[name] = end + len(headers)
             stops[name] = places[name] + sizes[name]
             end = stops[name] + SIZES.size
+        if not isinstance(self.sink.file, io.BytesIO):
+            reserve(self.sink.file.fileno(), end)
         handed_over = dict(places)
         for block in blocks:
             self._scatter(places, block)
@@ -40,8 +42,9 @@ class ScatteringWriter(ArchiveWriter):
             raise RuntimeError("the arrays to write are not of the sizes that were announced")
         self.sink.file.seek(0)
         self.sink.handed_over = end
+        room = np.empty(min(end, _READ_BACK_BYTES), np.uint8).data
         for name, form in forms.items():
-            self.frame(f"{name}.npy", npy_header(*form), self._read_back(sizes[name]))
+            self.frame(f"{name}.npy", npy_header(*form), self._read_back(sizes[name], room))
 
     def _scatter(self, places: dict[str, int], block: Block) -> None:
         if not isinstance(file := self.sink.file, io.BytesIO):
@@ -59,9 +62,8 @@ class ScatteringWriter(ArchiveWriter):
                     start_writeback(file.fileno(), start, size)
                 starts[name] += size
 
-    def _read_back(self, size: int) -> Iterator[memoryview]:
+    def _read_back(self, size: int, room: memoryview) -> Iterator[memoryview]:
         """So many bytes that are in place already."""
-        room = memoryview(bytearray(min(size, _READ_BACK_BYTES)))
         while piece := room[:size]:
             if self.sink.file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
                 raise OSError(errno.EIO, "What was written could not be read back")
