@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .columns import differ
-from .compiling import settled
+from .compiling import once_written, settled
 from .rings import (
     CURSORS,
     EVICTED_EARLY,
@@ -24,7 +24,6 @@ from .rings import (
     pack_bits,
     pack_frames,
 )
-from .tree import Tree
 
 
 class Step(NamedTuple):
@@ -43,7 +42,9 @@ class Step(NamedTuple):
 class _Writes(NamedTuple):
     """What a step does to one reel."""
 
-    obs: Any  # where each frame goes, which for most is the bin
+    # Where each frame goes. One that is stored already goes where the newest then does, since in
+    # the bin all threads would contend for it.
+    obs: Any
     next_obs: Any
     packed: Any  # for the record
     cursor: Any
@@ -60,21 +61,14 @@ def add(rings: Rings, step: Step, envs: Any = None) -> Any:
     spoilt = misnamed | (present & ~step.skip & unfit)
     ends = spoilt | (present & step.skip)
     before, stores = rings.counts.clone(), rings.fence.before(present & ~ends)
-    rows, is_open = Rows(rings.arange(rings.envs), before[HEAD], stores), before[NEXT_STEP] > 0
+    is_open = before[NEXT_STEP] > 0
 
     goes_on = is_open & _is_newest_state(rings, before, step.obs)
     plans = [_plan(rings, before, n, step, stores, goes_on) for n in range(len(rings.reels))]
     tail = usual_tail = torch.maximum(before[TAIL], before[HEAD] + stores - rings.length)
     for plan in plans:
         tail = torch.maximum(tail, plan.tail)
-    rings.counts[TAIL] = tail
-    rings.fence.after(tail)
-
     steps = before[NEXT_STEP] * goes_on
-    _write(rings, Rows(rows.env, rows.number, rings.fence.before(stores)), step, steps, plans)
-    if rings.tree is not None:
-        _prioritize(rings, rings.tree, rows, step.priority, before[TAIL], tail)
-
     next_step = (steps + 1) % LONGEST_EPISODE * ~(step.terminated | step.truncated)
     counts = [
         before[HEAD] + stores,
@@ -83,9 +77,29 @@ def add(rings: Rings, step: Step, envs: Any = None) -> Any:
         before[SILENT_RESETS] + (stores & is_open & ~goes_on),
         before[LEFT_OUT] + spoilt,
         before[EVICTED_EARLY] + tail - usual_tail,
+        *[plan.cursor for plan in plans],
     ]
-    rings.counts.copy_(torch.stack(counts + [plan.cursor for plan in plans]))
-    return rings.ids_of(rows)
+    rows = Rows(rings.arange(rings.envs), before[HEAD], stores)
+    bits = pack_bits(steps, step.terminated, step.truncated)
+    # All that follows from the old counts, or the compiler would change them only at the end.
+    after, ids, numbers, leaves, *places = settled(
+        torch.stack(counts),
+        rings.ids_of(rows),
+        torch.stack([bits, *[plan.packed for plan in plans]], 1),
+        _changed_leaves(rings, rows, before[TAIL], tail),
+        rings.column_index(rows, to_write=True),
+        rings.record_index(rows, to_write=True),
+        *[index for plan in plans for index in (plan.obs, plan.next_obs)],
+    )
+
+    rings.counts.index_put_((rings.arange(1) + TAIL,), after[TAIL, None])
+    _write(rings, step, numbers, [once_written([rings.counts], index) for index in places])
+    if (tree := rings.tree) is not None:
+        given = torch.where(ids >= 0, tree.largest if step.priority is None else step.priority, 0)
+        priorities = torch.cat([given, given.new_zeros(len(leaves) - rings.envs)])
+        rings.fence.after(tree.set(once_written([rings.counts], leaves), priorities))
+    rings.counts.index_put_((once_written(rings.tensors(), rings.arange(len(after))),), after)
+    return ids.clone()
 
 
 def _spread(step: Step, envs: Any, count: int) -> tuple[Step, Any, Any]:
@@ -137,18 +151,19 @@ def _is_newest_state(rings: Rings, before: Any, obs: list[Any]) -> Any:
 
 def _plan(rings: Rings, before: Any, number: int, step: Step, stores: Any, goes_on: Any) -> _Writes:
     reel, cursor, env = rings.reels[number], before[CURSORS + number], rings.arange(rings.envs)
-    shifts, is_new = torch.ones_like(stores), stores[:, None]
+    shifts = torch.ones_like(stores)
     if reel.depth > 1:
         (field,) = reel.fields
         shifts = ~differ(step.obs[field][:, 1:], step.next_obs[field][:, :-1])
-        is_new = is_new & (~shifts[:, None] | (rings.arange(reel.depth) == reel.depth - 1))
     # Slots are counted on from `cursor` here, and wrap only as they become indexes.
     first = cursor - goes_on * reel.depth
     following = first + torch.where(shifts, 1, reel.depth)
     count, bin = (following + reel.depth - cursor) * stores, reel.slots * rings.envs + 1
+    places = rings.frame_index(reel, env, following)
+    newest = torch.where(stores[:, None], places[:, -1:], bin)
     return _Writes(
-        obs=torch.where((stores & ~goes_on)[:, None], rings.frame_index(reel, env, first), bin),
-        next_obs=torch.where(is_new, rings.frame_index(reel, env, following), bin),
+        obs=torch.where((stores & ~goes_on)[:, None], rings.frame_index(reel, env, first), newest),
+        next_obs=torch.where((stores & ~shifts)[:, None], places, newest),
         packed=pack_frames(first % reel.slots, shifts),
         cursor=(cursor + count) % reel.slots,
         tail=_tail_after(rings, before, number, count),
@@ -165,31 +180,26 @@ def _tail_after(rings: Rings, before: Any, number: int, count: Any) -> Any:
     return before[TAIL] + (oldest.live & (ahead < count[:, None])).sum(1)
 
 
-def _write(rings: Rings, rows: Rows, step: Step, steps: Any, plans: list[_Writes]) -> None:
-    in_columns, in_records, *in_reels = settled(
-        rings.column_index(rows, to_write=True),
-        rings.record_index(rows, to_write=True),
-        *[index for plan in plans for index in (plan.obs, plan.next_obs)],
-    )
+def _write(rings: Rings, step: Step, numbers: Any, places: list[Any]) -> None:
+    in_columns, in_records, *in_reels = places
     for column, state, next_state in zip(rings.frames, step.obs, step.next_obs, strict=True):
-        column.entries.index_put_((in_reels[2 * column.reel],), state)
-        column.entries.index_put_((in_reels[2 * column.reel + 1],), next_state)
+        of_state, of_next = in_reels[2 * column.reel : 2 * column.reel + 2]
+        column.entries.index_put_((of_state,), state)
+        if column.depth > 1:
+            column.entries.index_put_((of_next[:, :-1],), next_state[:, :-1])
+        column.entries.index_put_((of_next[:, -1],), next_state[:, -1])
     for column, entries in zip(rings.columns, step.values, strict=True):
         column.entries.index_put_((in_columns,), entries[:, 0])
-    numbers = [pack_bits(steps, step.terminated, step.truncated), *[of.packed for of in plans]]
-    record = [step.reward.view(torch.int32), *[number.int() for number in numbers]]
-    rings.records.index_put_((in_records,), torch.stack(record, 1))
+    record = torch.cat([step.reward.view(torch.int32)[:, None], numbers.int()], 1)
+    rings.records.index_put_((in_records,), record)
 
 
-def _prioritize(
-    rings: Rings, tree: Tree, new: Rows, priority: Any, old_tail: Any, tail: Any
-) -> None:
-    """The new rows get their priorities, and those that were evicted early get 0."""
+def _changed_leaves(rings: Rings, new: Rows, old_tail: Any, tail: Any) -> Any:
+    """Those of the new rows, and then those of any that were evicted early."""
+    if rings.tree is None:
+        return tail[:0]
     most = 2 * max([reel.depth for reel in rings.reels])
     numbers = old_tail[:, None] + rings.arange(most)
     is_replaced = new.live[:, None] & (numbers + rings.length == new.number[:, None])
     gone = Rows(new.env[:, None], numbers, (numbers < tail[:, None]) & ~is_replaced)
-    leaves = [rings.record_index(rows, to_write=True).flatten() for rows in (new, gone)]
-    priority = torch.where(new.live, tree.largest if priority is None else priority, 0)
-    zeros = priority.new_zeros(rings.envs * most)
-    rings.fence.after(tree.set(torch.cat(leaves), torch.cat([priority, zeros])))
+    return torch.cat([rings.record_index(rows, to_write=True).flatten() for rows in (new, gone)])

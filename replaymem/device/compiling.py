@@ -28,6 +28,19 @@ def settled(*indexes: Any) -> list[Any]:
     return [part.view(index.shape) for part, index in zip(flat, indexes, strict=True)]
 
 
+def once_written(tensors: list[Any], index: Any) -> Any:
+    """The same index. A write by it cannot be moved before the last writes to those tensors."""
+    kinds: dict[Any, Any] = {}  # since the compiler warns of a loop that reads both narrow floats
+    for tensor in tensors if is_traced() else []:
+        if tensor.numel():
+            is_brain = tensor.dtype == torch.bfloat16
+            kinds[is_brain] = (tensor[(0,) * tensor.ndim] != 0) | kinds.get(is_brain, False)
+    marks = list(kinds.values())
+    for mark in settled(*marks) if len(marks) > 1 else marks:
+        index = index + (mark & ~mark)
+    return index
+
+
 class Fence:
     """Makes a write depend on the reads before it.
 

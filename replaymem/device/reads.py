@@ -38,13 +38,20 @@ _FARTHEST = 2**31 - 1
 _buffers: weakref.WeakSet[Reads] = weakref.WeakSet()
 
 
-def _renew_locks() -> None:
-    """The thread that held one is gone, and whatever it was adding left no wrong row."""
-    for buffer in _buffers:
+def _count_fork() -> None:
+    for buffer in list(_buffers):
+        buffer._stream.forks += 1
+
+
+def _go_on_in_child() -> None:
+    """The thread that held a lock is gone, and whatever it was adding left no wrong row."""
+    for buffer in list(_buffers):
         buffer._lock = threading.RLock()
+        if buffer._on.type == "cpu" and buffer._watch.has_values:  # no other survives a fork
+            buffer._stream.branch_off()
 
 
-at_fork(after_in_child=_renew_locks)
+at_fork(before=_count_fork, after_in_child=_go_on_in_child)
 
 
 class Reads:

@@ -19,9 +19,14 @@ _FRACTION_BITS = 24  # a float32's
 class Stream:
     def __init__(self, device: Any) -> None:
         self.state = torch.zeros(2, dtype=torch.int64, device=device)  # a key and a count
+        self.forks = 0
 
     def start(self, seed: np.random.SeedSequence) -> None:
         self.state.copy_(torch.from_numpy((seed.generate_state(2, np.uint64) >> 2).view(np.int64)))
+
+    def branch_off(self) -> None:
+        """In a forked child, which must draw unlike its parent and its siblings."""
+        self.start(np.random.SeedSequence(self.state.tolist(), spawn_key=[self.forks]))
 
     def integers(self, count: int) -> Any:
         """From 0 to 2**63."""

@@ -365,3 +365,21 @@ def test_a_child_that_is_forked_during_another_threads_call_can_use_it(kind):
         print(child.exitcode)
     """
     assert run_python(source) == "0\n"
+
+
+@pytest.mark.posix
+def test_forked_children_draw_unlike_their_parent_and_each_other(kind):
+    source = """
+        import os, torch
+        from replaymem.integrations.torch import DeviceBuffer
+
+        obs, flags = torch.zeros(999), torch.zeros(999, dtype=torch.bool)
+        buffer = DeviceBuffer.like(obs, obs, capacity=999, seed=0)
+        torch.set_num_threads(1)
+        buffer.add_vector(obs, obs, obs, obs, flags, flags)
+        is_child = any(not (child := os.fork()) or os.waitpid(child, 0)[1] for _ in range(2))
+        print(buffer.sample(8).ids.tolist(), flush=True)
+        if is_child:
+            os._exit(0)
+    """
+    assert len(set(run_python(source).splitlines())) == 3

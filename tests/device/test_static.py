@@ -1,7 +1,9 @@
 """Adding, drawing and setting priorities read nothing back, so they compile and can be captured."""
 
 import contextlib
+import itertools
 import re
+import sys
 
 import pytest
 
@@ -175,3 +177,45 @@ def test_compiled_code_copies_no_array_to_read_it_after_a_write(extra, torch, ki
     _, (code,) = run(torch.compile(loop, fullgraph=True), *step)
     lengths = re.findall(r"= empty_strided_cpu\(\((\d+)", code)
     assert max(map(int, lengths)) < 10_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alpha", [None, 1])
+def test_ctrl_c_between_compiled_kernels_leaves_no_wrong_row(
+    extra, torch, kind, monkeypatch, alpha
+):
+    """Each loop is launched by itself, as on a GPU."""
+    scheduling = extra("torch._inductor.codegen.cpp").CppScheduling
+    monkeypatch.setattr(scheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0)
+    flags, stop = torch.zeros(2, dtype=torch.bool), None
+    buffer = kind.like(torch.zeros(2, 1), torch.zeros(2, 1), capacity=6, alpha=alpha)
+    torch.compiler.reset()
+    add = torch.compile(buffer.add_vector, fullgraph=True, options={"fx_graph_cache": False})
+
+    def interrupt(frame, event, function):
+        nonlocal stop
+        if event == "c_call" and function.__name__ == "kernel" and (stop := stop - 1) < 0:
+            raise KeyboardInterrupt
+
+    def add_from(at):
+        obs = torch.tensor([[at], [at + 0.5]])
+        add(obs, obs + 0, obs[:, 0] + 0, obs + 1, flags, ~~flags)
+
+    for kernels in itertools.count():
+        for at in range(3):
+            add_from(at + 10 * kernels)
+        stop = kernels
+        sys.setprofile(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            add_from(1000)
+        sys.setprofile(None)
+        drawn = buffer.sample(50)
+        assert not drawn.weight[drawn.ids < 0].any()  # a row that was evicted, and not yet replaced
+        for batch in buffer.get(buffer.ids()), drawn.map(lambda of, at=drawn.ids >= 0: of[at]):
+            assert batch.obs.tolist() == batch.action.tolist() == (batch.next_obs - 1).tolist()
+            assert batch.reward.tolist() == batch.obs[:, 0].tolist()
+        oldest = buffer.take(buffer.ids()[:2]).obs
+        assert (oldest < 1000).all()
+        if stop >= 0:
+            break
+    assert kernels > 4
