@@ -9,8 +9,10 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
+from ._options import description
 from .batches import Steps
 
 __all__: list[str] = []
@@ -141,3 +143,35 @@ class Linking(Protocol):
 
 def spec_of(buffer: Exporting) -> dict[str, Any]:
     return buffer._export(lambda export: export.spec)
+
+
+def count_frames(
+    depth: int, shifts: NDArray[Any], bases: NDArray[Any], rows: int, episodes: int
+) -> int:
+    """How many frames of a field the first rows bring, if they begin so many episodes."""
+    shifted = int(np.count_nonzero(shifts[:rows]))
+    return (episodes + rows - shifted) * depth + shifted + int(bases[:episodes].sum())
+
+
+def depths_of(spec: dict[str, Any]) -> list[int]:
+    return [leaf["frame_stack"] for _, leaf in description.leaves("obs", spec["fields"]["obs"])]
+
+
+def count_entries(block: Block, name: str, rows: int, episodes: int, depths: list[int]) -> int:
+    """How many of a member's belong to the first rows, which are of so many episodes."""
+    kind, _, field = name.rpartition("_")
+    if kind in ("episode", "bases"):
+        return episodes
+    if kind not in ("frames", "packed", "sizes", "ages"):
+        return len(block[name]) // len(block["next"]) * rows
+    depth, none = depths[int(field)], np.zeros(0, np.uint8)
+    marks = block.get(f"shifted_{field}", none), block.get(f"bases_{field}", none)
+
+    def frames_of(rows: int, episodes: int) -> int:
+        resumed = np.count_nonzero(block.get("episode_resumes", none)[:episodes])
+        return count_frames(depth, *marks, rows, episodes) - depth * int(resumed)
+
+    if kind == "packed":
+        return int(block[f"sizes_{field}"][: frames_of(rows, episodes)].sum(dtype=np.int64))
+    every = frames_of(len(block["next"]), len(block["episode_first"]))
+    return len(block[name]) // every * frames_of(rows, episodes)

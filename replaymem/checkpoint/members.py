@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._files.archive import Form
 from .._options import description
@@ -55,14 +54,6 @@ def row_forms(spec: dict[str, Any], rows: int) -> dict[str, Form]:
     forms["next"] = np.uint32, (rows,)
     forms["terminated"] = forms["truncated"] = np.bool_, (rows,)
     return forms
-
-
-def count_frames(
-    depth: int, shifts: NDArray[Any], bases: NDArray[Any], rows: int, episodes: int
-) -> int:
-    """How many frames of a field the first rows bring, if they begin so many episodes."""
-    shifted = int(np.count_nonzero(shifts[:rows]))
-    return (episodes + rows - shifted) * depth + shifted + int(bases[:episodes].sum())
 
 
 def row_leaves(spec: dict[str, Any]) -> list[description.Description]:

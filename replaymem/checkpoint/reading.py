@@ -13,8 +13,8 @@ from .._files.archive import ArchiveReader, Member
 from .._files.versions import CHECKPOINT
 from .._options import spec
 from .._options.description import Description, frame_shape, is_jpeg
-from ..blocks import Block, Export
-from .members import EPISODES, count_frames, leaves, row_forms
+from ..blocks import Block, Export, count_frames
+from .members import EPISODES, leaves, row_forms
 from .texts import with_texts
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 1 << 14

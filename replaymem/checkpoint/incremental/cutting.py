@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...blocks import Block, Export
-from ..members import EPISODES, count_frames, leaves
+from ...blocks import Block, Export, count_entries, depths_of
 from . import priorities
 from .index import Piece
 
@@ -72,24 +71,13 @@ class Span:
         self._first, self._starts, self._depths = first, starts, depths
 
     def count_before(self, name: str, id: int) -> int:
-        block, rows, (kind, _, field) = self.block, id - self._first, name.rpartition("_")
+        rows = id - self._first
         episodes = int(np.count_nonzero(self._starts[:rows]))
-        if name in EPISODES or kind == "bases":
-            return episodes
-        if kind not in ("frames", "packed", "sizes", "ages"):
-            return len(block[name]) // len(self._starts) * rows
-        none = np.zeros(0, np.uint8)
-        marks = block.get(f"shifted_{field}", none), block.get(f"bases_{field}", none)
-        depth = self._depths[int(field)]
-        frames = count_frames(depth, *marks, rows, episodes)
-        if kind == "packed":
-            return int(block[f"sizes_{field}"][:frames].sum(dtype=np.int64))
-        whole = count_frames(depth, *marks, len(self._starts), len(block["episode_first"]))
-        return len(block[name]) // whole * frames
+        return count_entries(self.block, name, rows, episodes, self._depths)
 
 
 def spans(export: Export, blocks: Iterable[Block]) -> Iterator[Span]:
-    depths = [leaf["frame_stack"] for leaf in leaves(export.spec, "obs")]
+    depths = depths_of(export.spec)
     first, awaited = export.first, np.zeros(0, np.int64)
     for block in blocks:
         links, rows = block["next"], len(block["next"])
