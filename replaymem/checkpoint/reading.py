@@ -126,7 +126,7 @@ def _blocks(
     fields: list[_Frames],
 ) -> Iterator[Block]:
     row_bytes = sum(map(len, by_row.values())) // max(len(starts), 1)
-    most = _BLOCK_BYTES // (row_bytes + sum(field.frame_bytes for field in fields))
+    most = _BLOCK_BYTES // (row_bytes + sum(field.frame_bytes for field in fields) or 1)
     while rows := min(most + 1, _BLOCK_ROWS, len(starts)):
         while rows > 1 and sum(f.bytes_of(starts[:rows]) for f in fields) > 2 * _BLOCK_BYTES:
             rows //= 2  # since they bring several frames each

@@ -354,3 +354,8 @@ def test_later_rows_leave_the_cuts_of_earlier_ones(path):
     leader._export(follower._import, mark)
     runs = follower.sample_sequences(100, 3, pad=True)
     assert {tuple(mask) for mask in runs.mask[runs.ids == 1]} == {(True, False, False)}
+
+
+def test_an_empty_buffer_whose_states_have_no_bytes_comes_back():
+    buffer = ReplayBuffer(5, Field(0, "uint8"), Field((), "int64"))
+    assert pickle.loads(pickle.dumps(buffer)).stats() == buffer.stats()

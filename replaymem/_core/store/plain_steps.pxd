@@ -43,7 +43,7 @@ cdef extern from "short.h" nogil:
 
 cdef enum:  # in rows
     AHEAD = 32  # what is evicted there is loaded now, and those rows twice as early
-    NEAR = 8  # what the step there goes on from is loaded now
+    SOON = 8  # what the step there goes on from is loaded now
 
 # Steps of neighbouring environments, whose last rows are neighbours too. Neither those rows nor the
 # new ones wrap, and the ring is full for all of them or for none.
@@ -52,7 +52,7 @@ cdef struct Run:
     size_t env, position  # of the first
     size_t link  # how many rows back each one's last row is
     Py_ssize_t back  # the same, as a difference of positions
-    size_t ahead, near  # 0 if those rows would wrap
+    size_t ahead, soon  # 0 if those rows would wrap
     bint evicts
 
 ctypedef const uint8_t* EachStep
@@ -127,7 +127,7 @@ cdef inline Run find_run(Ring* ring, const int64_t* envs, size_t first,
     run.back, run.evicts = earlier - run.position, rows == capacity
     cdef size_t room = capacity - max(run.position, earlier, 0 if run.evicts else rows)
     run.ahead = AHEAD if room > AHEAD else 0
-    run.near = NEAR if room > AHEAD and run.link > NEAR else 0
+    run.soon = SOON if room > AHEAD and run.link > SOON else 0
     cdef size_t stop = min(count, first + room - run.ahead)
     run.stop = stop if envs == NULL else first + 1
     while run.stop < stop and envs[run.stop] == envs[run.stop - 1] + 1:
@@ -189,11 +189,11 @@ cdef inline size_t append_run(Ring* ring, Run run, const NewSteps* steps,
         # If no episode is open, that row is another's, but it is live.
         before = _row_on(row, run.back, stride)
         state = bounded(states_of(before, 0)[1], ring.frames.mapped)
-        prefetch_near(episodes + place[run.back + <Py_ssize_t>run.near].episode)
+        prefetch_near(episodes + place[run.back + <Py_ssize_t>run.soon].episode)
         if unlikely(rm_step_frames(
                 stepper, frames + state * size, states + index * size, frames + next_state * size,
                 next_states + index * size, size, frames + later * size,
-                frames + states_of(_row_on(before, run.near, stride), 0)[1] * size) or is_closed):
+                frames + states_of(_row_on(before, run.soon, stride), 0)[1] * size) or is_closed):
             slot = _begin_episode(ring, track, not is_closed)
             state = _store_first_state(ring.frames, states + index * size)
         else:

@@ -82,8 +82,8 @@ def _anonymous_rest(
 
     So the same votes in any order add nothing, and a table that has grown adds only its new rows.
     """
-    select = "SELECT DISTINCT worker FROM live_votes WHERE worker > ?1 AND worker < ?1 || 'g'"
-    earlier = {name for (name,) in study_file.select(path, select, ANONYMOUS)}
+    select = "SELECT DISTINCT worker FROM live_votes WHERE worker > ? AND worker < ?"
+    earlier = {name for (name,) in study_file.select(path, select, ANONYMOUS, f"{ANONYMOUS}g")}
     total, start, name = 0, 0, ""
     for row, (pair, label) in enumerate(zip(pairs, table.label, strict=True), 1):
         vote = sorted(pair), label if pair[0] < pair[1] else 1 - label
