@@ -61,7 +61,8 @@ sanitize: .venvs/build/ready .venvs/test/ready
 	tar -c --exclude='*.so' setup.py pyproject.toml README.md replaymem benchmarks tests \
 		| tar -x -C build/checked
 	cd build/checked && REPLAYMEM_BUILD=checked ../../.venvs/build/bin/python setup.py -q build_ext -i
-	cd build/checked && LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
+	cd build/checked && PYTHONMALLOC=malloc \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 KILLS=10 \
 		../../.venvs/test/bin/python -m pytest -q --capture=sys -m "not unsanitized" $(CORE_TESTS)
 
@@ -147,10 +148,11 @@ build/releases/%/built: .venvs/build/ready
 
 .venvs/lowest/ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venvs/lowest
-	sed -n '/^dependencies/,/^lint/p' pyproject.toml | grep -o '"[^"]*>=[0-9.]*"' \
+	sed -n '/^dependencies/,/^test-all/p' pyproject.toml | grep -o '"[^"]*>=[0-9.]*"' \
 		| sed 's/"//g; s/\[.*\]//; s/>=/==/' | sort -u >.venvs/lowest/bounds.txt
-	REPLAYMEM_BUILD=none .venvs/lowest/bin/python -m pip install --quiet --editable '.[test,sb3,ray]' \
-		ale-py opencv-python-headless --constraint .venvs/lowest/bounds.txt $(PINS)
+	REPLAYMEM_BUILD=none .venvs/lowest/bin/python -m pip install --quiet --editable \
+		'.[test,sb3,ray,lerobot,zarr]' ale-py opencv-python-headless \
+		--constraint .venvs/lowest/bounds.txt $(PINS)
 	touch $@
 
 .venvs/%/ready: pyproject.toml

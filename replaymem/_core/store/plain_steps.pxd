@@ -115,10 +115,9 @@ cdef inline void _store_the_rest(Ring* ring, const NewSteps* steps, size_t index
 cdef inline Run find_run(Ring* ring, const int64_t* envs, size_t first,
                          size_t count) noexcept nogil:
     """Step i is of `envs[i]`, or else of environment i. The run from `first` on may be empty."""
-    cdef Run run
+    cdef size_t env = first if envs == NULL else <size_t>envs[first]
+    cdef Run run = Run(first, first, env, head_position(ring), 0, 0, 0, 0, False)
     cdef size_t capacity = ring.capacity, rows = ring.header.head - ring.header.tail
-    run.first = run.stop = first
-    run.env, run.position = first if envs == NULL else <size_t>envs[first], head_position(ring)
     cdef int64_t previous = ring.index.tracks[run.env + 1].open - 1
     run.link = count if previous < ring.header.tail else <size_t>(ring.header.head - previous)
     if run.link >= rows or not _has_plain_states(ring):  # the first: its last row may be evicted
