@@ -216,7 +216,8 @@ def test_statistics_are_numpys(out, parquet, monkeypatch):
             third[f"stats/action/{name}"], measure(rows.action[8:20], 0), 1e-6
         )
         pixels = measure(rows.obs[CAMERA] / 255, (0, 1, 2))
-        np.testing.assert_allclose(stats[CAMERA][name], pixels[:, None, None], strict=True)
+        assert np.shape(stats[CAMERA][name]) == (3, 1, 1)
+        np.testing.assert_allclose(stats[CAMERA][name], pixels[:, None, None])
     assert (stats[CAMERA]["count"], third["stats/action/count"]) == ([25], [12])
 
 

@@ -26,7 +26,7 @@ install_for win_amd64 "$packages" "${wheel}[test]" colorama pip
 # Beside the source folder, the tests would import that and not the wheel.
 rm -rf "$work/run"
 mkdir "$work/run"
-cp -r README.md pyproject.toml benchmarks docs examples tests "$work/run"
+cp -r README.md CHANGELOG.md pyproject.toml benchmarks docs examples tests "$work/run"
 cd "$work/run"
 windows_python -m pip install --quiet --no-index --no-deps --force-reinstall "Z:$wheel"
 # The test of the layers reads the Cython source, which a wheel lacks.
