@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint32_t
 
-from ..store.prefetch cimport CACHED_SAMPLES, drops_prefetches, prefetch, touch
+from ..store.prefetch cimport CACHED_SAMPLES, drops_prefetches, needs_both, prefetch, touch
 from ..store.ring cimport Ring, row_at, states_of
 from ..store.slots cimport Slots
 from ..store.states cimport trace_state
@@ -47,7 +47,9 @@ cdef inline void _warm(const Ring* ring, const Indexes* frames, const Indexes* n
         last = min(max(size, <size_t>1), <size_t>WARMED_BYTES) - 1
         # The gather streams long frames by itself, and the disk must not be awaited in the lock.
         touches = drops_prefetches() and 0 < size <= TOUCHED_BYTES and not ring.backing.on_disk
-        warmed = 0 if touches and size <= TWO_LINES else count * ring.frames[field].depth
+        warmed = count * ring.frames[field].depth
+        if touches and size <= TWO_LINES and not needs_both():
+            warmed = 0
         for index in range(warmed):
             _warm_frame(base + frames[field][index] * size, last)
             _warm_frame(base + next_frames[field][index] * size, last)

@@ -29,12 +29,15 @@ cdef extern from "cpu.h" nogil:
     #else
     #define rm_drops_prefetches() 1
     #endif
+    #define rm_needs_both() rm_cpu_has(RM_CPU_ZEN5)
     """
     void prefetch "rm_prefetch"(const void* address) noexcept
     void prefetch_near "rm_prefetch_near"(const void* address) noexcept  # to the first level
     # `value`. If `guess` is right, what follows need not wait for `value` to be loaded.
     uint32_t foreseen "rm_foreseen"(uint32_t value, uint32_t guess) noexcept
     bint drops_prefetches "rm_drops_prefetches"() noexcept
+    # Whether prefetches pay even where loads of the same lines follow. On a Zen 3 they only cost.
+    bint needs_both "rm_needs_both"() noexcept
     void touch "rm_touch"(const void* address) noexcept
 
 cdef enum:
