@@ -73,7 +73,7 @@ static uint64_t random_bits(void) {
     return (state = state * 6364136223846793005u + 1442695040888963407u) >> 24;
 }
 
-/* Of two values into slots 2 and 0, by the chosen kernels and by the portable ones. */
+/* By the chosen kernel and by the portable ones, with each byte differing in turn. */
 static void check_short(size_t size) {
     char *one = malloc(size + 1), *other = malloc(size + 1), *in = malloc(size + 1);
     rm_stepper steppers[] = {rm_stepper_for(size), rm_step_any, rm_step_lines_baseline};

@@ -10,7 +10,7 @@ from replaymem import Field, ReplayBuffer
 from ..support.saves import contents
 
 # Around each size at which the kernels change their way of copying.
-SIZES = [1, 3, 4, 7, 8, 16, 17, 32, 33, 64, 65, 97, 512, 513]
+SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 32, 33, 64, 65, 97, 129, 512, 513, 2048, 2049]
 
 
 def extend_each(buffer, values, envs=None, extras=None, priority=None):

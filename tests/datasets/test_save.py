@@ -216,8 +216,9 @@ def test_statistics_are_numpys(out, parquet, monkeypatch):
             third[f"stats/action/{name}"], measure(rows.action[8:20], 0), 1e-6
         )
         pixels = measure(rows.obs[CAMERA] / 255, (0, 1, 2))
-        assert np.shape(stats[CAMERA][name]) == (3, 1, 1)
-        np.testing.assert_allclose(stats[CAMERA][name], pixels[:, None, None])
+        found = np.asarray(stats[CAMERA][name])
+        assert (found.shape, found.dtype) == ((3, 1, 1), pixels.dtype)
+        np.testing.assert_allclose(found, pixels[:, None, None])
     assert (stats[CAMERA]["count"], third["stats/action/count"]) == ([25], [12])
 
 

@@ -112,7 +112,7 @@ cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
     cdef Run run = find_run(ring, addition.envs, 0, 1)
     cdef uint32_t position = run.position
     if run.stop:
-        run.first, run.stop = 0, 1
+        run.first, run.stop = 0, 1  # as they are, but now the compiler can drop the loop
         append_run[uint32_t](ring, run, &addition.steps, addition.flags[0])
         if has_leaves(&ring.tree):
             refresh_leaves(&ring.tree, &position, 1)
