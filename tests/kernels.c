@@ -13,7 +13,7 @@
 #include "moments.h"
 #include "pool.h"
 #include "region.h"
-#include "short.h"
+#include "steps.h"
 
 #define CHECK(condition) \
     if (!(condition)) printf("line %d failed: %s\n", __LINE__, #condition), exit(1)
@@ -73,24 +73,34 @@ static uint64_t random_bits(void) {
     return (state = state * 6364136223846793005u + 1442695040888963407u) >> 24;
 }
 
-/* By the chosen kernel and by the portable ones, with each byte differing in turn. */
-static void check_short(size_t size) {
-    char *one = malloc(size + 1), *other = malloc(size + 1), *in = malloc(size + 1);
-    rm_stepper steppers[] = {rm_stepper_for(size), rm_step_any, rm_step_lines_baseline};
-    for (size_t i = 0; i <= size; i++) one[i] = other[i] = (char)random_bits(), in[i] = ~one[i];
-    memset(got, 0, size + 64), memset(expected, 0, size + 64), memcpy(expected + 1, in, size);
-    rm_copy_value(got + 1, in, size);
-    CHECK(!memcmp(got, expected, size + 64));
-    for (int n = 0; n < 2 + (size >= 32); n++) {
-        for (size_t i = 0; i <= size; i++) {
-            other[i] ^= 1, memset(got, 0, size + 64);
-            CHECK(rm_step_frames(steppers[n], one, other, got + 1, in, size, in, in) == (i < size));
-            CHECK(!memcmp(got, expected, size + 64));
-            other[i] ^= 1;
-        }
-    }
-    free(one), free(other), free(in);
+/* Two steps of one environment, of which the second differs from the first's end in one byte. */
+static void check_steps(size_t size, size_t byte, void (*write)(rm_group *)) {
+    static rm_group group;
+    size_t stride = sizeof(rm_record) + (size + 3) / 4 * 4;
+    char *records = calloc(2, stride), *frames = calloc(2 * size + 1, 1), *in = malloc(2 * size + 1);
+    rm_record *first = (rm_record *)records, *second = (rm_record *)(records + stride);
+    rm_place places[2] = {{7, 3}};
+    rm_track track = {1};
+    float reward = 2;
+    uint8_t flags = 0;
+    for (size_t i = 0; i < size; i++) frames[i] = in[i] = (char)random_bits(), in[size + i] = ~in[i];
+    in[byte < size ? byte : 2 * size] ^= 1;
+    second->bits = 4, second->state = 1;
+    group = (rm_group){.count = 1, .head = 1, .position = 1, .live = 1, .capacity = 2,
+                       .records = (char *)second, .frames = frames, .places = places + 1,
+                       .tracks = &track, .stride = stride, .frame_bytes = size,
+                       .column_offset = sizeof(rm_record), .column_bytes = size, .states = in,
+                       .next_states = in + size, .values = in, .rewards = &reward, .flags = &flags};
+    write(&group);
+    CHECK(group.beginning_count == (byte < size) && first->bits == (byte < size ? 0 : 4));
+    CHECK(byte < size || (places[1][0] == 7 && places[1][1] == 4));
+    CHECK(second->next_state == 1 && second->reward == 2 && track.open == 2 && !group.end_count);
+    CHECK(!memcmp(frames + size, in + size, size) && !frames[2 * size]);
+    CHECK(!memcmp(second + 1, in, size));
+    free(records), free(frames), free(in);
 }
+
+static void write_as_chosen(rm_group *group) { rm_write_group(group); }
 
 /* Noise, runs and repeats, over some of what is there. */
 static void scribble(char *frame, size_t size) {
@@ -181,7 +191,9 @@ static void check_threads_and_memory(void) {
 int main(void) {
     check_halves();
     check_copies();
-    for (size_t size = 0; size <= 600; size++) check_short(size);
+    for (size_t size = 0; size <= RM_SHORT_BYTES + 2; size += size < 300 || size >= 2048 ? 1 : 46)
+        for (size_t byte = 0; byte <= size; byte++)
+            check_steps(size, byte, write_as_chosen), check_steps(size, byte, rm_write_baseline);
     for (int turn = 0; turn < 20000; turn++)
         check_codec(256 + random_bits() % (16 << turn % 11));
     check_sums();

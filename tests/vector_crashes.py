@@ -19,7 +19,8 @@ EVERYONE = np.arange(ENVS)
 
 
 def states(step, env):
-    return (step % EPISODE * ENVS + env)[:, None] * np.arange(1, WIDTH + 1)
+    number = step % EPISODE * ENVS + env
+    return number[:, None] * np.arange(1, WIDTH + 1), -number
 
 
 def ends(step, env):
@@ -29,8 +30,8 @@ def ends(step, env):
 
 def check(rows):
     step, env = rows.action.T
-    assert (rows.obs == states(step, env)).all()
-    assert (rows.next_obs == states(step + 1, env)).all()
+    expected = *states(step, env), *states(step + 1, env)
+    assert all(map(np.array_equal, (*rows.obs, *rows.next_obs), expected))
     assert (rows.terminated == ends(step, env)).all()
 
 
@@ -49,6 +50,8 @@ def sample(buffer, who, done, rng):
     while True:
         if len(buffer):
             check(buffer.sample(200))
+        if done[who] % 4 == 0:
+            buffer.episodes()  # so that it may die while it catches the index up
         done[who] += 1
 
 
@@ -58,7 +61,7 @@ def audit(buffer, done):
         following, found = buffer.walk(rows.ids, 1)
         assert np.isin(buffer.sample_ids(5000)[0], rows.ids).all()
     check(rows)
-    assert len(rows.ids) >= min(CAPACITY - 1, completed * ENVS)
+    assert len(rows.ids) >= min(CAPACITY - ENVS, completed * ENVS)
     assert (rows.action[following - rows.ids[0]] - rows.action == [1, 0])[found].all()
     for env in range(0, ENVS, 13):
         steps = rows.action[rows.action[:, 1] == env, 0]
@@ -68,7 +71,8 @@ def audit(buffer, done):
 
 def main(kills, place="shared"):
     set_threads(1)
-    fields, done = (Field(WIDTH, "int64"), Field(2, "int64")), counters(2)
+    fields = (Field(WIDTH, "int64"), Field((), "int64")), Field(2, "int64")
+    done = counters(2)
     with tempfile.TemporaryDirectory() as folder:
         where = {"shared": True, "directory": folder if place == "directory" else None}
         with ReplayBuffer(CAPACITY, *fields, num_envs=ENVS, alpha=1, **where) as buffer:

@@ -15,7 +15,7 @@ import xxhash
 
 from .._os import limits
 from .._util.interrupts import Descriptor
-from .versions import DIRECTORY
+from .versions import DIRECTORY, LATE_INDEX
 
 _MAGIC = b"replaymem ring\n" + sys.byteorder[:1].encode()
 _PREFACE = struct.Struct("<16sIIQ")  # the magic, the version, and the manifest's size and checksum
@@ -75,6 +75,11 @@ class MappedFile:
     def _set(self, manifest: dict[str, Any], version: int, size: int) -> None:
         self.manifest, self.version = manifest, version
         self.offset = -(-(_PREFACE.size + size) // _ALIGNMENT) * _ALIGNMENT
+
+    @property
+    def index_may_lag(self) -> bool:
+        """Only if no release that would trust a stale index can open the file."""
+        return LATE_INDEX in self.manifest.get("needs", ())
 
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size

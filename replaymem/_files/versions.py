@@ -32,11 +32,12 @@ class Format(NamedTuple):
 
 
 HISTORY_TERMS, TEXT, JPEG = "history_terms", "text", "jpeg"
+LATE_INDEX = "late_index"
 _BUFFER_FEATURES = frozenset([HISTORY_TERMS, TEXT, JPEG])
 
 CHECKPOINT = Format("replaymem.checkpoint", "checkpoint", 2, _BUFFER_FEATURES)
 INCREMENTAL = Format("replaymem.incremental", "folder's index", 1)
-DIRECTORY = Format("replaymem ring", "directory", 2, _BUFFER_FEATURES)
+DIRECTORY = Format("replaymem ring", "directory", 2, _BUFFER_FEATURES | {LATE_INDEX})
 MEMORY_PICKLE = Format("replaymem.memory", "pickled ReplayMemory", 2)
 PREFERENCES = Format("replaymem.prefs", "preference database", 1)
 STATISTICS = Format("replaymem.stats", "statistics file", 1)

@@ -6,20 +6,27 @@ import numpy as np
 import pytest
 
 from replaymem import Field, ReplayBuffer
+from replaymem._core.export.contents import state_slots
 
 from ..support.saves import contents
 
 # Around each size at which the kernels change their way of copying.
-SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 32, 33, 64, 65, 97, 129, 512, 513, 2048, 2049]
+SIZES = [1, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 97, 128, 129, 512, 513, 2048, 2049]
+
+
+def one_row(column, n):
+    if isinstance(column, dict):
+        return {name: part[n : n + 1] for name, part in column.items()}
+    return column[n : n + 1]
 
 
 def extend_each(buffer, values, envs=None, extras=None, priority=None):
     """`extend` always takes the general path."""
     for n, env in enumerate(range(buffer.num_envs) if envs is None else envs):
         buffer.extend(
-            *(column[n : n + 1] for column in values),
+            *(one_row(column, n) for column in values),
             env=env,
-            extras=extras and {name: column[n : n + 1] for name, column in extras.items()},
+            extras=extras and one_row(extras, n),
             priority=None if priority is None else priority[n],
         )
 
@@ -64,7 +71,7 @@ def test_it_stores_what_the_general_path_does(size, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_runs_go_on_among_other_writes(seed):
+def test_episodes_go_on_among_other_writes(seed):
     """Those change how far back each row's earlier step lies, and whose rows are evicted.
 
     There are so few states that an episode often begins at one that is stored.
@@ -105,3 +112,45 @@ def test_runs_go_on_among_other_writes(seed):
     used = fast.nbytes
     fast._engine.rebuild()
     assert fast.nbytes == used == general.nbytes
+
+
+@pytest.mark.parametrize(
+    ("envs", "capacity"), [(9, 1), (9, 8), (9, 9), (9, 10), (9, 31), (1100, 1101), (2100, 5000)]
+)
+def test_a_reset_in_any_field_begins_an_episode(envs, capacity):
+    """In the smaller buffers, a call evicts the very rows that its steps go on from."""
+    rng, sizes = np.random.default_rng(capacity), {"a": 9, "b": 2, "c": 70}
+    fields = {name: Field(size, "uint8") for name, size in sizes.items()}
+    fast, general = (
+        ReplayBuffer(capacity, fields, Field((), "int64"), num_envs=envs, alpha=1) for _ in range(2)
+    )
+    obs = {name: np.zeros((envs, size), np.uint8) for name, size in sizes.items()}
+    for step in range(100 if envs < 100 else 8):
+        named = rng.permutation(envs)[: rng.integers(1, envs + 1)] if step % 3 == 2 else None
+        rows = np.arange(envs) if named is None else named
+        given, following = {}, {}
+        for name, size in sizes.items():
+            obs[name][rng.random(envs) < 0.1, rng.integers(size)] += 1
+            given[name] = obs[name][rows]
+            following[name] = obs[name][rows] = rng.integers(256, size=given[name].shape)
+        values = given, rows, rows, following, *(rng.random((2, len(rows))) < 0.1)
+        fast.add_vector(*values, envs=named)
+        extend_each(general, values, named)
+        assert fast.stats() == general.stats()
+        if step % 4 == 3:
+            assert contents(fast) == contents(general)
+    used = fast.nbytes
+    fast._engine.rebuild()
+    assert fast.nbytes == used
+
+
+@pytest.mark.parametrize("envs", [1, 64, 1500])
+def test_frames_stay_in_the_order_of_their_rows(envs):
+    rng, capacity = np.random.default_rng(0), 8 * max(envs, 64)
+    buffer = ReplayBuffer(capacity, Field(2, "float32"), Field((), "int64"), num_envs=envs)
+    obs, numbers, shares = np.zeros((envs, 2), np.float32), np.arange(envs), []
+    for _ in range(20):
+        for _ in range(capacity // envs):
+            buffer.add_vector(obs, numbers, numbers, obs, rng.random(envs) < 0.05, numbers < 0)
+        shares.append(np.mean(np.diff(state_slots(buffer._engine, 0)[:, 1]) == 1))
+    assert shares[-1] > 0.8 * shares[0] > 0.7  # without held slots, it falls to about 0.15

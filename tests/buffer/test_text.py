@@ -291,7 +291,7 @@ def test_a_directory_keeps_text_and_says_that_it_needs_it(tmp_path, monkeypatch)
         extend(buffer, TEXTS)
         assert (tasks_of(buffer), stored(buffer)) == (TEXTS * 2, len(TEXTS))
     monkeypatch.setattr(mapped_file, "DIRECTORY", versions.DIRECTORY._replace(features=frozenset()))
-    with pytest.raises(ValueError, match="needs text"):
+    with pytest.raises(ValueError, match="needs late_index, text"):
         ReplayBuffer.open(tmp_path)
 
 

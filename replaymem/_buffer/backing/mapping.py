@@ -7,6 +7,7 @@ import numpy as np
 from ..._core.store.engine import Engine
 from ..._core.store.layout import Layout, Packing, Placement
 from ..._files.mapped_file import MappedFile
+from ..._files.versions import LATE_INDEX
 from ..._options import spec
 from .. import building
 
@@ -19,6 +20,8 @@ def start(
     manifest = (
         spec.to_manifest(options) | layout.describe() | {"random_state": state, "token": token}
     )
+    if layout.has_plain_states:
+        manifest["needs"] = [*manifest.get("needs", ()), LATE_INDEX]
     file.write_preface(manifest, layout.placement.first_extent)
     return building.build(options, layout, seed, file)
 

@@ -4,6 +4,7 @@ cimport numpy as cnp
 from libc.float cimport FLT_MAX
 from libc.math cimport INFINITY, fabs
 from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.string cimport memcpy
 
 from ..store.append cimport (
     append_episode,
@@ -11,7 +12,6 @@ from ..store.append cimport (
     chain_states,
     clear_ring,
     has_room_for_a_step,
-    refresh_newest,
 )
 from ..store.arrivals cimport NEWEST, append_arrival
 from ..store.engine cimport Engine
@@ -19,7 +19,7 @@ from ..store.episodes cimport WHOLE_EPISODES
 from ..store.journal cimport hindrance, is_saving, wait_for_save
 from ..store.ledger cimport begin_receiving, open_receipt, settle_receipt
 from ..store.limit cimport ADDS, DRAWS, wake
-from ..store.plain_steps cimport EachStep, Run, append_run, find_run
+from ..store.plain_steps cimport append_plain_steps
 from ..store.region cimport is_metered
 from ..store.ring cimport (
     NO_MEMORY,
@@ -35,7 +35,7 @@ from ..store.ring cimport (
     Ring,
 )
 from ..store.room cimport find_joins, has_room_for_steps, make_room_for_run, make_room_for_steps
-from ..store.tree cimport has_leaves, refresh_leaves
+from ..store.tree cimport has_leaves
 from ..values.columns cimport DETACH_BYTES, ONE_VALUE, Column
 from ..values.scalars cimport is_false, read_number
 from ..values.shapes cimport Shape, data, set_length
@@ -101,45 +101,21 @@ cdef struct EnvRange:
     size_t start, stop
 
 
-cdef int64_t _add_step(Ring* ring, void* request) noexcept nogil:
-    """`_add_steps` for one, without the cost of its loops."""
-    cdef const Addition* addition = <Addition*>request
-    cdef int64_t wait = hindrance(ring, 1)
-    if wait:
-        return wait
-    if not (has_room_for_steps(ring, 1) or make_room_for_steps(ring, 1)):
-        return NO_MEMORY
-    cdef Run run = find_run(ring, addition.envs, 0, 1)
-    cdef uint32_t position = run.position
-    if run.stop:
-        run.first, run.stop = 0, 1  # as they are, but now the compiler can drop the loop
-        append_run[uint32_t](ring, run, &addition.steps, addition.flags[0])
-        if has_leaves(&ring.tree):
-            refresh_leaves(&ring.tree, &position, 1)
-    else:
-        append_step(ring, &addition.steps, 0, addition.envs[0], addition.flags[0])
-    wake(ring, DRAWS)
-    return 0
-
-
 cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
     cdef const Addition* addition = <Addition*>request
-    cdef size_t index = 0, count = addition.steps.count
+    cdef size_t index, count = addition.steps.count
     cdef int64_t wait = hindrance(ring, count)
     if wait:
         return wait
     if not (has_room_for_steps(ring, count) or make_room_for_steps(ring, count)):
         return NO_MEMORY
-    cdef Run run
-    while index < count:
-        run = find_run(ring, addition.envs, index, count)
-        if run.stop > index:
-            index = append_run[EachStep](ring, run, &addition.steps, addition.flags)
-        else:
-            append_step(ring, &addition.steps, index, run.env, addition.flags[index])
-            index += 1
-    if has_leaves(&ring.tree):
-        refresh_newest(ring, count)
+    if ring.has_plain_steps:
+        append_plain_steps(ring, &addition.steps, addition.envs, addition.flags)
+    else:
+        for index in range(count):
+            append_step(ring, &addition.steps, index,
+                        index if addition.envs == NULL else addition.envs[index],
+                        addition.flags[index])
     wake(ring, DRAWS)
     return 0
 
@@ -272,24 +248,26 @@ cdef inline int64_t _write(Engine engine, Operation operation, Addition* additio
     raise RuntimeError("obs changed while it was being added, so only some steps were")
 
 
-cdef inline uint8_t _flags(bint is_terminated, bint is_truncated) noexcept:
-    return (TERMINATED if is_terminated else 0) | (TRUNCATED if is_truncated else 0)
+cdef inline uint8_t _flags(uint8_t is_terminated, uint8_t is_truncated) noexcept:
+    return <uint8_t>(is_terminated != 0) * TERMINATED | -<uint8_t>(is_truncated != 0) & TRUNCATED
 
 
-cdef tuple _accept_outcomes(Addition* addition, const Shape* rows, reward, terminated, truncated):
-    """Point `addition` at copies of them, which must outlive the write."""
-    cdef cnp.ndarray rewards = copied(accept_rewards(reward, rows))
+cdef cnp.ndarray _accept_outcomes(Addition* addition, const Shape* rows, reward, terminated,
+                                  truncated):
+    """Point `addition` at a copy, which must outlive the write: the rewards, and then the flags."""
+    cdef cnp.npy_intp index, count = addition.steps.count, size = count * (sizeof(float) + 1)
+    cdef cnp.ndarray rewards = accept_rewards(reward, rows)
+    cdef cnp.ndarray copy = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
+    addition.steps.rewards = <const float*>memcpy(data(copy), data(rewards), count * sizeof(float))
     cdef cnp.ndarray terminations = TERMINATED_FLAG.accept(terminated, rows)
     cdef cnp.ndarray truncations = TRUNCATED_FLAG.accept(truncated, rows)
-    cdef cnp.npy_intp index, count = addition.steps.count
-    cdef cnp.ndarray flags = cnp.PyArray_EMPTY(1, &count, cnp.NPY_UINT8, False)
     cdef const uint8_t* is_terminated = <const uint8_t*>data(terminations)
     cdef const uint8_t* is_truncated = <const uint8_t*>data(truncations)
-    cdef uint8_t* out = <uint8_t*>data(flags)
+    cdef uint8_t* flags = <uint8_t*>data(copy) + count * sizeof(float)
     for index in range(count):
-        out[index] = _flags(is_terminated[index], is_truncated[index])
-    addition.steps.rewards, addition.flags = <const float*>data(rewards), out
-    return rewards, flags
+        flags[index] = _flags(is_terminated[index], is_truncated[index])
+    addition.flags = flags
+    return copy
 
 
 cdef inline int _check_writable(Engine engine) except -1:
@@ -332,7 +310,7 @@ cdef int add(Engine engine, obs, action, reward, next_obs, terminated, truncated
         leaves = accept_steps(engine, &addition.steps, &ONE_STEP, obs, action, next_obs, extras)
         if engine.ring.has_jpeg:
             point_at_jpegs(&addition.steps, engine, leaves, [chosen])
-    _write(engine, _add_step, &addition, leaves)
+    _write(engine, _add_steps, &addition, leaves)
     return 0
 
 
@@ -380,8 +358,9 @@ cdef object extend(Engine engine, obs, action, reward, next_obs, terminated, tru
     count = addition.steps.count = len(reward)
     addition.envs, addition.joins, addition.episodes = &chosen, NULL, count
     set_length(&rows, addition.steps.count)
-    _rewards, flags = _accept_outcomes(&addition, &rows, reward, terminated,
-                                       np.zeros(count, bool) if truncated is None else truncated)
+    outcomes = _accept_outcomes(&addition, &rows, reward, terminated,
+                                np.zeros(count, bool) if truncated is None else truncated)
+    flags = outcomes[count * sizeof(float):]
     addition.steps.priorities = NULL
     if priority is not None:
         _priorities = accept_priorities(engine, &addition.steps, priority, &rows)

@@ -13,6 +13,7 @@ from ..read.scalars cimport Scalars, copy_scalars
 from ..read.sums cimport Sum, sum_column
 from ..store.cuts cimport mask_past_cuts
 from ..store.episodes cimport Episode, Index, episode_of, step_of, steps_after, steps_before
+from ..store.late_index cimport catch_up_index
 from ..store.limit cimport ADDS, DRAWS, is_limited, must_wait, wake
 from ..store.ring cimport DRAW_WAITS, MAX_FIELDS, Ring, is_known, is_open, kept_priority, row_at
 from ..store.tree cimport has_leaves, priority_of
@@ -164,6 +165,7 @@ cdef inline int64_t resolve_locations(Ring* ring, void* pointer) noexcept nogil:
     cdef size_t entry
     cdef int status = request.chosen.selector.choose(
         &request.chosen.selector, ring, request.positions, NULL, request.count)
+    catch_up_index(ring)
     for entry in range(0 if status else request.count):
         position = request.positions[entry]
         episode = episode_of(index, position)

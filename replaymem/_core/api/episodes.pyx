@@ -12,6 +12,7 @@ from ..read.gather cimport Gather
 from ..read.plans cimport read_batch
 from ..store.engine cimport Engine
 from ..store.episodes cimport Episode, Place, episode_at
+from ..store.late_index cimport catch_up_index
 from ..store.prefetch cimport prefetch
 from ..store.reach cimport Reach, position_at, reach_of
 from ..store.ring cimport (
@@ -101,6 +102,7 @@ cdef int64_t _list(Ring* ring, void* pointer) noexcept nogil:
     listing.numbers = <uint32_t*>calloc(ring.index.episodes.free.high_water + 1, sizeof(uint32_t))
     if listing.numbers == NULL:
         return NO_MEMORY
+    catch_up_index(ring)
     _sum_rows(ring, listing, start, min(stop, capacity), tail - start)
     _sum_rows(ring, listing, 0, max(stop - capacity, 0), tail - start + capacity)
     free(listing.numbers)

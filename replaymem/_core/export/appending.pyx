@@ -18,6 +18,7 @@ from ..store.episodes cimport (
     start_episode,
 )
 from ..store.jpegs cimport Jpeg, jpeg_at
+from ..store.late_index cimport catch_up_index
 from ..store.packed cimport age_at
 from ..store.repair cimport reindex
 from ..store.ring cimport (
@@ -126,6 +127,7 @@ cdef class Appender:
         self._recodes = recodes or self._kept_from > tail
         if self._recodes and first > tail:
             raise ValueError("later rows need the capacity and the compression of the earlier")
+        catch_up_index(ring)
         while row_count(ring) and ring.header.tail < tail:
             evict_oldest(ring)
         if not row_count(ring):

@@ -8,6 +8,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from ..store.episodes cimport SILENT_RESET, Episode, episode_of, step_of, steps_before
+from ..store.late_index cimport catch_up_index
 from ..store.limit cimport SAVES
 from ..store.packed cimport age_at, packed_at, size_of
 from ..store.ring cimport Ring, Row, advance, link_of, position_of, row_at, states_of
@@ -81,6 +82,8 @@ cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
     cdef int field
     # A writer that waits will wait again while this block is written, so it is kept short.
     cdef size_t most_bytes = BLOCK_BYTES // (4 if ring.header.sleepers[SAVES] else 1)
+    if block.skips:
+        catch_up_index(ring)
     block.rows = block.episodes = block.nbytes = 0
     for field in range(ring.obs_count):
         block.fields[field].count = block.fields[field].nbytes = 0

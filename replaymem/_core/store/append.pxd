@@ -15,6 +15,7 @@ from .episodes cimport (
     index_row,
     start_episode,
 )
+from .late_index cimport catch_up_index
 from .lock cimport rm_order_stores
 from .region cimport is_metered
 from .ring cimport (
@@ -88,7 +89,7 @@ cdef inline bint _evict(Ring* ring, int fields, uint32_t position) noexcept nogi
 
 
 cdef inline void evict_oldest(Ring* ring) noexcept nogil:
-    """With no row to take its place."""
+    """With no row to take its place. The index must not lag."""
     cdef uint32_t position = position_of(ring, ring.header.tail)
     _evict(ring, ring.obs_count, position)
     if has_leaves(&ring.tree):
@@ -129,6 +130,7 @@ cdef inline bint _append(Ring* ring, int fields, const NewSteps* steps, Py_ssize
     cdef Span* column
     cdef int field
 
+    catch_up_index(ring)
     # Linking first keeps the shared state when `previous` is the row about to be evicted.
     if previous >= 0:
         earlier = rows_between(ring, header.head - previous, position)
@@ -244,11 +246,6 @@ cdef inline void refresh_tree(Ring* ring) noexcept nogil:
     _refresh_rows(ring, position_of(ring, ring.header.tail), row_count(ring))
 
 
-cdef inline void refresh_newest(Ring* ring, size_t count) noexcept nogil:
-    count = min(count, row_count(ring))
-    _refresh_rows(ring, position_of(ring, ring.header.head - count), count)
-
-
 cdef inline void _refresh_rows(Ring* ring, size_t start, size_t count) noexcept nogil:
     cdef size_t stop = start + count
     refresh_range(&ring.tree, start, min(stop, <size_t>ring.capacity))
@@ -270,8 +267,8 @@ cdef inline void clear_ring(Ring* ring) noexcept nogil:
     ring.header.max_priority = ring.header.max_mass = 1
     ring.header.counted_from, ring.header.drawn = ring.header.head, 0
     ring.header.relabelled = ring.header.has_cuts = False
-    ring.header.breaks = ring.header.whole_episodes = 0
+    ring.header.breaks = ring.header.whole_episodes = ring.header.unindexed = 0
     for pool in range(ring.pool_count):
         free = ring.pools[pool].free
-        free.high_water = free.count = free.filled_bytes = 0
+        free.high_water = free.count = free.held = free.filled_bytes = 0
     memset(ring.index.tracks, 0, ring.index.track_count * sizeof(Track))

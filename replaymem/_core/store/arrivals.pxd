@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t, uint32_t
 
 from .append cimport BREAK, _append, _continues
 from .episodes cimport WHOLE_EPISODES
+from .late_index cimport catch_up_index
 from .ring cimport NO_ROW, NewSteps, Ring, position_of, rows_between
 from .tracks cimport Track, find_position
 
@@ -17,6 +18,7 @@ cdef inline int64_t _last_to_follow(const Ring* ring, uint32_t number) noexcept 
     cdef const Track* track = ring.index.tracks + number
     if number != WHOLE_EPISODES:
         return track.open - 1
+    catch_up_index(ring)
     if track.oldest == track.next:
         return NO_ROW
     return ring.header.tail + rows_between(

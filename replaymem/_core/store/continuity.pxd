@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t
 
 from .episodes cimport WHOLE_EPISODES
+from .late_index cimport catch_up_index
 from .ring cimport Ring, row_count
 from .slots cimport slots_in_use
 from .tracks cimport Track
@@ -20,6 +21,7 @@ cdef inline bint may_be_broken(const Ring* ring) noexcept nogil:
 
 cdef inline int64_t percent_broken(Ring* ring, void* unused) noexcept nogil:
     """Of the steps that followed an open episode, or 0 unless it is nearly all. Needs the lock."""
+    catch_up_index(ring)
     cdef const Track* whole = ring.index.tracks + WHOLE_EPISODES
     cdef int64_t breaks = ring.header.breaks
     cdef int64_t joins = (<int64_t>row_count(ring) - <uint32_t>(whole.next - whole.oldest)

@@ -4,7 +4,7 @@
 # works out the rest from them. It lies apart from the rows, so that sampling never loads it.
 # Needs the ring's lock.
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from .bounds cimport bounded
 from .slots cimport Slots, release_slot, take_slot
@@ -56,7 +56,8 @@ cdef inline uint32_t steps_before(const Index* index, uint32_t position) noexcep
 
 
 cdef inline int64_t step_of(const Index* index, uint32_t position) noexcept nogil:
-    return episode_of(index, position).length - 1 - steps_after(index, position)
+    cdef int64_t length = episode_of(index, position).length  # which may lag
+    return length + <int32_t>(index.places[position].step - <uint32_t>length)
 
 
 cdef inline uint32_t start_episode(Index* index, uint32_t track, int64_t first_id,

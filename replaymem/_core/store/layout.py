@@ -121,6 +121,9 @@ class Layout:
         # A record ends with its priority, unless it was laid out with no room for one.
         last = self.packing.record_bytes - _PRIORITY_BYTES
         self.priority_offset = last if prioritized and last >= end else 0
+        self.has_plain_states = not any(self.packing.chunk_bytes) and {1} == {
+            column.depth for column in self.obs_columns
+        }
         self.pools = self._list_pools()
         self.placement = placement or self._place()
         for name in ["rewrite_log", "ledger"]:  # a ring can do without

@@ -236,6 +236,7 @@ cdef Region place_ring(Ring* ring, layout, file):
     ring.index.places = <Place*>region.sections[PLACES].start
     ring.index.tracks = <Track*>region.sections[TRACKS].start
     ring.index.track_count = layout.track_count
+    ring.has_plain_steps = layout.has_plain_states and (file is None or file.index_may_lag)
     if layout.prioritized:
         lay_out_tree(&ring.tree, <double*>region.sections[TREE].start, ring.capacity)
         ring.priority_offset = layout.priority_offset

@@ -1,222 +1,248 @@
-# Appends the steps of environments whose observation is one plain field, with a fraction of
-# `append_step`'s work. A step's frame takes the slot of the frame that it evicts. Nothing reads the
-# link of such a frame, so it is not written.
+# Appends steps whose observations have no stack and no compression, with a fraction of
+# `append_step`'s work. The index is left to catch up when it is read. Needs the ring's lock.
 #
-# It is one loop, so that the work on a row fills the wait for the memory of later ones.
-# Needs the ring's lock.
+# Steps go in groups, whose rows do not wrap. First their old rows are evicted. Then the loop of
+# include/steps.h writes each row with its first field and first column, and links it to its
+# environment's last. The other fields and columns follow, and then the few steps that end or begin
+# an episode. Only then are the rows live.
+#
+# A step's next state takes the slot of the state that it evicts, so frames stay in the order of
+# their rows, which the processor foresees. Only an episode's first state lies elsewhere. The slot
+# that would be in order there is that of the final frame before it, which is held until then.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy
 
 from .append cimport give_priority
-from .bounds cimport bounded
-from .episodes cimport SILENT_RESET, Episode, Place, episode_at, start_episode
+from .episodes cimport SILENT_RESET, Place, episode_at, start_episode
+from .late_index cimport let_index_lag
 from .lock cimport rm_order_stores
-from .prefetch cimport foreseen, prefetch, prefetch_near, prefetch_span
+from .prefetch cimport prefetch, prefetch_span
 from .ring cimport (
+    GROUP_ROWS,
     LINK_SHIFT,
-    Header,
     NewSteps,
     Ring,
     Row,
     Span,
     count_episode,
     head_position,
-    link_of,
     row_at,
-    rows_between,
+    row_count,
     states_of,
 )
-from .slots cimport Slots, release_slot, slot_at, take_slot
-from .tracks cimport Track, pop_row, push_row
-from .tree cimport has_leaves
+from .slots cimport Slots, held_at, hold_slot, release_slot, slot_at, take_held_slot, take_slot
+from .tree cimport has_leaves, refresh_range
 
 
-cdef extern from "short.h" nogil:
+cdef extern from "steps.h" nogil:
     const size_t RM_LOADED_BYTES
-    ctypedef void* rm_stepper
-    rm_stepper rm_stepper_for(size_t size) noexcept
-    bint rm_step_frames(rm_stepper stepper, const char* one, const char* other, char* out,
-                        const char* source, size_t size, const char* later_out,
-                        const char* later_one) noexcept
+    const int64_t RM_BROKEN
+    ctypedef uint64_t rm_place
+    ctypedef struct rm_track:
+        int64_t open
+    ctypedef struct rm_end:
+        uint32_t index, episode, final
+    ctypedef struct rm_beginning:
+        uint16_t index, is_break
+    ctypedef struct Group "rm_group":
+        int64_t count, head, position, live, capacity
+        char* records
+        char* frames
+        rm_place* places
+        rm_track* tracks
+        int64_t stride, ahead, frame_bytes, column_offset, column_bytes
+        const int64_t* envs
+        const char* states
+        const char* next_states
+        const char* values
+        const float* rewards
+        const uint8_t* flags
+        int64_t end_count, beginning_count
+        rm_end* ends
+        rm_beginning* beginnings
+    int64_t rm_link_to(const Group* group, const rm_track* track, int64_t index) noexcept
+    int64_t rm_rows_back(const Group* group, int64_t link, int64_t index) noexcept
+    void rm_write_group(Group* group) noexcept
     void rm_copy_value(char* out, const char* source, size_t size) noexcept
-    bint unlikely(bint condition) noexcept  # Cython's own
 
-cdef enum:  # in rows
-    AHEAD = 32  # what is evicted there is loaded now, and those rows twice as early
-    SOON = 8  # what the step there goes on from is loaded now
-
-# Steps of neighbouring environments, whose last rows are neighbours too. Neither those rows nor the
-# new ones wrap, and the ring is full for all of them or for none.
-cdef struct Run:
-    size_t first, stop  # among the steps
-    size_t env, position  # of the first
-    size_t link  # how many rows back each one's last row is
-    Py_ssize_t back  # the same, as a difference of positions
-    size_t ahead, soon  # 0 if those rows would wrap
-    bint evicts
-
-ctypedef const uint8_t* EachStep
-
-# Of each step, or of a lone one, which so gets code without the loop.
-ctypedef fused Flags:
-    EachStep
-    uint32_t
+cdef enum:
+    AHEAD = 24  # rows
 
 
-cdef inline bint _has_plain_states(const Ring* ring) noexcept nogil:
-    return ring.obs_count == 1 and ring.frames.depth == 1 and ring.frames.chunks == NULL
+cdef inline Row* _row_of(const Group* group, int64_t index) noexcept nogil:
+    return <Row*>(group.records + index * group.stride)
 
 
-cdef inline Row* _row_on(Row* row, Py_ssize_t rows, Py_ssize_t stride) noexcept nogil:
-    return <Row*>(<char*>row + rows * stride)
+cdef inline rm_track* _track_of(const Group* group, size_t index) noexcept nogil:
+    return group.tracks + (index if group.envs == NULL else <size_t>group.envs[index])
 
 
-cdef inline void _prefetch_slot(const Slots* slots, uint32_t slot) noexcept nogil:
+cdef inline void _load_slot(const Slots* slots, uint32_t slot) noexcept nogil:
+    prefetch_span(slots.contents + slot * slots.slot_bytes, min(slots.slot_bytes, RM_LOADED_BYTES))
+
+
+cdef inline void _release(Slots* slots, uint32_t slot) noexcept nogil:
+    """It will soon be taken again."""
+    release_slot(slots, slot)
     prefetch(slots.links + slot)
-    prefetch_span(slots.contents + slot * slots.slot_bytes,
-                  min(slots.slot_bytes, RM_LOADED_BYTES))
+    _load_slot(slots, slot)
 
 
-cdef inline void _forget_episode(Ring* ring, uint32_t episode, uint32_t final) noexcept nogil:
-    count_episode(ring.header, episode_at(&ring.index, episode), -1)
-    release_slot(ring.index.episodes, episode)
-    release_slot(ring.frames, final)
-    prefetch(ring.frames.links + final)
+cdef inline void _swap_in_held_slots(Ring* ring, const Group* group, int field) noexcept nogil:
+    """For those of the first states that the group evicts."""
+    cdef Slots* slots = ring.frames + field
+    cdef uint32_t index, slot
+    cdef uint32_t* states
+    while slots.free.held:
+        index = held_at(slots, slots.free.first_held).use - group.head
+        if <uint32_t>(index - group.count) < ring.env_count:  # it is a later group's
+            return
+        slot = take_held_slot(slots)
+        if index < group.count and ring.index.places[group.position + index].step == 0:
+            states = states_of(_row_of(group, index), field)
+            slot, states[0] = states[0], slot
+        _release(slots, slot)
 
 
-cdef inline uint32_t _begin_episode(Ring* ring, const Track* track, bint is_break) noexcept nogil:
-    cdef uint32_t episode = start_episode(&ring.index, track - ring.index.tracks, ring.header.head,
-                                          SILENT_RESET * is_break)
-    ring.header.silent_resets += is_break
-    count_episode(ring.header, episode_at(&ring.index, episode), 1)
-    _prefetch_slot(ring.index.episodes, ring.index.episodes.free.first)
-    return episode
-
-
-cdef inline uint32_t _store_first_state(Slots* slots, const char* state) noexcept nogil:
-    cdef uint32_t slot = take_slot(slots)
-    _prefetch_slot(slots, slots.free.first)
-    rm_copy_value(slot_at(slots, slot), state, slots.frame_bytes)
-    return slot
-
-
-cdef inline void _store_the_rest(Ring* ring, const NewSteps* steps, size_t index,
-                                 size_t position) noexcept nogil:
-    cdef const Span* column
+cdef inline void _vacate_rows(Ring* ring, const Group* group) noexcept nogil:
+    """Afterwards each row has a free slot as its state, and no link only if it ended an episode."""
+    cdef int64_t index
     cdef int field
-    for field in range(1, ring.column_count):
-        column = ring.columns + field
-        rm_copy_value(<char*>row_at(ring, position) + column.offset,
-                      steps.columns[field] + index * column.size, column.size)
+    if group.live == group.capacity:
+        ring.header.tail += group.count
+        rm_order_stores()
+        for field in range(ring.obs_count):
+            _swap_in_held_slots(ring, group, field)
+        return
+    for index in range(group.count):
+        _row_of(group, index).bits = 1 << LINK_SHIFT
+        for field in range(ring.obs_count):
+            states_of(_row_of(group, index), field)[0] = take_slot(ring.frames + field)
+
+
+cdef inline void _compare_other_fields(Ring* ring, const Group* group, const NewSteps* steps,
+                                       size_t first, int32_t* last_rows) noexcept nogil:
+    """Notes the row that each step may go on from, or else its own."""
+    cdef int64_t index, link
+    cdef const Slots* slots
+    cdef int field
+    for index in range(group.count):
+        link = rm_link_to(group, _track_of(group, index), index)
+        last_rows[index] = index - rm_rows_back(group, link, index)
+        for field in range(1, ring.obs_count if link else 0):
+            slots = ring.frames + field
+            if memcmp(slot_at(slots, states_of(_row_of(group, last_rows[index]), field)[1]),
+                      steps.states[field] + (first + index) * slots.frame_bytes, slots.frame_bytes):
+                _track_of(group, index).open = RM_BROKEN
+
+
+cdef inline void _store_other_field(Slots* slots, const Group* group, int field, const char* frames,
+                                    int32_t* last_rows) noexcept nogil:
+    cdef size_t size = slots.frame_bytes
+    cdef uint32_t* states
+    cdef int64_t index
+    for index in range(group.count):
+        _load_slot(slots, states_of(_row_of(group, index + group.ahead), field)[0])
+        states = states_of(_row_of(group, index), field)
+        states[0], states[1] = states_of(_row_of(group, last_rows[index]), field)[1], states[0]
+        memcpy(slot_at(slots, states[1]), frames + index * size, size)
+
+
+cdef inline void _store_other_column(const Group* group, Span column,
+                                     const char* values) noexcept nogil:
+    cdef char* out = group.records + column.offset
+    cdef int64_t index, stride = group.stride
+    for index in range(group.count):
+        rm_copy_value(out + index * stride, values + index * column.size, column.size)
+
+
+cdef inline void _forget_episode(Ring* ring, const Group* group, rm_end end) noexcept nogil:
+    cdef int64_t heir = end.index + <int64_t>ring.env_count  # its environment's next, if in step
+    cdef int field
+    if ring.header.breaks or ring.header.whole_episodes:  # or else spare the cache miss
+        count_episode(ring.header, episode_at(&ring.index, end.episode), -1)
+    _release(ring.index.episodes, end.episode)
+    prefetch(_row_of(group, heir))
+    prefetch(group.places + heir)
+    hold_slot(ring.frames, end.final, group.head + heir)
+    for field in range(1, ring.obs_count):
+        hold_slot(ring.frames + field, states_of(_row_of(group, end.index), field)[1],
+                  group.head + heir)
+
+
+cdef inline void _begin_episode(Ring* ring, const Group* group, const NewSteps* steps, size_t first,
+                                rm_beginning beginning) noexcept nogil:
+    cdef size_t index = beginning.index
+    cdef uint32_t slot = start_episode(
+        &ring.index, _track_of(group, index) - <rm_track*>ring.index.tracks, group.head + index,
+        SILENT_RESET * beginning.is_break)
+    cdef Slots* slots
+    cdef int field
+    ring.index.places[group.position + index] = Place(slot, 0)
+    ring.header.silent_resets += beginning.is_break
+    ring.header.breaks += beginning.is_break
+    for field in range(ring.obs_count):
+        slots = ring.frames + field
+        slot = take_slot(slots)
+        states_of(_row_of(group, index), field)[0] = slot
+        memcpy(slot_at(slots, slot), steps.states[field] + (first + index) * slots.frame_bytes,
+               slots.frame_bytes)
+
+
+cdef inline void _append_group(Ring* ring, Group* group, const NewSteps* steps,
+                               size_t first) noexcept nogil:
+    cdef int32_t[GROUP_ROWS] last_rows
+    cdef int64_t number
+    _vacate_rows(ring, group)
+    if ring.obs_count > 1:
+        _compare_other_fields(ring, group, steps, first, last_rows)
+    rm_write_group(group)
+    for number in range(group.end_count):
+        _forget_episode(ring, group, group.ends[number])
+    for number in range(1, ring.obs_count):
+        _store_other_field(ring.frames + number, group, number,
+                           steps.next_states[number] + first * ring.frames[number].frame_bytes,
+                           last_rows)
+    for number in range(1, ring.column_count):
+        _store_other_column(group, ring.columns[number],
+                            steps.columns[number] + first * ring.columns[number].size)
+    for number in range(group.beginning_count):
+        _begin_episode(ring, group, steps, first, group.beginnings[number])
     if has_leaves(&ring.tree):
-        ring.tree.levels[0][position] = give_priority(ring, position, steps, index)
+        for number in range(group.count):
+            ring.tree.levels[0][group.position + number] = give_priority(
+                ring, group.position + number, steps, first + number)
+        refresh_range(&ring.tree, group.position, group.position + group.count)
+    rm_order_stores()
+    ring.header.head += group.count
+    rm_order_stores()
 
 
-cdef inline Run find_run(Ring* ring, const int64_t* envs, size_t first,
-                         size_t count) noexcept nogil:
-    """Step i is of `envs[i]`, or else of environment i. The run from `first` on may be empty."""
-    cdef size_t env = first if envs == NULL else <size_t>envs[first]
-    cdef Run run = Run(first, first, env, head_position(ring), 0, 0, 0, 0, False)
-    cdef size_t capacity = ring.capacity, rows = ring.header.head - ring.header.tail
-    cdef int64_t previous = ring.index.tracks[run.env + 1].open - 1
-    run.link = count if previous < ring.header.tail else <size_t>(ring.header.head - previous)
-    if run.link >= rows or not _has_plain_states(ring):  # the first: its last row may be evicted
-        return run
-    cdef size_t earlier = rows_between(ring, run.link, run.position)
-    run.back, run.evicts = earlier - run.position, rows == capacity
-    cdef size_t room = capacity - max(run.position, earlier, 0 if run.evicts else rows)
-    run.ahead = AHEAD if room > AHEAD else 0
-    run.soon = SOON if room > AHEAD and run.link > SOON else 0
-    cdef size_t stop = min(count, first + room - run.ahead)
-    run.stop = stop if envs == NULL else first + 1
-    while run.stop < stop and envs[run.stop] == envs[run.stop - 1] + 1:
-        run.stop += 1
-    return run
-
-
-cdef inline size_t append_run(Ring* ring, Run run, const NewSteps* steps,
-                              Flags given_flags) noexcept nogil:
-    """It stops early at an environment that is out of step, and returns where it stopped.
-
-    The sums above the masses are left for `refresh_newest`.
-    """
-    # Any store could change what a pointer leads to, so the loop works on copies.
-    cdef Header* header = ring.header
-    cdef Slots* nodes = ring.index.nodes
-    cdef Track* tracks = ring.index.tracks
-    cdef Episode* episodes = <Episode*>ring.index.episodes.contents
-    cdef char* frames = ring.frames.contents
-    cdef size_t size = ring.frames.frame_bytes, stride = ring.stride, position = run.position
-    cdef int64_t head = header.head
+cdef inline void append_plain_steps(Ring* ring, const NewSteps* steps, const int64_t* envs,
+                                    const uint8_t* flags) noexcept nogil:
+    """Step i is of `envs[i]`, or else of environment i. No environment has two."""
     cdef Span column = ring.columns[0] if ring.column_count else Span(0, 0)
-    cdef bint has_more = ring.column_count > 1 or has_leaves(&ring.tree)
-    cdef rm_stepper stepper = rm_stepper_for(size)
-    cdef const char* states = steps.states[0]
-    cdef const char* next_states = steps.next_states[0]
-    cdef const char* values = steps.columns[0] if ring.column_count else states
-    cdef const float* rewards = steps.rewards
-
-    cdef Track* track = tracks + run.env + 1
-    cdef Place* place = ring.index.places + position
-    cdef Row* row = row_at(ring, position)
-    cdef Row* before
-    cdef Episode* episode
-    cdef uint32_t state, next_state, slot, flags, later = 0, owner = run.env
-    cdef bint is_closed
-    cdef size_t index
-    for index in range(run.first, run.stop):
-        is_closed = track.open + <int64_t>run.link != head + 1
-        if unlikely(is_closed and track.open > header.tail):
-            return index
-
-        if run.evicts:
-            header.tail += 1
-            rm_order_stores()
-            prefetch(_row_on(row, 2 * AHEAD, stride))
-            prefetch_near(episodes + place[run.ahead].episode)
-            later = states_of(_row_on(row, run.ahead, stride), 0)[0]
-            next_state = bounded(states_of(row, 0)[0], ring.frames.mapped)
-            episode = episodes + bounded(place.episode, ring.index.episodes.mapped)
-            episode.live -= 1
-            owner = foreseen(episode.track, owner + 1)
-            pop_row(nodes, tracks + bounded(owner, ring.index.track_count))
-            if unlikely(link_of(row) == 0):
-                _forget_episode(ring, place.episode, states_of(row, 0)[1])
-        else:
-            next_state = take_slot(ring.frames)
-
-        # If no episode is open, that row is another's, but it is live.
-        before = _row_on(row, run.back, stride)
-        state = bounded(states_of(before, 0)[1], ring.frames.mapped)
-        prefetch_near(episodes + place[run.back + <Py_ssize_t>run.soon].episode)
-        if unlikely(rm_step_frames(
-                stepper, frames + state * size, states + index * size, frames + next_state * size,
-                next_states + index * size, size, frames + later * size,
-                frames + states_of(_row_on(before, run.soon, stride), 0)[1] * size) or is_closed):
-            slot = _begin_episode(ring, track, not is_closed)
-            state = _store_first_state(ring.frames, states + index * size)
-        else:
-            slot = place[run.back].episode
-            before.bits |= <uint32_t>run.link << LINK_SHIFT
-
-        episode = episodes + bounded(slot, ring.index.episodes.mapped)
-        place[0] = Place(slot, <uint32_t>episode.length)
-        episode.length += 1
-        episode.live += 1
-        push_row(nodes, track, position)
-
-        if Flags is uint32_t:
-            flags = given_flags
-        else:
-            flags = given_flags[index]
-        row[0] = Row(flags, rewards[index])
-        states_of(row, 0)[0], states_of(row, 0)[1] = state, next_state
-        rm_copy_value(<char*>row + column.offset, values + index * column.size, column.size)
-        if has_more:
-            _store_the_rest(ring, steps, index, position)
-        rm_order_stores()
-        header.head = head = head + 1
-        rm_order_stores()
-        track.open = head & -<int64_t>(flags == 0)  # a branch would often be mispredicted
-        position, track, place, row = position + 1, track + 1, place + 1, _row_on(row, 1, stride)
-    return run.stop
+    cdef size_t first = 0, count = steps.count
+    cdef Group group
+    let_index_lag(ring)
+    group.capacity, group.stride = ring.capacity, ring.stride
+    group.frames, group.frame_bytes = ring.frames.contents, ring.frames.frame_bytes
+    group.column_offset, group.column_bytes = column.offset, column.size
+    while first < count:
+        group.head, group.position = ring.header.head, head_position(ring)
+        group.live = row_count(ring)
+        group.count = min(<int64_t>min(<size_t>GROUP_ROWS, count - first),
+                          group.capacity - group.position,
+                          group.capacity - group.live or group.capacity)
+        group.ahead = min(<int64_t>AHEAD, group.capacity - group.position - group.count)
+        group.records = <char*>row_at(ring, group.position)
+        group.places = <rm_place*>(ring.index.places + group.position)
+        group.envs = envs + (0 if envs == NULL else first)
+        group.tracks = <rm_track*>ring.index.tracks + 1 + (first if envs == NULL else 0)
+        group.states = steps.states[0] + first * group.frame_bytes
+        group.next_states = steps.next_states[0] + first * group.frame_bytes
+        group.values = steps.columns[0] + first * column.size if ring.column_count else group.states
+        group.rewards, group.flags = steps.rewards + first, flags + first
+        _append_group(ring, &group, steps, first)
+        first += group.count

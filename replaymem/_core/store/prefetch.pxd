@@ -12,17 +12,6 @@ cdef extern from "cpu.h" nogil:
         __builtin_prefetch(address, 0, 2);
         __asm__ volatile("");  /* GCC deletes a function that only prefetches */
     }
-    static inline void rm_prefetch_near(const void *address) {
-        __builtin_prefetch(address, 0, 3);
-        __asm__ volatile("");
-    }
-    static inline uint32_t rm_foreseen(uint32_t value, uint32_t guess) {
-        uint32_t hidden = guess;
-        __asm__("" : "+r"(hidden));  /* or the compiler would see that it returns `value` */
-        if (__builtin_expect(value == hidden, 1)) return guess;
-        __asm__ volatile("");
-        return value;
-    }
     static inline void rm_touch(const void *address) { (void)*(const volatile char *)address; }
     #ifndef RM_CHECKED  /* a checked build tests the loads anywhere */
     #define rm_drops_prefetches() (!rm_cpu_has(RM_CPU_INTEL))
@@ -32,9 +21,6 @@ cdef extern from "cpu.h" nogil:
     #define rm_needs_both() rm_cpu_has(RM_CPU_ZEN5)
     """
     void prefetch "rm_prefetch"(const void* address) noexcept
-    void prefetch_near "rm_prefetch_near"(const void* address) noexcept  # to the first level
-    # `value`. If `guess` is right, what follows need not wait for `value` to be loaded.
-    uint32_t foreseen "rm_foreseen"(uint32_t value, uint32_t guess) noexcept
     bint drops_prefetches "rm_drops_prefetches"() noexcept
     # Whether prefetches pay even where loads of the same lines follow. On a Zen 3 they only cost.
     bint needs_both "rm_needs_both"() noexcept

@@ -11,6 +11,7 @@ from .ledger cimport settle_receipt
 from .packed cimport Packed, age_at, age_of, chunks_for, packed_at, size_of
 from .rewrite cimport undo_rewrite
 from .ring cimport (
+    GROUP_ROWS,
     LINK_SHIFT,
     TERMINATED,
     Ring,
@@ -24,7 +25,7 @@ from .ring cimport (
     states_of,
     text_of,
 )
-from .slots cimport NO_SLOT, Slots, link_at, release_slot
+from .slots cimport NO_SLOT, Slots, empty_free_list, link_at, release_slot
 from .states cimport oldest_frame
 from .texts cimport Text, fill_buckets, text_at
 from .tracks cimport Track, find_position, push_row
@@ -104,7 +105,7 @@ cdef inline void _unmark(Slots* slots) noexcept nogil:
 cdef inline void _free_unmarked(Slots* slots) noexcept nogil:
     cdef uint32_t slot
     if slots != NULL:
-        slots.free.count = 0
+        empty_free_list(slots)
         for slot in range(slots.free.high_water):
             if slots.links[slot] & USED:
                 slots.links[slot] &= ~USED
@@ -113,7 +114,7 @@ cdef inline void _free_unmarked(Slots* slots) noexcept nogil:
 
 
 cdef inline bint mend_links(Ring* ring) noexcept nogil:
-    """A writer links to its row before that is live. False if the ids or links are impossible."""
+    """A writer links to its rows before they are live. False if ids or links are impossible."""
     if not (0 <= ring.header.tail <= ring.header.head < <int64_t>1 << 62
             and ring.header.head - ring.header.tail <= ring.capacity):
         return False
@@ -121,9 +122,9 @@ cdef inline bint mend_links(Ring* ring) noexcept nogil:
     cdef Row* row
     for age in range(size):
         row = row_at(ring, advance(ring, tail, age))
-        if link_of(row) > size - age:
+        if link_of(row) >= size - age + GROUP_ROWS:
             return False
-        if link_of(row) == size - age:
+        if link_of(row) >= size - age:
             row.bits &= (1 << LINK_SHIFT) - 1
     return True
 
@@ -151,14 +152,14 @@ cdef inline bint _reindex_row(Ring* ring, uint32_t position, int64_t id) noexcep
         return index.places[advance(ring, position, link)].episode == place.episode
     if not 0 <= episode.length <= ring.header.head + 1:
         return False
-    # A writer counts its row before that is live.
+    # A writer counts its row before that is live, or leaves the index to lag.
     episode.length += <int32_t>(place.step + 1 - <uint32_t>episode.length)
     return (episode.length >= episode.live and 0 <= episode.first_id <= id + 1 - episode.length
             and _claim(index.episodes, place.episode))
 
 
 cdef inline bint _is_open(const Ring* ring, const Track* track) noexcept nogil:
-    """A writer notes its row as the end of the open episode after that is live."""
+    """A writer notes its row as the end of the open episode before or after that is live."""
     if not ring.header.tail < track.open <= ring.header.head or track.next == track.oldest:
         return False
     cdef uint32_t last = position_of(ring, track.open - 1)
@@ -171,8 +172,9 @@ cdef inline bint reindex(Ring* ring) noexcept nogil:
     cdef Index* index = &ring.index
     cdef uint32_t age, number, tail = position_of(ring, ring.header.tail)
     cdef Track* track
-    ring.header.breaks = ring.header.whole_episodes = 0
-    index.nodes.free.high_water = index.nodes.free.count = 0
+    ring.header.breaks = ring.header.whole_episodes = ring.header.unindexed = 0
+    index.nodes.free.high_water = 0
+    empty_free_list(index.nodes)
     for number in range(index.track_count):
         track = index.tracks + number
         if track.levels or track.next or track.oldest:
@@ -192,7 +194,8 @@ cdef inline bint reindex(Ring* ring) noexcept nogil:
 
 
 cdef inline bint mend_masses(Ring* ring, bint everywhere) noexcept nogil:
-    cdef Arc live = Arc(position_of(ring, ring.header.tail), row_count(ring), ring.capacity)
+    cdef Arc live = Arc(position_of(ring, ring.header.tail), row_count(ring), ring.capacity,
+                        GROUP_ROWS)
     return mend_tree(&ring.tree, live, everywhere) and 0 <= ring.header.max_mass <= MAX_MASS
 
 
@@ -258,7 +261,7 @@ cdef inline bint rebuild_texts(Ring* ring) noexcept nogil:
                     texts, text_of(ring, advance(ring, tail, age), column)):
                 return False
     _free_unmarked(texts.chunks)
-    texts.free.count = 0
+    empty_free_list(texts)
     for slot in range(texts.free.high_water):
         if not text_at(texts, slot).uses:
             release_slot(texts, slot)

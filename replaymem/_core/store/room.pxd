@@ -8,10 +8,10 @@ from .codec cimport OLDEST_AGE, encode_key
 from .jpegs cimport jpeg_at
 from .packed cimport chunks_for, codec_scratch
 from .region cimport Backing, commit, is_metered, map_section
-from .ring cimport NewSteps, Ring, Row, link_of, position_of, row_at, states_of
+from .ring cimport NewSteps, Ring, Row, link_of, position_of, row_at, row_count, states_of
 from .slots cimport Slots, has_slots, high_water_after
 from .states cimport has_room, is_shift, shares_frames, state_offset
-from .tracks cimport MOST_NODES_A_ROW, nodes_for_run
+from .tracks cimport most_nodes
 
 cdef enum:
     MOST_GROWTH_BYTES = 1 << 24
@@ -55,8 +55,7 @@ cdef inline bint map_pools(Ring* ring) noexcept nogil:
     return True
 
 
-cdef inline bint _grow(Ring* ring, Slots* slots, uint64_t taken) noexcept nogil:
-    cdef uint64_t needed = high_water_after(slots, taken)
+cdef inline bint _grow(Ring* ring, Slots* slots, uint64_t needed) noexcept nogil:
     if needed > slots.reserved:
         ring.backing.error = ENOMEM
         return False
@@ -66,7 +65,18 @@ cdef inline bint _grow(Ring* ring, Slots* slots, uint64_t taken) noexcept nogil:
 
 
 cdef inline bint _have_slots(Ring* ring, Slots* slots, uint64_t taken) noexcept nogil:
-    return has_slots(slots, taken) or _grow(ring, slots, taken)
+    return has_slots(slots, taken) or _grow(ring, slots, high_water_after(slots, taken))
+
+
+cdef inline uint64_t _nodes_after(const Ring* ring, uint64_t added) noexcept nogil:
+    """For all the rows, since the index may have yet to take some in."""
+    cdef uint64_t tracks = min(<uint64_t>ring.index.track_count, ring.header.head + added)
+    return min(most_nodes(row_count(ring) + added, tracks), <uint64_t>ring.index.nodes.reserved)
+
+
+cdef inline bint _have_nodes(Ring* ring, uint64_t added) noexcept nogil:
+    cdef uint64_t needed = _nodes_after(ring, added)
+    return needed <= ring.index.nodes.mapped or _grow(ring, ring.index.nodes, needed)
 
 
 cdef inline bint _have_frames(Ring* ring, Slots* slots, uint64_t frames, uint64_t whole_frames,
@@ -93,12 +103,12 @@ cdef inline bint has_room_for_steps(const Ring* ring, uint64_t count) noexcept n
         if not has_room(ring.frames + field, 2 * count * ring.frames[field].depth):
             return False
     return (has_slots(ring.index.episodes, count)
-            and has_slots(ring.index.nodes, count * MOST_NODES_A_ROW))
+            and _nodes_after(ring, count) <= ring.index.nodes.mapped)
 
 
 cdef inline bint make_room_for_steps(Ring* ring, uint64_t count) noexcept nogil:
     return (_have_states(ring, 2 * count) and _have_slots(ring, ring.index.episodes, count)
-            and _have_slots(ring, ring.index.nodes, count * MOST_NODES_A_ROW))
+            and _have_nodes(ring, count))
 
 
 cdef inline bint make_room_for_texts(Ring* ring, uint64_t texts, uint64_t chunks) noexcept nogil:
@@ -169,7 +179,7 @@ cdef inline bint make_room_for_run(Ring* ring, const NewSteps* steps, uint64_t e
     If memory is metered, `joins` says which go on from the one before, or is NULL if all do.
     """
     if not (_have_slots(ring, ring.index.episodes, episodes + 1)
-            and _have_slots(ring, ring.index.nodes, nodes_for_run(steps.count))):
+            and _have_nodes(ring, steps.count)):
         return False
     cdef uint64_t states = steps.count + episodes
     if not is_metered(ring.backing):  # otherwise the worst case would be far too much

@@ -16,9 +16,14 @@ cdef extern from "<stdint.h>":
 cdef struct FreeList:
     uint32_t high_water  # slots from here up have never been used
     uint32_t committed  # slots from here up have no memory yet
-    uint32_t first, last, count
-    uint32_t[9] spare  # 0 until some release has a use for it
+    uint32_t first, last, count  # the count includes those that are held
+    uint32_t first_held, last_held, held  # a second list, of slots that are free but meant for a use
+    uint32_t[6] spare  # 0 until some release has a use for it
     uint64_t filled_bytes  # of the used slots, if they are chunks
+
+# The contents of a held slot. Its link would be one more cache miss.
+cdef packed struct Held:
+    uint32_t use, next
 
 cdef struct Slots:
     FreeList* free
@@ -66,10 +71,25 @@ cdef inline uint32_t slots_in_use(const Slots* slots) noexcept nogil:
     return slots.free.high_water - slots.free.count
 
 
+cdef inline Held* held_at(const Slots* slots, uint32_t slot) noexcept nogil:
+    return <Held*>slot_at(slots, slot)
+
+
+cdef inline uint32_t take_held_slot(Slots* slots) noexcept nogil:
+    cdef FreeList* free = slots.free
+    cdef uint32_t slot = free.first_held
+    free.first_held = held_at(slots, slot).next
+    free.held -= 1
+    free.count -= 1
+    return slot
+
+
 cdef inline uint32_t take_slot(Slots* slots) noexcept nogil:
     cdef FreeList* free = slots.free
     cdef uint32_t slot = free.first
-    if free.count == 0 or free.high_water < slots.eager:
+    if free.count == free.held or free.high_water < slots.eager:
+        if free.held and free.high_water == slots.mapped:
+            return take_held_slot(slots)
         free.high_water += 1
         return bounded(free.high_water - 1, slots.mapped)
     free.first = slots.links[bounded(slot, free.high_water)]
@@ -79,9 +99,29 @@ cdef inline uint32_t take_slot(Slots* slots) noexcept nogil:
 
 cdef inline void release_slot(Slots* slots, uint32_t slot) noexcept nogil:
     cdef FreeList* free = slots.free
-    if free.count:
+    if free.count != free.held:
         slots.links[free.last] = slot
     else:
         free.first = slot
     free.last = bounded(slot, free.high_water)
     free.count = bounded(free.count, free.high_water) + 1
+
+
+cdef inline void hold_slot(Slots* slots, uint32_t slot, uint32_t use) noexcept nogil:
+    """Release it, but so that `take_slot` leaves it while there is any other."""
+    cdef FreeList* free = slots.free
+    if slots.slot_bytes < sizeof(Held):
+        release_slot(slots, slot)
+        return
+    held_at(slots, slot).use = use
+    if free.held:
+        held_at(slots, free.last_held).next = slot
+    else:
+        free.first_held = slot
+    free.last_held = bounded(slot, free.high_water)
+    free.held += 1
+    free.count = bounded(free.count, free.high_water) + 1
+
+
+cdef inline void empty_free_list(Slots* slots) noexcept nogil:
+    slots.free.count = slots.free.held = 0

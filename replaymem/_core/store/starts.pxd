@@ -9,6 +9,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.stdlib cimport calloc, free
 
+from .late_index cimport catch_up_index
 from .reach cimport Reach, position_at, reach_of
 from .ring cimport Ring, advance, position_of, row_count
 from .tree cimport FAN, Tree, has_leaves, lay_out_tree, refresh_range, set_mass
@@ -126,6 +127,7 @@ cdef inline Starts* find_starts(const Ring* ring, Starts* kept, uint32_t after,
         starts = idlest
         starts.after, starts.across, starts.head = after, across, -1
     starts.last_use = uses + 1
+    catch_up_index(ring)
     _catch_up(ring, starts)
     return starts
 

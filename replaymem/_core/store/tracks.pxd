@@ -15,7 +15,7 @@ from .slots cimport Slots, release_slot, take_slot
 cdef enum:
     DIGIT_BITS = 4
     NODE_ENTRIES = 16
-    MOST_NODES_A_ROW = 9  # a new root, a copy of the old, and a path down from there
+    NODES_A_TRACK = 16  # those that are partly filled, at both ends of every level
 
 cdef struct Track:
     int64_t open  # 1 + the id that ends its open episode, or 0
@@ -110,6 +110,6 @@ cdef inline void pop_row(Slots* nodes, Track* track) noexcept nogil:
         level -= 1
 
 
-cdef inline uint64_t nodes_for_run(uint64_t rows) noexcept nogil:
-    """The most that so many rows of one track take."""
-    return rows // (NODE_ENTRIES - 1) + 4 * MOST_NODES_A_ROW
+cdef inline uint64_t most_nodes(uint64_t rows, uint64_t tracks) noexcept nogil:
+    """That so many rows take, however they lie on so many tracks."""
+    return rows // (NODE_ENTRIES - 1) + (tracks + 1) * NODES_A_TRACK

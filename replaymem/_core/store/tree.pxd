@@ -30,6 +30,7 @@ cdef struct Tree:
 # The positions whose leaves may have mass: `count` from `start`, around the ring.
 cdef struct Arc:
     size_t start, count, capacity
+    size_t begun  # a writer that died may have left mass in so many more
 
 
 cdef inline double mass_of(double priority, double alpha) noexcept nogil:
@@ -116,7 +117,7 @@ cdef inline bint _mend(Tree* tree, const Arc* arc, int level, size_t node,
     elif level == 0:
         if _meets(arc, first, stop, 0):
             mass = entry[0]
-    elif everywhere or entry[0] != 0 or stop >= arc.capacity or _meets(arc, first, stop, 1):
+    elif everywhere or entry[0] != 0 or stop >= arc.capacity or _meets(arc, first, stop, arc.begun):
         for child in range(node * FAN, (node + 1) * FAN):
             if not _mend(tree, arc, level - 1, child, everywhere):
                 return False

@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t, uint32_t
 from libc.stdlib cimport free, malloc
 
 from ...store.episodes cimport Episode, episode_of, steps_after, track_of
+from ...store.late_index cimport catch_up_index
 from ...store.prefetch cimport prefetch
 from ...store.ring cimport NO_MEMORY, Ring, position_of, prefetch_row, row_count
 from ...store.stream cimport Stream, next_below, next_fraction
@@ -211,6 +212,7 @@ cdef inline int _choose(Selector* selector, Ring* ring, uint32_t* out, double* s
     cdef ByEpisode* self = <ByEpisode*>selector
     cdef Stream before = selector.stream[0]
     cdef Py_ssize_t found = 0
+    catch_up_index(ring)
     if self.excludes or selector.masses != NULL or self.listed_count > count:
         found = _draw_and_reject(self, ring, out, scratch, count, FREE_DRAWS)
     cdef int status = min(found, 0)

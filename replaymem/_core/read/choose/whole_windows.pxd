@@ -7,6 +7,7 @@
 from libc.stdint cimport uint32_t
 
 from ...store.cuts cimport drop_cut_windows, is_cut_within
+from ...store.late_index cimport catch_up_index
 from ...store.prefetch cimport prefetch
 from ...store.reach cimport reach_of
 from ...store.ring cimport NO_MEMORY, Ring, row_count
@@ -77,6 +78,7 @@ cdef inline int _choose(Selector* self, Ring* ring, uint32_t* out, double* scrat
     cdef Stream before = self.stream[0]
     cdef size_t index, draws = 0, left = count
     cdef int status
+    catch_up_index(ring)
     for index in range(count):
         windows.pending[index] = index
     while True:

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from ...store.episodes cimport episode_of
+from ...store.late_index cimport catch_up_index
 from ...store.prefetch cimport prefetch
 from ...store.reach cimport Reach, position_at, reach_of
 from ...store.ring cimport Ring, prefetch_row
@@ -60,6 +61,7 @@ cdef inline void _pick_in_batch(const Ring* ring, const Goals* goals, size_t sta
 
 cdef inline void expand_goals(const Ring* ring, const Goals* goals) noexcept nogil:
     cdef size_t batch, start = 0
+    catch_up_index(ring)
     for batch in range(goals.count // goals.batch_size if goals.count else 0):
         _pick_in_batch(ring, goals, batch * goals.batch_size)
     while start < goals.count:

@@ -2,6 +2,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from ...store.late_index cimport catch_up_index
 from ...store.prefetch cimport prefetch
 from ...store.reach cimport Reach, position_at, reach_of
 from ...store.ring cimport Ring
@@ -35,6 +36,7 @@ cdef inline void _expand_some(const Ring* ring, const Offsets* offsets, size_t s
 
 cdef inline void expand_offsets(const Ring* ring, const Offsets* offsets) noexcept nogil:
     cdef size_t entry, start = 0
+    catch_up_index(ring)
     for entry in range(offsets.count):
         prefetch(ring.index.places + offsets.positions[entry])
     while start < offsets.count:

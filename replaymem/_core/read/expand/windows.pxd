@@ -2,6 +2,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from ...store.late_index cimport catch_up_index
 from ...store.prefetch cimport prefetch
 from ...store.reach cimport Reach, position_at, reach_of
 from ...store.ring cimport Ring, advance, link_of, row_at
@@ -44,6 +45,7 @@ cdef inline void _search_index(const Ring* ring, const Windows* request) noexcep
     cdef const uint32_t* noted
     cdef int64_t step, first, last
     cdef Reach reach
+    catch_up_index(ring)
     for index in range(windows.count):
         prefetch(ring.index.places + windows.anchors[index])
     for index in range(windows.count):
