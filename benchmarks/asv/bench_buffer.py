@@ -68,13 +68,13 @@ class Simulator:
 
 
 class VectorAdds:
-    params = (simulator.ADDS,)
-    param_names = ("floats and steps of an episode",)
+    params = (simulator.ADDS, [False, True])
+    param_names = ("floats and steps of an episode", "locates")
 
-    def setup(self, shape: tuple[int, int]) -> None:
-        self.add = simulator.worn_add(*shape)
+    def setup(self, shape: tuple[int, int], locates: bool) -> None:
+        self.add = simulator.worn_add(*shape, locates=locates)
 
-    def time_add(self, shape: tuple[int, int]) -> None:
+    def time_add(self, shape: tuple[int, int], locates: bool) -> None:
         self.add()
 
 

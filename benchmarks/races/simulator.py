@@ -15,7 +15,7 @@ from ..timing import Call, Row, race
 from ..workloads.buffer import EPISODE_STEPS, SIMULATOR, full_buffer, vector_steps
 
 ADDS = [(48, EPISODE_STEPS), (48, 20), (4, 200)]  # floats of an observation, steps of an episode
-LAPS, MANY_LAPS = 8, 100  # episodes that end anywhere scatter the frames more in every lap
+LAPS, MANY_LAPS = 8, 100  # episodes that end anywhere could scatter the frames more in every lap
 STEPS_A_LAP = SIMULATOR.capacity // SIMULATOR.envs
 
 
@@ -23,14 +23,16 @@ def _steps(floats: int, episode_steps: int) -> list[tuple[Any, ...]]:
     return vector_steps(SIMULATOR._replace(shape=(floats,)), episode_steps)
 
 
-def worn_add(floats: int, episode_steps: int, laps: int = LAPS) -> Call:
+def worn_add(floats: int, episode_steps: int, laps: int = LAPS, locates: bool = False) -> Call:
+    """If it `locates` a row after each add, the index never lags."""
     fields = Field(floats, "float32"), Field(SIMULATOR.action_dim, "float32")
     buffer = ReplayBuffer(SIMULATOR.capacity, *fields, num_envs=SIMULATOR.envs)
     steps = itertools.cycle(_steps(floats, episode_steps))
     add = itertools.starmap(buffer.add_vector, steps).__next__
     for _ in range(laps * STEPS_A_LAP):
         add()
-    return add
+    newest = itertools.count(laps * SIMULATOR.capacity, SIMULATOR.envs)
+    return (lambda: (add(), buffer.locate(next(newest)))) if locates else add
 
 
 def sampler() -> Call:
@@ -62,6 +64,9 @@ def compare_adds() -> Iterator[Row]:
         title = f"`add_vector`: 1,024 of {floats} float32, episodes of {steps}, after {laps} laps"
         slices = {"NumPy's slices": plain_calls(floats, steps)["add"]}
         yield from race(title, worn_add(floats, steps, laps), slices)
+    title = "`add_vector` as in the first, and `locate` after each"
+    slices = {"NumPy's slices alone": plain_calls(*ADDS[0])["add"]}
+    yield from race(title, worn_add(*ADDS[0], locates=True), slices)
 
 
 def compare() -> Iterator[Row]:

@@ -10,6 +10,7 @@ import pytest
 from replaymem import Field, Mixture, ReplayBuffer, hindsight
 from replaymem._buffer.backing import mapping
 from replaymem._core.store.layout import SIZES
+from replaymem.blocks import NEWEST, Arrivals
 
 from ..support.buffer_model import as_bytes
 from ..support.saves import contents
@@ -53,7 +54,6 @@ READS = {
     "mass": lambda buffer: buffer._mass(3, False, None),
     "goals": lambda buffer: hindsight(buffer, 50, lambda a, b: (a - b)[:, 0], terminated_fn=None),
     "episodes": lambda buffer: buffer.episodes(),
-    "view": lambda buffer: buffer.view(without=[]).sample_ids(50, after=2),
     "first steps": lambda buffer: buffer.take(buffer.ids()),
     "checkpoint": contents,
     "add_episode": add_episode,
@@ -95,12 +95,43 @@ def test_the_first_call_after_adds_sees_them_all(name):
     twins.assert_agree(READS["walk across"])
 
 
+@pytest.mark.parametrize("kind", ["episodes", "without"])
+def test_a_view_sees_the_adds_since_it_was_made(kind):
+    twins = Twins()
+    twins.add(50)
+    chosen = twins.prompt.episodes()
+    chosen = chosen.id[chosen.open][:3]
+    late, prompt = (buffer.view(**{kind: chosen}) for buffer in [twins.late, twins.prompt])
+    for steps in [1, 5, 9]:
+        twins.add(steps)
+        assert plain(late.sample_ids(50, after=2)) == plain(prompt.sample_ids(50, after=2))
+
+
 def test_an_export_since_a_mark_resumes_the_episodes():
     twins = Twins()
-    for steps in [30, 1, 20, 3]:
+    for steps in [30, 1, 20, 3, *[37] * 9]:
         marks = {b: b._export(lambda export: export.mark) for b in [twins.late, twins.prompt]}
         twins.add(steps)
         twins.assert_agree(lambda buffer, marks=marks: blocks_since(buffer, marks[buffer]))
+
+
+def test_a_remote_episode_does_not_go_on_from_the_row_that_evicted_its_last():
+    buffer = ReplayBuffer(4, *[Field((), "int64")] * 2)
+    buffer.add_episode([0, 0], [0], [0])
+    steps = buffer.take([0])
+    for _ in range(4):
+        buffer.add(0, 0, 0, 0, False)
+    envs, follows, ends, priorities = np.array([[-1], [NEWEST], [True], [0]])
+    buffer._add_arrivals(Arrivals(7, 0, steps, envs, follows, ends > 0, priorities + np.inf))
+    assert buffer.locate(buffer.ids()).env.tolist() == [0, 0, 0, -1]
+
+
+def test_one_broken_environment_of_many_is_noticed():
+    buffer = ReplayBuffer(200, *[Field((), "int64")] * 2, num_envs=9)
+    for _ in range(120):
+        buffer.add(0, 0, 0, 1, False)
+    with pytest.raises(ValueError, match="silent_resets"):
+        buffer.sample(4, n_step=2)
 
 
 @pytest.mark.linux

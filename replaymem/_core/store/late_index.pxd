@@ -8,7 +8,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from .episodes cimport Episode, Index, Place, episode_at, episode_of, track_of
 from .ring cimport Ring, advance, position_of, rows_between
-from .tracks cimport Track, find_position, pop_row, push_row
+from .tracks cimport NODE_ENTRIES, Track, find_position, pop_row, push_row
 
 cdef enum:
     MOST_LAG = 1 << 29  # in rows; a step must stay within 2**31 of its episode's noted length
@@ -17,13 +17,14 @@ cdef enum:
 cdef inline void _drop_evicted(const Ring* ring, Track* track, uint32_t tail,
                                int64_t kept) noexcept nogil:
     """Of the rows that the index has, the `kept` from the position `tail` on are still live."""
-    cdef uint32_t position
+    cdef const uint32_t* noted = NULL
     cdef Episode* episode
     while track.oldest != track.next:
-        if kept:
-            position = find_position(ring.index.nodes, track, track.oldest)[0]
-            if rows_between(ring, tail, position) < kept:
-                episode = episode_of(&ring.index, position)
+        if kept:  # a leaf holds its positions side by side
+            noted = (noted + 1 if noted != NULL and track.oldest % NODE_ENTRIES
+                     else find_position(ring.index.nodes, track, track.oldest))
+            if rows_between(ring, tail, noted[0]) < kept:
+                episode = episode_of(&ring.index, noted[0])
                 episode.live = episode.base + <uint32_t>episode.length - track.oldest
                 return
         pop_row(ring.index.nodes, track)
