@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._util.interrupts import holding
+from .._util.liveness import is_running
 from . import database_lock
 from .database import PrefDB
 from .values import content_key, pair_key
@@ -85,8 +86,8 @@ class PrefBuffer:
         thread = self._thread
         # If the caller holds `lock`, the thread can finish only after this returns.
         if thread is not None and thread is not threading.current_thread():
-            while thread.is_alive() and time.monotonic() - self._waiting_since < 1:
-                thread.join(_POLL_SECONDS)
+            while is_running(thread) and time.monotonic() - self._waiting_since < 1:
+                time.sleep(0.001)  # Ctrl-C in `join` could mark the thread as ended
 
     def recv_prefs(self, pref_pipe: Any) -> None:
         """Store each ``(s1, s2, pref)`` from a queue, until `stop_recv` is set."""
