@@ -5,13 +5,14 @@
 # shift, or else all of them.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
-from libc.string cimport memcpy
 
 from ..store.episodes cimport SILENT_RESET, Episode, episode_of, step_of, steps_before
 from ..store.late_index cimport catch_up_index
 from ..store.limit cimport SAVES
 from ..store.packed cimport age_at, packed_at, size_of
+from ..store.prefetch cimport prefetch
 from ..store.ring cimport Ring, Row, advance, link_of, position_of, row_at, states_of
+from ..store.short cimport rm_copy_value
 from ..store.slots cimport Slots, link_at
 from ..store.states cimport oldest_frame, shares_frames, trace_state
 from ..store.tree cimport has_leaves
@@ -19,6 +20,9 @@ from ..store.tree cimport has_leaves
 cdef enum:  # a block ends with the row that reaches either
     BLOCK_BYTES = 1 << 22
     BLOCK_ROWS = 1 << 14  # or so many frames of one field
+
+cdef enum:
+    BYTES_AHEAD = 2048
 
 cdef struct FrameList:
     size_t count, nbytes
@@ -47,6 +51,11 @@ cdef inline size_t _list_frames(const Slots* slots, FrameList* listed, const uin
     """Returns their stored bytes. A row that `starts` needs the frames of its state."""
     cdef uint32_t* out = listed.slots + listed.count
     cdef uint32_t index, bases = 0, count = 0
+    if slots.depth == 1 and slots.chunks == NULL and listed.states == NULL and not starts:
+        out[0] = states[1]  # what the rest comes to for most rows
+        listed.count += 1
+        listed.nbytes += slots.frame_bytes
+        return slots.frame_bytes
     for index in range(2 if listed.states != NULL else 0):
         trace_state(slots, states[index], listed.states + (2 * block.rows + index) * slots.depth)
     if starts:
@@ -72,8 +81,12 @@ cdef inline size_t _list_frames(const Slots* slots, FrameList* listed, const uin
     return nbytes
 
 
-cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
+cdef inline void list_block(const Ring* shared, Block* out) noexcept nogil:
     """From `block.first` on, which must be live and below `block.stop`."""
+    cdef Ring local_ring = shared[0]  # no write can alias the local copies
+    cdef Block local_block = out[0]
+    cdef const Ring* ring = &local_ring
+    cdef Block* block = &local_block
     cdef uint32_t position = position_of(ring, block.first)
     cdef int64_t id = block.first
     cdef const Episode* episode
@@ -83,13 +96,14 @@ cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
     # A writer that waits will wait again while this block is written, so it is kept short.
     cdef size_t most_bytes = BLOCK_BYTES // (4 if ring.header.sleepers[SAVES] else 1)
     if block.skips:
-        catch_up_index(ring)
+        catch_up_index(shared)
     block.rows = block.episodes = block.nbytes = 0
     for field in range(ring.obs_count):
         block.fields[field].count = block.fields[field].nbytes = 0
     while not (full or id == block.stop or block.rows == BLOCK_ROWS or block.nbytes >= most_bytes):
         row, episode = row_at(ring, position), episode_of(&ring.index, position)
-        memcpy(block.records + block.rows * ring.stride, row, ring.stride)
+        prefetch(<const char*>row + BYTES_AHEAD)
+        rm_copy_value(block.records + block.rows * ring.stride, <const char*>row, ring.stride)
         if has_leaves(&ring.tree):
             block.masses[block.rows] = ring.tree.levels[0][position]
         starts = block.awaited[episode.track] != id
@@ -109,3 +123,4 @@ cdef inline void list_block(const Ring* ring, Block* block) noexcept nogil:
         block.rows += 1
         block.nbytes += ring.stride
         id, position = id + 1, advance(ring, position, 1)
+    out[0] = local_block

@@ -26,6 +26,7 @@ from ..store.ring cimport (
     kept_priority,
     link_of,
 )
+from ..store.short cimport rm_copy_value
 from ..store.slots cimport Slots, slot_at, slots_in_use
 from ..store.stream cimport Stream
 from ..values.columns cimport Column
@@ -103,7 +104,8 @@ cdef int64_t _mark_read(Ring* ring, void* unread) noexcept nogil:
 
 cdef void _split_records(const Ring* ring, const Block* block, const Outputs* out) noexcept nogil:
     cdef const Row* row
-    cdef size_t index, size
+    cdef size_t index, size, stride = ring.stride
+    cdef const char* records
     cdef char* values = out.columns
     cdef int column
     for index in range(block.rows):
@@ -112,9 +114,9 @@ cdef void _split_records(const Ring* ring, const Block* block, const Outputs* ou
         out.links[index] = link_of(row) * (block.first + <int64_t>index + link_of(row) < block.stop)
         out.terminated[index], out.truncated[index] = is_terminated(ring, row), is_truncated(row)
     for column in range(ring.column_count):
-        size = ring.columns[column].size
+        records, size = block.records + ring.columns[column].offset, ring.columns[column].size
         for index in range(block.rows):
-            memcpy(values, block.records + index * ring.stride + ring.columns[column].offset, size)
+            rm_copy_value(values, records + index * stride, size)
             values += size
 
 
@@ -124,20 +126,24 @@ cdef void _copy_listed(const Ring* ring, const Block* block, const Outputs* out)
     cdef const Slots* slots
     cdef char* values = out.frames
     cdef Packed packed
-    cdef size_t index, size
+    cdef size_t index, slot, count, size
     cdef int field
     for field in range(ring.obs_count):
         slots, listed = ring.frames + field, block.fields + field
-        for index in range(listed.count):
+        index = 0
+        while index < listed.count:
             prefetch(slot_at(slots, listed.slots[min(index + 8, listed.count - 1)]))
+            slot, count = listed.slots[index], 1
             if slots.chunks == NULL:
-                size = slots.frame_bytes
-                memcpy(values, slot_at(slots, listed.slots[index]), size)
+                while index + count < listed.count and listed.slots[index + count] == slot + count:
+                    count += 1
+                size = count * slots.frame_bytes
+                memcpy(values, slot_at(slots, slot), size)
             else:
-                packed = packed_at(slots, listed.slots[index])[0]
+                packed = packed_at(slots, slot)[0]
                 size = join_chunks(slots, packed, values)
                 out.sizes[field][index], out.ages[field][index] = size, age_of(packed)
-            values += size
+            values, index = values + size, index + count
 
 
 @cython.final

@@ -31,12 +31,12 @@ from .ring cimport (
     row_count,
     states_of,
 )
+from .short cimport RM_LOADED_BYTES, rm_copy_value
 from .slots cimport Slots, held_at, hold_slot, release_slot, slot_at, take_held_slot, take_slot
 from .tree cimport has_leaves, refresh_range
 
 
 cdef extern from "steps.h" nogil:
-    const size_t RM_LOADED_BYTES
     const int64_t RM_BROKEN
     ctypedef uint64_t rm_place
     ctypedef struct rm_track:
@@ -64,7 +64,6 @@ cdef extern from "steps.h" nogil:
     int64_t rm_link_to(const Group* group, const rm_track* track, int64_t index) noexcept
     int64_t rm_rows_back(const Group* group, int64_t link, int64_t index) noexcept
     void rm_write_group(Group* group) noexcept
-    void rm_copy_value(char* out, const char* source, size_t size) noexcept
 
 cdef enum:
     AHEAD = 24  # rows

@@ -17,7 +17,7 @@ cdef struct FreeList:
     uint32_t high_water  # slots from here up have never been used
     uint32_t committed  # slots from here up have no memory yet
     uint32_t first, last, count  # the count includes those that are held
-    uint32_t first_held, last_held, held  # a second list, of slots that are free but meant for a use
+    uint32_t first_held, last_held, held  # a second list: those that are meant for some use
     uint32_t[6] spare  # 0 until some release has a use for it
     uint64_t filled_bytes  # of the used slots, if they are chunks
 
