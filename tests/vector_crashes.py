@@ -64,7 +64,8 @@ def audit(buffer, done):
     assert len(rows.ids) >= min(CAPACITY - ENVS, completed * ENVS)
     assert (rows.action[following - rows.ids[0]] - rows.action == [1, 0])[found].all()
     for env in range(0, ENVS, 13):
-        steps = rows.action[rows.action[:, 1] == env, 0]
+        steps = rows.action[own := rows.action[:, 1] == env, 0]
+        assert found[own][:-1][(np.diff(steps) == 1) & ~rows.terminated[own][:-1]].all()
         assert set(np.diff(steps).tolist()) <= {0, 1}
         assert not len(steps) or steps[-1] >= completed - 1
 

@@ -65,9 +65,9 @@ READS = {
 class Twins:
     """One is added to plainly, and the other by the general path, which keeps its index."""
 
-    def __init__(self, **options):
+    def __init__(self, envs=ENVS, **options):
         self.late, self.prompt = (
-            ReplayBuffer(CAPACITY, GOALS, Field((), "int64"), num_envs=ENVS, seed=0, **where)
+            ReplayBuffer(CAPACITY, GOALS, Field((), "int64"), num_envs=envs, seed=0, **where)
             for where in [options, {}]
         )
         self.rng, self.obs = np.random.default_rng(0), np.zeros(ENVS, np.int64)
@@ -85,9 +85,10 @@ class Twins:
         assert plain(call(self.late)) == plain(call(self.prompt))
 
 
+@pytest.mark.parametrize("envs", [ENVS, 14 * ENVS, 99])  # with many idle, a call's rows are few
 @pytest.mark.parametrize("name", READS)
-def test_the_first_call_after_adds_sees_them_all(name):
-    twins = Twins()
+def test_the_first_call_after_adds_sees_them_all(name, envs):
+    twins = Twins(envs)
     for steps in [30, 1, 5, 20, 37, 38, 39, 1, 1, 100, 2]:  # a lap is about 38
         twins.add(steps)
         twins.assert_agree(READS[name])
@@ -126,8 +127,9 @@ def test_a_remote_episode_does_not_go_on_from_the_row_that_evicted_its_last():
     assert buffer.locate(buffer.ids()).env.tolist() == [0, 0, 0, -1]
 
 
-def test_one_broken_environment_of_many_is_noticed():
-    buffer = ReplayBuffer(200, *[Field((), "int64")] * 2, num_envs=9)
+@pytest.mark.parametrize("capacity", [64, 200])
+def test_one_broken_environment_of_many_is_noticed(capacity):
+    buffer = ReplayBuffer(capacity, *[Field((), "int64")] * 2, num_envs=9)
     for _ in range(120):
         buffer.add(0, 0, 0, 1, False)
     with pytest.raises(ValueError, match="silent_resets"):

@@ -139,11 +139,15 @@ def test_a_thread_with_the_smallest_stack(options, tmp_path):
             buffer.add_episode(obs, [0], [0])
             print(buffer.sample(1).next_obs[0, :, 0], buffer.sample_sequences(1, 1).obs.shape)
             stats.update(obs)
+            rows, flags = {{"a": obs[0, :, 0], "b": obs[0, :, 1]}}, np.zeros(2, bool)
+            plain.add_vector(rows, obs[0, :, 0], np.zeros(2), rows, flags, flags)
+            plain.locate(1)
 
         obs = np.array([[0, 1], [1, 2]]).repeat(999).reshape(2, 2, -1)
         stats = rm.RunningStats((2, 999))
         fields = rm.Field((2, 999), "int64"), rm.Field((), "int64")
         buffer = rm.ReplayBuffer(2, *fields, frame_stack=2, {options})
+        plain = rm.ReplayBuffer(2, dict.fromkeys("ab", fields[1]), fields[1], num_envs=2)
         # A ufunc of NumPy 2.2 takes 21 KiB, and Python 3.10 puts its own calls on this stack too.
         for kibibytes in [128, 64, 32 if sys.version_info >= (3, 11) else 48]:
             with contextlib.suppress(ValueError):  # newer Pythons ask for more

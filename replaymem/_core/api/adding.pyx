@@ -109,7 +109,7 @@ cdef int64_t _add_steps(Ring* ring, void* request) noexcept nogil:
         return wait
     if not (has_room_for_steps(ring, count) or make_room_for_steps(ring, count)):
         return NO_MEMORY
-    if ring.has_plain_steps:
+    if ring.group != NULL:
         append_plain_steps(ring, &addition.steps, addition.envs, addition.flags)
     else:
         for index in range(count):

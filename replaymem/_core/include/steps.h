@@ -39,6 +39,7 @@ typedef struct {
     int64_t end_count, beginning_count;
     rm_end ends[RM_GROUP_ROWS];
     rm_beginning beginnings[RM_GROUP_ROWS];
+    int32_t last_rows[RM_GROUP_ROWS]; /* for the other fields */
 } rm_group;
 
 /* How many rows before that of step `index` its track's last lies, or 0 if no episode is open. */
@@ -116,9 +117,9 @@ RM_INLINE void rm_write_by_size(rm_group *group, int has_envs, int has_avx) {
     else RM_WRITE(size, RM_LINES);
 }
 
-static void rm_write_baseline(rm_group *group) { rm_write_by_size(group, !!group->envs, 0); }
+static inline void rm_write_baseline(rm_group *group) { rm_write_by_size(group, !!group->envs, 0); }
 
-RM_AVX2 static void rm_write_avx2(rm_group *group) {
+RM_AVX2 static inline void rm_write_avx2(rm_group *group) {
     group->envs ? rm_write_by_size(group, 1, 1) : rm_write_by_size(group, 0, 1);
 }
 

@@ -26,10 +26,14 @@ cdef inline int64_t percent_broken(Ring* ring, void* unused) noexcept nogil:
     cdef int64_t breaks = ring.header.breaks
     cdef int64_t joins = (<int64_t>row_count(ring) - <uint32_t>(whole.next - whole.oldest)
                           - slots_in_use(ring.index.episodes) + ring.header.whole_episodes)
-    cdef uint32_t track
-    if joins >= 0 and breaks * TRIAL_STEPS > (breaks + joins) * MOST_BREAKS:
-        for track in range(1, ring.index.track_count):
-            if (ring.index.tracks[track].next >= TRIAL_STEPS  # which a load counts anew
-                    or ring.header.silent_resets >= <int64_t>TRIAL_STEPS * ring.env_count):
-                return 100 * breaks // (breaks + joins)
+    cdef uint32_t track, most_steps = 0
+    cdef int64_t used_tracks = 0
+    if joins < 0 or breaks * TRIAL_STEPS <= (breaks + joins) * MOST_BREAKS:
+        return 0
+    for track in range(1, ring.index.track_count):
+        used_tracks += ring.index.tracks[track].levels != 0
+        most_steps = max(most_steps, ring.index.tracks[track].next)
+    # A track's count lacks the rows that were evicted before a load, or before the index caught up.
+    if most_steps >= TRIAL_STEPS or ring.header.silent_resets >= TRIAL_STEPS * used_tracks:
+        return 100 * breaks // (breaks + joins)
     return 0

@@ -1,8 +1,8 @@
 # The index of episodes and environments: whose each row is, and how far along.
 #
-# The rows' places, and each episode's `first_id`, `length` and `track`, are the truth. A repair
-# works out the rest from them. It lies apart from the rows, so that sampling never loads it.
-# Needs the ring's lock.
+# The rows' places, and each episode's `first_id`, `track` and rough `length`, are the truth. A
+# repair works out the rest from them. The rest may also lag: see late_index.pxd. The index lies
+# apart from the rows, so that sampling never loads it. Needs the ring's lock.
 
 from libc.stdint cimport int32_t, int64_t, uint32_t
 

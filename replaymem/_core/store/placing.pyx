@@ -11,6 +11,7 @@ from ..values.columns cimport Column
 from ..values.format cimport MAX_TEXT_BYTES
 from .codec cimport OLDEST_AGE, encoding_bytes, padded
 from .episodes cimport Episode, Place
+from .group cimport RM_GROUP_ROWS, RM_LINK_SHIFT, Group, rm_place, rm_track
 from .jpegs cimport DIGEST_BYTES, Jpeg
 from .packed cimport Packed
 from .region cimport (
@@ -24,7 +25,7 @@ from .region cimport (
     survey,
     whole_pages,
 )
-from .ring cimport MAX_FIELDS, Header, Receipt, Ring, Row, Span
+from .ring cimport GROUP_ROWS, LINK_SHIFT, MAX_FIELDS, Header, Receipt, Ring, Row, Span
 from .room cimport commit_slots
 from .slots cimport FreeList, Slots
 from .texts cimport Text
@@ -56,6 +57,8 @@ cdef tuple FIXED_SECTIONS = ("header", "free_lists", "extents", "tracks", "rows"
 assert _layout.MAX_FIELDS == MAX_FIELDS and _layout.HEADER_BYTES >= <object>sizeof(Header)
 assert _layout.OLDEST_AGE == OLDEST_AGE and _layout.MAX_TEXT_BYTES == MAX_TEXT_BYTES
 assert _layout.DIGEST_BYTES == DIGEST_BYTES
+assert RM_GROUP_ROWS == <object>GROUP_ROWS and RM_LINK_SHIFT == <object>LINK_SHIFT
+assert sizeof(rm_place) == sizeof(Place) and sizeof(rm_track) == sizeof(Track)
 assert _layout.SIZES == {
     "FreeList": sizeof(FreeList), "Track": sizeof(Track),
     "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
@@ -236,7 +239,10 @@ cdef Region place_ring(Ring* ring, layout, file):
     ring.index.places = <Place*>region.sections[PLACES].start
     ring.index.tracks = <Track*>region.sections[TRACKS].start
     ring.index.track_count = layout.track_count
-    ring.has_plain_steps = layout.has_plain_states and (file is None or file.index_may_lag)
+    if layout.has_plain_states and (file is None or file.index_may_lag):
+        ring.group = PyMem_Malloc(sizeof(Group))
+        if ring.group == NULL:
+            raise MemoryError()
     if layout.prioritized:
         lay_out_tree(&ring.tree, <double*>region.sections[TREE].start, ring.capacity)
         ring.priority_offset = layout.priority_offset
@@ -305,3 +311,4 @@ cdef void free_ring(Ring* ring) noexcept:
     PyMem_Free(ring.pools)
     PyMem_Free(ring.columns)
     PyMem_Free(ring.is_text)
+    PyMem_Free(ring.group)

@@ -10,12 +10,23 @@
 # their rows, which the processor foresees. Only an episode's first state lies elsewhere. The slot
 # that would be in order there is that of the final frame before it, which is held until then.
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcmp, memcpy
 
 from .append cimport give_priority
 from .episodes cimport SILENT_RESET, Place, episode_at, start_episode
-from .late_index cimport let_index_lag
+from .group cimport (
+    RM_BROKEN,
+    Group,
+    rm_beginning,
+    rm_end,
+    rm_link_to,
+    rm_place,
+    rm_rows_back,
+    rm_track,
+    rm_write_group,
+)
+from .late_index cimport let_index_lag, note_evictions
 from .lock cimport rm_order_stores
 from .prefetch cimport prefetch, prefetch_span
 from .ring cimport (
@@ -34,36 +45,6 @@ from .ring cimport (
 from .short cimport RM_LOADED_BYTES, rm_copy_value
 from .slots cimport Slots, held_at, hold_slot, release_slot, slot_at, take_held_slot, take_slot
 from .tree cimport has_leaves, refresh_range
-
-
-cdef extern from "steps.h" nogil:
-    const int64_t RM_BROKEN
-    ctypedef uint64_t rm_place
-    ctypedef struct rm_track:
-        int64_t open
-    ctypedef struct rm_end:
-        uint32_t index, episode, final
-    ctypedef struct rm_beginning:
-        uint16_t index, is_break
-    ctypedef struct Group "rm_group":
-        int64_t count, head, position, live, capacity
-        char* records
-        char* frames
-        rm_place* places
-        rm_track* tracks
-        int64_t stride, ahead, frame_bytes, column_offset, column_bytes
-        const int64_t* envs
-        const char* states
-        const char* next_states
-        const char* values
-        const float* rewards
-        const uint8_t* flags
-        int64_t end_count, beginning_count
-        rm_end* ends
-        rm_beginning* beginnings
-    int64_t rm_link_to(const Group* group, const rm_track* track, int64_t index) noexcept
-    int64_t rm_rows_back(const Group* group, int64_t link, int64_t index) noexcept
-    void rm_write_group(Group* group) noexcept
 
 cdef enum:
     AHEAD = 24  # rows
@@ -89,13 +70,16 @@ cdef inline void _release(Slots* slots, uint32_t slot) noexcept nogil:
 
 
 cdef inline void _swap_in_held_slots(Ring* ring, const Group* group, int field) noexcept nogil:
-    """For those of the first states that the group evicts."""
+    """Each takes the place of the first state that its step evicts, and that one is released.
+
+    A held slot's `use` is that step's id, modulo 2**32. If the guess was wrong, it is released.
+    """
     cdef Slots* slots = ring.frames + field
     cdef uint32_t index, slot
     cdef uint32_t* states
     while slots.free.held:
         index = held_at(slots, slots.free.first_held).use - group.head
-        if <uint32_t>(index - group.count) < ring.env_count:  # it is a later group's
+        if <uint32_t>(index - group.count) < ring.env_count:  # among the steps that come next
             return
         slot = take_held_slot(slots)
         if index < group.count and ring.index.places[group.position + index].step == 0:
@@ -105,46 +89,49 @@ cdef inline void _swap_in_held_slots(Ring* ring, const Group* group, int field) 
 
 
 cdef inline void _vacate_rows(Ring* ring, const Group* group) noexcept nogil:
-    """Afterwards each row has a free slot as its state, and no link only if it ended an episode."""
+    """Afterwards each row has a free slot as its state."""
     cdef int64_t index
     cdef int field
     if group.live == group.capacity:
+        note_evictions(ring, group.position, group.count)
         ring.header.tail += group.count
         rm_order_stores()
         for field in range(ring.obs_count):
             _swap_in_held_slots(ring, group, field)
         return
     for index in range(group.count):
-        _row_of(group, index).bits = 1 << LINK_SHIFT
+        _row_of(group, index).bits = 1 << LINK_SHIFT  # so that it seems to end no episode
         for field in range(ring.obs_count):
             states_of(_row_of(group, index), field)[0] = take_slot(ring.frames + field)
 
 
-cdef inline void _compare_other_fields(Ring* ring, const Group* group, const NewSteps* steps,
-                                       size_t first, int32_t* last_rows) noexcept nogil:
+cdef inline void _compare_other_fields(Ring* ring, Group* group, const NewSteps* steps,
+                                       size_t first) noexcept nogil:
     """Notes the row that each step may go on from, or else its own."""
     cdef int64_t index, link
     cdef const Slots* slots
+    cdef const Row* last
     cdef int field
     for index in range(group.count):
         link = rm_link_to(group, _track_of(group, index), index)
-        last_rows[index] = index - rm_rows_back(group, link, index)
+        group.last_rows[index] = index - rm_rows_back(group, link, index)
+        last = _row_of(group, group.last_rows[index])
         for field in range(1, ring.obs_count if link else 0):
             slots = ring.frames + field
-            if memcmp(slot_at(slots, states_of(_row_of(group, last_rows[index]), field)[1]),
+            if memcmp(slot_at(slots, states_of(last, field)[1]),
                       steps.states[field] + (first + index) * slots.frame_bytes, slots.frame_bytes):
                 _track_of(group, index).open = RM_BROKEN
 
 
-cdef inline void _store_other_field(Slots* slots, const Group* group, int field, const char* frames,
-                                    int32_t* last_rows) noexcept nogil:
+cdef inline void _store_other_field(Slots* slots, const Group* group, int field,
+                                    const char* frames) noexcept nogil:
     cdef size_t size = slots.frame_bytes
     cdef uint32_t* states
     cdef int64_t index
     for index in range(group.count):
         _load_slot(slots, states_of(_row_of(group, index + group.ahead), field)[0])
         states = states_of(_row_of(group, index), field)
-        states[0], states[1] = states_of(_row_of(group, last_rows[index]), field)[1], states[0]
+        states[0], states[1] = states_of(_row_of(group, group.last_rows[index]), field)[1], states[0]
         memcpy(slot_at(slots, states[1]), frames + index * size, size)
 
 
@@ -191,18 +178,16 @@ cdef inline void _begin_episode(Ring* ring, const Group* group, const NewSteps* 
 
 cdef inline void _append_group(Ring* ring, Group* group, const NewSteps* steps,
                                size_t first) noexcept nogil:
-    cdef int32_t[GROUP_ROWS] last_rows
     cdef int64_t number
     _vacate_rows(ring, group)
     if ring.obs_count > 1:
-        _compare_other_fields(ring, group, steps, first, last_rows)
+        _compare_other_fields(ring, group, steps, first)
     rm_write_group(group)
     for number in range(group.end_count):
         _forget_episode(ring, group, group.ends[number])
     for number in range(1, ring.obs_count):
         _store_other_field(ring.frames + number, group, number,
-                           steps.next_states[number] + first * ring.frames[number].frame_bytes,
-                           last_rows)
+                           steps.next_states[number] + first * ring.frames[number].frame_bytes)
     for number in range(1, ring.column_count):
         _store_other_column(group, ring.columns[number],
                             steps.columns[number] + first * ring.columns[number].size)
@@ -223,7 +208,7 @@ cdef inline void append_plain_steps(Ring* ring, const NewSteps* steps, const int
     """Step i is of `envs[i]`, or else of environment i. No environment has two."""
     cdef Span column = ring.columns[0] if ring.column_count else Span(0, 0)
     cdef size_t first = 0, count = steps.count
-    cdef Group group
+    cdef Group* group = <Group*>ring.group
     let_index_lag(ring)
     group.capacity, group.stride = ring.capacity, ring.stride
     group.frames, group.frame_bytes = ring.frames.contents, ring.frames.frame_bytes
@@ -243,5 +228,5 @@ cdef inline void append_plain_steps(Ring* ring, const NewSteps* steps, const int
         group.next_states = steps.next_states[0] + first * group.frame_bytes
         group.values = steps.columns[0] + first * column.size if ring.column_count else group.states
         group.rewards, group.flags = steps.rewards + first, flags + first
-        _append_group(ring, &group, steps, first)
+        _append_group(ring, group, steps, first)
         first += group.count

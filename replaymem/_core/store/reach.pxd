@@ -1,4 +1,5 @@
-# How far a row's episode, or its environment, goes on each side of it. Needs the ring's lock.
+# How far a row's episode, or its environment, goes on each side of it. Needs the ring's lock,
+# and `catch_up_index`.
 
 from libc.stdint cimport int64_t, uint32_t
 

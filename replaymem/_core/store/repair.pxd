@@ -6,7 +6,7 @@
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from ..values.format cimport MAX_TEXT_BYTES
-from .episodes cimport Episode, Index, Place, episode_at, episode_of, steps_before
+from .episodes cimport WHOLE_EPISODES, Episode, Index, Place, episode_at, episode_of, steps_before
 from .ledger cimport settle_receipt
 from .packed cimport Packed, age_at, age_of, chunks_for, packed_at, size_of
 from .rewrite cimport undo_rewrite
@@ -113,6 +113,15 @@ cdef inline void _free_unmarked(Slots* slots) noexcept nogil:
                 release_slot(slots, slot)
 
 
+cdef inline void _reopen(Ring* ring, uint32_t position, int64_t id) noexcept nogil:
+    """The row's episode was open, though its track may name a row that never became live."""
+    cdef uint32_t track, slot = ring.index.places[position].episode
+    if slot < ring.index.episodes.free.high_water:
+        track = episode_at(&ring.index, slot).track
+        if WHOLE_EPISODES < track < ring.index.track_count:
+            ring.index.tracks[track].open = id + 1
+
+
 cdef inline bint mend_links(Ring* ring) noexcept nogil:
     """A writer links to its rows before they are live. False if ids or links are impossible."""
     if not (0 <= ring.header.tail <= ring.header.head < <int64_t>1 << 62
@@ -125,6 +134,7 @@ cdef inline bint mend_links(Ring* ring) noexcept nogil:
         if link_of(row) >= size - age + GROUP_ROWS:
             return False
         if link_of(row) >= size - age:
+            _reopen(ring, advance(ring, tail, age), ring.header.tail + age)
             row.bits &= (1 << LINK_SHIFT) - 1
     return True
 
@@ -168,7 +178,7 @@ cdef inline bint _is_open(const Ring* ring, const Track* track) noexcept nogil:
 
 
 cdef inline bint reindex(Ring* ring) noexcept nogil:
-    """Lay the tracks anew, in no more nodes than they had. The links must be sound."""
+    """Lay the tracks anew, in the nodes committed for their rows. The links must be sound."""
     cdef Index* index = &ring.index
     cdef uint32_t age, number, tail = position_of(ring, ring.header.tail)
     cdef Track* track

@@ -20,7 +20,7 @@ cdef enum:
     MAX_FIELDS = 256  # of observations, and as many columns; such arrays lie on the stack
     JOURNAL_LISTS = 256
     NO_ROW = -1
-    GROUP_ROWS = 1024  # the most that a writer begins before it advances `head`; see steps.h
+    GROUP_ROWS = 1024  # the most that a writer begins before it advances `head`
     # Row.bits: two flags, and above them how many rows on the next step lies (0: none).
     TERMINATED = 1
     TRUNCATED = 2
@@ -74,6 +74,7 @@ cdef struct Header:
     int64_t receiving  # 1 + the number of the receipt whose rows are being appended, or 0
     int64_t writer_lead  # its writer's ids are this much more than those rows get
     int64_t unindexed  # 1 + the first id that the index lacks, or 0: see late_index.pxd
+    int64_t indexed_tail  # while it lags, the first id that it has not dropped
 
 cdef struct Span:
     size_t offset, size
@@ -103,7 +104,7 @@ cdef struct Ring:
     size_t mask_offset  # if not 0, a float32 there stands in for TERMINATED: 0 means set
     size_t priority_offset  # if not 0, a float64 there is the priority that gave the row's mass
     Index index
-    bint has_plain_steps  # whether adds go by plain_steps.pxd
+    void* group  # NULL unless adds go by plain_steps.pxd; too large for a thread's stack
     Tree tree
     uint32_t* mass_log  # a circle of the positions whose masses were changed last
     uint32_t mass_log_size  # a power of two

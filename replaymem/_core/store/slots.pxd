@@ -2,7 +2,8 @@
 # observation field, texts, the chunks of either, or the index's episodes or nodes.
 #
 # `links` serves both kinds of slot: a free one links to the next free one, a used frame to the
-# frame before it, and a used chunk to the chunk after it. Needs the ring's lock.
+# frame before it, and a used chunk to the chunk after it. Free slots that are *held* for some use
+# are in a second list, which runs through their contents. Needs the ring's lock.
 
 from libc.stdint cimport INT32_MAX, uint32_t, uint64_t
 
@@ -17,7 +18,7 @@ cdef struct FreeList:
     uint32_t high_water  # slots from here up have never been used
     uint32_t committed  # slots from here up have no memory yet
     uint32_t first, last, count  # the count includes those that are held
-    uint32_t first_held, last_held, held  # a second list: those that are meant for some use
+    uint32_t first_held, last_held, held
     uint32_t[6] spare  # 0 until some release has a use for it
     uint64_t filled_bytes  # of the used slots, if they are chunks
 
@@ -108,7 +109,7 @@ cdef inline void release_slot(Slots* slots, uint32_t slot) noexcept nogil:
 
 
 cdef inline void hold_slot(Slots* slots, uint32_t slot, uint32_t use) noexcept nogil:
-    """Release it, but so that `take_slot` leaves it while there is any other."""
+    """Release it, but so that `take_slot` leaves it while a free or an unused one is at hand."""
     cdef FreeList* free = slots.free
     if slots.slot_bytes < sizeof(Held):
         release_slot(slots, slot)

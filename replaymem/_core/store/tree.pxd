@@ -130,7 +130,7 @@ cdef inline bint _mend(Tree* tree, const Arc* arc, int level, size_t node,
 cdef inline bint mend_tree(Tree* tree, Arc arc, bint everywhere) noexcept nogil:
     """Empty the leaves outside the arc, and recompute the sums. False if a leaf is no mass.
 
-    A writer that dies leaves stray mass only just past the arc, or under a sum that is not 0. So
-    unless it is told to look `everywhere`, the cost follows the arc and not the capacity.
+    A writer that dies leaves stray mass only in the `begun` leaves, or under a sum that is not 0.
+    So unless it is told to look `everywhere`, the cost follows the arc and not the capacity.
     """
     return _mend(tree, &arc, tree.height - 1, 0, everywhere)
