@@ -126,12 +126,14 @@ cdef inline void _compare_other_fields(Ring* ring, Group* group, const NewSteps*
 cdef inline void _store_other_field(Slots* slots, const Group* group, int field,
                                     const char* frames) noexcept nogil:
     cdef size_t size = slots.frame_bytes
+    cdef uint32_t state
     cdef uint32_t* states
     cdef int64_t index
     for index in range(group.count):
         _load_slot(slots, states_of(_row_of(group, index + group.ahead), field)[0])
         states = states_of(_row_of(group, index), field)
-        states[0], states[1] = states_of(_row_of(group, group.last_rows[index]), field)[1], states[0]
+        state = states_of(_row_of(group, group.last_rows[index]), field)[1]
+        states[0], states[1] = state, states[0]
         memcpy(slot_at(slots, states[1]), frames + index * size, size)
 
 
