@@ -50,4 +50,6 @@ def _serve(program: Any) -> None:
 
 if __name__ == "__main__":
     gc.disable()
+    # Arrow would import it if it could, which takes twice as long as the rest of the start.
+    sys.modules["pandas"] = None  # type: ignore[assignment]
     _serve(importlib.import_module(sys.argv[1]))
