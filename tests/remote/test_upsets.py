@@ -12,6 +12,7 @@ import zmq
 
 import replaymem as rm
 from replaymem import RateLimit, Text
+from replaymem.blocks import NO_ROW, Arrivals
 from replaymem.remote import answers, client, cutting, sender, wire
 from replaymem.remote.tickets import Ticket
 
@@ -65,6 +66,20 @@ def test_copies_agree_on_ids_and_no_two_servers_share_any(link, restart, monkeyp
     assert remote.get(ids).next_obs == 1
     restart(server, buffer)
     assert remote.update(ids, reward=[1]) == 0
+
+
+def test_an_actor_whose_running_twin_went_further_is_refused(link, restart):
+    """As when a virtual machine is cloned. Its next steps would pass for stored ones."""
+    server, remote = link(buffer := scalar_buffer())
+    walk(remote, [0, 1])
+    remote.flush()
+    writer, one = remote._sender.outbox.writer, np.ones(1)
+    buffer._add_arrivals(Arrivals(writer, 5, buffer.take([0]), [0], [NO_ROW], one > 0, one))
+    restart(server, buffer)
+    walk(remote, [1, 2])
+    for call in [remote.flush, remote.close]:
+        with pytest.raises(ValueError, match="a copy of a running one"):
+            call()
 
 
 @pytest.mark.linux
