@@ -77,7 +77,8 @@ static uint64_t random_bits(void) {
 static void check_steps(size_t size, size_t byte, void (*write)(rm_group *)) {
     static rm_group group;
     size_t stride = sizeof(rm_record) + (size + 3) / 4 * 4;
-    char *records = calloc(2, stride), *frames = calloc(2 * size + 1, 1), *in = malloc(2 * size + 1);
+    char *records = calloc(2, stride), *frames = calloc(2 * size + 64, 1);
+    char *in = malloc(2 * size + 1);
     rm_record *first = (rm_record *)records, *second = (rm_record *)(records + stride);
     rm_place places[2] = {{7, 3}};
     rm_track track = {1};
@@ -85,6 +86,11 @@ static void check_steps(size_t size, size_t byte, void (*write)(rm_group *)) {
     uint8_t flags = 0;
     for (size_t i = 0; i < size; i++) frames[i] = in[i] = (char)random_bits(), in[size + i] = ~in[i];
     in[byte < size ? byte : 2 * size] ^= 1;
+    memset(got, 0, size + 64), memset(expected, 0, size + 64), memcpy(expected + 1, in, size);
+    rm_copy_value(got + 1, in, size);
+    CHECK(!memcmp(got, expected, size + 64));
+    memset(expected, 0, 2 * size + 64);
+    memcpy(expected, frames, size), memcpy(expected + size, in + size, size);
     second->bits = 4, second->state = 1;
     group = (rm_group){.count = 1, .head = 1, .position = 1, .live = 1, .capacity = 2,
                        .records = (char *)second, .frames = frames, .places = places + 1,
@@ -95,7 +101,7 @@ static void check_steps(size_t size, size_t byte, void (*write)(rm_group *)) {
     CHECK(group.beginning_count == (byte < size) && first->bits == (byte < size ? 0 : 4));
     CHECK(byte < size || (places[1][0] == 7 && places[1][1] == 4));
     CHECK(second->next_state == 1 && second->reward == 2 && track.open == 2 && !group.end_count);
-    CHECK(!memcmp(frames + size, in + size, size) && !frames[2 * size]);
+    CHECK(!memcmp(frames, expected, 2 * size + 64));
     CHECK(!memcmp(second + 1, in, size));
     free(records), free(frames), free(in);
 }
@@ -191,7 +197,7 @@ static void check_threads_and_memory(void) {
 int main(void) {
     check_halves();
     check_copies();
-    for (size_t size = 0; size <= RM_SHORT_BYTES + 2; size += size < 300 || size >= 2048 ? 1 : 46)
+    for (size_t size = 0; size <= RM_SHORT_BYTES + 2; size += size < 600 || size >= 2048 ? 1 : 8)
         for (size_t byte = 0; byte <= size; byte++)
             check_steps(size, byte, write_as_chosen), check_steps(size, byte, rm_write_baseline);
     for (int turn = 0; turn < 20000; turn++)
