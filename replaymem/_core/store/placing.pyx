@@ -29,7 +29,7 @@ from .ring cimport GROUP_ROWS, LINK_SHIFT, MAX_FIELDS, Header, Receipt, Ring, Ro
 from .room cimport commit_slots
 from .slots cimport FreeList, Slots
 from .texts cimport Text
-from .tracks cimport NODE_ENTRIES, Track
+from .tracks cimport NODE_ENTRIES, Track, most_nodes
 from .tree cimport lay_out_tree
 
 from ..._os import address_space, limits
@@ -59,6 +59,7 @@ assert _layout.OLDEST_AGE == OLDEST_AGE and _layout.MAX_TEXT_BYTES == MAX_TEXT_B
 assert _layout.DIGEST_BYTES == DIGEST_BYTES
 assert RM_GROUP_ROWS == <object>GROUP_ROWS and RM_LINK_SHIFT == <object>LINK_SHIFT
 assert sizeof(rm_place) == sizeof(Place) and sizeof(rm_track) == sizeof(Track)
+assert _layout.nodes_for(1000, 7) == <object>most_nodes(1000, 7)
 assert _layout.SIZES == {
     "FreeList": sizeof(FreeList), "Track": sizeof(Track),
     "Place": sizeof(Place), "Episode": sizeof(Episode), "Node": NODE_ENTRIES * sizeof(uint32_t),
